@@ -1,0 +1,1 @@
+"""Number formats, graph access and the records that the other layers exchange. Private."""

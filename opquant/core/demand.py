@@ -1,0 +1,70 @@
+"""What a rule asks for one operator, and the formats that the operator is then offered."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from opquant.core.formats import Format
+
+OUTPUT = "output"
+
+
+class Role(enum.Enum):
+    """What a tensor is to the operator that reads it. The role, not the storage, decides its format."""
+
+    ACTIVATION = "activation"
+    WEIGHT = "weight"
+    BIAS = "bias"  # added to the accumulator, so its scale is the input's times the weight's
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A float tensor that an operator reads, and the port of the backend's table that takes it."""
+
+    node: Node
+    port: str = "input"
+    role: Role = Role.ACTIVATION
+    axis: int = 0  # of a weight's output channels
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The float tensors of one operator, and how their encodings relate.
+
+    `shared`: inputs and outputs have one encoding. The outputs then hold only values of the inputs, unless
+    `adds_values` says that they must be observed too. `output_range`: the outputs' bounds, whatever the data.
+    `ranks_values`: the result depends on which value is largest, so no input may be clipped.
+    """
+
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Node, ...]
+    shared: bool = False
+    adds_values: bool = False
+    output_range: tuple[float, float] | None = None
+    ranks_values: bool = False
+
+    def with_role(self, role: Role) -> Operand | None:
+        return next((operand for operand in self.inputs if operand.role is role), None)
+
+
+@dataclass(frozen=True)
+class PlannedOp:
+    """An operator with a format for each port. `None` is the backend's own floating point."""
+
+    node: Node
+    backend_op: str
+    demand: Demand
+    formats: Mapping[str, Format | None]
+
+    @property
+    def inputs(self) -> tuple[Format, ...]:
+        """The formats of the quantized operands, in the order of the demand."""
+        offered = (self.formats[operand.port] for operand in self.demand.inputs)
+        return tuple(format for format in offered if format is not None)
+
+    @property
+    def output(self) -> Format | None:
+        """The results' format, or `None` if they are not quantized."""
+        return self.formats[OUTPUT] if self.demand.outputs else None

@@ -1,0 +1,62 @@
+"""Diagnostics: what opquant tells its user about one node."""
+
+import enum
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from opquant.core.errors import QuantizationWarning
+from opquant.core.provenance import module_path
+
+_SUMMARY_LINES = 5
+
+
+class Kind(enum.StrEnum):
+    """Why a diagnostic exists. All but `NOTE` mean that the result is not what was asked for."""
+
+    NOTE = "note"
+    CHANGED = "changed"
+    FALLBACK = "fallback"
+    RANGE = "range"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding: the node's name, the path of the user's module ("" for the root), the reason and a remedy."""
+
+    node: str
+    module: str
+    reason: str
+    remedy: str
+    kind: Kind
+
+    def __str__(self) -> str:
+        return f"{place(self.node, self.module)}: {self.reason}. {self.remedy}."
+
+
+def place(node: str, module: str) -> str:
+    return f"node '{node}'" + (f" in module '{module}'" if module else "")
+
+
+def at(node: Node, kind: Kind, reason: str, remedy: str) -> Diagnostic:
+    return Diagnostic(node.name, module_path(node), reason, remedy, kind)
+
+
+def departures(diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
+    return [diagnostic for diagnostic in diagnostics if diagnostic.kind is not Kind.NOTE]
+
+
+def summary(diagnostics: Sequence[Diagnostic], source: str) -> str:
+    """The first few findings, and `source`, where the user can read them all."""
+    lines = [f"opquant has {len(diagnostics)} finding(s); {source} lists them all:"]
+    lines += [f"  - {diagnostic}" for diagnostic in diagnostics[:_SUMMARY_LINES]]
+    return "\n".join(lines)
+
+
+def warn(diagnostics: Sequence[Diagnostic], source: str) -> None:
+    """Issue one warning for all departures from the request, if there are any."""
+    if found := departures(diagnostics):
+        warnings.warn(summary(found, source), QuantizationWarning, stacklevel=3)

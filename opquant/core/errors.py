@@ -1,0 +1,23 @@
+"""The exception and the warning that opquant raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantizationError(ValueError):
+    """A request that opquant cannot carry out. The message names the cause and a remedy."""
+
+
+class QuantizationWarning(UserWarning):
+    """The result differs from what was asked for."""
+
+
+def suggest(given: str, known: Iterable[str], *, limit: int = 12) -> str:
+    """A sentence that lists the near matches of `given`, or else the first choices."""
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(given.lower(), by_lower, n=4, cutoff=0.6)
+    if near:
+        return f"Did you mean {' or '.join(repr(by_lower[name]) for name in near)}?"
+    names = [repr(name) for name in by_lower.values()]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"Choose from {', '.join(names[:limit])}{more}." if names else "There are none to choose from."

@@ -1,0 +1,118 @@
+"""Integer formats, encodings and the rounding arithmetic on them."""
+
+import enum
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class Granularity(enum.StrEnum):
+    """How many values share one scale, from coarse to fine."""
+
+    TENSOR = "per tensor"
+    CHANNEL = "per channel"
+    BLOCK = "per block"
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a tensor is stored, before calibration has given it scales.
+
+    A symmetric format is signed and has a zero point of 0. `axis` holds the channels. A block is `block_size`
+    neighbours along axis 1; with `block_steps`, each block's scale is a whole multiple of its channel's largest
+    scale divided by `block_steps`.
+    """
+
+    bits: int
+    signed: bool = False
+    symmetric: bool = False
+    granularity: Granularity = Granularity.TENSOR
+    axis: int = 0
+    block_size: int | None = None
+    block_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.bits <= 32:
+            raise ValueError(f"A format has 2 to 32 bits, not {self.bits}.")
+        if self.symmetric and not self.signed:
+            raise ValueError("A symmetric format has a zero point of 0, so it must be signed.")
+        if (self.granularity is Granularity.BLOCK) != (self.block_size is not None):
+            raise ValueError("Give block_size with the granularity BLOCK, and only with it.")
+
+    @property
+    def qmax(self) -> int:
+        return 2 ** (self.bits - self.signed) - 1
+
+    @property
+    def qmin(self) -> int:
+        if not self.signed:
+            return 0
+        # Below 8 bits the extra negative code is too large a share of the range to give up.
+        return -self.qmax if self.symmetric and self.bits >= 8 else -self.qmax - 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The storage type. Backends infer the width from the range, and torch has few uint16 kernels."""
+        if self.bits <= 8:
+            return torch.int8 if self.signed else torch.uint8
+        return torch.int16 if self.signed and self.bits <= 16 else torch.int32
+
+    def __str__(self) -> str:
+        name = f"{'' if self.signed else 'u'}int{self.bits}"
+        if self.granularity is Granularity.BLOCK:
+            return f"{name} in blocks of {self.block_size}"
+        return f"{name} per channel" if self.granularity is Granularity.CHANNEL else name
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """A format with its scales: `value = (code - zero_point) * scale`.
+
+    `scale` is float32, of shape (), (channels,) or (channels, blocks).
+    """
+
+    format: Format
+    scale: Tensor
+    zero_point: int = 0
+
+    def matches(self, other: "Encoding") -> bool:
+        return (
+            (self.format.bits, self.format.signed) == (other.format.bits, other.format.signed)
+            and self.zero_point == other.zero_point
+            and torch.equal(self.scale.cpu(), other.scale.cpu())
+        )
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and highest value of a per-tensor encoding."""
+        scale = float(self.scale)
+        return (self.format.qmin - self.zero_point) * scale, (self.format.qmax - self.zero_point) * scale
+
+    @property
+    def channel_scale(self) -> Tensor:
+        """The step of each output channel's accumulator, per unit of input."""
+        if self.format.granularity is Granularity.BLOCK:
+            return self.scale.amax(1) / (self.format.block_steps or 1)
+        return self.scale
+
+    def quantize(self, values: Tensor) -> Tensor:
+        """Round to nearest, ties to even, and saturate."""
+        # float32 cannot hold every code of a wider format.
+        wide = values.double() if self.format.bits > 16 else values
+        codes = (wide / self._scale_like(values)).round_().add_(self.zero_point)
+        return codes.clamp_(self.format.qmin, self.format.qmax).to(self.format.dtype)
+
+    def dequantize(self, codes: Tensor) -> Tensor:
+        return (codes.float() - self.zero_point) * self._scale_like(codes)
+
+    def _scale_like(self, values: Tensor) -> Tensor:
+        scale = self.scale.to(values.device)
+        if self.format.granularity is Granularity.TENSOR:
+            return scale
+        shape = [1] * values.dim()
+        shape[self.format.axis] = values.shape[self.format.axis]
+        if self.format.block_size is not None:
+            scale = scale.repeat_interleave(self.format.block_size, dim=1)
+            shape[1] = values.shape[1]
+        return scale.reshape(shape)

@@ -1,0 +1,143 @@
+"""Reading and editing exported FX graphs."""
+
+import operator
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, pytree, schema
+
+aten = torch.ops.aten
+
+ANNOTATION = "quantization_annotation"  # torchao's key in node.meta
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """All arguments of an operator by their schema names, with the defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        spec.name: node.args[index] if index < len(node.args) else node.kwargs.get(spec.name, spec.default_value)
+        for index, spec in enumerate(schema(node.target).arguments)
+    }
+
+
+def value(node: Node) -> Any:
+    """The fake value that export recorded: shapes and types, no data."""
+    return node.meta.get("val")
+
+
+def is_tensor(operand: object) -> TypeGuard[Node]:
+    return isinstance(operand, Node) and isinstance(value(operand), Tensor)
+
+
+def is_float(operand: object) -> TypeGuard[Node]:
+    return is_tensor(operand) and value(operand).is_floating_point()
+
+
+def makes_tensors(node: Node) -> bool:
+    """Whether `node` is an operator with tensor results, as opposed to size arithmetic or a check."""
+    if node.op != "call_function" or node.target is operator.getitem or is_state_write(node):
+        return False
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value(node)))
+
+
+def results(node: Node) -> list[Node]:
+    """The nodes that hold an operator's results: itself, or the items taken from it."""
+    if isinstance(value(node), tuple | list):
+        return [user for user in node.users if user.target is operator.getitem]
+    return [node]
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that read a tensor's values, not only its shape."""
+    return [
+        user
+        for user in node.users
+        if user.target not in (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+        and not _is_guard(user)
+        and not (is_state_write(user) and user.args[1] is not node)
+    ]
+
+
+def _is_guard(node: Node) -> bool:
+    return node.op == "call_module" and node.target == "_guards_fn"
+
+
+def is_state_write(node: Node) -> bool:
+    """Whether `node` stores a new value in a buffer or an input."""
+    return node.target is aten.copy_.default and node.all_input_nodes[0].op in ("get_attr", "placeholder")
+
+
+def is_constant(operand: object) -> TypeGuard[Node]:
+    """Whether `operand` is a stored tensor that the graph never writes."""
+    return (
+        is_tensor(operand)
+        and operand.op == "get_attr"
+        and not any(is_state_write(user) and user.args[0] is operand for user in operand.users)
+    )
+
+
+def owner(node: Node) -> GraphModule:
+    module = node.graph.owning_module
+    assert module is not None
+    return module
+
+
+def stored(node: Node) -> Any:
+    """What a `get_attr` node reads."""
+    return operator.attrgetter(str(node.target))(owner(node))
+
+
+def scalar(operand: object) -> float | None:
+    """The number that a literal or a one-element constant holds."""
+    if isinstance(operand, bool | int | float):
+        return operand
+    if is_constant(operand) and stored(operand).numel() == 1:
+        return stored(operand).item()
+    return None
+
+
+def fake_mode(module: GraphModule) -> FakeTensorMode:
+    for node in module.graph.nodes:
+        if isinstance(value(node), FakeTensor):
+            return value(node).fake_mode
+    return FakeTensorMode()
+
+
+def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
+    """Store `tensor` under a fresh name and read it at the graph's insertion point."""
+    node = module.graph.create_node("get_attr", name)
+    node.target = f"_{node.name}"
+    while hasattr(module, node.target):
+        node.target += "_"
+    module.register_buffer(node.target, tensor.detach().clone(memory_format=torch.contiguous_format))
+    node.meta["val"] = fake_mode(module).from_tensor(stored(node), static_shapes=True)
+    return node
+
+
+def replace(old: Node, new: Node) -> None:
+    """Make every user read `new`, keeping another quantizer's annotations on them valid."""
+    for user in old.replace_all_uses_with(new):
+        specs = getattr(user.meta.get(ANNOTATION), "input_qspec_map", {})
+        if old in specs:
+            specs[new] = specs.pop(old)
+
+
+def is_annotated(node: Node) -> bool:
+    """Whether a quantizer has claimed `node`."""
+    annotation = node.meta.get(ANNOTATION)
+    return annotation is not None and bool(
+        annotation._annotated or annotation.input_qspec_map or annotation.output_qspec
+    )
+
+
+def tidy(module: GraphModule) -> None:
+    """Drop dead nodes and the root's tensors that only they read, then recompile."""
+    before = {str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+    module.graph.eliminate_dead_code()
+    for name in before - {str(node.target) for node in module.graph.find_nodes(op="get_attr")}:
+        if "." not in name:
+            delattr(module, name)
+    module.recompile()

@@ -1,0 +1,40 @@
+"""A model's arguments, however the user spells them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opquant.core.errors import QuantizationError
+from opquant.core.torch_private import pytree
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, batch: object) -> "Inputs":
+        """A tensor is the one argument, a tuple or list holds positional ones, and a mapping keywords."""
+        if isinstance(batch, cls):
+            return batch
+        if isinstance(batch, Tensor):
+            return cls((batch,), {})
+        if isinstance(batch, Mapping):
+            return cls((), dict(batch))
+        if isinstance(batch, tuple | list):
+            return cls(tuple(batch), {})
+        raise QuantizationError(
+            f"The model's inputs must be a tensor, a tuple or a dict, not {type(batch).__name__}. "
+            "Convert them first, for example with torch.as_tensor."
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
+
+    def __str__(self) -> str:
+        described = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors())
+        return f"({', '.join(described)})"

@@ -1,0 +1,48 @@
+"""Where a node comes from in the user's model, and what opquant decided about it."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+_ORIGIN = "opquant_origin"
+# Export and lowering copy node.meta["custom"] to the nodes that they derive, and saving keeps it.
+_CUSTOM = "custom"
+_OFF_CHIP = "opquant_off_chip"
+
+
+class Origin(NamedTuple):
+    """A node as it stood in the exported graph, before any rewrite."""
+
+    name: str
+    target: Any
+
+
+def origin(node: Node) -> Origin:
+    return node.meta.get(_ORIGIN) or Origin(node.name, node.target)
+
+
+def inherit(node: Node, source: Node) -> None:
+    """Record that `node` computes a part of what `source` did."""
+    for key in ("nn_module_stack", "stack_trace", _CUSTOM):
+        if key in source.meta:
+            node.meta[key] = source.meta[key]
+    node.meta[_ORIGIN] = origin(source)
+
+
+def modules(node: Node) -> list[tuple[str, str]]:
+    """The path and qualified class name of each module around `node`, outermost first."""
+    return [(path, str(kind)) for path, kind in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def module_path(node: Node) -> str:
+    """The innermost module around `node`; "" is the model itself."""
+    around = modules(node)
+    return around[-1][0] if around else ""
+
+
+def keep_off_chip(node: Node) -> None:
+    node.meta[_CUSTOM] = {**node.meta.get(_CUSTOM, {}), _OFF_CHIP: True}
+
+
+def is_off_chip(node: Node) -> bool:
+    return _OFF_CHIP in node.meta.get(_CUSTOM, {})

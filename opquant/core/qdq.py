@@ -1,0 +1,91 @@
+"""Writing and reading the quantize and dequantize nodes of a converted graph."""
+
+from typing import Any, TypeGuard
+
+import torch
+import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the operators below)
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core.formats import Encoding, Format, Granularity
+from opquant.core.graph import add_constant, stored, value
+from opquant.core.torch_private import schema
+
+_ops = torch.ops.quantized_decomposed
+
+QUANTIZE = _ops.quantize_per_tensor.default
+DEQUANTIZE = _ops.dequantize_per_tensor.default
+_DEQUANTIZE_CHANNELS = _ops.dequantize_per_channel.default
+_DEQUANTIZE_BLOCKS = torch.ops.torchao.dequantize_affine.default
+_QUANTIZERS = {QUANTIZE, _ops.quantize_per_channel.default, torch.ops.torchao.quantize_affine.default}
+_DEQUANTIZERS = {DEQUANTIZE, _DEQUANTIZE_CHANNELS, _DEQUANTIZE_BLOCKS}
+
+
+def _overload(node: Node) -> Any:
+    # torchao's own block observers call the operator's packet instead of its one overload.
+    return getattr(node.target, "default", node.target)
+
+
+def is_quantize(node: object) -> TypeGuard[Node]:
+    return isinstance(node, Node) and _overload(node) in _QUANTIZERS
+
+
+def is_dequantize(node: object) -> TypeGuard[Node]:
+    return isinstance(node, Node) and _overload(node) in _DEQUANTIZERS
+
+
+def round_trip(module: GraphModule, source: Node, encoding: Encoding) -> Node:
+    """Quantize and dequantize `source` per tensor, at the graph's insertion point."""
+    settings = _per_tensor(encoding)
+    codes = module.graph.call_function(QUANTIZE, (source, *settings))
+    return _like(module.graph.call_function(DEQUANTIZE, (codes, *settings)), source)
+
+
+def quantized_constant(module: GraphModule, source: Node, values: Tensor, encoding: Encoding) -> Node:
+    """Store `values`, which `source` holds, as integers and dequantize them at the graph's insertion point."""
+    format = encoding.format
+    codes = add_constant(module, f"{source.name}_codes", encoding.quantize(values))
+    call = module.graph.call_function
+    if format.granularity is Granularity.TENSOR:
+        return _like(call(DEQUANTIZE, (codes, *_per_tensor(encoding))), source)
+
+    scales = encoding.scale.to(values.device)
+    if format.granularity is Granularity.BLOCK:
+        scales = scales.reshape(*scales.shape, *[1] * (values.dim() - 2))
+    scale = add_constant(module, f"{source.name}_scale", scales)
+    zero = add_constant(module, f"{source.name}_zero", torch.zeros_like(scales, dtype=torch.int32))
+    if format.granularity is Granularity.CHANNEL:
+        limits = (format.axis, format.qmin, format.qmax, format.dtype)
+        return _like(call(_DEQUANTIZE_CHANNELS, (codes, scale, zero, *limits)), source)
+    block = [1, format.block_size, *values.shape[2:]]
+    return _like(call(_DEQUANTIZE_BLOCKS, (codes, block, scale, zero, format.dtype, format.qmin, format.qmax)), source)
+
+
+def read_encoding(node: Node) -> Encoding:
+    """The encoding that a quantize or dequantize node applies, whichever quantizer wrote it."""
+    names = [spec.name for spec in schema(_overload(node)).arguments]
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    qmin, qmax = given["quant_min"], given["quant_max"]
+    scale, zero = (
+        torch.as_tensor(stored(operand) if isinstance(operand, Node) else operand or 0).detach()
+        for operand in (given.get("scale", given.get("scales")), given.get("zero_point", given.get("zero_points")))
+    )
+    layout: dict[str, Any] = {}
+    if "axis" in given:
+        layout = {"granularity": Granularity.CHANNEL, "axis": given["axis"]}
+    elif "block_size" in given:
+        layout = {"granularity": Granularity.BLOCK, "block_size": given["block_size"][1]}
+        scale = scale.reshape(len(scale), -1)
+    symmetric = qmin < 0 and not zero.any()
+    format = Format(max(2, (qmax - qmin).bit_length()), qmin < 0, symmetric, **layout)
+    return Encoding(format, scale.float(), int(zero.flatten()[0]))
+
+
+def _per_tensor(encoding: Encoding) -> tuple[float, int, int, int, torch.dtype]:
+    format = encoding.format
+    return float(encoding.scale), encoding.zero_point, format.qmin, format.qmax, format.dtype
+
+
+def _like(node: Node, source: Node) -> Node:
+    node.meta["val"] = value(source)
+    return node

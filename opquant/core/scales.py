@@ -1,0 +1,100 @@
+"""From ranges and weights to encodings."""
+
+import torch
+from torch import Tensor
+
+from opquant.core.formats import Encoding, Format, Granularity
+
+# A product of two scales must stay a normal float32.
+MIN_SCALE = 2.0**-60
+# Half of int32, which leaves the accumulator room for the products.
+BIAS_CODE_LIMIT = 2**30
+# Clipping a weight pays only where the grid is this coarse.
+_WIDEST_CLIPPED_WEIGHT = 4
+_CLIP_RATIOS = tuple(1 - step / 25 for step in range(18))
+
+
+def range_encoding(format: Format, low: float, high: float) -> Encoding:
+    """The finest per-tensor encoding that holds `low`, `high` and an exact zero."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    if low == high:
+        # Nothing but zeros was seen. A unit range keeps the neighbours' rescaling factors sane.
+        low, high = -1.0, 1.0
+    if format.symmetric:
+        return _per_tensor(format, max(low / format.qmin, high / format.qmax), 0)
+    steps = format.qmax - format.qmin
+    below = round(steps * -low / (high - low))
+    # Rounding the zero point shifts the range, so the scale is fitted afterwards. A side that is
+    # narrower than half a step needs no code of its own.
+    scale = max(-low / below if below else 0.0, high / (steps - below) if below < steps else 0.0)
+    return _per_tensor(format, scale, format.qmin + below)
+
+
+def fixed_encoding(format: Format, low: float, high: float) -> Encoding:
+    """The encoding that cuts a known range into `2**bits` steps, as lookup tables do."""
+    if format.symmetric or not low <= 0 < high:
+        return range_encoding(format, low, high)
+    scale = (high - low) / 2**format.bits
+    return _per_tensor(format, scale, format.qmin + round(-low / scale))
+
+
+def bias_floor(bias: Tensor, input_scale: float) -> Tensor:
+    """The smallest accumulator step, per output channel, at which `bias` fits."""
+    return (bias.double().abs() / (input_scale * BIAS_CODE_LIMIT)).float()
+
+
+def weight_encoding(format: Format, weight: Tensor, floor: Tensor | None = None) -> Encoding:
+    """Symmetric scales for `weight`, with no channel's accumulator step below `floor`."""
+    groups = _grouped(format, weight.float())
+    scale = _fitted(format, groups)
+    # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
+    idle = scale.amax(1, keepdim=True) == 0
+    scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)
+    least = scale.new_zeros(()) if floor is None else floor.to(scale.device)
+    if format.granularity is Granularity.TENSOR:
+        return Encoding(format, torch.maximum(scale, least.max()).reshape(()))
+    least = least.reshape(-1, 1)
+    if format.granularity is Granularity.CHANNEL:
+        return Encoding(format, torch.maximum(scale, least).flatten())
+    if format.block_steps is None:
+        return Encoding(format, torch.maximum(scale, least))
+    return Encoding(format, _on_block_grid(format, format.block_steps, groups, scale, least))
+
+
+def _per_tensor(format: Format, scale: float, zero_point: int) -> Encoding:
+    return Encoding(format, torch.tensor(max(scale, MIN_SCALE), dtype=torch.float32), zero_point)
+
+
+def _grouped(format: Format, weight: Tensor) -> Tensor:
+    """`weight` as (channels, groups, values), where each group has one scale."""
+    if format.granularity is Granularity.TENSOR:
+        return weight.reshape(1, 1, -1)
+    rows = weight.movedim(format.axis, 0)
+    blocks = 1 if format.block_size is None else rows.shape[1] // format.block_size
+    return rows.reshape(len(rows), blocks, -1)
+
+
+def _fitted(format: Format, groups: Tensor) -> Tensor:
+    whole = torch.maximum(groups.amin(-1) / format.qmin, groups.amax(-1) / format.qmax).clamp_min(0)
+    if format.bits > _WIDEST_CLIPPED_WEIGHT:
+        return whole
+    return _least_error(format, groups, [whole * ratio for ratio in _CLIP_RATIOS])
+
+
+def _least_error(format: Format, groups: Tensor, candidates: list[Tensor]) -> Tensor:
+    def error(scale: Tensor) -> Tensor:
+        exact = groups / scale.clamp_min(MIN_SCALE).unsqueeze(-1)
+        missed = exact.round().clamp_(format.qmin, format.qmax).sub_(exact)
+        return torch.linalg.vector_norm(missed, dim=-1) * scale
+
+    best = torch.stack([error(scale) for scale in candidates]).argmin(0, keepdim=True)
+    return torch.stack(candidates).gather(0, best).squeeze(0)
+
+
+def _on_block_grid(format: Format, steps: int, groups: Tensor, scale: Tensor, least: Tensor) -> Tensor:
+    largest, where = scale.max(1, keepdim=True)
+    unit = torch.maximum(largest / steps, least)
+    multiples = [(scale / unit).floor().clamp(1, steps), (scale / unit).ceil().clamp(1, steps)]
+    chosen = _least_error(format, groups, [multiple * unit for multiple in multiples])
+    # The backend recovers the unit from the largest scale, so one block must sit on the top step.
+    return chosen.scatter(1, where, unit * steps)

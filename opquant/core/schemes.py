@@ -1,0 +1,18 @@
+"""Schemes: the precision that a user asks for."""
+
+from dataclasses import dataclass
+
+from opquant.core.formats import Granularity
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Bits for activations and weights. `None` leaves them in the backend's own floating point."""
+
+    name: str
+    activation_bits: int | None
+    weight_bits: int | None
+    granularity: Granularity = Granularity.CHANNEL
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,221 @@
+"""Observers of activations. Each keeps the statistics of its own tensor; a `SharedRange` joins them."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.formats import Encoding, Format
+from opquant.core.graph import is_constant, stored
+from opquant.core.scales import range_encoding
+from opquant.observers import histogram
+from opquant.observers.base import EncodingObserver, qscheme
+from opquant.observers.masks import MaskPath
+from opquant.observers.methods import LEAST_ERROR, Method, Percentile
+
+# Above this width any clipping costs more than it saves in rounding.
+_WIDEST_CLIPPED = 8
+_FEWEST_STEPS = 16
+_LARGEST = torch.finfo(torch.float16).max  # stands for an infinity that has no finite neighbour
+
+
+class SharedRange:
+    """One encoding for several tensors.
+
+    `fixed` replaces observation. With `exact`, no observed value is clipped.
+    """
+
+    def __init__(self, format: Format, method: Method, *, fixed: Encoding | None = None, exact: bool = False) -> None:
+        self.format = format
+        self.method = method
+        self.fixed = fixed
+        self.exact = exact
+        self.sources: list[ActivationObserver] = []
+        self.mask: MaskPath | None = None
+        self.delegate = None
+        if callable(method) and fixed is None:
+            limits = {"quant_min": format.qmin, "quant_max": format.qmax}
+            self.delegate = method(dtype=format.dtype, qscheme=qscheme(format), **limits)
+
+    @property
+    def needs_histogram(self) -> bool:
+        clips = isinstance(self.method, Percentile) or (
+            self.method == LEAST_ERROR and self.format.bits <= _WIDEST_CLIPPED and not self.exact
+        )
+        return clips and self.mask is None and self.fixed is None
+
+    def extremes(self) -> tuple[float, float]:
+        """The lowest and highest finite value seen, masks aside."""
+        for source in self.sources:
+            if not source.is_calibrated:
+                raise QuantizationError(
+                    f"The model is not calibrated: {source.place} has seen no data. "
+                    "Run the prepared model on some batches before convert_pt2e."
+                )
+        low, high = min(float(s.low) for s in self.sources), max(float(s.high) for s in self.sources)
+        return min(low, 0.0), max(high, 0.0)
+
+    def choose(self) -> Encoding:
+        if self.fixed is not None:
+            return self.fixed
+        low, high = self.extremes()
+        if self.mask is not None:
+            return range_encoding(self.format, *self.mask.widen(*self._adjusted(low, high), self.saw_mask()))
+        if all(source.constant for source in self.sources):
+            if low == high:
+                below, above = torch.stack([source.beyond for source in self.sources]).any(0).tolist()
+                low, high = -_LARGEST * below, _LARGEST * above
+            return range_encoding(self.format, low, high)
+        if self.delegate is not None:
+            scale, zero_point = self.delegate.calculate_qparams()
+            return Encoding(
+                self.format, scale.float().reshape(()).cpu(), 0 if self.format.symmetric else int(zero_point)
+            )
+        return range_encoding(self.format, *self._adjusted(low, high))
+
+    def saw_mask(self) -> bool:
+        return any(source.beyond.any() for source in self.sources)
+
+    def _adjusted(self, low: float, high: float) -> tuple[float, float]:
+        counts = torch.stack([source.counts for source in self.sources]).sum(0) if self.needs_histogram else None
+        if isinstance(self.method, Percentile) and counts is not None:
+            return histogram.percentile_range(counts, low, high, self.method.percentile)
+        if self.method != LEAST_ERROR:
+            return low, high
+        lowest = min(self.sources, key=lambda source: float(source.low))
+        highest = max(self.sources, key=lambda source: float(source.high))
+        total = sum(int(source.total) for source in self.sources)
+        return histogram.least_error_range(
+            counts, (low, high), (lowest.tails()[0], highest.tails()[1]), total, self.format
+        )
+
+
+class FollowingObserver(EncodingObserver):
+    """On a tensor whose values are observed elsewhere, or need no observing."""
+
+    def __init__(self, shared: SharedRange, tensor: Node, reader: Node | None = None) -> None:
+        super().__init__(shared.format, tensor, reader)
+        self.shared = shared
+        self.constant = is_constant(tensor)
+        self.softmaxes = nn.ModuleList()  # a SoftmaxInput for each softmax that reads the tensor
+
+    def forward(self, values: Tensor) -> Tensor:
+        for softmax in self.softmaxes:
+            softmax(values.detach())
+        return values
+
+    def choose(self) -> Encoding:
+        sources = self.shared.sources
+        return sources[0].encoding() if sources and sources[0] is not self else self.shared.choose()
+
+    def emit(self, model: GraphModule, source: Node) -> Node:
+        return self.emit_constant(model, source) if self.constant else super().emit(model, source)
+
+
+class ActivationObserver(FollowingObserver):
+    """Pools the values of all batches, so their order does not matter. A constant is observed once."""
+
+    low: Tensor
+    high: Tensor
+    batches: Tensor
+    total: Tensor
+    extreme_sums: Tensor
+    beyond: Tensor  # whether a value was left out below, and above, as infinite or as a mask
+    counts: Tensor
+
+    def __init__(self, shared: SharedRange, tensor: Node, reader: Node | None = None) -> None:
+        super().__init__(shared, tensor, reader)
+        self.is_input = tensor.op == "placeholder"
+        device = tensor.meta["val"].device
+        self.register_buffer("low", torch.tensor(math.inf, device=device))
+        self.register_buffer("high", torch.tensor(-math.inf, device=device))
+        self.register_buffer("batches", torch.tensor(0, device=device))
+        self.register_buffer("total", torch.tensor(0, device=device))
+        self.register_buffer("extreme_sums", torch.zeros(2, dtype=torch.float64, device=device))
+        self.register_buffer("beyond", torch.zeros(2, dtype=torch.bool, device=device))
+        bins = histogram.BINS if shared.needs_histogram else 0
+        self.register_buffer("counts", torch.zeros(bins, dtype=torch.int64, device=device))
+        shared.sources.append(self)
+        if self.constant:
+            self._observe(stored(tensor).detach())
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.batches)
+
+    def tails(self) -> tuple[float, float]:
+        """By how much new data tends to pass each extreme.
+
+        With an exponential tail, the largest of n batch maxima lies ln(n) such amounts above their mean.
+        """
+        batches = int(self.batches)
+        if batches < 2:
+            return 0.0, 0.0
+        usual_low, usual_high = (self.extreme_sums / batches).tolist()
+        spreads = (usual_low - float(self.low), float(self.high) - usual_high)
+        below, above = (max(spread, 0.0) / math.log(batches) for spread in spreads)
+        return below, above
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.constant:
+            self._observe(values.detach())
+        return super().forward(values)
+
+    def _observe(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        low, high = map(float, values.aminmax())
+        if math.isnan(low):
+            raise QuantizationError(f"NaN at {self.place}. {self._advice()}")
+        floor, ceiling = self.shared.mask.limits if self.shared.mask else (-math.inf, math.inf)
+        if low <= floor or high >= ceiling:
+            if self.is_input and self.shared.mask is None:
+                raise QuantizationError(f"An infinite value at {self.place}. {self._advice()}")
+            self.beyond |= self.beyond.new_tensor([low <= floor, high >= ceiling])
+            values = values.masked_fill((values <= floor) | (values >= ceiling), 0)
+            low, high = map(float, values.aminmax())
+        self.low.clamp_(max=low)
+        self.high.clamp_(min=high)
+        self.batches += 1
+        self.total += values.numel()
+        self.extreme_sums += self.extreme_sums.new_tensor([low, high])
+        if self.counts.numel():
+            self.counts += histogram.count(values)
+        if self.shared.delegate is not None:
+            self.shared.delegate(values)
+
+    def _advice(self) -> str:
+        if self.constant:
+            return "Repair the model's weights."
+        if self.is_input:
+            return "It is in the calibration data: remove or repair that batch."
+        return "It is the first quantized node to show this: check the batch and the float model's result on it."
+
+    def findings(self) -> Iterator[Diagnostic]:
+        shared, encoding = self.shared, self.encoding()
+        span = max(float(self.high), 0.0) - min(float(self.low), 0.0)
+        if shared.mask is None and self.beyond.any():
+            low, high = encoding.bounds
+            yield self.finding(
+                Kind.RANGE,
+                f"infinite values are clipped to [{low:.4g}, {high:.4g}]",
+                "Use a finite value in the model, or leave the ops that read it in float",
+            )
+        elif not self.constant and span == 0 and not self.beyond.any() and len(shared.sources) == 1:
+            yield self.finding(
+                Kind.NOTE if shared.mask else Kind.RANGE,
+                "it was zero in every calibration batch, so its range is a guess",
+                "Calibrate on batches in which it varies",
+            )
+        elif len(shared.sources) > 1 and not self.constant and 0 < span < _FEWEST_STEPS * float(encoding.scale):
+            widest = max(shared.sources, key=lambda source: float(source.high - source.low))
+            yield self.finding(
+                Kind.RANGE,
+                f"it shares an encoding with the far wider '{widest.node}' "
+                f"and keeps only {span / float(encoding.scale):.1f} steps",
+                "Give the op that joins them 16-bit activations, return them apart, or bring them to similar ranges",
+            )

@@ -1,0 +1,38 @@
+"""The ways to choose an activation's range."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opquant.core.errors import QuantizationError, suggest
+
+
+@dataclass(frozen=True)
+class Percentile:
+    """Leave out the `100 - percentile` percent of the values that lie furthest out, on each side."""
+
+    percentile: float = 99.99
+
+    def __post_init__(self) -> None:
+        if not 50 < self.percentile <= 100:
+            raise QuantizationError(
+                f"A percentile lies above 50 and at most at 100, as in 99.9; got {self.percentile}."
+            )
+
+
+LEAST_ERROR = "mse"
+MIN_MAX = "minmax"
+
+# A name, a percentile, or a torchao observer class (perhaps with arguments bound by `with_args`).
+Method = str | Percentile | Callable[..., Any]
+
+
+def resolve(method: Method) -> Method:
+    named: dict[str, Method] = {LEAST_ERROR: LEAST_ERROR, MIN_MAX: MIN_MAX, "percentile": Percentile()}
+    if isinstance(method, str):
+        if method not in named:
+            raise QuantizationError(f"Unknown observer {method!r}. {suggest(method, named)}")
+        return named[method]
+    if not isinstance(method, Percentile) and not (callable(method) and not hasattr(method, "state_dict")):
+        raise QuantizationError(f"observer= takes a name, a Percentile or an observer class, not {method!r}.")
+    return method

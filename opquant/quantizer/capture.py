@@ -1,0 +1,77 @@
+"""Exporting the user's model."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
+
+from opquant.core.errors import QuantizationError
+from opquant.core.inputs import Inputs
+from opquant.quantizer.quantizer import require_float32_graph
+
+
+def require_eval(model: nn.Module) -> None:
+    # An exported graph has no mode of its own: its operators carry the one in which it was exported.
+    graphs = [module for module in model.modules() if isinstance(module, GraphModule)]
+    exempt = {inner for graph in graphs for inner in graph.modules()}
+    for path, module in model.named_modules():
+        if module.training and module not in exempt:
+            raise QuantizationError(
+                f"{f'The module {path!r}' if path else 'The model'} is in train mode, so dropout and batch norms "
+                "would not act as they do at inference. Call model.eval() first."
+            )
+
+
+def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
+    module = model.module() if isinstance(model, ExportedProgram) else model
+    if not isinstance(module, nn.Module):
+        raise QuantizationError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    return module
+
+
+def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
+    """A graph of `model` that can be edited without touching it."""
+    for module in model.modules():
+        if isinstance(module, GraphModule):
+            require_float32_graph(module)
+    try:
+        inspect.signature(model.forward).bind(*example.args, **example.kwargs)
+    except TypeError as error:
+        raise QuantizationError(
+            f"The model's forward cannot take the batch {example}: {error}. If a batch also holds labels, pass "
+            "quantize a function that picks the model's arguments, such as inputs=lambda batch: batch[0]."
+        ) from error
+    try:
+        # One tensor passed twice would be exported as a single input.
+        args, kwargs = example.map(torch.clone)
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes).module()
+    except Exception as error:
+        raise QuantizationError(
+            f"The model cannot be exported with the inputs {example}: {first_line(error)}. Check that the float model "
+            "runs on them, and that torch.export.export accepts it."
+        ) from error
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs, Any]:
+    """An example and `dynamic_shapes` that leave open the batch size and whatever differs among `batches`."""
+    # Export fixes any size that is 1 in the example.
+    example = max(batches, key=lambda batch: sum(size > 1 for tensor in batch.tensors() for size in tensor.shape))
+    example = example.map(torch.clone)
+    shapes = torch.export.ShapesCollection()
+    alike = [batch.tensors() for batch in batches if len(batch.tensors()) == len(example.tensors())]
+    for tensor, *others in zip(example.tensors(), *alike, strict=True):
+        sizes = zip(*(other.shape for other in others if other.dim() == tensor.dim()), strict=True)
+        open_axes = [axis for axis, seen in enumerate(sizes) if (axis == 0 or len(set(seen)) > 1) and max(seen) > 1]
+        shapes[tensor] = dict.fromkeys(open_axes, Dim.AUTO)
+    try:
+        return example, shapes.dynamic_shapes(model, example.args, example.kwargs)
+    except TypeError:
+        return example, None  # the batch does not fit the signature, which `export` explains

@@ -1,0 +1,35 @@
+"""The plan: which tensors are quantized, in which formats, and which of them share an encoding."""
+
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from opquant.core.demand import PlannedOp
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.formats import Encoding, Format
+
+# Where an encoding can stand: on a node's result, or on the edge from a tensor to one of its readers.
+Slot = Node | tuple[Node, Node]
+
+
+def tensor_of(slot: Slot) -> Node:
+    return slot if isinstance(slot, Node) else slot[0]
+
+
+@dataclass(eq=False)
+class Group:
+    """Activation slots with one encoding. Its range is that of the `sources`; the other slots repeat their values."""
+
+    format: Format
+    slots: list[Slot] = field(default_factory=list)
+    sources: set[Slot] = field(default_factory=set)
+    fixed: Encoding | None = None
+    exact: bool = False
+
+
+@dataclass
+class Plan:
+    ops: dict[Node, PlannedOp]
+    groups: dict[Slot, Group]
+    off_chip: list[Node]
+    diagnostics: list[Diagnostic]

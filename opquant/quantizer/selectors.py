@@ -1,0 +1,142 @@
+"""Which scheme the user asked for at each node."""
+
+import enum
+import fnmatch
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.provenance import modules, origin
+from opquant.core.schemes import Scheme
+from opquant.core.torch_private import OpOverload, OpOverloadPacket
+
+
+class Precedence(enum.IntEnum):
+    OP = enum.auto()
+    MODULE_TYPE = enum.auto()
+    MODULE_NAME = enum.auto()
+    NODE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Gives `scheme`, or float for `None`, to some nodes.
+
+    `match` returns `None` for the others; among selectors of one precedence the highest number wins, then the latest.
+    `choices` lists what a node offers to selectors of this kind, for the message when nothing matches.
+    """
+
+    call: str
+    key: str
+    precedence: Precedence
+    scheme: Scheme | None
+    match: Callable[[Node], int | None]
+    choices: Callable[[Node], Iterable[str]]
+
+    def __str__(self) -> str:
+        return f"{self.call}({self.key!r})"
+
+
+def by_node(pattern: str, scheme: Scheme | None) -> Selector:
+    _expect(pattern, str, "set_node takes a node's name")
+
+    def match(node: Node) -> int | None:
+        return 0 if fnmatch.fnmatchcase(origin(node).name, pattern) else None
+
+    return Selector("set_node", pattern, Precedence.NODE, scheme, match, lambda node: [origin(node).name])
+
+
+def by_module_name(pattern: str, scheme: Scheme | None) -> Selector:
+    _expect(pattern, str, "set_module_name takes a module's path")
+
+    def paths(node: Node) -> list[str]:
+        # A container such as ModuleList is never called, so only its children stand in the stack.
+        parts = [path.split(".") for path, _ in modules(node)]
+        return [".".join(part[:end]) for part in parts for end in range(1, len(part) + 1)]
+
+    def match(node: Node) -> int | None:
+        # "head.*" also takes what `head` computes itself.
+        return 0 if any(fnmatch.fnmatchcase(path + dot, pattern) for path in paths(node) for dot in ("", ".")) else None
+
+    return Selector("set_module_name", pattern, Precedence.MODULE_NAME, scheme, match, paths)
+
+
+def by_module_type(kind: type[nn.Module], scheme: Scheme | None) -> Selector:
+    _expect(kind, type, "set_module_type takes a module's class")
+    family = [kind]
+    for member in family:
+        family += member.__subclasses__()
+    names = {f"{member.__module__}.{member.__qualname__}" for member in family}
+
+    def match(node: Node) -> int | None:
+        return max((depth for depth, (_, name) in enumerate(modules(node)) if name in names), default=None)
+
+    def choices(node: Node) -> list[str]:
+        return [name.rpartition(".")[2] for _, name in modules(node)]
+
+    return Selector("set_module_type", kind.__name__, Precedence.MODULE_TYPE, scheme, match, choices)
+
+
+def by_op(op: OpOverload | OpOverloadPacket, scheme: Scheme | None) -> Selector:
+    _expect(op, OpOverload | OpOverloadPacket, "set_op takes an operator such as torch.ops.aten.add.Tensor")
+
+    def family(target: Any) -> tuple[str, ...]:
+        # The in-place form is the same op.
+        name, overload = (*str(target).split(".")[1:], "", "")[:2]
+        return (
+            str(target).partition(".")[0],
+            name.removesuffix("_"),
+            *([overload] if isinstance(op, OpOverload) else []),
+        )
+
+    def match(node: Node) -> int | None:
+        return 0 if family(origin(node).target) == family(op) else None
+
+    return Selector("set_op", str(op), Precedence.OP, scheme, match, lambda node: [str(origin(node).target)])
+
+
+def _expect(key: object, kind: Any, usage: str) -> None:
+    if not isinstance(key, kind):
+        raise QuantizationError(f"{usage}, not {key!r}.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The scheme for one node, and the selector that chose it unless it is the default."""
+
+    scheme: Scheme | None
+    selector: Selector | None = None
+
+
+class Selection:
+    """A default scheme and the selectors that override it."""
+
+    def __init__(self, default: Scheme | None) -> None:
+        self.default = default
+        self.selectors: list[Selector] = []
+
+    def request(self, node: Node) -> Request:
+        matches = [
+            (selector.precedence, rank, order)
+            for order, selector in enumerate(self.selectors)
+            if (rank := selector.match(node)) is not None
+        ]
+        if not matches:
+            return Request(self.default)
+        winner = self.selectors[max(matches)[-1]]
+        return Request(winner.scheme, winner)
+
+    def require_matches(self, graph: torch.fx.Graph) -> None:
+        nodes = [node for node in graph.nodes if node.op == "call_function"]
+        for selector in self.selectors:
+            if all(selector.match(node) is None for node in nodes):
+                known = dict.fromkeys(choice for node in nodes for choice in selector.choices(node) if choice)
+                raise QuantizationError(
+                    f"{selector} matches nothing in the graph. {suggest(selector.key, known)} "
+                    "A folded batch norm is part of the layer before it."
+                )

@@ -1,0 +1,147 @@
+"""From the rules' demands to a plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch.fx import Graph, Node
+
+from opquant.core import diagnostics
+from opquant.core.demand import Demand, PlannedOp, Role
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.graph import is_annotated, is_float, makes_tensors, readers, results, value
+from opquant.core.provenance import origin
+from opquant.core.schemes import Scheme
+from opquant.quantizer import choice, sharing
+from opquant.quantizer.plan import Plan
+from opquant.quantizer.selectors import Request, Selection
+from opquant.rules import OpQuantRule
+from opquant.targets import Target
+from opquant.validators import Row
+
+import torch
+
+
+@dataclass
+class _Entry:
+    rule: OpQuantRule
+    demand: Demand
+    scheme: Scheme
+    follows: bool = False  # it only passes values on and no selector names it, so it takes its neighbours' width
+
+
+def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], selection: Selection) -> Plan:
+    """Plan the nodes that no other quantizer has claimed, in time linear in the graph."""
+    entries: dict[Node, _Entry] = {}
+    found: dict[Node, Diagnostic] = {}
+    off_chip: list[Node] = []
+
+    def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
+        off_chip.append(node)
+        found[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
+
+    for node in graph.nodes:
+        if not makes_tensors(node) or is_annotated(node):
+            continue
+        request, rule = selection.request(node), rules.get(node.target)
+        if request.scheme is None:
+            setting = request.selector or "the default scheme"
+            leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
+        elif rule is None:
+            leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
+        elif (dtype := _foreign_dtype(node)) is not None:
+            reason = f"it computes in {dtype}, and only float32 is quantized, so it stays on the CPU"
+            leave_in_float(node, Kind.FALLBACK, reason, "Keep the model in float32")
+        else:
+            entries[node] = _entry(node, rule, request, request.scheme)
+
+    fused = _fusions(entries, target, selection)
+    _spread_widths(entries)
+
+    ops: dict[Node, PlannedOp] = {}
+    rows: dict[Node, Row] = {}
+    for node, entry in entries.items():
+        chosen = choice.choose(node, entry.demand, entry.rule, entry.scheme, target)
+        if chosen.op is None or chosen.row is None:
+            remedy = "Change the model or the scheme to meet that, or accept the op on the CPU"
+            leave_in_float(node, Kind.FALLBACK, f"{chosen.reason}, so it stays in float on the CPU", remedy)
+            continue
+        ops[node], rows[node] = chosen.op, chosen.row
+        if chosen.kind is not None:
+            remedy = f"To accept this, select a scheme with these formats for node '{origin(node).name}'"
+            found[node] = diagnostics.at(
+                node, chosen.kind, chosen.reason, "Nothing needs doing" if chosen.kind is Kind.NOTE else remedy
+            )
+
+    groups = sharing.share(ops, rows, {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops})
+    return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found])
+
+
+def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _Entry:
+    demand = rule.annotate_fn(node)
+    if not isinstance(demand, Demand):
+        raise QuantizationError(
+            f"annotate_fn of {rule.backend_op} returned {type(demand).__name__}. "
+            "Return a Demand, as the shapes in opquant.rules do."
+        )
+    for tensor in (*(operand.node for operand in demand.inputs), *demand.outputs):
+        if not is_float(tensor):
+            raise QuantizationError(
+                f"annotate_fn of {rule.backend_op} asks to observe '{tensor}', which is no float tensor. "
+                "Leave integers and scalars out of the Demand."
+            )
+    return _Entry(rule, demand, scheme, follows=demand.shared and request.selector is None)
+
+
+def _unknown(node: Node, target: Target) -> tuple[str, str]:
+    if any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes):
+        return (
+            f"the layers inside {node.target} are not quantized and stay in float on the CPU",
+            "Move the control flow out of the exported model, or compute both branches and join them with torch.where",
+        )
+    part = "" if origin(node).target == node.target else f" (a part of {origin(node).target})"
+    return (
+        f"{target.name} has no rule for {node.target}{part}, so it stays in float on the CPU",
+        "Add an OpQuantRule if the backend can run it, or write it with other ops",
+    )
+
+
+def _foreign_dtype(node: Node) -> torch.dtype | None:
+    tensors = filter(is_float, (*node.all_input_nodes, *results(node)))
+    return next((value(tensor).dtype for tensor in tensors if value(tensor).dtype != torch.float32), None)
+
+
+def _fusions(entries: Mapping[Node, _Entry], target: Target, selection: Selection) -> dict[Node, Node]:
+    """The clamp that the chip applies to each op's accumulator, where nothing else reads the raw result."""
+    fused = {}
+    for node, entry in entries.items():
+        match readers(node):
+            case [clamp] if clamp in entries and entries[clamp].demand.outputs:
+                if (entry.rule.backend_op, entries[clamp].rule.backend_op) in target.fusions:
+                    fused[node] = clamp
+                    entries[clamp].follows = selection.request(clamp).selector is None
+    return fused
+
+
+def _spread_widths(entries: Mapping[Node, _Entry]) -> None:
+    """Give each follower the widest activations among its producers or, if it opens the graph, its readers."""
+    producers = {output: entry for entry in entries.values() for output in entry.demand.outputs}
+    open_ended: dict[Node, _Entry] = {}
+
+    def adopt(entry: _Entry, neighbours: list[_Entry]) -> None:
+        widths = [other.scheme.activation_bits for other in neighbours if other.scheme.activation_bits]
+        if widths and entry.scheme.activation_bits:
+            entry.scheme = replace(entry.scheme, activation_bits=max(widths))
+
+    for node, entry in entries.items():
+        if entry.follows:
+            sources = [operand.node for operand in entry.demand.inputs if operand.role is Role.ACTIVATION]
+            if known := [producers[source] for source in sources if source in producers]:
+                adopt(entry, known)
+            else:
+                open_ended[node] = entry
+                for output in entry.demand.outputs:
+                    del producers[output]
+    for entry in reversed(open_ended.values()):
+        users = (user for output in entry.demand.outputs for user in readers(output))
+        adopt(entry, [entries[user] for user in users if user in entries])

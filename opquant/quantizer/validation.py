@@ -1,0 +1,95 @@
+"""Checking a converted graph against a target."""
+
+from collections.abc import Iterable, Iterator
+
+from torch.fx import GraphModule, Node
+
+from opquant.core import diagnostics
+from opquant.core.demand import PlannedOp
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.graph import makes_tensors, readers, stored, value
+from opquant.core.provenance import is_off_chip
+from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.observers.base import FINDINGS, is_prepared
+from opquant.rules import OpQuantRule, Registry
+from opquant.targets import Target, get_target
+from opquant.validators import plan_checks, scale_checks
+from opquant.validators.scale_checks import ConvertedOp, Violation
+
+
+def validate(
+    converted: GraphModule, target: str | Target, *, rules: Registry | Iterable[OpQuantRule] = ()
+) -> list[Diagnostic]:
+    """What is wrong with the scales and formats of a converted graph, whichever quantizer made it.
+
+    An empty list means that every quantized op that has a rule meets a row of the target's table.
+    """
+    target = get_target(target)
+    registry = target.rules.extended(rules)
+    if not isinstance(converted, GraphModule) or is_prepared(converted):
+        raise QuantizationError("validate takes a converted graph. Pass what convert_pt2e returns.")
+    _fill_values(converted)
+    found: list[Diagnostic] = list(converted.meta.get(FINDINGS, ()))
+    for node in converted.graph.nodes:
+        if is_quantize(node) or is_dequantize(node):
+            violations = scale_checks.encoding_violations(read_encoding(node))
+            found += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
+        elif makes_tensors(node) and node.target in registry and not is_off_chip(node):
+            violations = _op_violations(node, registry[node.target], target)
+            found += [diagnostics.at(node, Kind.INVALID, *violation) for violation in violations]
+    return list(dict.fromkeys(found))
+
+
+def _fill_values(converted: GraphModule) -> None:
+    """torchao's own observers leave the nodes that they write without a fake value."""
+    for node in filter(is_dequantize, converted.graph.nodes):
+        if value(node) is None:
+            source = node.all_input_nodes[0]
+            source = source.all_input_nodes[0] if is_quantize(source) else source
+            node.meta["val"] = value(source) if value(source) is not None else stored(source).to("meta").float()
+
+
+def _concerned(node: Node) -> Node:
+    """The user's op behind a quantize or dequantize node: its producer, or else its first reader."""
+    source = node
+    while is_quantize(source) or is_dequantize(source):
+        source = source.all_input_nodes[0]
+    if source.op == "call_function":
+        return source
+    while (is_quantize(node) or is_dequantize(node)) and readers(node):
+        node = readers(node)[0]
+    return node
+
+
+def _op_violations(node: Node, rule: OpQuantRule, target: Target) -> Iterator[Violation]:
+    demand = rule.annotate_fn(node)
+    op = ConvertedOp.read(demand)
+    if not op.encodings or _is_boundary(op):
+        return
+    reasons = []
+    for row in target.rows(rule.backend_op):
+        if not plan_checks.has_ports(row, demand):
+            continue
+        if not all(scale_checks.fits(row.ports[name].format, encoding) for name, encoding in op.ports()):
+            continue
+        planned = PlannedOp(node, rule.backend_op, demand, {name: port.format for name, port in row.ports.items()})
+        refusals = [
+            *plan_checks.version_violations(row, target.version),
+            *plan_checks.shape_violations(row, node, demand),
+            *rule.objections(planned),
+        ]
+        if not refusals:
+            yield from scale_checks.row_violations(row, op)
+            return
+        reasons += refusals
+    formats = ", ".join(f"{name} {encoding.format if encoding else 'float'}" for name, encoding in op.ports())
+    reason = reasons[0] if reasons else f"{target.name} has no {rule.backend_op} with {formats}"
+    yield reason, f"Quantize the float model with OpQuantizer({target.name!r}, ...), which takes a legal format"
+
+
+def _is_boundary(op: ConvertedOp) -> bool:
+    """Whether this is a float op that merely has a quantized neighbour."""
+    tensors = [*(operand.node for operand in op.demand.inputs), *op.demand.outputs]
+    has_codes = any(is_dequantize(tensor) and tensor.all_input_nodes[0].op == "get_attr" for tensor in tensors)
+    return not has_codes and any(tensor not in op.encodings for tensor in tensors)

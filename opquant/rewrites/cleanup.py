@@ -1,0 +1,70 @@
+"""Removing operators that do nothing. These rewrites apply to the whole graph, float parts included."""
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.rewrites.engine import pattern
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+CASTS = (
+    aten.to.dtype,
+    aten.to.device,
+    aten.to.dtype_layout,
+    aten.to.other,
+    aten._to_copy.default,
+    aten.type_as.default,
+)
+RESHAPES = (
+    *(aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
+
+
+def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the shapes are equal for every value of the dynamic sizes."""
+    return a.dim() == b.dim() and all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+
+
+@pattern(
+    *(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default),
+    *(aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default),
+)
+def copies(node: Node, scheme: Scheme) -> Node | None:
+    source = node.all_input_nodes[0]
+    # A buffer is written at the end of the graph, so a copy of it that is returned must stay a copy.
+    return None if any(fx.is_state_write(user) and user.args[0] is source for user in source.users) else source
+
+
+@pattern(
+    aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default, aten.feature_alpha_dropout.default
+)
+def idle_dropout(node: Node, scheme: Scheme) -> Node | None:
+    source, rate, training = fx.arguments(node).values()
+    return None if training and rate else source
+
+
+@pattern(*CASTS)
+def idle_cast(node: Node, scheme: Scheme) -> Node | None:
+    source = node.all_input_nodes[0]
+    before, after = fx.value(source), fx.value(node)
+    return source if (before.dtype, before.device) == (after.dtype, after.device) else None
+
+
+@pattern(*RESHAPES, aten.slice.Tensor, aten.expand.default, aten.repeat.default)
+def idle_move(node: Node, scheme: Scheme) -> Node | None:
+    source = node.all_input_nodes[0]
+    return source if same_shape(fx.value(source), fx.value(node)) else None
+
+
+@pattern(aten.view.default, aten._unsafe_view.default, aten.view_copy.default)
+def view_as_reshape(node: Node, scheme: Scheme) -> Call:
+    """Rewrites and quantizing change strides, which only a view minds."""
+    return Call(aten.reshape.default, *node.args)
+
+
+REWRITES = (copies, idle_dropout, idle_cast, idle_move, view_as_reshape)

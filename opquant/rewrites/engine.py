@@ -1,0 +1,134 @@
+"""Applying rewrites: one walk over the graph, one recompile."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core import graph as fx
+from opquant.core.provenance import inherit, origin
+from opquant.core.schemes import Scheme
+from opquant.core.torch_private import OpOverload, pytree
+from opquant.rewrites import decompose
+from opquant.rewrites.splice import Call, splice
+
+_DEEPEST = 32
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`match` gives what should stand for a node: a call to trace in its place, another node, or `None`.
+
+    It is asked about the nodes of `ops`, or about all if that is empty.
+    """
+
+    ops: tuple[Any, ...]
+    match: Callable[[Node, Scheme], Call | Node | None]
+
+
+def pattern(*ops: Any) -> Callable[[Callable[[Node, Scheme], Call | Node | None]], Rewrite]:
+    """Make a rewrite from a function that inspects the graph."""
+    return lambda match: Rewrite(ops, match)
+
+
+def replaces(*ops: Any, when: Callable[[Node, Scheme], bool] | None = None) -> Callable[[Callable[..., Any]], Rewrite]:
+    """Make a rewrite from a torch function that takes all of the operator's arguments, in the schema's order.
+
+    The function returns `NotImplemented` to leave a node as it is.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Rewrite:
+        def match(node: Node, scheme: Scheme) -> Call | None:
+            return Call(function, *fx.arguments(node).values()) if when is None or when(node, scheme) else None
+
+        return Rewrite(ops, match)
+
+    return decorate
+
+
+def walk(module: GraphModule, visit: Callable[[Node], Iterable[Call | Node | None]]) -> None:
+    """Fold constants, and replace each other node by the first candidate of `visit` that applies.
+
+    What a replacement adds is visited next, so rewrites compose.
+    """
+    pending = [(node, 0) for node in reversed(module.graph.nodes)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > _DEEPEST:
+            raise RuntimeError(f"The rewrites of {origin(node).target} do not end: they keep producing {node.target}.")
+        if node.op != "call_function" or fx.is_annotated(node) or not node.users or _folded(module, node):
+            continue
+        for candidate in visit(node):
+            if isinstance(candidate, Node):
+                fx.replace(node, candidate)
+                module.graph.erase_node(node)
+                break
+            if candidate is not None and (added := splice(module, node, candidate)) is not None:
+                pending += [(new, depth + 1) for new in reversed(added)]
+                break
+    fx.tidy(module)
+
+
+def apply(
+    module: GraphModule,
+    everywhere: Sequence[Rewrite],
+    on_chip: Sequence[Rewrite],
+    has_rule: Container[object],
+    scheme_of: Callable[[Node], Scheme | None],
+) -> None:
+    """Apply `everywhere` to all nodes, and to those with a scheme `on_chip` and, failing a rule, torch's decomposition."""
+    general, specific = _ByOp(everywhere), _ByOp(on_chip)
+    no_scheme = Scheme("float", None, None)
+
+    def visit(node: Node) -> Iterable[Call | Node | None]:
+        if not fx.makes_tensors(node) or not isinstance(node.target, OpOverload):
+            return
+        yield from (rewrite.match(node, no_scheme) for rewrite in general[node.target])
+        if (scheme := scheme_of(node)) is not None:
+            yield from (rewrite.match(node, scheme) for rewrite in specific[node.target])
+            if node.target not in has_rule:
+                yield decompose.call(node)
+
+    walk(module, visit)
+
+
+class _ByOp:
+    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
+        self._any = [rewrite for rewrite in rewrites if not rewrite.ops]
+        self._named = defaultdict(list)
+        for rewrite in rewrites:
+            for op in rewrite.ops:
+                self._named[op].append(rewrite)
+
+    def __getitem__(self, op: object) -> list[Rewrite]:
+        return [*self._named.get(op, ()), *self._any]
+
+
+def _folded(module: GraphModule, node: Node) -> bool:
+    """Replace `node` by its value, if that does not depend on the model's inputs."""
+    if not isinstance(node.target, OpOverload) or not fx.makes_tensors(node) or not _is_foldable(node):
+        return False
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.stored)
+    with torch.no_grad():
+        computed = node.target(*args, **kwargs)
+    for result in fx.results(node):
+        tensor = computed[result.args[1]] if result.target is operator.getitem else computed
+        with module.graph.inserting_before(node):
+            constant = fx.add_constant(module, f"{result.name}_value", tensor)
+        inherit(constant, node)
+        fx.replace(result, constant)
+    return True
+
+
+def _is_foldable(node: Node) -> bool:
+    return (
+        all(map(fx.is_constant, node.all_input_nodes))
+        and not node.is_impure()
+        and str(getattr(node.target, "namespace", "")) not in ("quantized_decomposed", "torchao")
+        and all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(fx.value(node)))
+    )

@@ -1,0 +1,105 @@
+"""Indexing with tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.rewrites.cleanup import RESHAPES
+from opquant.rewrites.engine import pattern, replaces
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+
+def _counting_axis(index: Node | None) -> int | None:
+    """If `index` holds 0, 1, 2, ... along one axis and has size 1 along the others: that axis, from the end."""
+    if index is None or fx.value(index).dtype == torch.bool:
+        return None
+    shape = fx.value(index).shape
+    long = [axis - len(shape) for axis, size in enumerate(shape) if not statically_known_true(size == 1)]
+    while index.target in RESHAPES:
+        index = index.all_input_nodes[0]
+    if fx.is_constant(index):
+        values = fx.stored(index).flatten()
+        counts = torch.equal(values, torch.arange(len(values)).to(values))
+    else:
+        counts = index.target is aten.arange.default
+    return None if not counts or len(long) > 1 else long[0] if long else -len(shape)
+
+
+@pattern(aten.index.Tensor)
+def counting_index(node: Node, scheme: Scheme) -> Call | None:
+    """`x[arange(m)[:, None, None], arange(n)]`, as in the masks of `transformers`, only slices and reshapes."""
+    x, indices = fx.arguments(node).values()
+    axes = [axis for axis in map(_counting_axis, indices) if axis is not None]
+    if len(axes) < fx.value(x).dim() or sorted(set(axes)) != axes:
+        return None
+
+    def sliced(x: Tensor, indices: list[Tensor]) -> Tensor:
+        shape = [1] * max(index.dim() for index in indices)
+        for dim, (axis, index) in enumerate(zip(axes, indices, strict=True)):
+            shape[axis] = index.shape[axis]
+            x = aten.slice.Tensor(x, dim, 0, shape[axis])
+        return x.reshape(shape)
+
+    return Call(sliced, x, indices)
+
+
+@pattern(aten.index.Tensor)
+def index_as_select(node: Node, scheme: Scheme) -> Call | None:
+    """One lookup along the indexed axes, flattened. Backends take no negative index, so those are wrapped."""
+    x, indices = fx.arguments(node).values()
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    if any(fx.value(indices[dim]).dtype in (torch.bool, torch.uint8) for dim in dims):
+        return None
+
+    def selected(x: Tensor, indices: list[Tensor]) -> Tensor:
+        # Torch leaves the result's new axes in place only if the indexed ones are neighbours.
+        start = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+        x = x if dims == list(range(start, start + len(dims))) else x.movedim(dims, list(range(len(dims))))
+        sizes = x.shape[start : start + len(dims)]
+        wrapped = [torch.where(index < 0, index + size, index) for index, size in zip(indices, sizes, strict=True)]
+        flat = wrapped[-1]
+        for place, index in enumerate(wrapped[:-1]):
+            flat = flat + index * math.prod(sizes[place + 1 :])
+        rows = x.flatten(start, start + len(dims) - 1).index_select(start, flat.flatten())
+        return rows.reshape(*x.shape[:start], *flat.shape, *x.shape[start + len(dims) :])
+
+    return Call(selected, x, [indices[dim] for dim in dims])
+
+
+@replaces(aten.index_select.default, when=lambda node, _: node.args[1] < 0 or fx.value(node.args[2]).dim() == 0)
+def plain_index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return x.index_select(dim % x.dim(), index.reshape(-1))
+
+
+@replaces(aten.index_copy.default)
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return aten.index_put.default(x, [*[None] * (dim % x.dim()), index], source)
+
+
+@pattern(aten.index_put.default)
+def masked_put(node: Node, scheme: Scheme) -> Call | None:
+    """`x[mask] = number`."""
+    x, indices, fill, accumulate = fx.arguments(node).values()
+    if accumulate or len(indices) != 1 or fx.value(indices[0]).dtype != torch.bool or fx.value(fill).numel() != 1:
+        return None
+
+    def put(x: Tensor, mask: Tensor, fill: Any) -> Tensor:
+        return torch.where(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), fill.reshape(()), x)
+
+    return Call(put, x, indices[0], fill)
+
+
+@replaces(aten.scatter.value)
+def scatter_of_number(x: Tensor, dim: int, index: Tensor, fill: float) -> Tensor:
+    return x.scatter(dim, index, torch.full(index.shape, fill, dtype=x.dtype, device=x.device))
+
+
+REWRITES = (counting_index, index_as_select, plain_index_select, index_copy, masked_put, scatter_of_number)

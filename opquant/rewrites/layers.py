@@ -1,0 +1,177 @@
+"""Products with weights, attention and recurrent layers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.core.torch_private import decomposition_table
+from opquant.rewrites.engine import pattern, replaces
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+_CONVS = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
+_TRANSPOSED = {1: aten.conv_transpose1d.default, 2: aten.conv_transpose2d.input, 3: aten.conv_transpose3d.input}
+
+
+def _is_matrix(operand: object) -> bool:
+    return fx.is_constant(operand) and fx.is_float(operand) and fx.value(operand).dim() == 2
+
+
+@replaces(aten.matmul.default, aten.mm.default, when=lambda node, _: _is_matrix(node.args[1]))
+def product_with_constant(x: Tensor, matrix: Tensor) -> Tensor:
+    """A constant matrix is a weight, however the model spells the product."""
+    return functional.linear(x, matrix.T)
+
+
+@pattern(aten.addmm.default)
+def addmm(node: Node, scheme: Scheme) -> Call:
+    addend, first, second, beta, alpha = fx.arguments(node).values()
+    if _is_matrix(second) and fx.is_constant(addend) and fx.value(addend).shape == fx.value(second).shape[1:]:
+        return Call(lambda b, x, w: functional.linear(x, w.T * alpha, b * beta), addend, first, second)
+    return Call(lambda b, x, w: (x @ w) * alpha + b * beta if beta else (x @ w) * alpha, addend, first, second)
+
+
+@replaces(aten.bmm.default, aten.mm.default)
+def one_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@replaces(
+    aten.matmul.default,
+    when=lambda node, _: len({fx.value(x).dim() for x in node.args} - {0}) > 1 or fx.value(node).dim() == 0,
+)
+def matmul_of_equal_ranks(a: Tensor, b: Tensor) -> Tensor:
+    shape = aten.matmul.default(a, b).shape
+    a, b = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
+    rank = max(a.dim(), b.dim())
+    return (a[(None,) * (rank - a.dim())] @ b[(None,) * (rank - b.dim())]).reshape(shape)
+
+
+@replaces(aten.matmul.default, when=lambda node, _: node.args[0] is node.args[1])
+def matmul_of_distinct_nodes(a: Tensor, b: Tensor) -> Tensor:
+    """An encoding belongs to the edge between two nodes, and the two operands may need different ones."""
+    rows = (-1, *a.shape[-2:]) if a.dim() != 3 else (1, *a.shape)
+    return (a.reshape(rows) @ b.reshape(rows)).reshape(a.shape)
+
+
+@pattern(aten.linear.default)
+def plain_linear(node: Node, scheme: Scheme) -> Call | None:
+    """Leave only layers that have a constant matrix, a constant bias if any, and rows as their input."""
+    x, weight, bias = fx.arguments(node).values()
+    if not _is_matrix(weight):
+        return Call(lambda x, w, b: x @ w.t() if b is None else x @ w.t() + b, x, weight, bias)
+    if bias is not None and not (fx.is_constant(bias) and fx.value(bias).shape == fx.value(weight).shape[:1]):
+        return Call(lambda x, w, b: functional.linear(x, w) + b, x, weight, bias)
+    if fx.value(x).dim() == 1:
+        return Call(lambda x, w, b: functional.linear(x[None], w, b).squeeze(0), x, weight, bias)
+    return Call(aten.linear.default, x, weight) if bias is None and len(node.args) > 2 else None
+
+
+def linear_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 1x1 conv over the rows. The transposes cancel against those of a backend that keeps channels last."""
+    image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+    return torch.conv2d(image, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+
+
+@replaces(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
+def named_padding(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: str, dilation: Any, groups: int
+) -> Tensor:
+    rank = weight.dim() - 2
+    reach = [
+        step * (size - 1) * (padding == "same") for step, size in zip(dilation * rank, weight.shape[2:], strict=False)
+    ]
+    if any(total % 2 for total in reach):
+        x = aten.constant_pad_nd.default(x, [side for total in reversed(reach) for side in (0, total % 2)])
+    return _CONVS[rank](x, weight, bias, stride, [total // 2 for total in reach], dilation, groups)
+
+
+@replaces(aten.convolution.default)
+def named_conv(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Tensor:
+    transposed, output_padding, groups = rest
+    if transposed:
+        return _TRANSPOSED[weight.dim() - 2](x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _CONVS[weight.dim() - 2](x, weight, bias, stride, padding, dilation, groups)
+
+
+@pattern(*_CONVS.values(), *_TRANSPOSED.values())
+def plain_conv(node: Node, scheme: Scheme) -> Call | None:
+    """Leave only convs that have a batch axis and a constant bias if any."""
+    x, weight, bias, *settings = fx.arguments(node).values()
+    op: Any = node.target
+    if fx.value(x).dim() < fx.value(weight).dim():
+        return Call(lambda x, w, b: op(x[None], w, b, *settings).squeeze(0), x, weight, bias)
+    if bias is not None and not fx.is_constant(bias):
+        shape = [-1] + [1] * (fx.value(weight).dim() - 2)
+        return Call(lambda x, w, b: op(x, w, None, *settings) + b.reshape(shape), x, weight, bias)
+    return None
+
+
+@replaces(aten.scaled_dot_product_attention.default)
+def attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+    dropout, causal, scale, grouped = settings
+    if dropout:
+        return NotImplemented
+    if grouped:
+        key, values = (_repeat_heads(x, query.shape[-3]) for x in (key, values))
+    scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        mask = columns[None] <= rows[:, None]
+    if mask is not None:
+        scores = torch.where(mask, scores, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    return aten._safe_softmax.default(scores, -1) @ values
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
+
+
+@pattern(aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+def recurrent(node: Node, scheme: Scheme) -> Call | None:
+    return Call(decomposition_table[node.target], *node.args) if _has_static_length(node) else None
+
+
+def _has_static_length(node: Node) -> bool:
+    named = fx.arguments(node)
+    return isinstance(fx.value(named["input"]).shape[named["batch_first"]], int) and not named["train"]
+
+
+@replaces(aten.lstm.input, when=lambda node, _: _has_static_length(node))
+def lstm(x: Tensor, state: list[Tensor], parameters: list[Tensor], has_bias: bool, *settings: Any) -> list[Tensor]:
+    """Unrolled. torch's own decomposition picks a fused kernel on the CPU."""
+    layers, _, _, bidirectional, batch_first = settings
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    x = x.transpose(0, 1) if batch_first else x
+    finals = []
+    for layer in range(layers):
+        sequences = []
+        for backwards in range(directions):
+            index = layer * directions + backwards
+            own = parameters[index * each : (index + 1) * each]
+            projection = own[-1] if each % 2 else None
+            inputs = functional.linear(x, own[0], own[2] + own[3] if has_bias else None)
+            hidden, cell, outputs = state[0][index], state[1][index], {}
+            for step in range(len(x))[:: -1 if backwards else 1]:
+                enter, forget, update, leave = (inputs[step] + functional.linear(hidden, own[1])).chunk(4, -1)
+                cell = forget.sigmoid() * cell + enter.sigmoid() * update.tanh()
+                hidden = leave.sigmoid() * cell.tanh()
+                outputs[step] = hidden = hidden if projection is None else functional.linear(hidden, projection)
+            sequences.append(torch.stack([outputs[step] for step in sorted(outputs)]))
+            finals.append((hidden, cell))
+        x = torch.cat(sequences, -1)
+    return [x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*finals, strict=True))]
+
+
+REWRITES = (
+    *(product_with_constant, addmm, one_matmul, matmul_of_equal_ranks, matmul_of_distinct_nodes, plain_linear),
+    *(named_padding, named_conv, plain_conv, attention, recurrent, lstm),
+)

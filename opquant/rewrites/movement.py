@@ -1,0 +1,223 @@
+"""Operators that only move values, written with the few that every backend has."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+
+from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.rewrites.cleanup import RESHAPES
+from opquant.rewrites.engine import pattern, replaces
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+_EDGE_PADS = {
+    **dict.fromkeys(
+        (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default), "reflect"
+    ),
+    **dict.fromkeys(
+        (aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default), "replicate"
+    ),
+}
+
+
+def is_static(*sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def pick(x: Tensor, dim: int, mover: Callable[[Tensor], Tensor]) -> Tensor:
+    """Rearrange one axis as `mover` rearranges its positions, which it gets as a float tensor of shape (1, 1, n)."""
+    positions = torch.arange(x.shape[dim], dtype=torch.float32, device=x.device)
+    return x.index_select(dim % x.dim(), mover(positions[None, None]).flatten().int())
+
+
+@pattern(
+    *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default),
+    *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default, aten.fill.Scalar, aten.zero.default),
+    *(aten.zeros.default, aten.ones.default, aten.full.default),
+)
+def filled(node: Node, scheme: Scheme) -> Call | None:
+    """Such a tensor reads only a shape, so with static sizes it folds into a constant."""
+    named, result = fx.arguments(node), fx.value(node)
+    fill = named.get("fill_value", named.get("value", "ones" in str(node.target)))
+    if isinstance(fill, Node):
+        return None
+    one = torch.full([1] * result.dim(), fill, dtype=result.dtype, device=result.device)
+    if "size" in named:
+        return Call(aten.expand.default, one, named["size"])
+    return Call(lambda one, like: one.expand(like.shape), one, named["self"])
+
+
+@replaces(aten.copy.default, aten.fill.Tensor)
+def overwritten(x: Tensor, source: Tensor, *settings: Any) -> Tensor:
+    return source.to(x.dtype).expand(x.shape)
+
+
+@pattern(aten.expand.default, aten.repeat.default)
+def tiling_of_equal_rank(node: Node, scheme: Scheme) -> Call | None:
+    x, sizes = node.args[:2]
+    op: Any = node.target
+    missing = fx.value(node).dim() - fx.value(node.all_input_nodes[0]).dim()
+    return Call(lambda x, sizes: op(x.reshape([1] * missing + list(x.shape)), sizes), x, sizes) if missing else None
+
+
+@pattern(*RESHAPES)
+def merged_reshapes(node: Node, scheme: Scheme) -> Call | None:
+    inner = node.all_input_nodes[0]
+    if inner.target not in RESHAPES or fx.is_annotated(inner):
+        return None
+    sizes = [size if is_static(size) else -1 for size in fx.value(node).shape]
+    if node.target is aten.reshape.default or sizes.count(-1) <= 1:
+        return Call(aten.reshape.default, inner.args[0], node.args[1] if node.target is aten.reshape.default else sizes)
+    return None
+
+
+@pattern(aten.split.Tensor, aten.split_with_sizes.default, aten.split_with_sizes_copy.default, aten.chunk.default)
+def split_as_slices(node: Node, scheme: Scheme) -> Call:
+    """Lowering cannot requantize one result of an operator that has several."""
+    x, amount, dim = fx.arguments(node).values()
+    op: Any = node.target
+
+    def slices(x: Tensor, amount: Any) -> list[Tensor]:
+        parts, start = [], 0
+        for part in op(x, amount, dim):
+            parts.append(aten.slice.Tensor(x, dim, start, start := start + part.shape[dim]))
+        return parts
+
+    return Call(slices, x, amount)
+
+
+@replaces(aten.unbind.int)
+def unbind_as_selects(x: Tensor, dim: int) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@replaces(aten.stack.default)
+def stack_as_cat(tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@pattern(aten.cat.default)
+def plain_cat(node: Node, scheme: Scheme) -> Call | Node | None:
+    """Leave only concatenations of several tensors of one type, none of them empty."""
+    tensors, dim = fx.arguments(node).values()
+    dtype = fx.value(node).dtype
+    kept = [tensor for tensor in tensors if not statically_known_true(fx.value(tensor).numel() == 0)]
+    if any(fx.value(tensor).dtype != dtype for tensor in kept):
+        return Call(lambda parts: torch.cat([part.to(dtype) for part in parts], dim), kept)
+    if len(kept) == 1:
+        return kept[0]
+    return Call(aten.cat.default, kept, dim) if 0 < len(kept) < len(tensors) else None
+
+
+@replaces(aten.slice_scatter.default)
+def slice_scatter(x: Tensor, part: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    size = x.shape[dim]
+    if not is_static(size, start or 0, end or 0):
+        return NotImplemented
+    places = range(size)[start:end:step]
+    if step == 1:
+        return torch.cat(
+            [x.narrow(dim, 0, places.start), part, aten.slice.Tensor(x, dim, places.start + len(places))], dim
+        )
+    order = [size + places.index(place) if place in places else place for place in range(size)]
+    return torch.cat([x, part], dim).index_select(dim, torch.tensor(order, dtype=torch.int32, device=x.device))
+
+
+@replaces(aten.select_scatter.default)
+def select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
+    return x.slice_scatter(part.unsqueeze(dim), dim, index, index + 1 or None)
+
+
+@pattern(aten.pad.default, *_EDGE_PADS)
+def padding(node: Node, scheme: Scheme) -> Call:
+    x, amounts, *rest = fx.arguments(node).values()
+    mode, fill = rest or (_EDGE_PADS[node.target], None)
+    if mode == "constant":
+        return Call(aten.constant_pad_nd.default, x, amounts, fill or 0)
+
+    def padded(x: Tensor, amounts: list[int]) -> Tensor:
+        for axis in range(len(amounts) // 2):
+            sides = amounts[2 * axis : 2 * axis + 2]
+            if not is_static(x.shape[-1 - axis], *sides):
+                return NotImplemented
+            if any(sides):
+                x = pick(x, -1 - axis, lambda positions, sides=sides: functional.pad(positions, sides, mode))  # type: ignore[misc]
+        return x
+
+    return Call(padded, x, amounts)
+
+
+@replaces(
+    aten.constant_pad_nd.default, when=lambda node, _: any(is_static(n) and n < 0 for n in fx.arguments(node)["pad"])
+)
+def cropping_pad(x: Tensor, amounts: list[int], fill: float) -> Tensor:
+    for axis in range(len(amounts) // 2):
+        x = aten.slice.Tensor(x, -1 - axis, max(-amounts[2 * axis], 0), min(amounts[2 * axis + 1], 0) or None)
+    return aten.constant_pad_nd.default(x, [max(amount, 0) for amount in amounts], fill) if max(amounts) > 0 else x
+
+
+@replaces(aten.roll.default)
+def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    rolled = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        cut = -shift % rolled.shape[dim]
+        rolled = torch.cat([aten.slice.Tensor(rolled, dim, cut), rolled.narrow(dim, 0, cut)], dim)
+    return rolled.reshape(x.shape)
+
+
+@pattern(aten.diagonal.default, aten.unfold.default, aten.im2col.default, aten.as_strided.default)
+def by_lookup(node: Node, scheme: Scheme) -> Call | None:
+    """Find out where each value goes by moving the positions instead."""
+    x, *settings = node.args
+    op: Any = node.target
+    source = fx.value(node.all_input_nodes[0])
+    if len(node.all_input_nodes) > 1 or not is_static(*source.shape):
+        return None
+    if op is aten.as_strided.default and (not source.is_contiguous() or source.storage_offset()):
+        return None
+    # Position 0 stands for padding.
+    positions = torch.arange(1, source.numel() + 1, dtype=torch.float64, device=source.device).view(source.shape)
+    places = op(positions, *settings, **node.kwargs).int()
+
+    def looked_up(x: Tensor, places: Tensor, padded: bool) -> Tensor:
+        values = aten.constant_pad_nd.default(x.flatten(), [1, 0]) if padded else x.flatten()
+        return values.index_select(0, (places if padded else places - 1).flatten()).reshape(places.shape)
+
+    return Call(looked_up, x, places, not places.all())
+
+
+@replaces(aten.col2im.default)
+def overlap_add(x: Tensor, size: list[int], kernel: list[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """A transposed conv that puts each value of a patch in its place."""
+    taps = math.prod(kernel)
+    axes = list(zip(size, kernel, dilation, padding, stride, strict=True))
+    grid, spare = zip(*(divmod(n + 2 * pad - gap * (k - 1) - 1, step) for n, k, gap, pad, step in axes), strict=True)
+    patches = x.reshape(-1, taps, grid[0] + 1, grid[1] + 1)
+    spread = torch.eye(taps, device=x.device).reshape(taps, 1, *kernel)
+    image = torch.conv_transpose2d(patches, spread, None, stride, padding, spare, 1, dilation)
+    return image.reshape(*x.shape[:-2], -1, *size)
+
+
+@pattern(aten.triu.default, aten.tril.default)
+def triangle(node: Node, scheme: Scheme) -> Call | None:
+    x, diagonal = fx.arguments(node).values()
+    op: Any = node.target
+    source = fx.value(x)
+    if not is_static(*source.shape[-2:], diagonal):
+        return None
+    kept = op(torch.ones(source.shape[-2:], dtype=source.dtype, device=source.device), diagonal)
+    return Call(aten.mul.Tensor if kept.dtype != torch.bool else aten.logical_and.default, x, kept)
+
+
+REWRITES = (
+    *(filled, overwritten, tiling_of_equal_rank, merged_reshapes, split_as_slices, unbind_as_selects, stack_as_cat),
+    *(plain_cat, slice_scatter, select_scatter, padding, cropping_pad, roll, by_lookup, overlap_add, triangle),
+)

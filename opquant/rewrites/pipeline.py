@@ -1,0 +1,28 @@
+"""Everything that happens to a graph before annotation."""
+
+from collections.abc import Callable, Container, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from opquant.core.schemes import Scheme
+from opquant.rewrites import cleanup, engine
+from opquant.rewrites.inplace import remove_writes
+from opquant.rewrites.norms import remove_norms
+from opquant.rewrites.regions import inline_regions
+
+
+def rewrite(
+    module: GraphModule,
+    rewrites: Sequence[engine.Rewrite],
+    has_rule: Container[object],
+    scheme_of: Callable[[Node], Scheme | None],
+) -> None:
+    """Bring `module`, in place, into a pure form in which lowering will create no tensor of its own."""
+    inline_regions(module)
+    # These checks of a cast's operand would keep folded and rewritten nodes alive.
+    for check in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        module.graph.erase_node(check)
+    remove_norms(module)
+    remove_writes(module)
+    engine.apply(module, cleanup.REWRITES, rewrites, has_rule, scheme_of)

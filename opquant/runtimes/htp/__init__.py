@@ -1,0 +1,1 @@
+"""Qualcomm's HTP, through ExecuTorch's compiler passes and Qualcomm's compiler and simulator. Private."""

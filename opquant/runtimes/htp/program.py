@@ -1,0 +1,138 @@
+"""A model compiled for HTP: saving it, and running it with the simulator in the chip's place."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo  # as in compiler.py
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.passes.memory_planning_pass import MemoryPlanningPass
+from torch import Tensor
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Interpreter, Node
+
+from opquant.core.errors import QuantizationError
+from opquant.core.files import write_atomically
+from opquant.core.formats import Encoding
+from opquant.core.graph import makes_tensors, value
+from opquant.core.inputs import Inputs
+from opquant.core.provenance import is_off_chip, module_path
+from opquant.core.torch_private import pytree
+from opquant.runtimes.htp import toolchain
+from opquant.runtimes.htp.compiler import Compiled
+from opquant.runtimes.program import Fallback
+
+
+class HtpProgram:
+    """The result of `opquant.lower` for HTP.
+
+    With `integer_io=True`, `input_encodings` and `output_encodings` hold one entry per tensor: its encoding, or
+    `None` where the tensor keeps its type. They are empty otherwise.
+    """
+
+    def __init__(self, compiled: Compiled, soc: str, example: Inputs, names: list[str], compiler_log: str) -> None:
+        program = compiled.edge.exported_program()
+        self.input_encodings: list[Encoding | None] = compiled.input_encodings
+        self.output_encodings: list[Encoding | None] = compiled.output_encodings
+        self.compiler_log = compiler_log
+        self._edge = compiled.edge
+        self._soc = soc
+        self._names = names
+        self._example = example.map(lambda tensor: tensor.to("meta"))
+        # Serializing rewrites the edge program in place, so running works on a copy.
+        self._module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
+        self._signature = copy.deepcopy(program.graph_signature)
+        self._out_spec = program.call_spec.out_spec
+        self._stored = {**program.state_dict, **program.constants}
+        self._simulators: dict[Node, Callable[..., list[Tensor]]] = {}
+
+    @property
+    def delegates(self) -> int:
+        return sum(node.target is executorch_call_delegate for node in self._module.graph.nodes)
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [
+            Fallback(
+                node.name,
+                getattr(node.target, "__name__", str(node.target)),
+                module_path(node),
+                "left in float; the quantizer's diagnostics say why"
+                if is_off_chip(node)
+                else "not accepted by the compiler; compiler_log may say why",
+            )
+            for node in self._module.graph.nodes
+            if makes_tensors(node) and node.target is not executorch_call_delegate
+        ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the `.pte` file, atomically."""
+        write_atomically(path, self._serialized)
+
+    @functools.cached_property
+    def _serialized(self) -> bytes:
+        config = ExecutorchBackendConfig(passes=[BuildQuantIo()], memory_planning_pass=MemoryPlanningPass())
+        with toolchain.activated():
+            return self._edge.to_executorch(config).buffer
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Run delegates on the simulator and fallbacks in torch. Returns what the model returns."""
+        given = iter(self._checked(args, kwargs))
+        specs = self._signature.input_specs
+        inputs = [next(given) if spec.kind is InputKind.USER_INPUT else self._stored[spec.target] for spec in specs]
+        for package in ("onnx", "onnxruntime_qnn"):
+            toolchain.require(package)
+        with toolchain.activated(), toolchain.captured_output(), torch.no_grad():
+            outputs = _Runner(self._module, self._simulator).run(*inputs, enable_io_processing=False)
+        returned = []
+        for spec, output in zip(self._signature.output_specs, outputs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                returned.append(output)
+            elif spec.kind is OutputKind.BUFFER_MUTATION:
+                self._stored[spec.target] = output
+        return pytree.tree_unflatten(returned, self._out_spec)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The flat inputs, which must be like the example: the simulator checks neither shapes nor types."""
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        given = pytree.tree_leaves([named.get(name) for name in self._names])
+        wanted = pytree.tree_leaves((self._example.args, self._example.kwargs))
+        for index, encoding in enumerate(self.input_encodings):
+            if encoding is not None:
+                wanted[index] = wanted[index].to(getattr(torch, str(encoding.format)))
+
+        def describe(leaves: list[Any]) -> list[Any]:
+            return [(leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+        if len(args) + len(kwargs) != len(self._names) or describe(given) != describe(wanted):
+            raise QuantizationError(
+                f"The program was compiled for the inputs {Inputs(tuple(wanted), {})} and got {Inputs(args, kwargs)}. "
+                "Pass inputs like the example, or lower again with these as the example."
+            )
+        return given
+
+    def _simulator(self, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:
+        from opquant.runtimes.htp.simulator import Simulator
+
+        if delegate not in self._simulators:
+            self._simulators[delegate] = Simulator(lowered.processed_bytes, self._soc)
+        return self._simulators[delegate]
+
+
+class _Runner(Interpreter):
+    def __init__(self, module: GraphModule, simulator: Callable[[Node, Any], Callable[..., list[Tensor]]]) -> None:
+        super().__init__(module)
+        self._simulator = simulator
+        self.extra_traceback = False
+
+    def run_node(self, n: Node) -> Any:
+        if n.target is not executorch_call_delegate:
+            return super().run_node(n)
+        (lowered, *inputs), _ = self.fetch_args_kwargs_from_env(n)
+        outputs = self._simulator(n, lowered)(*inputs)
+        # The binary has no rank 0, so the graph's shapes are put back.
+        return [output.reshape(fake.shape) for output, fake in zip(outputs, value(n), strict=True)]

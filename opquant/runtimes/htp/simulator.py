@@ -1,0 +1,115 @@
+"""Running one compiled HTP graph on Qualcomm's x86 simulator, which onnxruntime's QNN provider drives."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+import onnxruntime_qnn
+import torch
+from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
+from torch import Tensor
+
+from opquant.core.errors import QuantizationError
+from opquant.runtimes.htp.toolchain import HTP_LIBRARY, library_folder
+
+_ONLY_FATAL = 4
+_STATE = "mutbuf_"  # ExecuTorch's mark on the ports of a buffer that the delegate keeps between calls
+_NUMPY_TYPES = {"BOOL": "bool", "FLOAT": "float", "INT": "int", "UINT": "uint", "SFIXED": "int", "UFIXED": "uint"}
+
+
+class _Port(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "_Port":
+        kind, *_, bits = tensor.GetDataType().name.removeprefix("QNN_DATATYPE_").split("_")
+        dtype = np.dtype(_NUMPY_TYPES[kind] + ("" if kind == "BOOL" else bits))
+        return cls(tensor.GetName(), dtype, [int(size) for size in tensor.GetDims()])
+
+    @property
+    def state_index(self) -> str | None:
+        return self.name.partition(_STATE)[2].partition("_")[0] or None
+
+    def onnx(self) -> onnx.ValueInfoProto:
+        return onnx.helper.make_tensor_value_info(
+            self.name, onnx.helper.np_dtype_to_tensor_dtype(self.dtype), self.shape
+        )
+
+
+class Simulator:
+    """One delegate, called as ExecuTorch's runtime calls it: by position, with its buffers starting at zero."""
+
+    def __init__(self, delegate: bytes, soc: str) -> None:
+        graph, self._inputs, self._outputs = _describe(delegate, soc)
+        context = onnx.helper.make_node(
+            "EPContext",
+            [port.name for port in self._inputs],
+            [port.name for port in self._outputs],
+            name=graph,
+            domain="com.microsoft",
+            embed_mode=1,
+            source="QNN",
+            ep_cache_context=bytes(qnn.StripProtocol(delegate)),
+        )
+        ports = ([port.onnx() for port in side] for side in (self._inputs, self._outputs))
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph([context], graph, *ports),
+            opset_imports=[onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)],
+            ir_version=10,
+        )
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL
+        settings = {"backend_path": str(library_folder() / HTP_LIBRARY), "soc_model": str(QcomChipset[soc].value)}
+        options.add_provider_for_devices(_devices(), settings)
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+        self._state = {port.state_index: np.zeros(port.shape, port.dtype) for port in self._inputs if port.state_index}
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        plain = [port for port in self._inputs if port.state_index is None]
+        feed = {port.name: self._state[port.state_index] for port in self._inputs if port.state_index}
+        for port, tensor in zip(plain, tensors, strict=True):
+            feed[port.name] = np.ascontiguousarray(tensor.numpy(force=True), port.dtype).reshape(port.shape)
+        returned = []
+        for port, array in zip(self._outputs, self._session.run(None, feed), strict=True):
+            if port.state_index:
+                self._state[port.state_index] = array
+            else:
+                returned.append(torch.from_numpy(array))
+        return returned
+
+
+def _describe(delegate: bytes, soc: str) -> tuple[str, list[_Port], list[_Port]]:
+    """The graph's name and its ports, in the order in which the runtime binds them."""
+    backend = generate_htp_compiler_spec(use_fp16=False)
+    (spec,) = generate_qnn_executorch_compiler_spec(QcomChipset[soc], backend, is_from_context_binary=True)
+    manager = qnn.QnnManager(spec.value, delegate)
+    if manager.Init() != qnn.Error.Ok:
+        raise QuantizationError(f"The simulator cannot load this program for {soc}. Run it on a device instead.")
+    try:
+        (graph,) = manager.GetGraphNames()
+        manager.AllocateTensor(graph)
+        inputs, outputs = manager.GetGraphInputs(graph), manager.GetGraphOutputs(graph)
+        return graph, [_Port.of(tensor) for tensor in inputs], [_Port.of(tensor) for tensor in outputs]
+    finally:
+        manager.Destroy()
+
+
+@functools.cache
+def _devices() -> Sequence[Any]:
+    onnxruntime.disable_telemetry_events()
+
+    def found() -> list[Any]:
+        return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.get_ep_name()]
+
+    if not found():
+        onnxruntime.register_execution_provider_library(
+            onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path()
+        )
+    return found()

@@ -1,0 +1,46 @@
+"""Qualcomm's Hexagon Tensor Processor, as ExecuTorch 1.6 and QNN 2.51 reach it."""
+
+import functools
+
+from opquant.core.formats import Granularity
+from opquant.core.schemes import Scheme
+from opquant.rules import Registry
+from opquant.runtimes.htp import lowering
+from opquant.targets.htp import rewrites, rules, table
+from opquant.targets.target import Target
+
+_SOCS = {
+    68: "QCM6490 SA8295 SA8540 SM8350",
+    69: "SM8450 SM8475 SXR2230P",
+    73: "QCS9100 SA8255 SC8380XP SM7675 SM8550 SM8635 SSG2115P SSG2125P SXR1230P",
+    75: "SM8650",
+    79: "SM8750 SXR2330P",
+    81: "SA8797 SAR2230P SC8480XP SM8845 SM8850 SW6100",
+}
+VERSIONS = {soc: version for version, socs in _SOCS.items() for soc in socs.split()}
+
+SCHEMES = (
+    Scheme("8a8w", 8, 8),
+    Scheme("8a4w", 8, 4),
+    Scheme("16a16w", 16, 16),
+    Scheme("16a8w", 16, 8),
+    Scheme("16a4w", 16, 4),
+    Scheme("16a4w_block", 16, 4, Granularity.BLOCK),
+    Scheme("16a2w", 16, 2),
+    Scheme("fp16a8w", None, 8),
+)
+
+
+def target(soc: str) -> Target:
+    return Target(
+        name=f"htp:{soc}",
+        version=VERSIONS[soc],
+        schemes=SCHEMES,
+        rules=Registry(rules.RULES),
+        table=table.TABLE,
+        custom_rows=table.custom_rows,
+        fusions=table.FUSIONS,
+        rewrites=rewrites.for_version(VERSIONS[soc]),
+        lower=functools.partial(lowering.lower, soc),
+        skip_advice=lowering.skip_advice,
+    )

@@ -1,0 +1,142 @@
+"""What HTP accepts and computes correctly."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch.fx import Node
+
+from opquant.core.graph import arguments, value
+from opquant.validators import Condition, Format, Granularity, Port, Row, Table
+
+COMPILER = "QNN 2.51 compiler and simulator"
+USER = "assumed for a user's rule; not confirmed"
+
+UINT8, UINT16 = Format(8), Format(16)
+INT16, INT32 = Format(16, True, True), Format(32, True, True)
+MAX_RANK = 5
+FLOAT16_SINCE = 69
+BLOCKS_SINCE = 69
+BLOCK_SIZES = (32, 16)
+_BLOCK_STEPS = 16
+
+_CONVS = ("Conv2d", "Conv3d", "TransposeConv2d", "TransposeConv3d")
+FUSIONS = frozenset(
+    (producer, clamp) for producer in (*_CONVS, "FullyConnected", "ElementWiseAdd") for clamp in ("Relu", "ReluMinMax")
+)
+
+
+def _weight(node: Node) -> list[int]:
+    return value(arguments(node)["weight"]).shape
+
+
+_UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
+_POINTWISE = Condition("a 1x1 kernel for these formats", lambda node: set(_weight(node)[2:]) <= {1})
+
+
+def _plain(op: str, *conditions: Condition, equal: bool = False, max_rank: int = MAX_RANK) -> Iterator[Row]:
+    """All operands and results in one format."""
+    for format in (UINT8, UINT16, None):
+        port = Port(format, max_rank=max_rank)
+        since = 0 if format else FLOAT16_SINCE
+        yield Row(op, {"input": port, "output": port}, COMPILER, equal, since, conditions)
+
+
+def _fixed(op: str, low: float, high: float) -> Iterator[Row]:
+    for row in _plain(op):
+        if (format := row.ports["output"].format) is not None:
+            scale = (high - low) / 2**format.bits
+            output = replace(row.ports["output"], fixed=(scale, round(-low / scale)))
+            row = replace(row, ports={**row.ports, "output": output})
+        yield row
+
+
+def _layer(op: str, activation: Format | None, weight: Format | None, since: int = 0, *conditions: Condition) -> Row:
+    per_tensor = weight is not None and weight.granularity is Granularity.TENSOR
+    bias = activation and (INT32 if per_tensor else replace(INT32, granularity=Granularity.CHANNEL))
+    data = Port(activation, max_rank=MAX_RANK)
+    ports = {"input": data, "weight": Port(weight, constant=True), "bias": Port(bias, constant=True), "output": data}
+    return Row(op, ports, COMPILER, since=since, conditions=conditions)
+
+
+def _weighted(op: str) -> Iterator[Row]:
+    transposed = op.startswith("Transpose")
+    # Per-channel weights of a grouped transposed conv compile and give wrong numbers, or do not compile.
+    channel_limits = (_UNGROUPED,) if transposed else ()
+
+    def per_channel(bits: int) -> Format:
+        return Format(bits, True, True, Granularity.CHANNEL, axis=int(transposed))
+
+    for activation, bits, since in ((UINT8, 8, 0), (UINT8, 4, 0), (UINT16, 16, 73), (UINT16, 8, 0), (UINT16, 4, 0)):
+        yield _layer(op, activation, per_channel(bits), since, *channel_limits)
+        yield _layer(op, activation, Format(bits, True, True), since)
+    yield _layer(op, UINT16, per_channel(2), 73, *channel_limits)
+    if op == "Conv2d":
+        for size in BLOCK_SIZES:
+            blocks = Format(4, True, True, Granularity.BLOCK, block_size=size, block_steps=_BLOCK_STEPS)
+            yield _layer(op, UINT16, blocks, BLOCKS_SINCE, _POINTWISE, _UNGROUPED)
+    if op in ("Conv2d", "FullyConnected"):
+        yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED)
+    yield _layer(op, None, None, FLOAT16_SINCE)
+
+
+def _matmul() -> Iterator[Row]:
+    for first, second, since in (
+        (UINT8, UINT8, 0),
+        (UINT16, INT16, 73),
+        (UINT16, UINT8, 0),
+        (None, None, FLOAT16_SINCE),
+    ):
+        data = Port(first, max_rank=MAX_RANK)
+        ports = {"input": data, "other": Port(second, max_rank=MAX_RANK), "output": data}
+        yield Row("MatMul", ports, COMPILER, since=since)
+
+
+def _norm(op: str) -> Iterator[Row]:
+    for activation, gain, since in (
+        (UINT8, UINT8, 0),
+        (UINT16, INT16, 73),
+        (UINT16, UINT8, 0),
+        (None, None, FLOAT16_SINCE),
+    ):
+        data = Port(activation, max_rank=4)
+        constants = {"gain": Port(gain, constant=True), "shift": Port(activation and INT32, constant=True)}
+        yield Row(op, {"input": data, **constants, "output": data}, COMPILER, since=since)
+
+
+_INDEPENDENT = """
+    ElementWiseAdd ElementWiseSubtract ElementWiseMultiply ElementWiseDivide ElementWisePower ElementWiseMaximum
+    ElementWiseMinimum ElementWiseSelect Prelu GridSample ElementWiseEqual ElementWiseNotEqual ElementWiseLess
+    ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd ElementWiseOr ElementWiseXor
+    ElementWiseNot Argmax Argmin Relu ReluMinMax Elu Gelu HardSwish Softmax LogSoftmax ElementWiseAbs ElementWiseNeg
+    ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp ElementWiseLog
+    ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan Cast ReduceSum
+    ReduceMean CumulativeSum PoolAvg2d ResizeBilinear Resize Constant
+"""
+_EQUAL = """
+    ReduceMax ReduceMin TopK PoolMax2d ResizeNearestNeighbor Reshape Transpose StridedSlice Tile DepthToSpace
+    SpaceToDepth Pad Concat Gather GatherElements ScatterNd ScatterElements
+"""
+
+
+def _rows() -> Iterator[Row]:
+    for op in (*_CONVS, "FullyConnected"):
+        yield from _weighted(op)
+    yield from _matmul()
+    for op in ("LayerNorm", "RmsNorm", "GroupNorm"):
+        yield from _norm(op)
+    for op in _INDEPENDENT.split():
+        yield from _plain(op)
+    for op in _EQUAL.split():
+        yield from _plain(op, equal=True)
+    yield from _fixed("Sigmoid", 0, 1)
+    yield from _fixed("HardSigmoid", 0, 1)
+    yield from _fixed("Tanh", -1, 1)
+
+
+TABLE = Table(_rows())
+
+
+def custom_rows(op: str) -> list[Row]:
+    """For an op of the user's own: the formats of the built-in ops with the same ports."""
+    like = (*_plain(op), *_matmul(), *_norm(op), *_weighted("FullyConnected"))
+    return [replace(row, op=op, source=USER) for row in like]

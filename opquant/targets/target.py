@@ -1,0 +1,49 @@
+"""The record that describes one backend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.inputs import Inputs
+from opquant.core.schemes import Scheme
+from opquant.rewrites.engine import Rewrite
+from opquant.rules import Registry
+from opquant.runtimes import Program
+from opquant.validators import Row, Table
+
+
+def _no_advice(node: Node) -> str:
+    return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A backend at one version.
+
+    `custom_rows` gives the rows of a backend op that `table` lacks, as a user's rule may name one. `fusions` holds
+    pairs of backend ops, the second a clamp, between which the chip does not round. `skip_advice` tells scripts that
+    lower by themselves how to keep a node off the chip.
+    """
+
+    name: str
+    schemes: Sequence[Scheme]
+    rules: Registry = field(repr=False)
+    table: Table = field(repr=False)
+    version: int = 0
+    custom_rows: Callable[[str], Sequence[Row]] | None = field(default=None, repr=False)
+    fusions: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    rewrites: Sequence[Rewrite] = field(default=(), repr=False)
+    lower: Callable[[GraphModule, Inputs, Mapping[str, Any]], Program] | None = field(default=None, repr=False)
+    skip_advice: Callable[[Node], str] = field(default=_no_advice, repr=False)
+
+    def scheme(self, name: str) -> Scheme:
+        known = {scheme.name: scheme for scheme in self.schemes}
+        if str(name).lower() not in known:
+            raise QuantizationError(f"{self.name} has no scheme {name!r}. {suggest(str(name), known)}")
+        return known[name.lower()]
+
+    def rows(self, backend_op: str) -> Sequence[Row]:
+        return self.table.rows(backend_op) or (self.custom_rows(backend_op) if self.custom_rows else ())

@@ -1,0 +1,64 @@
+"""Constraint rows. Each row is one combination of formats that a backend op accepts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from opquant.core.formats import Format
+
+
+@dataclass(frozen=True)
+class Port:
+    """What one operand or result may be. A `format` of `None` is the backend's own floating point.
+
+    `fixed` is a required (scale, zero point). `max_size` bounds each dimension. A `constant` port takes no
+    tensor that depends on the model's inputs.
+    """
+
+    format: Format | None
+    fixed: tuple[float, int] | None = None
+    max_rank: int | None = None
+    max_size: int | None = None
+    constant: bool = False
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A limit on an operator's arguments or shapes. `requirement` completes "<backend op> needs ..."."""
+
+    requirement: str
+    holds: Callable[[Node], bool]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One legal way to run `op`, from backend version `since` on. `source` says how that is known.
+
+    With `equal`, all ports must have the same scale and zero point.
+    """
+
+    op: str
+    ports: Mapping[str, Port]
+    source: str
+    equal: bool = False
+    since: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.source:
+            raise ValueError(f"A row for {self.op} has no source. Say how the constraint is known.")
+        if self.equal and len({port.format for port in self.ports.values()}) > 1:
+            raise ValueError(f"A row for {self.op} asks for equal encodings on ports of different formats.")
+
+
+class Table:
+    """Rows by backend op, in order of preference. A combination with no row is not valid."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self._rows: dict[str, tuple[Row, ...]] = {}
+        for row in rows:
+            self._rows[row.op] = (*self.rows(row.op), row)
+
+    def rows(self, op: str) -> tuple[Row, ...]:
+        return self._rows.get(op, ())
