@@ -1,6 +1,6 @@
 """A PT2E quantizer built from per-op rules and backend constraint tables."""
 
-from opquant.api import Result, lower, prepare, quantize
+from opquant.api import Result, for_lowering, lower, prepare, quantize
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.observers.methods import Percentile
@@ -18,6 +18,7 @@ __all__ = [
     "Result",
     "Target",
     "fold_norms",
+    "for_lowering",
     "lower",
     "prepare",
     "quantize",

@@ -5,22 +5,25 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.core.inputs import Inputs
-from opquant.observers import methods
+from opquant.core.provenance import is_off_chip
+from opquant.core.qdq import is_dequantize
+from opquant.observers import dropout, methods
 from opquant.observers.base import is_prepared
 from opquant.quantizer import OpQuantizer, capture
 from opquant.quantizer.calibration import Batches, calibrate
 from opquant.quantizer.validation import validate
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
-from opquant.runtimes import Program
+from opquant.runtimes import Lowering, Program
 from opquant.targets import Target, get_target
 
 Overrides = Mapping[Any, str | None]
@@ -54,7 +57,8 @@ def prepare(
     The other arguments are those of `OpQuantizer` and `torch.export.export`.
     """
     quantizer = OpQuantizer(target, scheme, qat=qat, rules=rules, strict=strict, observer=observer)
-    return _prepare(_eval_module(model), Inputs.of(example), dynamic_shapes, _overridden(quantizer, overrides))
+    module = capture.as_module(model) if qat else _eval_module(model)
+    return _prepare(module, Inputs.of(example), dynamic_shapes, _overridden(quantizer, overrides))
 
 
 def quantize(
@@ -93,24 +97,45 @@ def quantize(
     return Result(converted, found)
 
 
-def lower(module: nn.Module, example: Any, *, target: str | Target, **options: Any) -> Program:
+def lower(module: nn.Module | ExportedProgram, example: Any, *, target: str | Target, **options: Any) -> Program:
     """Compile `module` for the shapes of `example`. A model that is not quantized runs in float16.
 
     For HTP, `integer_io=True` gives the program integer inputs and outputs. Any other option goes by its name to
     ExecuTorch's `generate_htp_compiler_spec`, `generate_qnn_executorch_compiler_spec` or
     `to_edge_transform_and_lower_to_qnn`.
     """
-    target = get_target(target)
-    if target.lower is None:
+    lowering, graph, inputs = _to_lower(module, example, get_target(target))
+    return lowering.compile(graph, inputs, options)
+
+
+def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tuple[ExportedProgram, set[str]]:
+    """For a script that calls ExecuTorch itself and has ops in float: the program and the `skip_node_id_set` to pass.
+
+    The names hold for ExecuTorch's default passes.
+    """
+    lowering, graph, inputs = _to_lower(module, example, get_target(target))
+    return lowering.hand_over(graph, inputs)
+
+
+def _to_lower(model: nn.Module | ExportedProgram, example: Any, target: Target) -> tuple[Lowering, GraphModule, Inputs]:
+    if target.lowering is None:
         raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
-    if isinstance(module, Result):
-        raise QuantizationError("lower takes a module. Pass result.module.")
-    inputs = Inputs.of(example)
-    if not isinstance(module, GraphModule):
-        module = fold_norms(capture.export(_eval_module(module), inputs, None))
-    elif is_prepared(module):
+    if isinstance(model, Result):
+        raise QuantizationError("Lowering takes a module. Pass result.module.")
+    module, inputs = _eval_module(model), Inputs.of(example)
+    if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
-    return target.lower(module, inputs, options)
+    return target.lowering, _planned(module, inputs, target), inputs
+
+
+def _planned(module: nn.Module, example: Inputs, target: Target) -> GraphModule:
+    """`module` if it is converted, or else its graph, rewritten for the target's own floating point."""
+    graphs = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+    if any(is_dequantize(node) or is_off_chip(node) for graph in graphs for node in graph.graph.nodes):
+        return module if isinstance(module, GraphModule) else torch.export.export(module, *example).module()
+    floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]
+    quantizer = OpQuantizer(target, next(iter(floats), None))
+    return quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None)))
 
 
 def _eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
@@ -131,8 +156,10 @@ def _overridden(quantizer: OpQuantizer, overrides: Overrides | None) -> OpQuanti
 
 
 def _prepare(model: nn.Module, example: Inputs, dynamic_shapes: Any, quantizer: OpQuantizer) -> GraphModule:
-    prepared = prepare_pt2e(fold_norms(capture.export(model, example, dynamic_shapes)), quantizer)
+    graph = capture.export(model, example, dynamic_shapes)
+    prepared = prepare_qat_pt2e(graph, quantizer) if quantizer.qat else prepare_pt2e(fold_norms(graph), quantizer)
     prepared.meta["diagnostics"] = quantizer.diagnostics
-    # Without training, both modes compute the same, so torchao's refusal to switch has no purpose.
+    # Norms are folded and dropouts are modules, so the modes work and torchao's refusal to switch has no purpose.
+    dropout.as_modules(prepared)
     del prepared.train, prepared.eval
-    return prepared.eval()
+    return prepared.train(quantizer.qat)

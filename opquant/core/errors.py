@@ -8,8 +8,17 @@ class QuantizationError(ValueError):
     """A request that opquant cannot carry out. The message names the cause and a remedy."""
 
 
+class SimulatorError(QuantizationError):
+    """The program compiled, and only a device can run it."""
+
+
 class QuantizationWarning(UserWarning):
     """The result differs from what was asked for."""
+
+
+def first_line(error: Exception) -> str:
+    """The gist of another library's error, to stand inside a sentence."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def suggest(given: str, known: Iterable[str], *, limit: int = 12) -> str:

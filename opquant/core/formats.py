@@ -106,6 +106,11 @@ class Encoding:
     def dequantize(self, codes: Tensor) -> Tensor:
         return (codes.float() - self.zero_point) * self._scale_like(codes)
 
+    def simulate(self, values: Tensor) -> Tensor:
+        """Round `values` to this grid, and pass gradients straight through."""
+        exact = values.detach().float()
+        return values + (self.dequantize(self.quantize(exact)) - exact).to(values.dtype)
+
     def _scale_like(self, values: Tensor) -> Tensor:
         scale = self.scale.to(values.device)
         if self.format.granularity is Granularity.TENSOR:

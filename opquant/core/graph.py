@@ -73,8 +73,9 @@ def is_state_write(node: Node) -> bool:
 def is_constant(operand: object) -> TypeGuard[Node]:
     """Whether `operand` is a stored tensor that the graph never writes."""
     return (
-        is_tensor(operand)
+        isinstance(operand, Node)
         and operand.op == "get_attr"
+        and isinstance(stored(operand), Tensor)
         and not any(is_state_write(user) and user.args[0] is operand for user in operand.users)
     )
 
@@ -107,12 +108,19 @@ def fake_mode(module: GraphModule) -> FakeTensorMode:
 
 
 def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
-    """Store `tensor` under a fresh name and read it at the graph's insertion point."""
+    """Store `tensor` under a fresh name and read it at the graph's insertion point.
+
+    What was computed from parameters becomes a parameter, so that it can still be trained.
+    """
     node = module.graph.create_node("get_attr", name)
     node.target = f"_{node.name}"
     while hasattr(module, node.target):
         node.target += "_"
-    module.register_buffer(node.target, tensor.detach().clone(memory_format=torch.contiguous_format))
+    data = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if tensor.requires_grad:
+        module.register_parameter(node.target, torch.nn.Parameter(data))
+    else:
+        module.register_buffer(node.target, data)
     node.meta["val"] = fake_mode(module).from_tensor(stored(node), static_shapes=True)
     return node
 

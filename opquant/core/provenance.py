@@ -44,5 +44,10 @@ def keep_off_chip(node: Node) -> None:
     node.meta[_CUSTOM] = {**node.meta.get(_CUSTOM, {}), _OFF_CHIP: True}
 
 
+def allow_on_chip(node: Node) -> None:
+    if is_off_chip(node):
+        node.meta[_CUSTOM] = {key: entry for key, entry in node.meta[_CUSTOM].items() if key != _OFF_CHIP}
+
+
 def is_off_chip(node: Node) -> bool:
     return _OFF_CHIP in node.meta.get(_CUSTOM, {})

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.core.formats import Encoding, Format, Granularity
-from opquant.core.graph import add_constant, stored, value
+from opquant.core.graph import add_constant, is_constant, stored, value
 from opquant.core.torch_private import schema
 
 _ops = torch.ops.quantized_decomposed
@@ -34,11 +34,28 @@ def is_dequantize(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and _overload(node) in _DEQUANTIZERS
 
 
+def holds_constant(node: object) -> bool:
+    """Whether `node` is a constant, in float or as codes that it dequantizes."""
+    return is_constant(node.args[0] if is_dequantize(node) else node)
+
+
 def round_trip(module: GraphModule, source: Node, encoding: Encoding) -> Node:
     """Quantize and dequantize `source` per tensor, at the graph's insertion point."""
     settings = _per_tensor(encoding)
     codes = module.graph.call_function(QUANTIZE, (source, *settings))
     return _like(module.graph.call_function(DEQUANTIZE, (codes, *settings)), source)
+
+
+def through_cast(module: GraphModule, dequantized: Node) -> Node:
+    """The same values as `dequantized`, behind a cast that lowering keeps and turns into a conversion."""
+    wide = module.graph.call_function(DEQUANTIZE, dequantized.args, {"out_dtype": torch.float64})
+    cast = module.graph.call_function(torch.ops.aten.to.dtype, (_like(wide, dequantized), torch.float32))
+    return _like(cast, dequantized)
+
+
+def is_requantizing_cast(node: Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is torch.ops.aten.to.dtype else None
+    return is_dequantize(source) and source.kwargs.get("out_dtype") is torch.float64
 
 
 def quantized_constant(module: GraphModule, source: Node, values: Tensor, encoding: Encoding) -> Node:

@@ -13,6 +13,7 @@ class Scheme:
     activation_bits: int | None
     weight_bits: int | None
     granularity: Granularity = Granularity.CHANNEL
+    block_size: int | None = None  # None takes the first that the table offers and the layer allows
 
     def __str__(self) -> str:
         return self.name

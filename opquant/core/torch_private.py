@@ -26,7 +26,13 @@ __all__ = [
     "pytree",
     "same_storage",
     "schema",
+    "without_overrides",
 ]
+
+
+def without_overrides() -> Any:
+    """A context in which a composite operator runs its own C++ body, where a tracer would record it whole."""
+    return torch._C.DisableTorchFunction()
 
 
 def schema(op: OpOverload) -> Any:

@@ -11,11 +11,12 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding, Format
 from opquant.core.graph import is_constant, stored
+from opquant.core.qdq import is_dequantize, read_encoding, through_cast
 from opquant.core.scales import range_encoding
 from opquant.observers import histogram
-from opquant.observers.base import EncodingObserver, qscheme
+from opquant.observers.base import EncodingObserver, NotCalibrated, qscheme
 from opquant.observers.masks import MaskPath
-from opquant.observers.methods import LEAST_ERROR, Method, Percentile
+from opquant.observers.methods import LEAST_ERROR, Adjusted, Method, Percentile
 
 # Above this width any clipping costs more than it saves in rounding.
 _WIDEST_CLIPPED = 8
@@ -26,12 +27,13 @@ _LARGEST = torch.finfo(torch.float16).max  # stands for an infinity that has no 
 class SharedRange:
     """One encoding for several tensors.
 
-    `fixed` replaces observation. With `exact`, no observed value is clipped.
+    With `fixed`, the data is only checked against that encoding. With `exact`, no observed value is clipped.
     """
 
     def __init__(self, format: Format, method: Method, *, fixed: Encoding | None = None, exact: bool = False) -> None:
         self.format = format
-        self.method = method
+        self.adjusted = method if isinstance(method, Adjusted) else Adjusted(method)
+        self.method = method = self.adjusted.method
         self.fixed = fixed
         self.exact = exact
         self.sources: list[ActivationObserver] = []
@@ -52,7 +54,7 @@ class SharedRange:
         """The lowest and highest finite value seen, masks aside."""
         for source in self.sources:
             if not source.is_calibrated:
-                raise QuantizationError(
+                raise NotCalibrated(
                     f"The model is not calibrated: {source.place} has seen no data. "
                     "Run the prepared model on some batches before convert_pt2e."
                 )
@@ -60,11 +62,19 @@ class SharedRange:
         return min(low, 0.0), max(high, 0.0)
 
     def choose(self) -> Encoding:
+        extremes = self.extremes()
         if self.fixed is not None:
             return self.fixed
-        low, high = self.extremes()
+        encoding, format = self._observed(*extremes), self.format
+        scale, zero_point = float(encoding.scale), encoding.zero_point
+        if self.adjusted.centred and not format.symmetric:
+            zero_point = (format.qmin + format.qmax + 1) // 2
+            scale = max(map(abs, encoding.bounds)) / (format.qmax - zero_point)
+        return Encoding(format, torch.tensor(max(scale, self.adjusted.min_scale)), zero_point)
+
+    def _observed(self, low: float, high: float) -> Encoding:
         if self.mask is not None:
-            return range_encoding(self.format, *self.mask.widen(*self._adjusted(low, high), self.saw_mask()))
+            return range_encoding(self.format, *self.mask.widen(*self._ranged(low, high), self.saw_mask()))
         if all(source.constant for source in self.sources):
             if low == high:
                 below, above = torch.stack([source.beyond for source in self.sources]).any(0).tolist()
@@ -75,12 +85,12 @@ class SharedRange:
             return Encoding(
                 self.format, scale.float().reshape(()).cpu(), 0 if self.format.symmetric else int(zero_point)
             )
-        return range_encoding(self.format, *self._adjusted(low, high))
+        return range_encoding(self.format, *self._ranged(low, high))
 
     def saw_mask(self) -> bool:
         return any(source.beyond.any() for source in self.sources)
 
-    def _adjusted(self, low: float, high: float) -> tuple[float, float]:
+    def _ranged(self, low: float, high: float) -> tuple[float, float]:
         counts = torch.stack([source.counts for source in self.sources]).sum(0) if self.needs_histogram else None
         if isinstance(self.method, Percentile) and counts is not None:
             return histogram.percentile_range(counts, low, high, self.method.percentile)
@@ -101,10 +111,11 @@ class FollowingObserver(EncodingObserver):
         super().__init__(shared.format, tensor, reader)
         self.shared = shared
         self.constant = is_constant(tensor)
+        self.needs_cast = False  # to requantize, where lowering would lose a bare pair of q and dq
         self.softmaxes = nn.ModuleList()  # a SoftmaxInput for each softmax that reads the tensor
 
     def forward(self, values: Tensor) -> Tensor:
-        for softmax in self.softmaxes:
+        for softmax in self.softmaxes if self.training or not self.qat else ():
             softmax(values.detach())
         return values
 
@@ -113,7 +124,11 @@ class FollowingObserver(EncodingObserver):
         return sources[0].encoding() if sources and sources[0] is not self else self.shared.choose()
 
     def emit(self, model: GraphModule, source: Node) -> Node:
-        return self.emit_constant(model, source) if self.constant else super().emit(model, source)
+        if self.constant:
+            return self.emit_constant(model, source)
+        if self.qat and is_dequantize(source) and read_encoding(source).matches(self.encoding()):
+            return source  # a dropout stood here
+        return super().emit(model, through_cast(model, source) if self.needs_cast and is_dequantize(source) else source)
 
 
 class ActivationObserver(FollowingObserver):
@@ -161,9 +176,20 @@ class ActivationObserver(FollowingObserver):
         return below, above
 
     def forward(self, values: Tensor) -> Tensor:
-        if not self.constant:
+        if self.qat and self.constant:
+            self._forget()  # training has changed it
             self._observe(values.detach())
-        return super().forward(values)
+        elif not self.constant and (not self.qat or self.training or not self.is_calibrated):
+            self._observe(values.detach())
+        super().forward(values)
+        encoding = self.encoding_so_far() if self.qat else None
+        return values if encoding is None else encoding.simulate(values.clamp(*encoding.bounds))
+
+    def _forget(self) -> None:
+        self.low.fill_(math.inf)
+        self.high.fill_(-math.inf)
+        for tally in (self.batches, self.total, self.extreme_sums, self.counts):
+            tally.zero_()
 
     def _observe(self, values: Tensor) -> None:
         if not values.numel():
@@ -198,8 +224,15 @@ class ActivationObserver(FollowingObserver):
     def findings(self) -> Iterator[Diagnostic]:
         shared, encoding = self.shared, self.encoding()
         span = max(float(self.high), 0.0) - min(float(self.low), 0.0)
-        if shared.mask is None and self.beyond.any():
-            low, high = encoding.bounds
+        low, high = encoding.bounds
+        if shared.fixed is not None:
+            if max(low - float(self.low), float(self.high) - high) > 1.5 * float(encoding.scale):
+                yield self.finding(
+                    Kind.RANGE,
+                    f"its values span [{self.low:.4g}, {self.high:.4g}] and its fixed range is [{low:.4g}, {high:.4g}]",
+                    "Bring the values into that range, use more bits, or leave the op in float",
+                )
+        elif shared.mask is None and self.beyond.any():
             yield self.finding(
                 Kind.RANGE,
                 f"infinite values are clipped to [{low:.4g}, {high:.4g}]",

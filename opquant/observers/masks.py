@@ -46,7 +46,7 @@ class SoftmaxInput(nn.Module):
 
     def depth(self) -> float:
         """How far down a mask must move any score, with as much again to spare."""
-        highest = max(abs(bound * gain) for tensor, gain in self.upstream for bound in tensor.extremes())
+        highest = max(bound * gain for tensor, gain in self.upstream for bound in tensor.extremes())
         return 2 * (highest - min(self.floor(), 0.0))
 
 

@@ -20,11 +20,20 @@ class Percentile:
             )
 
 
+@dataclass(frozen=True)
+class Adjusted:
+    """Another method's range, centred on zero or with a least scale."""
+
+    method: "Method"
+    centred: bool = False
+    min_scale: float = 0.0
+
+
 LEAST_ERROR = "mse"
 MIN_MAX = "minmax"
 
 # A name, a percentile, or a torchao observer class (perhaps with arguments bound by `with_args`).
-Method = str | Percentile | Callable[..., Any]
+Method = str | Percentile | Adjusted | Callable[..., Any]
 
 
 def resolve(method: Method) -> Method:

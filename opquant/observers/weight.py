@@ -18,7 +18,8 @@ class _ConstantObserver(EncodingObserver):
 
     def forward(self, values: Tensor) -> Tensor:
         self.values = values.detach()
-        return values
+        encoding = self.encoding_so_far() if self.qat else None
+        return values if encoding is None else encoding.simulate(values)
 
     def emit(self, model: GraphModule, source: Node) -> Node:
         # The converted graph's annotations keep the observers alive; they must not keep the float weights too.

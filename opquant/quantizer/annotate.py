@@ -1,5 +1,6 @@
 """The one place that writes torchao's annotations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +16,8 @@ from opquant.observers.base import EncodingObserver
 from opquant.observers.methods import Method
 from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.quantizer import masks
-from opquant.quantizer.plan import Plan, Slot
+from opquant.quantizer.plan import Group, Plan, Slot
+from opquant.targets import Target
 
 
 class _Ready:
@@ -43,8 +45,8 @@ class _EdgeSpec(QuantizationSpec):
     scale: ClassVar[None] = None
 
 
-def write(module: GraphModule, plan: Plan, method: Method) -> None:
-    observers = _activation_observers(module, plan, method)
+def write(module: GraphModule, plan: Plan, target: Target, method_of: Callable[[Node], Method], qat: bool) -> None:
+    observers = _activation_observers(module, plan, target, method_of)
     weights: dict[tuple[Node, str, Format], WeightObserver] = {}
     for op in plan.ops.values():
         observers |= _constant_observers(op, observers, weights)
@@ -55,6 +57,7 @@ def write(module: GraphModule, plan: Plan, method: Method) -> None:
         return node.meta[ANNOTATION]
 
     for slot, observer in observers.items():
+        observer.qat = qat
         if not isinstance(slot, Node):
             tensor, reader = slot
             repeated = observer is observers.get(tensor) and _is_own_result(tensor, plan)
@@ -85,9 +88,17 @@ def _spec(kind: type[QuantizationSpec], observer: EncodingObserver) -> Quantizat
     return kind(format.dtype, _Ready(observer), format.qmin, format.qmax, observer.qscheme, axis)
 
 
-def _activation_observers(module: GraphModule, plan: Plan, method: Method) -> dict[Slot, EncodingObserver]:
+def _speaker(group: Group, plan: Plan) -> Node:
+    """The op whose settings hold for a group: a producer if there is one, or else a reader."""
+    producers = [slot for slot in group.slots if isinstance(slot, Node) and slot in plan.ops]
+    return min(producers or [slot[1] for slot in group.slots if not isinstance(slot, Node)] or group.slots, key=str)
+
+
+def _activation_observers(
+    module: GraphModule, plan: Plan, target: Target, method_of: Callable[[Node], Method]
+) -> dict[Slot, EncodingObserver]:
     ranges = {
-        group: SharedRange(group.format, method, fixed=group.fixed, exact=group.exact)
+        group: SharedRange(group.format, method_of(_speaker(group, plan)), fixed=group.fixed, exact=group.exact)
         for group in dict.fromkeys(plan.groups.values())
     }
     softmaxes = masks.attach(module.graph, plan, ranges)
@@ -98,8 +109,9 @@ def _activation_observers(module: GraphModule, plan: Plan, method: Method) -> di
         if reader is not None and plan.groups.get(tensor) is group:
             observers[slot] = observers[tensor]
         else:
-            kind = ActivationObserver if slot in group.sources and group.fixed is None else FollowingObserver
+            kind = ActivationObserver if slot in group.sources else FollowingObserver
             observers[slot] = kind(ranges[group], tensor, reader)
+            observers[slot].needs_cast = reader is not None and not target.keeps_requantizing(tensor, reader)
     for edge, tracker in softmaxes.items():
         observers[edge].softmaxes.append(tracker)
     return dict(observers)

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 from tqdm.auto import tqdm
 
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_state_write, stored
 from opquant.core.inputs import Inputs
-from opquant.quantizer.capture import first_line
 
 _LOOK_AHEAD = 8
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.quantizer.quantizer import require_float32_graph
 
@@ -22,7 +22,7 @@ def require_eval(model: nn.Module) -> None:
         if module.training and module not in exempt:
             raise QuantizationError(
                 f"{f'The module {path!r}' if path else 'The model'} is in train mode, so dropout and batch norms "
-                "would not act as they do at inference. Call model.eval() first."
+                "would not act as they do at inference. Call model.eval() first, or pass qat=True to opquant.prepare to train."
             )
 
 
@@ -54,10 +54,6 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
             f"The model cannot be exported with the inputs {example}: {first_line(error)}. Check that the float model "
             "runs on them, and that torch.export.export accepts it."
         ) from error
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch.fx import Node
+
 from opquant.core.demand import OUTPUT, Demand, PlannedOp, Role
 from opquant.core.diagnostics import Kind
 from opquant.core.formats import Format, Granularity
@@ -11,7 +13,6 @@ from opquant.rules import OpQuantRule
 from opquant.targets import Target
 from opquant.validators import Row
 from opquant.validators.plan_checks import has_ports, shape_violations, version_violations
-from torch.fx import Node
 
 _FLOAT_BITS = 17  # the backend's own floating point ranks just above its widest integer activations
 _GRANULARITIES = list(Granularity)
@@ -91,7 +92,8 @@ def _distance(row: Row, demand: Demand, scheme: Scheme) -> tuple[int, ...]:
             others += gap(format, scheme.weight_bits)
             if format is not None:
                 steps = _GRANULARITIES.index(scheme.granularity) - _GRANULARITIES.index(format.granularity)
-                coarser += steps if steps >= 0 else len(_GRANULARITIES)
+                coarser += 2 * (steps if steps >= 0 else len(_GRANULARITIES))
+                coarser += scheme.block_size not in (None, format.block_size)
         elif name in ("input", OUTPUT):
             main += gap(format, scheme.activation_bits)
         else:

@@ -9,21 +9,24 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opquant.core import diagnostics
-from opquant.core.diagnostics import Diagnostic
+from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import is_float, stored, value
 from opquant.core.qdq import is_dequantize
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
-from opquant.observers import methods
+from opquant.observers import dropout, methods
 from opquant.observers.base import is_prepared
 from opquant.quantizer import annotate, selectors, solver
+from opquant.quantizer.plan import Plan
+from opquant.rewrites.norms import freeze_norms
 from opquant.rewrites.pipeline import rewrite
-from opquant.rules import OpQuantRule, Registry
+from opquant.rules import OpQuantRule, Registry, shared
 from opquant.targets import Target, get_target
 
-_IS_BODY = "opquant_is_body"  # torchao calls the quantizer again for the bodies of scan and while_loop
+_IS_BODY = "opquant_is_body"
 _SELECTORS_CHECKED = "opquant_selectors_checked"
+_DROPOUT = OpQuantRule(dropout.OPS, "Dropout", shared)  # in training only; converting removes it
 
 
 class OpQuantizer(Quantizer):
@@ -32,7 +35,7 @@ class OpQuantizer(Quantizer):
     Args:
         target: "htp:<SoC>", or a `Target`.
         scheme: activation bits, then weight bits, as in "16a8w". `None` leaves unselected nodes in float.
-        qat: reserved for quantization-aware training, which this release refuses.
+        qat: round in the forward pass, for `prepare_qat_pt2e`. Batch norms are folded with their running statistics.
         rules: rules that take precedence over the target's, for this quantizer alone.
         strict: raise where an op would otherwise get another format or stay in float unasked.
         observer: how activation ranges are chosen: "mse", "minmax", "percentile", a `Percentile`, or a torchao
@@ -53,12 +56,12 @@ class OpQuantizer(Quantizer):
         observer: methods.Method = methods.LEAST_ERROR,
     ) -> None:
         super().__init__()
-        if qat:
-            raise NotImplementedError("This release has no quantization-aware training. Use qat=False.")
         self.target = get_target(target)
-        self.rules = self.target.rules.extended(rules)
+        self.qat = qat
+        self.rules = self.target.rules.extended([_DROPOUT] if qat else []).extended(rules)
         self.strict = strict
         self.diagnostics: list[Diagnostic] = []
+        self._notes: list[Diagnostic] = []  # from the rewrites, until the plan's join them
         self._method = methods.resolve(observer)
         self._selection = selectors.Selection(self._scheme(scheme))
 
@@ -84,36 +87,54 @@ class OpQuantizer(Quantizer):
         return self._select(selectors.by_node(pattern, self._scheme(scheme)))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        if not model.meta.get(_IS_BODY):
+        if not is_body(model):
             self._check(model)
+            self._notes = [
+                diagnostics.at(
+                    norm, Kind.NOTE, "its statistics are frozen and it is folded", "Start from a trained model"
+                )
+                for norm in (freeze_norms(model) if self.qat else ())
+            ]
             rewrite(model, self.target.rewrites, self.rules, self._rewrite_scheme)
             model.meta[_SELECTORS_CHECKED] = True
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        if model.meta.get(_IS_BODY):
+        if is_body(model):
             return model
         if not model.meta.pop(_SELECTORS_CHECKED, False):
             self._check(model)
-        plan = solver.solve(model.graph, self.target, self.rules, self._selection)
-        self.diagnostics = plan.diagnostics
-        if self.strict and (departures := diagnostics.departures(plan.diagnostics)):
-            raise QuantizationError(f"With strict=True, {diagnostics.summary(departures, 'quantizer.diagnostics')}")
-        annotate.write(model, plan, self._method)
+        plan = self._solve(model)
+        self.diagnostics, self._notes = self._notes + plan.diagnostics, []
+        self._enforce()
+        self._write(model, plan)
         for body in model.children():
             if isinstance(body, GraphModule):
                 body.meta[_IS_BODY] = True
-        diagnostics.warn(plan.diagnostics, "quantizer.diagnostics")
+        diagnostics.warn(self.diagnostics, "quantizer.diagnostics")
         return model
 
     def validate(self, model: GraphModule) -> None:
         """`annotate` has checked the plan already, because `ComposableQuantizer` does not forward this call."""
+
+    def _solve(self, model: GraphModule) -> Plan:
+        return solver.solve(model.graph, self.target, self.rules, self._selection)
+
+    def _enforce(self) -> None:
+        if self.strict and (departures := diagnostics.departures(self.diagnostics)):
+            raise QuantizationError(f"With strict=True, {diagnostics.summary(departures, 'quantizer.diagnostics')}")
+
+    def _write(self, model: GraphModule, plan: Plan) -> None:
+        annotate.write(model, plan, self.target, self._method_of, self.qat)
 
     def _rewrite_scheme(self, node: Node) -> Scheme | None:
         """A node is not rewritten if it stays in float, or if only the user has a rule for it."""
         if node.target in self.rules and node.target not in self.target.rules:
             return None
         return self._selection.request(node).scheme
+
+    def _method_of(self, node: Node) -> methods.Method:
+        return self._method
 
     def _scheme(self, name: str | None) -> Scheme | None:
         return None if name is None else self.target.scheme(name)
@@ -125,6 +146,11 @@ class OpQuantizer(Quantizer):
     def _check(self, model: GraphModule) -> None:
         require_float32_graph(model)
         self._selection.require_matches(model.graph)
+
+
+def is_body(model: GraphModule) -> bool:
+    """Whether this is the body of a loop, which torchao hands to the quantizer after the graph around it."""
+    return _IS_BODY in model.meta
 
 
 def require_float32_graph(model: GraphModule) -> None:

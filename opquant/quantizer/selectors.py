@@ -107,10 +107,10 @@ def _expect(key: object, kind: Any, usage: str) -> None:
 
 @dataclass(frozen=True)
 class Request:
-    """The scheme for one node, and the selector that chose it unless it is the default."""
+    """The scheme for one node, and the user's setting that chose it unless it is the default."""
 
     scheme: Scheme | None
-    selector: Selector | None = None
+    setting: str | None = None
 
 
 class Selection:
@@ -129,7 +129,7 @@ class Selection:
         if not matches:
             return Request(self.default)
         winner = self.selectors[max(matches)[-1]]
-        return Request(winner.scheme, winner)
+        return Request(winner.scheme, str(winner))
 
     def require_matches(self, graph: torch.fx.Graph) -> None:
         nodes = [node for node in graph.nodes if node.op == "call_function"]

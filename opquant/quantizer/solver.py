@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Graph, Node
 
 from opquant.core import diagnostics
@@ -18,8 +19,6 @@ from opquant.quantizer.selectors import Request, Selection
 from opquant.rules import OpQuantRule
 from opquant.targets import Target
 from opquant.validators import Row
-
-import torch
 
 
 @dataclass
@@ -45,7 +44,7 @@ def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], sel
             continue
         request, rule = selection.request(node), rules.get(node.target)
         if request.scheme is None:
-            setting = request.selector or "the default scheme"
+            setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
@@ -90,7 +89,7 @@ def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _
                 f"annotate_fn of {rule.backend_op} asks to observe '{tensor}', which is no float tensor. "
                 "Leave integers and scalars out of the Demand."
             )
-    return _Entry(rule, demand, scheme, follows=demand.shared and request.selector is None)
+    return _Entry(rule, demand, scheme, follows=demand.shared and request.setting is None)
 
 
 def _unknown(node: Node, target: Target) -> tuple[str, str]:
@@ -119,7 +118,7 @@ def _fusions(entries: Mapping[Node, _Entry], target: Target, selection: Selectio
             case [clamp] if clamp in entries and entries[clamp].demand.outputs:
                 if (entry.rule.backend_op, entries[clamp].rule.backend_op) in target.fusions:
                     fused[node] = clamp
-                    entries[clamp].follows = selection.request(clamp).selector is None
+                    entries[clamp].follows = selection.request(clamp).setting is None
     return fused
 
 

@@ -10,7 +10,7 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import makes_tensors, readers, stored, value
 from opquant.core.provenance import is_off_chip
-from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, is_requantizing_cast, read_encoding
 from opquant.observers.base import FINDINGS, is_prepared
 from opquant.rules import OpQuantRule, Registry
 from opquant.targets import Target, get_target
@@ -35,7 +35,7 @@ def validate(
         if is_quantize(node) or is_dequantize(node):
             violations = scale_checks.encoding_violations(read_encoding(node))
             found += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
-        elif makes_tensors(node) and node.target in registry and not is_off_chip(node):
+        elif makes_tensors(node) and node.target in registry and not (is_off_chip(node) or is_requantizing_cast(node)):
             violations = _op_violations(node, registry[node.target], target)
             found += [diagnostics.at(node, Kind.INVALID, *violation) for violation in violations]
     return list(dict.fromkeys(found))
@@ -91,5 +91,5 @@ def _op_violations(node: Node, rule: OpQuantRule, target: Target) -> Iterator[Vi
 def _is_boundary(op: ConvertedOp) -> bool:
     """Whether this is a float op that merely has a quantized neighbour."""
     tensors = [*(operand.node for operand in op.demand.inputs), *op.demand.outputs]
-    has_codes = any(is_dequantize(tensor) and tensor.all_input_nodes[0].op == "get_attr" for tensor in tensors)
+    has_codes = any(is_dequantize(tensor) and holds_constant(tensor) for tensor in tensors)
     return not has_codes and any(tensor not in op.encodings for tensor in tensors)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opquant.core.torch_private import OpOverload
+from opquant.core.torch_private import OpOverload, decomposition_table, without_overrides
 from opquant.rewrites.splice import Call
 
 
@@ -20,7 +20,11 @@ class _Decomposition(Call):
     """Stands only if it is made of other ATen operators: backends do not know torch's primitives."""
 
     def __init__(self, node: Node, function: Callable[..., Any]) -> None:
-        super().__init__(function, *node.args, **node.kwargs)
+        def body(*args: Any, **kwargs: Any) -> Any:
+            with without_overrides():
+                return function(*args, **kwargs)
+
+        super().__init__(body, *node.args, **node.kwargs)
         self._op = node.target
 
     def accepts(self, traced: Graph) -> bool:
@@ -28,7 +32,12 @@ class _Decomposition(Call):
         return self._op not in ops and all(op.namespace != "prims" for op in ops)
 
 
-def call(node: Node, function: Callable[..., Any] | None = None) -> Call | None:
-    """What lowering would turn `node` into, if anything; or `function`, under the same terms."""
-    function = function or _table().get(node.target)
-    return None if function is None else _Decomposition(node, function)
+def call(node: Node, *, core_too: bool = False) -> Call:
+    """What lowering would turn `node` into; the call declines if there is nothing.
+
+    With `core_too`, an operator that lowering would keep is also taken apart, if torch knows how.
+    """
+    assert isinstance(node.target, OpOverload)
+    # The table leaves out composite operators that return views, which lowering always takes apart.
+    otherwise = decomposition_table.get(node.target) if core_too else None
+    return _Decomposition(node, _table().get(node.target, otherwise or node.target.decompose))

@@ -136,6 +136,12 @@ def cast_to_flags(x: Tensor, *settings: Any) -> Tensor:
     return x != 0
 
 
+@replaces(aten.to.dtype, when=lambda node, _: fx.is_float(node) and fx.value(node.args[0]).dtype == torch.bool)
+def cast_from_flags(flags: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
+    one = torch.ones((), dtype=dtype, device=flags.device)
+    return torch.where(flags, one, one * 0)
+
+
 @replaces(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(x: Tensor, mask: Tensor, fill: Any) -> Tensor:
     fill = fill.to(x.dtype) if isinstance(fill, Tensor) else torch.full((), fill, dtype=x.dtype, device=x.device)
@@ -193,7 +199,7 @@ def _composed(*ops: Any) -> Callable[[Callable[..., Tensor]], Rewrite]:
 
 REWRITES = (
     *(without_alpha, neutral_operand, division_by_constant, simple_power, power_of_number, uniform_operands),
-    *(one_cast, cast_to_flags, masked_fill, leaky_relu, scaled_elu, softplus, rounded_division),
+    *(one_cast, cast_to_flags, cast_from_flags, masked_fill, leaky_relu, scaled_elu, softplus, rounded_division),
     _composed(aten.silu.default)(lambda x: x * torch.sigmoid(x)),
     _composed(aten.mish.default)(lambda x: x * torch.tanh(_softplus(x))),
     _composed(aten.log_sigmoid.default)(lambda x: -_softplus(-x)),

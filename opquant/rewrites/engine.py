@@ -114,8 +114,7 @@ def _folded(module: GraphModule, node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or not fx.makes_tensors(node) or not _is_foldable(node):
         return False
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.stored)
-    with torch.no_grad():
-        computed = node.target(*args, **kwargs)
+    computed = node.target(*args, **kwargs)
     for result in fx.results(node):
         tensor = computed[result.args[1]] if result.target is operator.getitem else computed
         with module.graph.inserting_before(node):

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
-from opquant.rewrites.cleanup import RESHAPES
+from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
@@ -102,4 +102,29 @@ def scatter_of_number(x: Tensor, dim: int, index: Tensor, fill: float) -> Tensor
     return x.scatter(dim, index, torch.full(index.shape, fill, dtype=x.dtype, device=x.device))
 
 
-REWRITES = (counting_index, index_as_select, plain_index_select, index_copy, masked_put, scatter_of_number)
+@replaces(aten.scatter_add.default)
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Compare every index with every position and sum the hits."""
+    others = [axis for axis in range(x.dim()) if axis != dim % x.dim()]
+    if not same_shape(index, source) or not all(statically_known_true(index.shape[a] == x.shape[a]) for a in others):
+        return NotImplemented
+    index, source = (each.movedim(dim, -1).unsqueeze(-2) for each in (index, source))
+    positions = torch.arange(x.shape[dim], device=x.device)[:, None]
+    return x + torch.where(index == positions, source, 0).sum(-1).movedim(-1, dim)
+
+
+@replaces(aten.scatter_reduce.two)
+def scatter_sum(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str, include_self: bool) -> Tensor:
+    return x.scatter_add(dim, index, source) if reduction == "sum" and include_self else NotImplemented
+
+
+REWRITES = (
+    counting_index,
+    index_as_select,
+    plain_index_select,
+    index_copy,
+    masked_put,
+    scatter_of_number,
+    scatter_add,
+    scatter_sum,
+)

@@ -80,6 +80,13 @@ def linear_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.conv2d(image, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
 
 
+def conv1d_as_conv2d(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    settings = ([1, *stride], [0, *padding], [1, *dilation], groups)
+    return torch.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings).squeeze(2)
+
+
 @replaces(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
 def named_padding(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: str, dilation: Any, groups: int

@@ -18,6 +18,7 @@ from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
 
+PERMUTES = (aten.permute.default, aten.transpose.int)
 _EDGE_PADS = {
     **dict.fromkeys(
         (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default), "reflect"
@@ -77,6 +78,26 @@ def merged_reshapes(node: Node, scheme: Scheme) -> Call | None:
     if node.target is aten.reshape.default or sizes.count(-1) <= 1:
         return Call(aten.reshape.default, inner.args[0], node.args[1] if node.target is aten.reshape.default else sizes)
     return None
+
+
+def axis_order(node: Node) -> list[int]:
+    """The permutation that a `permute` or `transpose` node applies."""
+    rank = fx.value(node).dim()
+    _, *settings = fx.arguments(node).values()
+    if node.target is aten.permute.default:
+        return [axis % rank for axis in settings[0]]
+    first, second = (axis % max(rank, 1) for axis in settings)
+    return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
+
+
+@pattern(*PERMUTES)
+def merged_permutes(node: Node, scheme: Scheme) -> Call | Node | None:
+    inner, order = node.all_input_nodes[0], axis_order(node)
+    if order == sorted(order):
+        return inner
+    if inner.target not in PERMUTES or fx.is_annotated(inner):
+        return None
+    return Call(aten.permute.default, inner.args[0], [axis_order(inner)[axis] for axis in order])
 
 
 @pattern(aten.split.Tensor, aten.split_with_sizes.default, aten.split_with_sizes_copy.default, aten.chunk.default)
@@ -155,13 +176,19 @@ def padding(node: Node, scheme: Scheme) -> Call:
     return Call(padded, x, amounts)
 
 
-@replaces(
-    aten.constant_pad_nd.default, when=lambda node, _: any(is_static(n) and n < 0 for n in fx.arguments(node)["pad"])
-)
-def cropping_pad(x: Tensor, amounts: list[int], fill: float) -> Tensor:
-    for axis in range(len(amounts) // 2):
-        x = aten.slice.Tensor(x, -1 - axis, max(-amounts[2 * axis], 0), min(amounts[2 * axis + 1], 0) or None)
-    return aten.constant_pad_nd.default(x, [max(amount, 0) for amount in amounts], fill) if max(amounts) > 0 else x
+@pattern(aten.constant_pad_nd.default)
+def plain_pad(node: Node, scheme: Scheme) -> Call | None:
+    """Leave only pads that grow the tensor and spell out their value, which export would drop if it were 0."""
+    x, amounts, fill = fx.arguments(node).values()
+    if not any(is_static(amount) and amount < 0 for amount in amounts):
+        return None if isinstance(node.args[-1], float) else Call(aten.constant_pad_nd.default, x, amounts, float(fill))
+
+    def cropped(x: Tensor) -> Tensor:
+        for axis in range(len(amounts) // 2):
+            x = aten.slice.Tensor(x, -1 - axis, max(-amounts[2 * axis], 0), min(amounts[2 * axis + 1], 0) or None)
+        return aten.constant_pad_nd.default(x, [max(amount, 0) for amount in amounts], fill) if max(amounts) > 0 else x
+
+    return Call(cropped, x) if is_static(*amounts) else None
 
 
 @replaces(aten.roll.default)
@@ -218,6 +245,15 @@ def triangle(node: Node, scheme: Scheme) -> Call | None:
 
 
 REWRITES = (
-    *(filled, overwritten, tiling_of_equal_rank, merged_reshapes, split_as_slices, unbind_as_selects, stack_as_cat),
-    *(plain_cat, slice_scatter, select_scatter, padding, cropping_pad, roll, by_lookup, overlap_add, triangle),
+    *(
+        filled,
+        overwritten,
+        tiling_of_equal_rank,
+        merged_reshapes,
+        merged_permutes,
+        split_as_slices,
+        unbind_as_selects,
+        stack_as_cat,
+    ),
+    *(plain_cat, slice_scatter, select_scatter, padding, plain_pad, roll, by_lookup, overlap_add, triangle),
 )

@@ -23,6 +23,7 @@ _LAYERS = (
 )
 
 
+@torch.enable_grad()
 def fold_norms(graph: GraphModule) -> GraphModule:
     """Remove every batch norm from an exported graph, in place, and return the graph.
 
@@ -40,15 +41,32 @@ def fold_norms(graph: GraphModule) -> GraphModule:
     return graph
 
 
+def freeze_norms(module: GraphModule) -> list[Node]:
+    """Make the batch norms that are in train mode use their running statistics, and return them."""
+    norms = [
+        node for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default) if _learns(node)
+    ]
+    for norm in norms:
+        norm.args = tuple((fx.arguments(norm) | {"training": False}).values())
+    for count in module.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+        if not count.users and str(count.all_input_nodes[0].target).endswith("num_batches_tracked"):
+            module.graph.erase_node(count)
+    return norms
+
+
+def _learns(norm: Node) -> bool:
+    named = fx.arguments(norm)
+    return bool(named.get("training")) and named["running_mean"] is not None
+
+
 def remove_norms(module: GraphModule) -> bool:
     """`fold_norms` without the recompile. Returns whether the graph changed."""
     norms = [node for node in module.graph.nodes if node.target in _NORMS and not fx.is_annotated(node)]
     for norm in norms:
-        named = fx.arguments(norm)
-        if named.get("training") and named["running_mean"] is not None:
+        if _learns(norm):
             raise QuantizationError(
                 f"The batch norm at {place(norm.name, module_path(norm))} is in train mode. "
-                "Call model.eval() before exporting."
+                "Call model.eval() before exporting, or pass qat=True to train."
             )
     folded: dict[tuple[Any, ...], tuple[Node, Node]] = {}
     for norm in norms:
@@ -88,7 +106,7 @@ def _absorb(
     key = (layer.target, named["weight"], named["bias"], named.get("groups"), *settings)
     if key not in folded:
         weight, bias, *statistics = torch.fx.map_arg(
-            (named["weight"], named["bias"], *settings), lambda node: fx.stored(node).detach().double()
+            (named["weight"], named["bias"], *settings), lambda node: fx.stored(node).double()
         )
         factor, offset = _affine(*statistics)
         groups = named["groups"] if named.get("transposed", "output_padding" in named) else None

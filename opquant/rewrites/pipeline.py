@@ -12,6 +12,7 @@ from opquant.rewrites.norms import remove_norms
 from opquant.rewrites.regions import inline_regions
 
 
+@torch.enable_grad()
 def rewrite(
     module: GraphModule,
     rewrites: Sequence[engine.Rewrite],

@@ -37,6 +37,7 @@ _NEAREST = {
     for name, mode in {"upsample_nearest{}d": "nearest", "_upsample_nearest_exact{}d": "nearest-exact"}.items()
     for rank in (1, 2, 3)
 }
+_LINEAR = (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
 
 
 def _windows(node: Node, rank: int) -> dict[str, list[int]]:
@@ -221,4 +222,36 @@ def nearest_upsampling(node: Node, scheme: Scheme) -> Call | None:
     return Call(upsampled, x)
 
 
-REWRITES = (adaptive_average_pool, max_pool, adaptive_max_pool, nearest_upsampling)
+@pattern(*_LINEAR)
+def linear_upsampling(node: Node, scheme: Scheme) -> Call | None:
+    """Leave only 2D upsampling that the sizes alone determine. The rest blends two lookups per axis."""
+    x, _, corners, factors = fx.arguments(node).values()
+    before, after = fx.value(x).shape[2:], fx.value(node).shape[2:]
+    if not is_static(*before, *after) or (len(after) == 2 and follows_from_sizes(node)):
+        return None
+
+    def blend(identity: Tensor, axis: int) -> Tensor:
+        amount = {"scale_factor": factors[axis]} if factors else {"size": after[axis]}
+        return functional.interpolate(identity, mode="linear", align_corners=corners, **amount)
+
+    def upsampled(x: Tensor, taps: list[tuple[Tensor, Tensor]]) -> Tensor:
+        for dim, (shares, positions) in enumerate(taps, 2):
+            shape = [-1] + [1] * (x.dim() - dim - 1)
+            first, *second = (x.index_select(dim, p) * s.reshape(shape) for s, p in zip(shares, positions, strict=True))
+            x = sum(second, first)
+        return x
+
+    nearest = [matrix.topk(min(2, matrix.shape[1])) for matrix in _axis_maps(node, len(after), blend) or ()]
+    return Call(upsampled, x, [(shares.T, positions.T.int()) for shares, positions in nearest]) if nearest else None
+
+
+def follows_from_sizes(node: Node) -> bool:
+    """Whether an upsampling samples where its input and output sizes say, as a fractional factor may not."""
+    x, _, corners, factors = fx.arguments(node).values()
+    pairs = zip(fx.value(x).shape[2:], factors or (), strict=False)
+    return corners or all(
+        factor == int(factor) or (is_static(size) and size * factor % 1 == 0) for size, factor in pairs
+    )
+
+
+REWRITES = (adaptive_average_pool, max_pool, adaptive_max_pool, nearest_upsampling, linear_upsampling)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
 from opquant.rewrites.engine import Rewrite
+from opquant.rewrites.movement import PERMUTES, axis_order
 from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
@@ -40,8 +41,8 @@ def within(max_rank: Callable[[Node, Scheme], int]) -> Rewrite:
             return None
         op: Any = node.target
         named = fx.arguments(node)
-        if op in (aten.permute.default, aten.transpose.int):
-            return Call(_permuted, op, limit, *named.values())
+        if op in PERMUTES:
+            return Call(_permuted, node.args[0], axis_order(node), limit)
         if op in _ALONG_ONE_AXIS or op in _ALONG_AXES:
             return Call(_along_axes, op, named)
         if op in _ON_ROWS:
@@ -114,12 +115,7 @@ def _pointwise(op: Any, limit: int, args: tuple[Any, ...], kwargs: dict[str, Any
     return op(*(next(flat) if isinstance(operand, Tensor) else operand for operand in args), **kwargs).reshape(shape)
 
 
-def _permuted(op: Any, limit: int, x: Tensor, *settings: Any) -> Tensor:
-    order = list(range(x.dim()))
-    if op is aten.transpose.int:
-        order[settings[0]], order[settings[1]] = order[settings[1]], order[settings[0]]
-    else:
-        order = [axis % x.dim() for axis in settings[0]]
+def _permuted(x: Tensor, order: list[int], limit: int) -> Tensor:
     sizes = x.shape
     # Axes of size 1 can be dropped, and neighbours that stay neighbours move as one.
     current = [axis for axis in range(x.dim()) if not _is_one(sizes[axis])]

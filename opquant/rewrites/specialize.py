@@ -2,43 +2,99 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from opquant.core import graph as fx
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
-from opquant.core.torch_private import OpOverload
+from opquant.core.qdq import is_quantize, quantized_constant, read_encoding
+from opquant.core.scales import range_encoding
+from opquant.core.torch_private import FakeTensorMode, OpOverload
 from opquant.rewrites import decompose, engine
 from opquant.rewrites.splice import Call
 
+aten = torch.ops.aten
 
-def specialized(module: GraphModule, example: Inputs) -> tuple[torch.export.ExportedProgram, Inputs, list[str]]:
-    """Export `module` for `example`. Also returns the example as positional inputs, and their names."""
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
+def specialized(
+    module: GraphModule, example: Inputs, kept_whole: Container[object]
+) -> tuple[ExportedProgram, Inputs, list[str]]:
+    """Export `module` for `example`. Also returns the example as positional inputs, and their names.
+
+    Float operators are taken apart, since lowering would lose track of their parts; those in `kept_whole` too.
+    """
     try:
         named = inspect.signature(module.forward).bind(*example.args, **example.kwargs).arguments
-        inputs = Inputs(tuple(named.values()), {})
-        exported = torch.export.export(_with_float_ops_decomposed(module), inputs.args)
+        inputs = Inputs(tuple(named.values()), {}).map(torch.clone)
+        dynamic = any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
+        if dynamic or any(map(is_off_chip, module.graph.nodes)):
+            module = _static(module, inputs)
+            engine.walk(module, lambda node: _float_parts(node, kept_whole))
+        return torch.export.export(module, inputs.args), inputs, list(named)
     except Exception as error:
         raise QuantizationError(
-            f"The model cannot be exported for the example {example}: {str(error).splitlines()[0]}. Pass an example "
+            f"The model cannot be exported for the example {example}: {first_line(error)}. Pass an example "
             "like the calibration batches, or name the sizes that differ in dynamic_shapes= when quantizing."
         ) from error
-    return exported, inputs, list(named)
 
 
-def _with_float_ops_decomposed(module: GraphModule) -> GraphModule:
-    """Lowering raises for some composite ops on the CPU, and forgets that the parts of others must stay there."""
-    if not any(map(is_off_chip, module.graph.nodes)):
+def _static(converted: GraphModule, inputs: Inputs) -> GraphModule:
+    """A copy in which each size is a number."""
+    module = GraphModule(converted, copy.deepcopy(converted.graph))
+    if not any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes):
         return module
-    module = GraphModule(module, copy.deepcopy(module.graph))
-
-    def visit(node: Node) -> Iterable[Call | None]:
-        if is_off_chip(node) and isinstance(node.target, OpOverload) and fx.makes_tensors(node):
-            yield decompose.call(node)
-
-    engine.walk(module, visit)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
+    FakeTensorProp(module, mode).propagate_dont_convert_inputs(*fakes.args)
+    for node in list(module.graph.nodes):
+        node.meta.pop(fx.ANNOTATION, None)
+        if node.op == "call_function" and isinstance(number := fx.value(node), int | float):
+            for user in list(node.users):
+                user.args, user.kwargs = _with_number((user.args, user.kwargs), node, number)
+    for node in list(module.graph.nodes):
+        if node.target in _ARITHMETIC and isinstance(node.args[1], int | float):
+            _quantize_size_operand(module, node, node.args[1])
     return module
+
+
+def _with_number(arguments: Any, node: Node, number: float) -> Any:
+    return torch.fx.map_arg(arguments, lambda operand: number if operand is node else operand)
+
+
+def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> None:
+    """As in `x / x.shape[1]`: only now is the operand known, and the chip wants an encoding for it."""
+    for quantizer in filter(is_quantize, list(node.users)[:1]):
+        encoding = range_encoding(read_encoding(quantizer).format, number, number)
+        with module.graph.inserting_before(node):
+            values = torch.full([1] * fx.value(node).dim(), float(number), device=fx.value(node).device)
+            node.update_arg(1, quantized_constant(module, node, values, encoding))
+
+
+def _float_parts(node: Node, kept_whole: Container[object]) -> Iterable[Call]:
+    if is_off_chip(node) and isinstance(node.target, OpOverload) and fx.makes_tensors(node):
+        yield decompose.call(node, core_too=node.target in kept_whole)
+
+
+def lowered_ops(node: Node) -> set[str]:
+    """The names of the operators that stand for `node` in ExecuTorch's edge dialect."""
+    module = GraphModule({}, Graph())
+    sources = {source: module.graph.placeholder(source.name) for source in node.all_input_nodes}
+    for source, placeholder in sources.items():
+        placeholder.meta["val"] = fx.value(source)
+    alone = module.graph.node_copy(node, sources.__getitem__)
+    items = [module.graph.node_copy(item, lambda _: alone) for item in fx.results(node) if item is not node]
+    module.graph.output(items or [alone])
+    engine.walk(module, lambda part: [decompose.call(part)] if isinstance(part.target, OpOverload) else [])
+    ops = {part.target for part in module.graph.nodes if isinstance(part.target, OpOverload) and fx.makes_tensors(part)}
+    # Edge has no views, only copies.
+    return {f"{op.overloadpacket}_copy.{op.__name__.partition('.')[2]}" if op.is_view else str(op) for op in ops}

@@ -1,5 +1,5 @@
 """Lowering and running, one package per backend. Toolchains are imported only when a program is lowered."""
 
-from opquant.runtimes.program import Fallback, Program
+from opquant.runtimes.program import Fallback, Lowering, Program
 
-__all__ = ["Fallback", "Program"]
+__all__ = ["Fallback", "Lowering", "Program"]

@@ -1,8 +1,14 @@
 """What every backend's lowering returns."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from opquant.core.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -31,3 +37,13 @@ class Program(Protocol):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run it with no device, on inputs shaped like the example."""
+
+
+class Lowering(Protocol):
+    """How a target gets from a converted graph to a program."""
+
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""
+
+    def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
+        """The program for the backend's own lowering, and the names that it must skip."""

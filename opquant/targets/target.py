@@ -1,18 +1,20 @@
 """The record that describes one backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from opquant.core.errors import QuantizationError, suggest
-from opquant.core.inputs import Inputs
 from opquant.core.schemes import Scheme
 from opquant.rewrites.engine import Rewrite
 from opquant.rules import Registry
-from opquant.runtimes import Program
+from opquant.runtimes import Lowering
 from opquant.validators import Row, Table
+
+
+def _always(tensor: Node, reader: Node) -> bool:
+    return True
 
 
 def _no_advice(node: Node) -> str:
@@ -24,8 +26,9 @@ class Target:
     """A backend at one version.
 
     `custom_rows` gives the rows of a backend op that `table` lacks, as a user's rule may name one. `fusions` holds
-    pairs of backend ops, the second a clamp, between which the chip does not round. `skip_advice` tells scripts that
-    lower by themselves how to keep a node off the chip.
+    pairs of backend ops, the second a clamp, between which the chip does not round. `keeps_requantizing` says
+    whether lowering honours a bare `q, dq, q, dq` between a tensor and its reader; where not, a cast carries it.
+    `skip_advice` tells scripts that lower by themselves how to keep a node off the chip.
     """
 
     name: str
@@ -36,7 +39,8 @@ class Target:
     custom_rows: Callable[[str], Sequence[Row]] | None = field(default=None, repr=False)
     fusions: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
     rewrites: Sequence[Rewrite] = field(default=(), repr=False)
-    lower: Callable[[GraphModule, Inputs, Mapping[str, Any]], Program] | None = field(default=None, repr=False)
+    lowering: Lowering | None = field(default=None, repr=False)
+    keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)
     skip_advice: Callable[[Node], str] = field(default=_no_advice, repr=False)
 
     def scheme(self, name: str) -> Scheme:

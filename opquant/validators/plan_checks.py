@@ -7,8 +7,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.core.demand import OUTPUT, Demand, Operand, Role
 from opquant.core.formats import Granularity
-from opquant.core.graph import is_constant, is_tensor, results, value
-from opquant.core.qdq import is_dequantize
+from opquant.core.graph import is_tensor, results, value
+from opquant.core.qdq import holds_constant
 from opquant.validators.schema import Port, Row
 
 
@@ -46,8 +46,7 @@ def _limit_violations(name: str, port: Port, tensor: Node) -> Iterator[str]:
 
 
 def _layout_violations(name: str, port: Port, operand: Operand) -> Iterator[str]:
-    source = operand.node.args[0] if is_dequantize(operand.node) else operand.node
-    if (port.constant or operand.role is not Role.ACTIVATION) and not is_constant(source):
+    if (port.constant or operand.role is not Role.ACTIVATION) and not holds_constant(operand.node):
         yield f"{name} must be a constant, and '{operand.node.name}' depends on the model's inputs"
     format = port.format
     if format is None or format.granularity is Granularity.TENSOR:

@@ -2,15 +2,14 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-# ExecuTorch offers no public way to add a pass to its pipeline or to ask for integer ports; its own
-# examples import these names.
-from executorch.backends.qualcomm._passes import ResolveDebugHandle, TagQuantIO
+# ExecuTorch offers no public way to add a pass to its pipeline; its own examples import these names.
+from executorch.backends.qualcomm._passes import ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import constants
@@ -21,7 +20,7 @@ from executorch.backends.qualcomm.utils.utils import (
 )
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding, Format
@@ -39,19 +38,54 @@ class Compiled:
     output_encodings: list[Encoding | None]
 
 
+class _Stop(Exception):
+    """Ends a lowering that was only started to learn the names of the nodes."""
+
+
 def compile_program(program: ExportedProgram, soc: str, integer_io: bool, options: Mapping[str, Any]) -> Compiled:
+    compiled = Compiled(None, [], [])
+
+    def finish(graph: Graph) -> None:
+        for node in filter(is_off_chip, graph.nodes):
+            node.meta[constants.QCOM_FALLBACK_NODE] = True
+        if integer_io:
+            signature = program.graph_signature
+            inputs = [node for node in graph.find_nodes(op="placeholder") if node.name in signature.user_inputs]
+            outputs = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
+            compiled.input_encodings = [_make_integer(node, list(node.users)) for node in inputs]
+            compiled.output_encodings = [_make_integer(node, [node]) for node in outputs]  # type: ignore[arg-type, list-item, union-attr]
+
+    compiled.edge = _lower(program, soc, options, finish)
+    return compiled
+
+
+def off_chip_names(program: ExportedProgram, soc: str) -> set[str]:
+    """The names that the partitioner will see on the float nodes."""
+    names: set[str] = set()
+
+    def collect(graph: Graph) -> None:
+        names.update(node.name for node in graph.nodes if node.op == "call_function" and is_off_chip(node))
+        raise _Stop
+
+    try:
+        _lower(program, soc, {"use_fp16": False}, collect)
+    except Exception as error:
+        if not isinstance(error.__cause__, _Stop):  # the pass manager wraps what a pass raises
+            raise
+    return names
+
+
+def _lower(program: ExportedProgram, soc: str, options: Mapping[str, Any], last_edit: Callable[[Graph], None]) -> Any:
     htp, qnn, lowering = _split(options)
     specs = generate_qnn_executorch_compiler_spec(QcomChipset[soc], generate_htp_compiler_spec(**htp), **qnn)
     manager = get_qnn_pass_manager_cls()
     passes = OrderedDict(lowering.pop("passes_job", None) or manager.get_capture_program_passes())
     order = dict(lowering.pop("dep_table", None) or manager.get_passes_dependency_for_capture_program())
-    encodings: dict[str, list[Encoding | None]] = {"inputs": [], "outputs": []}
-    settings = {"integer_ports": program.graph_signature if integer_io else None, "encodings": encodings}
-    passes[_Finish] = {constants.QCOM_PASS_ACTIVATE_KEY: True, constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: settings}
-    order[_Finish] = [TagQuantIO, *(step for step in passes if step not in (_Finish, ResolveDebugHandle))]
-    order[ResolveDebugHandle] = [_Finish]
-    edge = to_edge_transform_and_lower_to_qnn(program, None, specs, passes_job=passes, dep_table=order, **lowering)
-    return Compiled(edge, encodings["inputs"], encodings["outputs"])
+    order[_LastEdit] = [step for step in passes if step is not ResolveDebugHandle]
+    order[ResolveDebugHandle] = [_LastEdit]
+    settings = {"edit": last_edit}
+    passes[_LastEdit] = {constants.QCOM_PASS_ACTIVATE_KEY: True, constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: settings}
+    return to_edge_transform_and_lower_to_qnn(program, None, specs, passes_job=passes, dep_table=order, **lowering)
 
 
 def _split(options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -65,23 +99,15 @@ def _split(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{name: setting for name, setting in options.items() if name in names} for names in accepted]
 
 
-class _Finish(ExportPass):
-    """The last edit before partitioning: keep float nodes off the chip, and make the ports integer if asked."""
+class _LastEdit(ExportPass):
+    """Runs a function on the edge graph just before it is partitioned."""
 
-    def __init__(self, integer_ports: Any, encodings: dict[str, list[Encoding | None]]) -> None:
+    def __init__(self, edit: Callable[[Graph], None]) -> None:
         super().__init__()
-        self._signature = integer_ports
-        self._encodings = encodings
+        self._edit = edit
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        graph = graph_module.graph
-        for node in filter(is_off_chip, graph.nodes):
-            node.meta[constants.QCOM_FALLBACK_NODE] = True
-        if self._signature is not None:
-            inputs = [node for node in graph.find_nodes(op="placeholder") if node.name in self._signature.user_inputs]
-            outputs = graph.output_node().args[0][-len(self._signature.user_outputs) :]
-            self._encodings["inputs"] = [_make_integer(node, list(node.users)) for node in inputs]
-            self._encodings["outputs"] = [_make_integer(node, [node]) for node in outputs]
+        self._edit(graph_module.graph)
         return PassResult(graph_module, True)
 
 

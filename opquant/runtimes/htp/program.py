@@ -30,7 +30,7 @@ from opquant.runtimes.program import Fallback
 class HtpProgram:
     """The result of `opquant.lower` for HTP.
 
-    With `integer_io=True`, `input_encodings` and `output_encodings` hold one entry per tensor: its encoding, or
+    `edge` is ExecuTorch's `EdgeProgramManager`. With `integer_io=True`, `input_encodings` and `output_encodings` hold one entry per tensor: its encoding, or
     `None` where the tensor keeps its type. They are empty otherwise.
     """
 
@@ -39,7 +39,7 @@ class HtpProgram:
         self.input_encodings: list[Encoding | None] = compiled.input_encodings
         self.output_encodings: list[Encoding | None] = compiled.output_encodings
         self.compiler_log = compiler_log
-        self._edge = compiled.edge
+        self.edge = compiled.edge
         self._soc = soc
         self._names = names
         self._example = example.map(lambda tensor: tensor.to("meta"))
@@ -71,13 +71,14 @@ class HtpProgram:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
-        write_atomically(path, self._serialized)
+        write_atomically(path, self.buffer)
 
     @functools.cached_property
-    def _serialized(self) -> bytes:
+    def buffer(self) -> bytes:
+        """The contents of the `.pte` file."""
         config = ExecutorchBackendConfig(passes=[BuildQuantIo()], memory_planning_pass=MemoryPlanningPass())
         with toolchain.activated():
-            return self._edge.to_executorch(config).buffer
+            return self.edge.to_executorch(config).buffer
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run delegates on the simulator and fallbacks in torch. Returns what the model returns."""
@@ -134,5 +135,6 @@ class _Runner(Interpreter):
             return super().run_node(n)
         (lowered, *inputs), _ = self.fetch_args_kwargs_from_env(n)
         outputs = self._simulator(n, lowered)(*inputs)
-        # The binary has no rank 0, so the graph's shapes are put back.
-        return [output.reshape(fake.shape) for output, fake in zip(outputs, value(n), strict=True)]
+        # The binary has no rank 0, so the graph's shapes are put back. Those of kept buffers come first.
+        fakes = value(n)[len(value(n)) - len(outputs) :]
+        return [output.reshape(fake.shape) for output, fake in zip(outputs, fakes, strict=True)]

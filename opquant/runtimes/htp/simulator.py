@@ -14,7 +14,7 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
 from torch import Tensor
 
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import SimulatorError, first_line
 from opquant.runtimes.htp.toolchain import HTP_LIBRARY, library_folder
 
 _ONLY_FATAL = 4
@@ -68,7 +68,12 @@ class Simulator:
         options.log_severity_level = _ONLY_FATAL
         settings = {"backend_path": str(library_folder() / HTP_LIBRARY), "soc_model": str(QcomChipset[soc].value)}
         options.add_provider_for_devices(_devices(), settings)
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+        try:
+            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+        except Exception as error:
+            raise SimulatorError(
+                f"The simulator cannot load this program for {soc}: {first_line(error)}. Run it on a device instead."
+            ) from error
         self._state = {port.state_index: np.zeros(port.shape, port.dtype) for port in self._inputs if port.state_index}
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -91,11 +96,13 @@ def _describe(delegate: bytes, soc: str) -> tuple[str, list[_Port], list[_Port]]
     (spec,) = generate_qnn_executorch_compiler_spec(QcomChipset[soc], backend, is_from_context_binary=True)
     manager = qnn.QnnManager(spec.value, delegate)
     if manager.Init() != qnn.Error.Ok:
-        raise QuantizationError(f"The simulator cannot load this program for {soc}. Run it on a device instead.")
+        raise SimulatorError(f"The simulator cannot load this program for {soc}. Run it on a device instead.")
     try:
         (graph,) = manager.GetGraphNames()
         manager.AllocateTensor(graph)
-        inputs, outputs = manager.GetGraphInputs(graph), manager.GetGraphOutputs(graph)
+        # The binary has its own order of inputs; ExecuTorch writes each one's position into its name.
+        inputs = sorted(manager.GetGraphInputs(graph), key=lambda tensor: int(tensor.GetName().split("_")[1]))
+        outputs = manager.GetGraphOutputs(graph)
         return graph, [_Port.of(tensor) for tensor in inputs], [_Port.of(tensor) for tensor in outputs]
     finally:
         manager.Destroy()

@@ -1,11 +1,9 @@
 """Qualcomm's Hexagon Tensor Processor, as ExecuTorch 1.6 and QNN 2.51 reach it."""
 
-import functools
-
 from opquant.core.formats import Granularity
 from opquant.core.schemes import Scheme
 from opquant.rules import Registry
-from opquant.runtimes.htp import lowering
+from opquant.runtimes.htp import lowering, quirks
 from opquant.targets.htp import rewrites, rules, table
 from opquant.targets.target import Target
 
@@ -28,6 +26,7 @@ SCHEMES = (
     Scheme("16a4w_block", 16, 4, Granularity.BLOCK),
     Scheme("16a2w", 16, 2),
     Scheme("fp16a8w", None, 8),
+    Scheme("fp16", None, None),
 )
 
 
@@ -41,6 +40,7 @@ def target(soc: str) -> Target:
         custom_rows=table.custom_rows,
         fusions=table.FUSIONS,
         rewrites=rewrites.for_version(VERSIONS[soc]),
-        lower=functools.partial(lowering.lower, soc),
-        skip_advice=lowering.skip_advice,
+        lowering=lowering.HtpLowering(soc),
+        keeps_requantizing=quirks.keeps_requantizing,
+        skip_advice=quirks.skip_advice,
     )

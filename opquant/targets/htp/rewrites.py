@@ -1,8 +1,10 @@
 """The rewrites that HTP needs: the general ones, and those that steer around its own faults."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from opquant.core import graph as fx
@@ -10,6 +12,7 @@ from opquant.core.formats import Granularity
 from opquant.core.schemes import Scheme
 from opquant.rewrites import elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
+from opquant.rewrites.splice import Call
 from opquant.targets.htp import rules, table
 
 aten = torch.ops.aten
@@ -18,6 +21,63 @@ aten = torch.ops.aten
 def _pools_correctly(node: Node, scheme: Scheme) -> bool:
     """At 16 bits the native pool is wrong for large windows."""
     return scheme.activation_bits != 16 or math.prod(fx.arguments(node)["kernel_size"]) <= 4
+
+
+@replaces(aten.prelu.default, when=lambda node, _: fx.value(node).dim() > 2 and fx.value(node.args[1]).numel() > 1)
+def _prelu_on_rows(x: Tensor, slopes: Tensor) -> Tensor:
+    """HTP spreads the slopes along the last axis."""
+    last = x.movedim(1, -1)
+    return torch.prelu(last.reshape(-1, len(slopes)), slopes).reshape(last.shape).movedim(-1, 1)
+
+
+@replaces(aten.topk.default, when=lambda node, _: not fx.arguments(node)["largest"])
+def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> list[Tensor]:
+    """HTP ignores `largest=False`."""
+    values, indices = (-x).topk(count, dim)
+    return [-values, indices]
+
+
+@pattern(aten.conv3d.default)
+def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
+    """There is no depthwise or dilated 3D conv, so the weight is filled up with zeros."""
+    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
+    depthwise = groups > 1 and fx.value(weight).shape[1] == 1
+    if not fx.is_constant(weight) or not (depthwise or max(dilation) > 1):
+        return None
+    values, steps = fx.stored(weight), (list(dilation) * 3)[:3]
+    if depthwise:
+        owner = torch.eye(groups, device=values.device).repeat_interleave(len(values) // groups, 0)
+        values, groups = values * owner[..., None, None, None], 1
+    spread = values.new_zeros(
+        *values.shape[:2], *((n - 1) * s + 1 for n, s in zip(values.shape[2:], steps, strict=True))
+    )
+    spread[..., :: steps[0], :: steps[1], :: steps[2]] = values
+    return Call(aten.conv3d.default, x, spread, bias, stride, padding, [1, 1, 1], groups)
+
+
+@pattern(aten.mul.Tensor, aten.mul.Scalar)
+def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
+    """The compiler accepts an integer product in some runs and not in others, and a sum in all."""
+    x, factor = node.args[0], fx.scalar(node.args[1])
+    if fx.is_float(node) or type(factor) is not int or factor < 1 or fx.value(x).dtype != fx.value(node).dtype:
+        return None
+
+    def by_doubling(x: Tensor) -> Tensor:
+        total = x
+        for bit in f"{factor:b}"[1:]:
+            total = total + total + x if bit == "1" else total + total
+        return total
+
+    return Call(by_doubling, x) if fx.value(x).dim() == fx.value(node).dim() else None
+
+
+@replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
+def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None) -> Tensor:
+    """Lowering narrows a running sum to the 32 bits that HTP has, and a plain sum it does not."""
+    total = x.long()
+    for dim in dims:
+        total = aten.slice.Tensor(total.cumsum(dim), dim, -1)
+    return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
 
 
 def _max_rank(node: Node, scheme: Scheme) -> int:
@@ -30,10 +90,11 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         """The compiler sometimes gets a blockwise linear layer wrong, and the same layer as a conv never."""
         if scheme.granularity is not Granularity.BLOCK or version < table.BLOCKS_SINCE:
             return False
-        width = fx.value(fx.arguments(node)["weight"]).shape[1]
-        return any(width % size == 0 for size in table.BLOCK_SIZES)
+        _, width, *kernel = fx.value(fx.arguments(node)["weight"]).shape
+        return kernel in ([], [1]) and any(width % size == 0 for size in table.BLOCK_SIZES)
 
     return (
+        *(_prelu_on_rows, _smallest_as_largest, _dense_conv3d, _integer_multiple, _integer_sum),
         *reductions.REWRITES,
         *elementwise.REWRITES,
         *layers.REWRITES,
@@ -42,5 +103,8 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *pooling.REWRITES,
         pattern(*pooling.AVERAGE)(pooling.average_pool(_pools_correctly)),
         replaces(aten.linear.default, when=takes_blocks)(layers.linear_as_conv),
+        # A linear layer of rank 5 after a transpose compiles and computes something else.
+        replaces(aten.linear.default, when=lambda node, _: fx.value(node).dim() > 4)(layers.linear_as_conv),
+        replaces(aten.conv1d.default, when=takes_blocks)(layers.conv1d_as_conv2d),
         rank.within(_max_rank),
     )

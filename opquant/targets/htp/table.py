@@ -1,11 +1,14 @@
 """What HTP accepts and computes correctly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import torch
 from torch.fx import Node
 
-from opquant.core.graph import arguments, value
+from opquant.core.graph import arguments, is_float, value
+from opquant.core.qdq import holds_constant
+from opquant.rewrites.pooling import follows_from_sizes
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 COMPILER = "QNN 2.51 compiler and simulator"
@@ -16,7 +19,7 @@ INT16, INT32 = Format(16, True, True), Format(32, True, True)
 MAX_RANK = 5
 FLOAT16_SINCE = 69
 BLOCKS_SINCE = 69
-BLOCK_SIZES = (32, 16)
+BLOCK_SIZES = (32, 16, 64, 128)
 _BLOCK_STEPS = 16
 
 _CONVS = ("Conv2d", "Conv3d", "TransposeConv2d", "TransposeConv3d")
@@ -33,6 +36,18 @@ _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node
 _POINTWISE = Condition("a 1x1 kernel for these formats", lambda node: set(_weight(node)[2:]) <= {1})
 
 
+_TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
+_FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
+_FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
+_CONSTANT_SLOPES = Condition("constant slopes", lambda node: holds_constant(node.args[1]))
+_NO_ACCUMULATION = Condition("accumulate=False", lambda node: not arguments(node)["accumulate"])
+_INTEGER_INDICES = Condition(
+    "integer indices",
+    lambda node: all(value(index).dtype != torch.bool for index in arguments(node)["indices"] if index),
+)
+_TO_INTEGER = Condition("an integer or boolean operand", lambda node: not is_float(node.args[0]))
+
+
 def _plain(op: str, *conditions: Condition, equal: bool = False, max_rank: int = MAX_RANK) -> Iterator[Row]:
     """All operands and results in one format."""
     for format in (UINT8, UINT16, None):
@@ -41,13 +56,11 @@ def _plain(op: str, *conditions: Condition, equal: bool = False, max_rank: int =
         yield Row(op, {"input": port, "output": port}, COMPILER, equal, since, conditions)
 
 
-def _fixed(op: str, low: float, high: float) -> Iterator[Row]:
-    for row in _plain(op):
-        if (format := row.ports["output"].format) is not None:
-            scale = (high - low) / 2**format.bits
-            output = replace(row.ports["output"], fixed=(scale, round(-low / scale)))
-            row = replace(row, ports={**row.ports, "output": output})
-        yield row
+def _with_fixed_output(rows: Iterator[Row], encoding: Callable[[Format], tuple[float, int]]) -> Iterator[Row]:
+    for row in rows:
+        output = row.ports["output"]
+        fixed = output.format and encoding(output.format)
+        yield replace(row, ports={**row.ports, "output": replace(output, fixed=fixed)})
 
 
 def _layer(op: str, activation: Format | None, weight: Format | None, since: int = 0, *conditions: Condition) -> Row:
@@ -66,14 +79,17 @@ def _weighted(op: str) -> Iterator[Row]:
     def per_channel(bits: int) -> Format:
         return Format(bits, True, True, Granularity.CHANNEL, axis=int(transposed))
 
-    for activation, bits, since in ((UINT8, 8, 0), (UINT8, 4, 0), (UINT16, 16, 73), (UINT16, 8, 0), (UINT16, 4, 0)):
+    widths = [(UINT8, 8, 0), (UINT16, 8, 0)]
+    if not op.endswith("3d"):
+        widths += [(UINT8, 4, 0), (UINT16, 16, 73), (UINT16, 4, 0), (UINT16, 2, 73)]
+    for activation, bits, since in widths:
         yield _layer(op, activation, per_channel(bits), since, *channel_limits)
-        yield _layer(op, activation, Format(bits, True, True), since)
-    yield _layer(op, UINT16, per_channel(2), 73, *channel_limits)
+        if bits > 2:
+            yield _layer(op, activation, Format(bits, True, True), since)
     if op == "Conv2d":
         for size in BLOCK_SIZES:
             blocks = Format(4, True, True, Granularity.BLOCK, block_size=size, block_steps=_BLOCK_STEPS)
-            yield _layer(op, UINT16, blocks, BLOCKS_SINCE, _POINTWISE, _UNGROUPED)
+            yield _layer(op, UINT16, blocks, BLOCKS_SINCE, _POINTWISE, _UNGROUPED, _TWO_AXES)
     if op in ("Conv2d", "FullyConnected"):
         yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED)
     yield _layer(op, None, None, FLOAT16_SINCE)
@@ -103,18 +119,20 @@ def _norm(op: str) -> Iterator[Row]:
         yield Row(op, {"input": data, **constants, "output": data}, COMPILER, since=since)
 
 
-_INDEPENDENT = """
-    ElementWiseAdd ElementWiseSubtract ElementWiseMultiply ElementWiseDivide ElementWisePower ElementWiseMaximum
-    ElementWiseMinimum ElementWiseSelect Prelu GridSample ElementWiseEqual ElementWiseNotEqual ElementWiseLess
-    ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd ElementWiseOr ElementWiseXor
-    ElementWiseNot Argmax Argmin Relu ReluMinMax Elu Gelu HardSwish Softmax LogSoftmax ElementWiseAbs ElementWiseNeg
-    ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp ElementWiseLog
-    ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan Cast ReduceSum
-    ReduceMean CumulativeSum PoolAvg2d ResizeBilinear Resize Constant
+_ANY_TYPE = """
+    ElementWiseAdd ElementWiseSubtract ElementWiseMaximum ElementWiseMinimum ElementWiseSelect ElementWiseEqual
+    ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd
+    ElementWiseOr ElementWiseXor ElementWiseNot ReluMinMax ElementWiseAbs CumulativeSum Constant
+"""
+_FLOAT_ONLY = """
+    ElementWiseMultiply ElementWiseDivide ElementWisePower GridSample Argmax Argmin Relu Elu Gelu HardSwish Softmax
+    LogSoftmax ElementWiseNeg ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp
+    ElementWiseLog ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan
+    ReduceSum ReduceMean PoolAvg2d
 """
 _EQUAL = """
-    ReduceMax ReduceMin TopK PoolMax2d ResizeNearestNeighbor Reshape Transpose StridedSlice Tile DepthToSpace
-    SpaceToDepth Pad Concat Gather GatherElements ScatterNd ScatterElements
+    ReduceMax ReduceMin TopK PoolMax2d ResizeNearestNeighbor Reshape StridedSlice Tile DepthToSpace
+    SpaceToDepth Pad Concat Gather GatherElements ScatterElements
 """
 
 
@@ -124,13 +142,25 @@ def _rows() -> Iterator[Row]:
     yield from _matmul()
     for op in ("LayerNorm", "RmsNorm", "GroupNorm"):
         yield from _norm(op)
-    for op in _INDEPENDENT.split():
+    for op in _ANY_TYPE.split():
         yield from _plain(op)
+    for op in _FLOAT_ONLY.split():
+        yield from _plain(op, _FLOATS)
     for op in _EQUAL.split():
         yield from _plain(op, equal=True)
-    yield from _fixed("Sigmoid", 0, 1)
-    yield from _fixed("HardSigmoid", 0, 1)
-    yield from _fixed("Tanh", -1, 1)
+    # Between reshapes, some transposes of rank 5 compile and move the wrong values.
+    yield from _plain("Transpose", equal=True, max_rank=4)
+    yield from _plain("ScatterNd", _NO_ACCUMULATION, _INTEGER_INDICES, equal=True)
+    yield from _plain("Prelu", _CONSTANT_SLOPES)
+    for op in ("ResizeBilinear", "Resize"):
+        yield from _plain(op, _FROM_SIZES)
+    for op in ("Sigmoid", "HardSigmoid"):
+        yield from _with_fixed_output(_plain(op, _FLOATS), lambda format: (2.0**-format.bits, 0))
+    yield from _with_fixed_output(
+        _plain("Tanh", _FLOATS), lambda format: (2.0 ** (1 - format.bits), 2 ** (format.bits - 1))
+    )
+    # A cast copies integers into the codes and ignores the encoding, so only this one is right.
+    yield from _with_fixed_output(_plain("Cast", _TO_INTEGER), lambda format: (1.0, 0))
 
 
 TABLE = Table(_rows())

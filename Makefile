@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+# These reach the recipes through the environment, so a path stays one word whatever it holds.
+unexport PHOTOS DATA
+export OPQUANT_PHOTOS := $(value PHOTOS)
+export OPQUANT_DATA := $(value DATA)
+
+.PHONY: demo test lint benchmark
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $${OPQUANT_PHOTOS:+-- "$$OPQUANT_PHOTOS"}
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2 -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks.accuracy "$${OPQUANT_DATA:?Set DATA to the folder of the benchmark data}" $(ARGS)
+
+# uv installs torch's several gigabytes far faster than pip.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	touch $@

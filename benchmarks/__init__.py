@@ -1,0 +1,1 @@
+"""Benchmarks of opquant beside ExecuTorch's QnnQuantizer. docs/benchmarks.md gives the method."""

@@ -1,0 +1,156 @@
+"""The pretrained models, their calibration and evaluation inputs, and how each is scored."""
+
+import csv
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import transformers
+from PIL import Image
+from scipy.stats import spearmanr
+from torch import Tensor, nn
+from torchvision.transforms import v2
+
+Batch = tuple[Tensor, ...]
+Figures = dict[str, float]
+
+CALIBRATION = 128
+SENTENCE_LENGTH = 64
+WINDOWS, WINDOW_LENGTH = 32, 128
+PAIRS = 400
+
+
+@dataclass(frozen=True)
+class Task:
+    """`keep` reduces one output to what `score` needs; `score` gets those of a model and of the float model."""
+
+    model: nn.Module
+    calibration: list[Batch]
+    evaluation: list[Batch]
+    score: Callable[[Tensor, Tensor], Figures]
+    keep: Callable[[Tensor, Batch], Tensor] = lambda output, batch: output
+
+
+class Text(nn.Module):
+    """A `transformers` model that takes ids and a mask and returns its first output, perhaps pooled."""
+
+    def __init__(self, model: nn.Module, pooled: bool = False, **settings: Any) -> None:
+        super().__init__()
+        self.model, self.pooled, self.settings = model, pooled, settings
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        output = self.model(input_ids=ids, attention_mask=mask, **self.settings)[0]
+        return mean_pooled(output, mask) if self.pooled else output
+
+
+def mean_pooled(tokens: Tensor, mask: Tensor) -> Tensor:
+    weights = mask.unsqueeze(-1).float()
+    return (tokens * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _shuffled(items: Sequence[Any]) -> list[Any]:
+    items = list(items)
+    random.Random(0).shuffle(items)
+    return items
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def _classification(labels: list[int]) -> Callable[[Tensor, Tensor], Figures]:
+    def score(logits: Tensor, reference: Tensor) -> Figures:
+        answers = logits.argmax(-1)
+        return {
+            "top-1": 100 * float((answers == torch.tensor(labels)).float().mean()),
+            "agreement": 100 * float((answers == reference.argmax(-1)).float().mean()),
+        }
+
+    return score
+
+
+def _encoded(name: str, sentences: list[str]) -> list[Batch]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(
+        sentences, padding="max_length", truncation=True, max_length=SENTENCE_LENGTH, return_tensors="pt"
+    )
+    return list(zip(tokens["input_ids"].split(1), tokens["attention_mask"].split(1), strict=True))
+
+
+def resnet18(data: Path) -> Task:
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    normalize = v2.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(224), v2.ToDtype(torch.float32, scale=True), normalize])
+    photos = _shuffled(sorted((data / "photos").glob("*.jpg")))
+    batches = [
+        (transform(Image.open(photo).convert("RGB")).as_subclass(Tensor)[None].contiguous(),) for photo in photos
+    ]
+    labels = [int(photo.name.split("_")[0]) for photo in photos[CALIBRATION:]]
+    return Task(model, batches[:CALIBRATION], batches[CALIBRATION:], _classification(labels))
+
+
+def distilbert(data: Path) -> Task:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    train, dev = _shuffled(_rows(data / "text/sst2_train_4000.tsv"))[:CALIBRATION], _rows(data / "text/sst2_dev.tsv")
+    model = Text(transformers.AutoModelForSequenceClassification.from_pretrained(name)).eval()
+    calibration, evaluation = (_encoded(name, [row["sentence"] for row in rows]) for rows in (train, dev))
+    return Task(model, calibration, evaluation, _classification([int(row["label"]) for row in dev]))
+
+
+def minilm(data: Path, pooled: bool = False) -> Task:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    dev = _shuffled(_rows(data / "text/stsb_dev.tsv"))[:CALIBRATION]
+    test = _shuffled(_rows(data / "text/stsb_test.tsv"))[:PAIRS]
+
+    def score(vectors: Tensor, reference: Tensor) -> Figures:
+        similarity = torch.cosine_similarity(*vectors.chunk(2))
+        return {
+            "Spearman": 100 * spearmanr(similarity, [float(row["score"]) for row in test]).statistic,
+            "cosine": float(torch.cosine_similarity(vectors, reference).mean()),
+        }
+
+    return Task(
+        Text(transformers.AutoModel.from_pretrained(name), pooled).eval(),
+        _encoded(name, [row["sentence1"] for row in dev]),
+        _encoded(name, [row[side] for side in ("sentence1", "sentence2") for row in test]),
+        score,
+        lambda output, batch: output if pooled else mean_pooled(output, batch[1]),
+    )
+
+
+def smollm2(data: Path) -> Task:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def windows(split: str) -> list[Batch]:
+        text = (data / f"text/wikitext2_{split}.txt").read_text(encoding="utf-8-sig")
+        whole = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"].split(WINDOW_LENGTH, 1)
+        chosen = _shuffled([ids for ids in whole if ids.shape[1] == WINDOW_LENGTH])[:WINDOWS]
+        return [(ids.clone(), torch.ones_like(ids)) for ids in chosen]
+
+    def score(losses: Tensor, reference: Tensor) -> Figures:
+        return {"perplexity": math.exp(losses.mean()), "ratio": math.exp(losses.mean() - reference.mean())}
+
+    model = Text(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), use_cache=False).eval()
+    return Task(
+        model,
+        windows("valid"),
+        windows("test"),
+        score,
+        lambda logits, batch: nn.functional.cross_entropy(logits[0, :-1], batch[0][0, 1:])[None],
+    )
+
+
+TASKS: dict[str, Callable[[Path], Task]] = {
+    "resnet18": resnet18,
+    "distilbert": distilbert,
+    "minilm": minilm,
+    "minilm-pooled": lambda data: minilm(data, pooled=True),
+    "smollm2": smollm2,
+}

@@ -1,0 +1,56 @@
+"""Running custom annotation callbacks, which expect to edit a graph that is annotated already."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
+
+from opquant.core.graph import ANNOTATION
+from opquant.core.provenance import allow_on_chip
+
+
+def claim(model: GraphModule, draft: Callable[[], None], callbacks: Iterable[Callable[[GraphModule], Any]]) -> None:
+    """Let the callbacks edit a draft annotation, and keep only the nodes that they changed.
+
+    opquant's observers depend on each other, so the rest is then planned again around those nodes.
+    """
+    foreign = {node for node in model.graph.nodes if ANNOTATION in node.meta}
+    draft()
+    own = [node for node in model.graph.nodes if ANNOTATION in node.meta and node not in foreign]
+    plain = {node: _with_plain_specs(node) for node in own}
+    for node, annotation in plain.items():
+        node.meta[ANNOTATION] = replace(annotation, input_qspec_map=dict(annotation.input_qspec_map))
+    for callback in callbacks:
+        callback(model)
+    for node in model.graph.nodes:
+        allow_on_chip(node)
+        if node in plain and _same(node.meta.get(ANNOTATION), plain[node]):
+            del node.meta[ANNOTATION]
+
+
+def _with_plain_specs(node: Node) -> QuantizationAnnotation:
+    """The node's formats with torchao's own observers, which stand alone."""
+
+    def plain(spec: Any) -> QuantizationSpec | None:
+        if spec is None:
+            return None
+        if not isinstance(spec, QuantizationSpec):
+            spec = spec.edge_or_node.meta[ANNOTATION].output_qspec
+        observer = (MinMaxObserver if spec.ch_axis is None else PerChannelMinMaxObserver).with_args(eps=2**-40)
+        return QuantizationSpec(spec.dtype, observer, spec.quant_min, spec.quant_max, spec.qscheme, spec.ch_axis)
+
+    annotation = node.meta[ANNOTATION]
+    inputs = {source: plain(spec) for source, spec in annotation.input_qspec_map.items()}
+    return QuantizationAnnotation(inputs, plain(annotation.output_qspec), _annotated=True)
+
+
+def _same(after: QuantizationAnnotation | None, before: QuantizationAnnotation) -> bool:
+    return (
+        after is not None
+        and after.output_qspec is before.output_qspec
+        and after.input_qspec_map.keys() == before.input_qspec_map.keys()
+        and all(spec is before.input_qspec_map[source] for source, spec in after.input_qspec_map.items())
+    )

@@ -1,0 +1,1 @@
+"""Checking tables against the real compiler, and flows for ExecuTorch's backend test suite."""

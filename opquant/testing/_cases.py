@@ -1,0 +1,156 @@
+"""Conformance cases: one row of a table on one SoC, forced onto a probe and held against the compiler."""
+
+import enum
+import hashlib
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+from opquant import api
+from opquant.core.demand import Demand
+from opquant.core.errors import SimulatorError
+from opquant.core.graph import is_float, makes_tensors
+from opquant.core.metrics import sqnr
+from opquant.core.schemes import Scheme
+from opquant.core.torch_private import pytree
+from opquant.quantizer.choice import choose
+from opquant.rules import OpQuantRule
+from opquant.targets import Target
+from opquant.testing._probes import Probe, probes
+from opquant.validators import Row, Table
+from opquant.validators.plan_checks import shape_violations, version_violations
+
+# How close the simulator must come to the converted graph, by the activations' bits.
+FLOORS = {8: 25.0, 16: 45.0, None: 40.0}
+
+
+class Status(enum.StrEnum):
+    MATCHED = "matched"
+    COMPILED = "compiled"  # and the simulator cannot run it
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`refusal` is empty if the table accepts `row` for `probe`, and else says why not; such a case must fail."""
+
+    target: Target
+    row: Row
+    probe: Probe
+    refusal: str = ""
+
+    @property
+    def bits(self) -> int | None:
+        format = self.row.ports["input"].format
+        return format.bits if format else None
+
+    @property
+    def name(self) -> str:
+        return row_name(self.target, self.row) + (f" refused: {self.refusal}" if self.refusal else "")
+
+    @property
+    def key(self) -> str:
+        """Changes with the row, so that a resumed run does not trust a result for an older one."""
+        described = repr((self.row.ports, self.row.equal, [tuple(tensor.shape) for tensor in self.probe.inputs]))
+        return f"{self.name} #{hashlib.sha256(described.encode()).hexdigest()[:8]}"
+
+
+def row_name(target: Target, row: Row) -> str:
+    ports = (port.format for name, port in row.ports.items() if name not in ("output", "bias", "shift"))
+    return f"v{target.version} {row.op} {', '.join(str(format or 'fp16') for format in ports)}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A probe with the node that a rule applies to."""
+
+    probe: Probe
+    node: Node
+    demand: Demand
+
+    @property
+    def has_floats(self) -> bool:
+        return any(map(is_float, (self.node, *self.node.all_input_nodes)))
+
+
+def subjects(rule: OpQuantRule) -> list[Subject]:
+    found = []
+    for probe in probes(rule):
+        graph = torch.export.export(probe.module, probe.inputs).module().graph
+        nodes = [node for node in graph.nodes if makes_tensors(node) and node.target in rule.aten_ops]
+        found += [Subject(probe, node, rule.annotate_fn(node)) for node in nodes[:1]]
+    return found
+
+
+def cases(target: Target, rule: OpQuantRule, candidates: Sequence[Subject]) -> Iterator[Case]:
+    """For each row, its first probe that the table accepts and its first that the table refuses."""
+    for row in target.rows(rule.backend_op):
+        too_old = next(version_violations(row, target.version), "")
+        verdicts = [(next(shape_violations(row, each.node, each.demand), ""), each) for each in candidates]
+        for subject in itertools.islice((each for why, each in verdicts if not why), 1):
+            if subject.has_floats or not too_old:
+                yield Case(target, row, subject.probe, too_old and f"before v{row.since}")
+        broken = (each for each in candidates if not all(c.holds(each.node) for c in row.conditions) and not too_old)
+        for subject in itertools.islice(broken, 1):
+            if _only_conditions_fail(row, subject):
+                yield Case(target, row, subject.probe, "a condition is broken")
+
+
+def _only_conditions_fail(row: Row, subject: Subject) -> bool:
+    return not any(shape_violations(replace(row, conditions=()), subject.node, subject.demand))
+
+
+def row_for(target: Target, rule: OpQuantRule, subject: Subject, scheme: Scheme) -> tuple[Row | None, bool]:
+    """The row that the solver takes under `scheme`, and whether that is what the scheme asks for."""
+    chosen = choose(subject.node, subject.demand, rule, scheme, target)
+    return chosen.row, chosen.kind is None
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, parts: Sequence[Probe]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(part.module for part in parts)
+
+    def forward(self, *inputs: tuple[Tensor, ...]) -> list[Any]:
+        return [part(*own) for part, own in zip(self.parts, inputs, strict=True)]
+
+
+def run(batch: Sequence[Case]) -> list[Outcome]:
+    """Compile cases of one target and width, each of another op, side by side: most of a compile is fixed cost."""
+    target, bits = batch[0].target, batch[0].bits
+    forced = {case.row.op: replace(case.row, since=0, conditions=()) for case in batch}
+    others = {rule.backend_op for rule in target.rules.values()} - set(forced)
+    table = Table([*forced.values(), *(row for op in others for row in target.rows(op))])
+    forcing = replace(target, table=table, schemes=[Scheme("forced", bits, 8)])
+    model = _SideBySide([case.probe for case in batch]).eval()
+    inputs = tuple(case.probe.inputs for case in batch)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        prepared = api.prepare(model, inputs, target=forcing, scheme="forced")
+        prepared(*inputs)
+        converted = convert_pt2e(prepared)
+        program = api.lower(converted, inputs, target=forcing, use_fp16=bits is None)
+        if program.fallbacks or program.delegates != 1:
+            return [Outcome(Status.FAILED, f"on the CPU: {sorted({each.op for each in program.fallbacks})}")] * len(
+                batch
+            )
+        try:
+            simulated = program.run(*inputs)
+        except SimulatorError:
+            return [Outcome(Status.COMPILED, "")] * len(batch)
+        expected = converted(*inputs)
+    scores = (min(map(sqnr, *map(pytree.tree_leaves, pair))) for pair in zip(expected, simulated, strict=True))
+    return [Outcome(Status.MATCHED if score >= FLOORS[bits] else Status.FAILED, f"{score:.0f} dB") for score in scores]

@@ -1,0 +1,72 @@
+"""Running jobs in processes of their own, because the compiler can crash or hang."""
+
+import gc
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Hashable, Iterator, MutableSequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from opquant import api
+from opquant.core.errors import first_line
+
+Job = TypeVar("Job", bound=Hashable)
+
+
+class Crash(Exception):
+    """A job raised, or its process died."""
+
+
+def warm_up(target: str) -> None:
+    """Pay for the toolchain's imports and caches once, before forking."""
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    model, example = nn.Sequential(nn.Linear(2, 2), nn.SiLU()).eval(), (torch.ones(1, 2),)
+    api.lower(api.quantize(model, [example], target=target, progress=False).module, example, target=target).run(
+        *example
+    )
+    gc.freeze()
+
+
+def isolated(
+    function: Callable[[Job], Any], queue: MutableSequence[Job], workers: int, seconds: int = 180
+) -> Iterator[tuple[Job, Any]]:
+    """Yield each job with its result, or with a `Crash`. The caller may add to `queue` meanwhile."""
+    context = multiprocessing.get_context("fork")
+    running: dict[Any, tuple[Job, Any]] = {}
+    try:
+        while queue or running:
+            while queue and len(running) < workers:
+                job = queue.pop(0)
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_work, args=(function, job, sender, seconds))
+                process.start()
+                sender.close()
+                running[receiver] = (job, process)
+            for ready in wait(list(running)):
+                assert isinstance(ready, Connection)
+                job, process = running.pop(ready)
+                try:
+                    result = ready.recv()
+                    process.join()
+                except EOFError:
+                    process.join()
+                    result = Crash(f"the process ended with status {process.exitcode}")
+                ready.close()
+                yield job, result
+    finally:
+        for _, process in running.values():
+            process.kill()
+
+
+def _work(function: Callable[[Job], Any], job: Job, sender: Connection, seconds: int) -> None:
+    signal.alarm(seconds)
+    try:
+        result = function(job)
+    except Exception as error:
+        result = Crash(f"{type(error).__name__}: {first_line(error)}")
+    sender.send(result)
+    os._exit(0)  # the toolchain's own clean-up is slow and noisy

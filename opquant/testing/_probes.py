@@ -1,0 +1,139 @@
+"""The small graphs with which rules and rows are tried."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from opquant.core.torch_private import schema
+from opquant.rules import OpQuantRule
+
+aten = torch.ops.aten
+
+_IMAGE = (2, 4, 6, 8)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One operator alone, with inputs."""
+
+    module: nn.Module
+    inputs: tuple[Tensor, ...]
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _probe(operation: Callable[..., Any], *inputs: Tensor) -> Probe:
+    return Probe((operation if isinstance(operation, nn.Module) else _Function(operation)).eval(), inputs)
+
+
+def _any(*shape: int) -> Tensor:
+    return torch.randn(shape or _IMAGE)
+
+
+def _positive() -> Tensor:
+    return torch.rand(_IMAGE) * 0.6 + 0.3
+
+
+def _apart() -> Tensor:
+    """Values that no 8-bit grid merges, so that a ranking has no ties."""
+    return torch.randperm(96).reshape(2, 6, 8) / 48 - 1
+
+
+def _with_random_gain(norm: nn.Module) -> nn.Module:
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter, 0.5, 0.5)
+    return norm
+
+
+def _indices(bound: int, *shape: int) -> Tensor:
+    return torch.randint(bound, shape)
+
+
+# Per overload: the first probe is the ordinary case, and later ones reach other rows or break a condition.
+_PROBES: dict[Any, Callable[[], list[Probe]]] = {
+    aten.conv2d.default: lambda: [
+        _probe(nn.Conv2d(4, 6, 3, padding=1), _any()),
+        _probe(nn.Conv2d(256, 16, 1), _any(1, 256, 3, 3)),
+        _probe(nn.Conv2d(128, 16, 3), _any(1, 128, 4, 4)),
+    ],
+    aten.conv3d.default: lambda: [_probe(nn.Conv3d(4, 6, 3), _any(1, 4, 5, 5, 5))],
+    aten.conv_transpose2d.input: lambda: [_probe(nn.ConvTranspose2d(4, 6, 3, 2, groups=g), _any()) for g in (1, 2)],
+    aten.conv_transpose3d.input: lambda: [_probe(nn.ConvTranspose3d(4, 6, 2, 2), _any(1, 4, 3, 3, 3))],
+    aten.linear.default: lambda: [_probe(nn.Linear(40, 12), _any(2, 5, 40))],
+    aten.matmul.default: lambda: [_probe(torch.matmul, _any(), _any(2, 4, 8, 5))],
+    aten.layer_norm.default: lambda: [_probe(_with_random_gain(nn.LayerNorm(32)), _any(2, 6, 32))],
+    aten.rms_norm.default: lambda: [_probe(_with_random_gain(nn.RMSNorm(32)), _any(2, 6, 32))],
+    aten.group_norm.default: lambda: [_probe(_with_random_gain(nn.GroupNorm(2, 4)), _any())],
+    aten.where.self: lambda: [_probe(torch.where, _any() > 0, _any(), _any() * 3)],
+    aten.prelu.default: lambda: [_probe(_with_random_gain(nn.PReLU(8)), _any(12, 8))],
+    aten.grid_sampler.default: lambda: [
+        _probe(lambda x, grid: functional.grid_sample(x, grid, align_corners=False), _any(), _any(2, 5, 5, 2).tanh())
+    ],
+    aten.bitwise_and.Tensor: lambda: [_probe(torch.bitwise_and, _any() > 0, _any() > 0)],
+    aten.bitwise_or.Tensor: lambda: [_probe(torch.bitwise_or, _any() > 0, _any() > 0)],
+    aten.bitwise_xor.Tensor: lambda: [_probe(torch.bitwise_xor, _any() > 0, _any() > 0)],
+    aten.logical_not.default: lambda: [_probe(torch.logical_not, _any() > 0)],
+    aten.argmax.default: lambda: [_probe(lambda x: x.argmax(1), _apart())],
+    aten.argmin.default: lambda: [_probe(lambda x: x.argmin(-1), _apart())],
+    aten.hardtanh.default: lambda: [_probe(nn.Hardtanh(-0.5, 1.0), _any())],
+    aten.elu.default: lambda: [_probe(nn.ELU(0.7), _any())],
+    aten.softmax.int: lambda: [_probe(nn.Softmax(-1), _any())],
+    aten.log_softmax.int: lambda: [_probe(nn.LogSoftmax(-1), _any())],
+    aten.to.dtype: lambda: [_probe(Tensor.float, _indices(9, 4, 5).int()), _probe(Tensor.int, _any() * 9)],
+    aten.sum.dim_IntList: lambda: [_probe(lambda x: x.sum(1), _any())],
+    aten.mean.dim: lambda: [_probe(lambda x: x.mean((2, 3)), _any())],
+    aten.amax.default: lambda: [_probe(lambda x: x.amax(1), _any())],
+    aten.amin.default: lambda: [_probe(lambda x: x.amin(-1, True), _any())],
+    aten.cumsum.default: lambda: [_probe(lambda x: x.cumsum(2), _any())],
+    aten.topk.default: lambda: [_probe(lambda x: tuple(x.topk(3)), _apart())],
+    aten.avg_pool2d.default: lambda: [_probe(nn.AvgPool2d(2), _any())],
+    aten.max_pool2d.default: lambda: [_probe(nn.MaxPool2d(3, 2, 1), _any())],
+    aten.upsample_nearest2d.vec: lambda: [_probe(nn.Upsample(scale_factor=(2, 3)), _any())],
+    aten.upsample_bilinear2d.vec: lambda: [_probe(nn.Upsample((9, 13), mode="bilinear"), _any())],
+    aten.upsample_bicubic2d.vec: lambda: [
+        _probe(nn.Upsample(scale_factor=f, mode="bicubic"), _any()) for f in (2, 1.7)
+    ],
+    aten.reshape.default: lambda: [_probe(lambda x: x.reshape(8, -1), _any())],
+    aten.permute.default: lambda: [_probe(lambda x: x.permute(0, 3, 1, 2), _any())],
+    aten.slice.Tensor: lambda: [_probe(lambda x: x[:, 1:, ::2], _any())],
+    aten.repeat.default: lambda: [_probe(lambda x: x.repeat(1, 2, 1, 3), _any())],
+    aten.pixel_shuffle.default: lambda: [_probe(nn.PixelShuffle(2), _any())],
+    aten.pixel_unshuffle.default: lambda: [_probe(nn.PixelUnshuffle(2), _any())],
+    aten.constant_pad_nd.default: lambda: [_probe(nn.ConstantPad2d((1, 2, 0, 1), 5.0), _any())],
+    aten.cat.default: lambda: [_probe(lambda a, b: torch.cat([a, b], 1), _any(), _any() * 2)],
+    aten.embedding.default: lambda: [_probe(nn.Embedding(9, 8), _indices(9, 2, 5))],
+    aten.gather.default: lambda: [_probe(lambda x, index: x.gather(1, index), _any(4, 8), _indices(8, 4, 3))],
+    aten.index_put.default: lambda: [
+        _probe(lambda x, i, v, add=add: x.index_put((i,), v, add), _any(5, 8), torch.tensor([3, 1]), _any(2, 8))
+        for add in (False, True)
+    ],
+    aten.scatter.src: lambda: [_probe(lambda x, i, v: x.scatter(1, i, v), _any(4, 8), _indices(8, 4, 1), _any(4, 1))],
+}
+_POSITIVE = {aten.log, aten.sqrt, aten.rsqrt, aten.asin, aten.pow, aten.div}
+
+
+def probes(rule: OpQuantRule) -> list[Probe]:
+    """The probes of a rule, the same on every call. An elementwise operator needs no entry above."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return next(_candidates(rule), [])
+
+
+def _candidates(rule: OpQuantRule) -> Iterator[list[Probe]]:
+    yield from (_PROBES[op]() for op in rule.aten_ops if op in _PROBES)
+    for op in rule.aten_ops:
+        required = [spec for spec in schema(op).arguments if not spec.has_default_value()]
+        if all(str(spec.type) == "Tensor" for spec in required):
+            inputs = (_positive() if op.overloadpacket in _POSITIVE else _any() * 2 for _ in required)
+            yield [_probe(op, *inputs)]

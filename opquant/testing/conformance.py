@@ -1,0 +1,114 @@
+"""Check HTP's table against Qualcomm's compiler and simulator: `python -m opquant.testing.conformance`."""
+
+import argparse
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from opquant.core.files import write_atomically
+from opquant.targets import Target, get_target
+from opquant.testing import _cases, _matrix
+from opquant.testing._cases import Case, Outcome, Status
+from opquant.testing._isolation import Crash, isolated, warm_up
+
+_SOCS = ("SA8295", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")  # one of each HTP version
+_BATCH = 20
+_REFUSALS_PER_KIND = 1
+
+
+def _targets() -> list[Target]:
+    return [get_target(f"htp:{soc}") for soc in _SOCS]
+
+
+def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
+    """All accepted cases, and of the refused ones the first of each op, width and cause. Of fp16's, only one op's."""
+    taken: Counter[tuple[object, ...]] = Counter()
+    for case in cases:
+        kind = (case.refusal, case.bits, case.bits and case.row.op)
+        taken[kind] += 1
+        if not case.refusal or taken[kind] <= _REFUSALS_PER_KIND:
+            yield case
+
+
+def _batches(cases: Sequence[Case]) -> list[tuple[Case, ...]]:
+    groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
+    seen: Counter[tuple[object, ...]] = Counter()
+    for case in cases:
+        seen[key := (case.target.name, case.bits, case.row.op)] += 1
+        groups[(case,) if case.refusal else (*key[:2], seen[key])].append(case)
+    return [tuple(group[start : start + _BATCH]) for group in groups.values() for start in range(0, len(group), _BATCH)]
+
+
+def _outcomes(cases: Sequence[Case], workers: int) -> Iterator[tuple[Case, Outcome]]:
+    """A failure counts only once the case has failed alone, in a process of its own."""
+    queue = _batches(cases)
+    for batch, result in isolated(_cases.run, queue, workers):
+        outcomes = [Outcome(Status.FAILED, str(result))] * len(batch) if isinstance(result, Crash) else result
+        again = [case for case, outcome in zip(batch, outcomes, strict=True) if outcome.status is Status.FAILED]
+        if len(batch) == 1:
+            again = []
+        size = max(len(again) // 4, 1)
+        queue += [tuple(again[start : start + size]) for start in range(0, len(again), size)]
+        yield from (pair for pair in zip(batch, outcomes, strict=True) if pair[0] not in again)
+
+
+def _load(path: Path) -> dict[str, Outcome]:
+    saved = json.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+    return {key: Outcome(Status(status), detail) for key, (status, detail) in saved.items()}
+
+
+def _is_as_stated(case: Case, outcome: Outcome) -> bool:
+    return (outcome.status is Status.FAILED) == bool(case.refusal)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", default="", help='a regular expression on case names, as in "v75 Conv2d"')
+    parser.add_argument("--results", type=Path, default=Path("out/conformance.json"), help="where a run resumes from")
+    parser.add_argument("--matrix", type=Path, help="write the support matrix here")
+    parser.add_argument("--jobs", type=int, default=2, help="processes at a time")
+    args = parser.parse_args(argv)
+    try:
+        wanted, known = re.compile(args.filter), _load(args.results)
+    except re.error as error:
+        parser.error(f"--filter is no regular expression: {error}")
+    except (ValueError, TypeError, AttributeError) as error:
+        parser.error(f"{args.results} holds no conformance results ({error}); delete it or name another file")
+
+    targets = _targets()
+    warm_up(targets[0].name)
+    subjects = {rule: _cases.subjects(rule) for rule in dict.fromkeys(targets[0].rules.values())}
+    everything = [case for target in targets for pair in subjects.items() for case in _cases.cases(target, *pair)]
+    chosen = list(_sampled([case for case in everything if wanted.search(case.name)]))
+    if not chosen:
+        parser.error(f"no case matches {args.filter!r}; names look like {everything[0].name!r}")
+
+    pending = [case for case in chosen if case.key not in known or not _is_as_stated(case, known[case.key])]
+    for case, outcome in tqdm(_outcomes(pending, max(args.jobs, 1)), "Conformance", len(pending), disable=None):
+        known[case.key] = outcome
+        saved = {key: (each.status, each.detail) for key, each in known.items()}
+        write_atomically(args.results, json.dumps(saved, indent=0).encode())
+
+    if args.matrix:
+        statuses = {case.name: known[case.key].status for case in everything if case.key in known}
+        write_atomically(args.matrix, _matrix.render(targets, subjects, statuses).encode())
+    wrong = [case for case in chosen if not _is_as_stated(case, known[case.key])]
+    for case in wrong:
+        print(f"WRONG {case.name}: {known[case.key].status} {known[case.key].detail}")
+    counts = Counter(
+        "refused and failed" if case.refusal else known[case.key].status for case in chosen if case not in wrong
+    )
+    print(
+        f"{len(chosen)} cases, {len(pending)} run now:",
+        *(f"{n} {kind}," for kind, n in counts.items()),
+        f"{len(wrong)} wrong",
+    )
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
