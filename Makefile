@@ -8,7 +8,7 @@ unexport PHOTOS DATA
 export OPQUANT_PHOTOS := $(value PHOTOS)
 export OPQUANT_DATA := $(value DATA)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint conformance benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $${OPQUANT_PHOTOS:+-- "$$OPQUANT_PHOTOS"}
@@ -21,6 +21,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+conformance: $(READY)
+	$(BIN)/python -m opquant.testing.conformance $(or $(ARGS),--matrix docs/support.md)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.accuracy "$${OPQUANT_DATA:?Set DATA to the folder of the benchmark data}" $(ARGS)

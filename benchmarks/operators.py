@@ -1,11 +1,13 @@
 """ExecuTorch's operator suite: is each case quantized, lowered whole, and right on the simulator?"""
 
 import argparse
+import contextlib
 import importlib
 import itertools
 import pkgutil
 import re
 import types
+import unittest
 import warnings
 import zlib
 from collections import Counter
@@ -44,7 +46,8 @@ def collect() -> Iterator[tuple[str, Case]]:
         marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
         torch.manual_seed(zlib.crc32(name.encode()))
         for values in itertools.product(*(choices for _, choices in marks)):
-            test(runner, **dict(zip((parameter for parameter, _ in marks), values, strict=True)))
+            with contextlib.suppress(unittest.SkipTest):
+                test(runner, **dict(zip((parameter for parameter, _ in marks), values, strict=True)))
         yield from ((f"{name}[{index}]", case) for index, case in enumerate(found))
 
 

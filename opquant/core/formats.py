@@ -98,18 +98,19 @@ class Encoding:
 
     def quantize(self, values: Tensor) -> Tensor:
         """Round to nearest, ties to even, and saturate."""
-        # float32 cannot hold every code of a wider format.
-        wide = values.double() if self.format.bits > 16 else values
-        codes = (wide / self._scale_like(values)).round_().add_(self.zero_point)
+        codes = self.in_steps(values).round_().add_(self.zero_point)
         return codes.clamp_(self.format.qmin, self.format.qmax).to(self.format.dtype)
+
+    def in_steps(self, values: Tensor) -> Tensor:
+        # float32 cannot hold every code of a wider format.
+        return (values.double() if self.format.bits > 16 else values.float()) / self._scale_like(values)
 
     def dequantize(self, codes: Tensor) -> Tensor:
         return (codes.float() - self.zero_point) * self._scale_like(codes)
 
-    def simulate(self, values: Tensor) -> Tensor:
-        """Round `values` to this grid, and pass gradients straight through."""
-        exact = values.detach().float()
-        return values + (self.dequantize(self.quantize(exact)) - exact).to(values.dtype)
+    def straight_through(self, values: Tensor, codes: Tensor) -> Tensor:
+        """What `codes` stand for, with the gradient of `values`."""
+        return values + (self.dequantize(codes) - values.detach()).to(values.dtype)
 
     def _scale_like(self, values: Tensor) -> Tensor:
         scale = self.scale.to(values.device)

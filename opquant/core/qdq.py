@@ -59,9 +59,9 @@ def is_requantizing_cast(node: Node) -> bool:
 
 
 def quantized_constant(module: GraphModule, source: Node, values: Tensor, encoding: Encoding) -> Node:
-    """Store `values`, which `source` holds, as integers and dequantize them at the graph's insertion point."""
+    """Store `values`, the codes that stand for `source`, and dequantize them at the graph's insertion point."""
     format = encoding.format
-    codes = add_constant(module, f"{source.name}_codes", encoding.quantize(values))
+    codes = add_constant(module, f"{source.name}_codes", values)
     call = module.graph.call_function
     if format.granularity is Granularity.TENSOR:
         return _like(call(DEQUANTIZE, (codes, *_per_tensor(encoding))), source)

@@ -1,5 +1,7 @@
 """From ranges and weights to encodings."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,29 @@ def weight_encoding(format: Format, weight: Tensor, floor: Tensor | None = None)
     if format.block_steps is None:
         return Encoding(format, torch.maximum(scale, least))
     return Encoding(format, _on_block_grid(format, format.block_steps, groups, scale, least))
+
+
+def weight_codes(encoding: Encoding, weight: Tensor) -> Tensor:
+    """Round `weight` to nearest, except that each kernel's errors are made to cancel.
+
+    A kernel's inputs are neighbours and so much alike, which lets its errors add up. Where their sum passes half a
+    step, the weights closest to a tie are rounded the other way.
+    """
+    codes = encoding.quantize(weight)
+    if math.prod(weight.shape[2:]) == 1:
+        return codes
+    kernels = codes.reshape(-1, math.prod(weight.shape[2:]))
+    errors = kernels - encoding.in_steps(weight).clamp(encoding.format.qmin, encoding.format.qmax).reshape(
+        kernels.shape
+    )
+    excess = errors.sum(1).round()
+    while len(rows := excess.nonzero().flatten()):
+        direction = excess[rows].sign()
+        taps = (errors[rows] * direction[:, None]).argmax(1)
+        kernels[rows, taps] -= direction.to(codes.dtype)
+        errors[rows, taps] -= direction
+        excess[rows] -= direction
+    return kernels.reshape(weight.shape)
 
 
 def _per_tensor(format: Format, scale: float, zero_point: int) -> Encoding:

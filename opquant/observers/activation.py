@@ -30,11 +30,20 @@ class SharedRange:
     With `fixed`, the data is only checked against that encoding. With `exact`, no observed value is clipped.
     """
 
-    def __init__(self, format: Format, method: Method, *, fixed: Encoding | None = None, exact: bool = False) -> None:
+    def __init__(
+        self,
+        format: Format,
+        method: Method,
+        *,
+        fixed: Encoding | None = None,
+        min_scale: float = 0.0,
+        exact: bool = False,
+    ) -> None:
         self.format = format
         self.adjusted = method if isinstance(method, Adjusted) else Adjusted(method)
         self.method = method = self.adjusted.method
         self.fixed = fixed
+        self.min_scale = max(min_scale, self.adjusted.min_scale)
         self.exact = exact
         self.sources: list[ActivationObserver] = []
         self.mask: MaskPath | None = None
@@ -70,7 +79,7 @@ class SharedRange:
         if self.adjusted.centred and not format.symmetric:
             zero_point = (format.qmin + format.qmax + 1) // 2
             scale = max(map(abs, encoding.bounds)) / (format.qmax - zero_point)
-        return Encoding(format, torch.tensor(max(scale, self.adjusted.min_scale)), zero_point)
+        return Encoding(format, torch.tensor(max(scale, self.min_scale)), zero_point)
 
     def _observed(self, low: float, high: float) -> Encoding:
         if self.mask is not None:
@@ -183,7 +192,9 @@ class ActivationObserver(FollowingObserver):
             self._observe(values.detach())
         super().forward(values)
         encoding = self.encoding_so_far() if self.qat else None
-        return values if encoding is None else encoding.simulate(values.clamp(*encoding.bounds))
+        if encoding is None:
+            return values
+        return encoding.straight_through(values.clamp(*encoding.bounds), encoding.quantize(values.detach()))
 
     def _forget(self) -> None:
         self.low.fill_(math.inf)

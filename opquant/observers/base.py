@@ -72,7 +72,11 @@ class EncodingObserver(ObserverBase):
         return round_trip(model, source, self.encoding())
 
     def emit_constant(self, model: GraphModule, source: Node) -> Node:
-        return quantized_constant(model, source, stored(source).detach(), self.encoding())
+        encoding = self.encoding()
+        return quantized_constant(model, source, self.codes(encoding, stored(source).detach()), encoding)
+
+    def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
+        return encoding.quantize(values)
 
     def finding(self, kind: Kind, reason: str, remedy: str) -> Diagnostic:
         return Diagnostic(self.node, self.module, reason, remedy, kind)

@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from opquant.core.formats import Encoding, Format
 from opquant.core.graph import stored
-from opquant.core.scales import bias_floor, weight_encoding
+from opquant.core.scales import bias_floor, weight_codes, weight_encoding
 from opquant.observers.base import EncodingObserver
 
 
@@ -19,7 +19,7 @@ class _ConstantObserver(EncodingObserver):
     def forward(self, values: Tensor) -> Tensor:
         self.values = values.detach()
         encoding = self.encoding_so_far() if self.qat else None
-        return values if encoding is None else encoding.simulate(values)
+        return values if encoding is None else encoding.straight_through(values, self.codes(encoding, self.values))
 
     def emit(self, model: GraphModule, source: Node) -> Node:
         # The converted graph's annotations keep the observers alive; they must not keep the float weights too.
@@ -37,6 +37,9 @@ class WeightObserver(_ConstantObserver):
     def choose(self) -> Encoding:
         floors = [bias_floor(bias.values, bias.input_scale()) for bias in self.biases]
         return weight_encoding(self.format, self.values, torch.stack(floors).amax(0) if floors else None)
+
+    def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
+        return weight_codes(encoding, values)
 
 
 class BiasObserver(_ConstantObserver):

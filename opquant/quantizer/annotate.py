@@ -98,7 +98,13 @@ def _activation_observers(
     module: GraphModule, plan: Plan, target: Target, method_of: Callable[[Node], Method]
 ) -> dict[Slot, EncodingObserver]:
     ranges = {
-        group: SharedRange(group.format, method_of(_speaker(group, plan)), fixed=group.fixed, exact=group.exact)
+        group: SharedRange(
+            group.format,
+            method_of(_speaker(group, plan)),
+            fixed=group.fixed,
+            min_scale=group.min_scale,
+            exact=group.exact,
+        )
         for group in dict.fromkeys(plan.groups.values())
     }
     softmaxes = masks.attach(module.graph, plan, ranges)

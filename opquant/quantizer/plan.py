@@ -24,6 +24,7 @@ class Group:
     slots: list[Slot] = field(default_factory=list)
     sources: set[Slot] = field(default_factory=set)
     fixed: Encoding | None = None
+    min_scale: float = 0.0
     exact: bool = False
 
 

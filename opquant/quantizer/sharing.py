@@ -78,6 +78,8 @@ def share(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mappin
         group = roots.setdefault(sets.find(slot), Group(format))
         group.slots.append(slot)
         group.fixed = group.fixed or fixed.get(slot)
+        if isinstance(slot, Node) and slot in ops and slot in ops[slot].demand.outputs:
+            group.min_scale = max(group.min_scale, rows[slot].ports[OUTPUT].min_scale)
         group.exact |= _must_not_clip(slot, ops)
         if slot not in repeats:
             group.sources.add(slot)

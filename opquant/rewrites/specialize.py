@@ -77,7 +77,7 @@ def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> No
         encoding = range_encoding(read_encoding(quantizer).format, number, number)
         with module.graph.inserting_before(node):
             values = torch.full([1] * fx.value(node).dim(), float(number), device=fx.value(node).device)
-            node.update_arg(1, quantized_constant(module, node, values, encoding))
+            node.update_arg(1, quantized_constant(module, node, encoding.quantize(values), encoding))
 
 
 def _float_parts(node: Node, kept_whole: Container[object]) -> Iterable[Call]:

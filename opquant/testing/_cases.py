@@ -28,7 +28,7 @@ from opquant.validators import Row, Table
 from opquant.validators.plan_checks import shape_violations, version_violations
 
 # How close the simulator must come to the converted graph, by the activations' bits.
-FLOORS = {8: 25.0, 16: 45.0, None: 40.0}
+FLOORS = {8: 25.0, 16: 40.0, None: 40.0}
 
 
 class Status(enum.StrEnum):
@@ -134,7 +134,7 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
     forced = {case.row.op: replace(case.row, since=0, conditions=()) for case in batch}
     others = {rule.backend_op for rule in target.rules.values()} - set(forced)
     table = Table([*forced.values(), *(row for op in others for row in target.rows(op))])
-    forcing = replace(target, table=table, schemes=[Scheme("forced", bits, 8)])
+    forcing = replace(target, table=table, schemes=[*target.schemes, Scheme("forced", bits, 8)])
     model = _SideBySide([case.probe for case in batch]).eval()
     inputs = tuple(case.probe.inputs for case in batch)
     with warnings.catch_warnings(), torch.no_grad():

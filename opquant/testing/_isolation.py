@@ -1,5 +1,6 @@
 """Running jobs in processes of their own, because the compiler can crash or hang."""
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -28,7 +29,8 @@ def warm_up(target: str) -> None:
     api.lower(api.quantize(model, [example], target=target, progress=False).module, example, target=target).run(
         *example
     )
-    gc.freeze()
+    gc.freeze()  # or each child's collector would copy the whole heap
+    atexit.register(gc.unfreeze)
 
 
 def isolated(

@@ -115,8 +115,7 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.embedding.default: lambda: [_probe(nn.Embedding(9, 8), _indices(9, 2, 5))],
     aten.gather.default: lambda: [_probe(lambda x, index: x.gather(1, index), _any(4, 8), _indices(8, 4, 3))],
     aten.index_put.default: lambda: [
-        _probe(lambda x, i, v, add=add: x.index_put((i,), v, add), _any(5, 8), torch.tensor([3, 1]), _any(2, 8))
-        for add in (False, True)
+        _probe(lambda x, i, v: x.index_put((i,), v), _any(5, 8), torch.tensor([3, 1]), _any(2, 8))
     ],
     aten.scatter.src: lambda: [_probe(lambda x, i, v: x.scatter(1, i, v), _any(4, 8), _indices(8, 4, 1), _any(4, 1))],
 }

@@ -69,6 +69,8 @@ def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
             scale, zero_point = port.fixed
             if not math.isclose(encoding.scale, scale, rel_tol=_TOLERANCE) or encoding.zero_point != zero_point:
                 yield f"{row.op}'s {name} needs the fixed scale {scale:g} and zero point {zero_point}", _REQUANTIZE
+        if (encoding.scale < port.min_scale).any():
+            yield f"{row.op}'s {name} needs a scale of at least {port.min_scale:g}", _REQUANTIZE
         if port.format is not None and (steps := port.format.block_steps) is not None:
             multiples = encoding.scale / (encoding.scale.amax(1, keepdim=True) / steps)
             if not _close(multiples, multiples.round().clamp_min(1)):

@@ -12,12 +12,13 @@ from opquant.core.formats import Format
 class Port:
     """What one operand or result may be. A `format` of `None` is the backend's own floating point.
 
-    `fixed` is a required (scale, zero point). `max_size` bounds each dimension. A `constant` port takes no
+    `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds each dimension. A `constant` port takes no
     tensor that depends on the model's inputs.
     """
 
     format: Format | None
     fixed: tuple[float, int] | None = None
+    min_scale: float = 0.0
     max_rank: int | None = None
     max_size: int | None = None
     constant: bool = False

@@ -42,7 +42,9 @@ def skip_advice(node: Node) -> str:
     exact = "opquant.lower keeps it off the chip; a script that lowers by itself passes"
     if node.target in KEPT_WHOLE or not isinstance(node.target, OpOverload):
         return f"{exact} the program and the skip_node_id_set from opquant.for_lowering"
+    names = lowered_ops(node)
+    names |= {"dim_order_ops._to_dim_order_copy.default"} if "aten._to_copy.default" in names else set()
     return (
-        f"{exact} skip_node_op_set={{{', '.join(map(repr, sorted(lowered_ops(node))))}}}, "
+        f"{exact} skip_node_op_set={{{', '.join(map(repr, sorted(names)))}}}, "
         "or the skip_node_id_set from opquant.for_lowering to spare other nodes of those ops"
     )

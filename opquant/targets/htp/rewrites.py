@@ -10,7 +10,7 @@ from torch.fx import Node
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
 from opquant.core.schemes import Scheme
-from opquant.rewrites import elementwise, indexing, layers, movement, pooling, rank, reductions
+from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
 from opquant.targets.htp import rules, table
@@ -35,6 +35,15 @@ def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> lis
     """HTP ignores `largest=False`."""
     values, indices = (-x).topk(count, dim)
     return [-values, indices]
+
+
+@pattern(aten.topk.default, aten.sort.default)
+def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
+    """Where the values and the indices of one op both leave the delegate, they arrive in each other's place."""
+    op: Any = node.target
+    if sum(bool(item.users) for item in fx.results(node)) < 2:
+        return None
+    return Call(lambda *args: [op(*args, **node.kwargs)[index] for index in range(2)], *node.args)
 
 
 @pattern(aten.conv3d.default)
@@ -80,6 +89,14 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
     return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
 
 
+def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
+    """Such a linear layer compiles and computes something else. As a conv it is right."""
+    source = node.all_input_nodes[0]
+    source = source.all_input_nodes[0] if source.target in cleanup.RESHAPES else source
+    results = [node, *(reader for reader in node.users if reader.target in cleanup.RESHAPES)]
+    return source.target in movement.PERMUTES and any(fx.value(result).dim() > 4 for result in results)
+
+
 def _max_rank(node: Node, scheme: Scheme) -> int:
     rows = table.TABLE.rows(rules.BACKEND_OPS.get(node.target, ""))
     return min((row.ports["input"].max_rank or table.MAX_RANK for row in rows), default=table.MAX_RANK)
@@ -94,7 +111,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         return kernel in ([], [1]) and any(width % size == 0 for size in table.BLOCK_SIZES)
 
     return (
-        *(_prelu_on_rows, _smallest_as_largest, _dense_conv3d, _integer_multiple, _integer_sum),
+        *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _integer_multiple, _integer_sum),
         *reductions.REWRITES,
         *elementwise.REWRITES,
         *layers.REWRITES,
@@ -103,8 +120,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *pooling.REWRITES,
         pattern(*pooling.AVERAGE)(pooling.average_pool(_pools_correctly)),
         replaces(aten.linear.default, when=takes_blocks)(layers.linear_as_conv),
-        # A linear layer of rank 5 after a transpose compiles and computes something else.
-        replaces(aten.linear.default, when=lambda node, _: fx.value(node).dim() > 4)(layers.linear_as_conv),
+        replaces(aten.linear.default, when=_between_transpose_and_rank_5)(layers.linear_as_conv),
         replaces(aten.conv1d.default, when=takes_blocks)(layers.conv1d_as_conv2d),
         rank.within(_max_rank),
     )

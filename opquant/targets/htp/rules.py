@@ -103,7 +103,7 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
     "Concat": (concatenation, "cat.default"),
     "Gather": (embedding, "embedding.default index_select.default"),
     "GatherElements": (shared, "gather.default"),
-    "ScatterNd": (shared, "index_put.default"),
+    "ScatterNd": (padding, "index_put.default"),
     "ScatterElements": (shared, "scatter.src"),
     # Lowering fixes the sizes, and then these become constants.
     "Constant": (unary, "arange.default arange.start arange.start_step scalar_tensor.default"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -40,7 +41,6 @@ _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(
 _FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
 _FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
 _CONSTANT_SLOPES = Condition("constant slopes", lambda node: holds_constant(node.args[1]))
-_NO_ACCUMULATION = Condition("accumulate=False", lambda node: not arguments(node)["accumulate"])
 _INTEGER_INDICES = Condition(
     "integer indices",
     lambda node: all(value(index).dtype != torch.bool for index in arguments(node)["indices"] if index),
@@ -56,11 +56,12 @@ def _plain(op: str, *conditions: Condition, equal: bool = False, max_rank: int =
         yield Row(op, {"input": port, "output": port}, COMPILER, equal, since, conditions)
 
 
-def _with_fixed_output(rows: Iterator[Row], encoding: Callable[[Format], tuple[float, int]]) -> Iterator[Row]:
+def _with_output(rows: Iterator[Row], limits: Callable[[Format], dict[str, Any]]) -> Iterator[Row]:
     for row in rows:
         output = row.ports["output"]
-        fixed = output.format and encoding(output.format)
-        yield replace(row, ports={**row.ports, "output": replace(output, fixed=fixed)})
+        yield replace(
+            row, ports={**row.ports, "output": replace(output, **limits(output.format) if output.format else {})}
+        )
 
 
 def _layer(op: str, activation: Format | None, weight: Format | None, since: int = 0, *conditions: Condition) -> Row:
@@ -122,12 +123,12 @@ def _norm(op: str) -> Iterator[Row]:
 _ANY_TYPE = """
     ElementWiseAdd ElementWiseSubtract ElementWiseMaximum ElementWiseMinimum ElementWiseSelect ElementWiseEqual
     ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd
-    ElementWiseOr ElementWiseXor ElementWiseNot ReluMinMax ElementWiseAbs CumulativeSum Constant
+    ElementWiseOr ElementWiseXor ElementWiseNot ReluMinMax ElementWiseAbs Constant
 """
 _FLOAT_ONLY = """
     ElementWiseMultiply ElementWiseDivide ElementWisePower GridSample Argmax Argmin Relu Elu Gelu HardSwish Softmax
     LogSoftmax ElementWiseNeg ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp
-    ElementWiseLog ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan
+    ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan
     ReduceSum ReduceMean PoolAvg2d
 """
 _EQUAL = """
@@ -150,17 +151,21 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, equal=True)
     # Between reshapes, some transposes of rank 5 compile and move the wrong values.
     yield from _plain("Transpose", equal=True, max_rank=4)
-    yield from _plain("ScatterNd", _NO_ACCUMULATION, _INTEGER_INDICES, equal=True)
+    yield from _plain("ScatterNd", _INTEGER_INDICES, equal=True)
+    # At 8 bits a running sum compiles and is wrong.
+    yield from (row for row in _plain("CumulativeSum") if row.ports["input"].format != UINT8)
     yield from _plain("Prelu", _CONSTANT_SLOPES)
     for op in ("ResizeBilinear", "Resize"):
         yield from _plain(op, _FROM_SIZES)
     for op in ("Sigmoid", "HardSigmoid"):
-        yield from _with_fixed_output(_plain(op, _FLOATS), lambda format: (2.0**-format.bits, 0))
-    yield from _with_fixed_output(
-        _plain("Tanh", _FLOATS), lambda format: (2.0 ** (1 - format.bits), 2 ** (format.bits - 1))
+        yield from _with_output(_plain(op, _FLOATS), lambda format: {"fixed": (2.0**-format.bits, 0)})
+    yield from _with_output(
+        _plain("Tanh", _FLOATS), lambda format: {"fixed": (2 / 2**format.bits, 2**format.bits // 2)}
     )
     # A cast copies integers into the codes and ignores the encoding, so only this one is right.
-    yield from _with_fixed_output(_plain("Cast", _TO_INTEGER), lambda format: (1.0, 0))
+    yield from _with_output(_plain("Cast", _TO_INTEGER), lambda format: {"fixed": (1.0, 0)})
+    # On a finer grid a 16-bit logarithm compiles and is wrong.
+    yield from _with_output(_plain("ElementWiseLog", _FLOATS), lambda format: {"min_scale": 2.0**-13})
 
 
 TABLE = Table(_rows())

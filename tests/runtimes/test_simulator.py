@@ -1,0 +1,110 @@
+"""Everything here goes through Qualcomm's compiler and simulator."""
+
+import pytest
+import torch
+from torch import nn
+
+import opquant
+from tests.cases import FAMILIES, case, normal
+from tests.helpers import TARGET, V68, Net, batches, below, decibels, fn, lowered_whole, on_simulator, seq, stock
+
+FLOORS = {
+    "8a8w": 32,
+    "8a4w": 19,
+    "16a16w": 55,
+    "16a8w": 42,
+    "16a4w": 19,
+    "16a4w_block": 19,
+    "16a2w": 7,
+    "fp16a8w": 42,
+    "fp16": 55,
+}
+
+
+@pytest.mark.parametrize("scheme", FLOORS)
+def test_each_scheme_on_conv_and_linear(scheme):
+    cases = {
+        "conv": case(nn.Conv2d(8, 16, 3, padding=1), normal(1, 8, 6, 6)),
+        "1x1 conv": case(nn.Conv2d(64, 16, 1), normal(1, 64, 4, 4)),
+        "1d conv": case(nn.Conv1d(64, 16, 1), normal(1, 64, 9)),
+        "linear": case(nn.Linear(64, 16), normal(2, 5, 64)),
+    }
+    assert below(on_simulator(cases, scheme), FLOORS[scheme]) == {}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rewritten_ops_lower_whole_and_are_right(family):
+    assert below(on_simulator(FAMILIES[family], "16a8w"), 36) == {}
+
+
+@pytest.mark.parametrize(("scheme", "other"), [("8a8w", "16a4w"), ("16a8w", "8a8w")])
+def test_mixed_precisions(scheme, other):
+    def conv():
+        return nn.Conv2d(4, 4, 1)
+
+    pairs = {
+        "conv, conv": (seq(conv(), nn.ReLU()), conv()),
+        "linear, linear": (nn.Linear(8, 8), nn.Linear(8, 8)),
+        "sigmoid, conv": (nn.Sigmoid(), conv()),
+        "norm, conv": (nn.LayerNorm(8), conv()),
+        "conv, pool": (conv(), nn.MaxPool2d(3, 1, 1)),
+        "linear, reshape": (nn.Linear(8, 8), nn.Flatten()),
+        "1d conv": (seq(nn.Flatten(2), nn.Conv1d(4, 4, 1)), nn.Conv1d(4, 4, 1)),
+        "two readers of an input": (nn.Identity(), conv()),
+    }
+    cases = {
+        name: (Net(lambda s, x: (s.second(h := s.first(x)), h * 3), first=first, second=second), (normal(),))
+        for name, (first, second) in pairs.items()
+    }
+    quantizer = opquant.OpQuantizer(TARGET, scheme).set_module_name("*.second", other)
+    assert below(on_simulator(cases, quantizer), 20) == {}
+
+
+def test_bias_of_a_dead_channel_survives():
+    layer = nn.Conv2d(4, 8, 3)
+    with torch.no_grad():
+        layer.weight[0], layer.weight[1] = 0, layer.weight[1] * 1e-6
+        layer.bias[:2] = torch.tensor([2.0, -1.5])
+    assert below(on_simulator({"conv": (seq(layer), (normal(),))}, "16a16w"), 55) == {}
+
+
+def test_simulator_agrees_with_the_graph_on_uneven_blocks():
+    layer, data = nn.Linear(128, 32), batches((8, 128))
+    layer.weight.data[:, :32] *= 10
+    converted = stock(seq(layer), data, "16a4w_block")
+    assert decibels(converted, lowered_whole(converted, data[0]).run, data[0]) > 50
+
+
+def test_oldest_chip_gets_formats_that_it_runs():
+    cases = {
+        name: FAMILIES[family][name] for family, name in (("layers", "causal attention"), ("reductions", "layer norm"))
+    }
+    quantizer = opquant.OpQuantizer(V68, "16a16w")
+    assert below(on_simulator(cases, quantizer, V68), 30) == {}
+    assert quantizer.diagnostics
+
+
+def test_masked_attention_of_transformers_is_one_delegate():
+    import transformers
+
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "vocab_size": 50,
+    }
+    models = {
+        "encoder": transformers.BertModel(transformers.BertConfig(**sizes)),
+        "decoder": transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_key_value_heads=2, use_cache=False)),
+    }
+    model = Net(lambda s, ids, mask: [part(ids, mask)[0] for part in s.children()], **models)
+    data = [(torch.randint(50, (4, 8)), (torch.arange(8) < torch.randint(3, 9, (4, 1))).long()) for _ in range(4)]
+    result = opquant.quantize(model, data, target=TARGET, scheme="16a8w", progress=False, strict=True)
+    example = (data[0][0][:1], (torch.arange(8)[None] < 5).long())
+    assert decibels(model, lowered_whole(result.module, example).run, example) > 35
+
+
+def test_unquantized_model_runs_in_float16():
+    model, inputs = fn(lambda x: torch.nn.functional.silu(x) * 0.3), (normal(),)
+    assert 50 < decibels(model, lowered_whole(model, inputs).run, inputs) < 90
