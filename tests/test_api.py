@@ -130,7 +130,7 @@ GOOD = torch.randn(2, 3, 6, 6)
         (GOOD, r"as \[batch\]"),
         (["a photo"], "must be a tensor"),
         ([(GOOD, torch.arange(2))], "inputs=lambda"),
-        ([GOOD, GOOD * torch.nan], "batch 1: NaN at node 'input.*module '0'"),
+        ([GOOD, GOOD * torch.nan], "batch 1: NaN at node 'input.*calibration data"),
         ([GOOD / 0], "infinite value"),
         ([GOOD, torch.randn(2, 5, 6, 6)], r"cannot take calibration batch 1, of shape \(float32\[2, 5, 6, 6\]\)"),
         ([torch.randn(2, 5, 6, 6)], r"float32\[2, 5, 6, 6\]"),

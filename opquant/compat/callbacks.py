@@ -10,6 +10,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 
 from opquant.core.graph import ANNOTATION
 from opquant.core.provenance import allow_on_chip
+from opquant.core.scales import BIAS_CODE_LIMIT
 
 
 def claim(model: GraphModule, draft: Callable[[], None], callbacks: Iterable[Callable[[GraphModule], Any]]) -> None:
@@ -40,7 +41,9 @@ def _with_plain_specs(node: Node) -> QuantizationAnnotation:
         if not isinstance(spec, QuantizationSpec):
             spec = spec.edge_or_node.meta[ANNOTATION].output_qspec
         observer = (MinMaxObserver if spec.ch_axis is None else PerChannelMinMaxObserver).with_args(eps=2**-40)
-        return QuantizationSpec(spec.dtype, observer, spec.quant_min, spec.quant_max, spec.qscheme, spec.ch_axis)
+        # torchao quantizes in float32, in which the top of int32 overflows.
+        limits = (max(spec.quant_min, -BIAS_CODE_LIMIT), min(spec.quant_max, BIAS_CODE_LIMIT))
+        return QuantizationSpec(spec.dtype, observer, *limits, spec.qscheme, spec.ch_axis)
 
     annotation = node.meta[ANNOTATION]
     inputs = {source: plain(spec) for source, spec in annotation.input_qspec_map.items()}

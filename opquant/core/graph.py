@@ -1,5 +1,6 @@
 """Reading and editing exported FX graphs."""
 
+import copy
 import operator
 from typing import Any, TypeGuard
 
@@ -123,6 +124,14 @@ def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
         module.register_buffer(node.target, data)
     node.meta["val"] = fake_mode(module).from_tensor(stored(node), static_shapes=True)
     return node
+
+
+def own_parameters(module: GraphModule) -> None:
+    """Give `module` copies of its parameters. Exported ones are the user's own, and training would change them."""
+    copies = {parameter: copy.deepcopy(parameter) for parameter in module.parameters()}
+    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(path), leaf, copies[parameter])
 
 
 def replace(old: Node, new: Node) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from opquant.core.errors import QuantizationError, suggest
 
 
@@ -42,6 +44,6 @@ def resolve(method: Method) -> Method:
         if method not in named:
             raise QuantizationError(f"Unknown observer {method!r}. {suggest(method, named)}")
         return named[method]
-    if not isinstance(method, Percentile) and not (callable(method) and not hasattr(method, "state_dict")):
+    if isinstance(method, nn.Module) or not (callable(method) or isinstance(method, Percentile)):
         raise QuantizationError(f"observer= takes a name, a Percentile or an observer class, not {method!r}.")
     return method

@@ -39,7 +39,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
         if isinstance(module, GraphModule):
             require_float32_graph(module)
     try:
-        inspect.signature(model.forward).bind(*example.args, **example.kwargs)
+        bound = inspect.signature(model.forward).bind(*example.args, **example.kwargs)
     except TypeError as error:
         raise QuantizationError(
             f"The model's forward cannot take the batch {example}: {error}. If a batch also holds labels, pass "
@@ -48,6 +48,8 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
     try:
         # One tensor passed twice would be exported as a single input.
         args, kwargs = example.map(torch.clone)
+        # The graph's parameters follow the order of the keywords, which should be that of the model's own.
+        kwargs = {name: kwargs[name] for name in bound.arguments if name in kwargs} | kwargs
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes).module()
     except Exception as error:
         raise QuantizationError(

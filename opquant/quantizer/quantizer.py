@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
-from opquant.core.graph import is_float, stored, value
+from opquant.core.graph import is_float, own_parameters, stored, value
 from opquant.core.qdq import is_dequantize
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
@@ -89,12 +89,10 @@ class OpQuantizer(Quantizer):
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         if not is_body(model):
             self._check(model)
-            self._notes = [
-                diagnostics.at(
-                    norm, Kind.NOTE, "its statistics are frozen and it is folded", "Start from a trained model"
-                )
-                for norm in (freeze_norms(model) if self.qat else ())
-            ]
+            if self.qat:
+                own_parameters(model)
+                reason, remedy = "it is folded with its running statistics, which stay frozen", "Start from a trained model"
+                self._notes = [diagnostics.at(norm, Kind.NOTE, reason, remedy) for norm in freeze_norms(model)]
             rewrite(model, self.target.rewrites, self.rules, self._rewrite_scheme)
             model.meta[_SELECTORS_CHECKED] = True
         return model

@@ -32,7 +32,7 @@ def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 @pattern(
     *(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default),
-    *(aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default),
+    *(aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default, aten.detach_.default),
 )
 def copies(node: Node, scheme: Scheme) -> Node | None:
     source = node.all_input_nodes[0]

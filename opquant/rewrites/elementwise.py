@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
-from opquant.rewrites.cleanup import CASTS
+from opquant.rewrites.cleanup import CASTS, same_shape
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
 
@@ -59,6 +59,19 @@ def neutral_operand(node: Node, scheme: Scheme) -> Node | None:
     first, second = node.args
     neutral = _is_number(second) and second == _NEUTRAL[node.target]
     return first if neutral and fx.is_tensor(first) and fx.value(first).dtype == fx.value(node).dtype else None
+
+
+@pattern(aten.add.Tensor, aten.mul.Tensor)
+def zero_operand(node: Node, scheme: Scheme) -> Node | None:
+    """As with the first state of a recurrent layer. A tensor that is always zero has no range to observe."""
+    for zero, other in (node.args, node.args[::-1]):
+        if not fx.is_constant(zero) or fx.stored(zero).requires_grad or fx.stored(zero).any() or not fx.is_float(other):
+            continue
+        if node.target is aten.mul.Tensor and same_shape(fx.value(zero), fx.value(node)) and fx.is_float(zero):
+            return zero
+        if node.target is aten.add.Tensor and same_shape(fx.value(other), fx.value(node)):
+            return other
+    return None
 
 
 @pattern(aten.div.Tensor, aten.div.Scalar)
@@ -198,7 +211,7 @@ def _composed(*ops: Any) -> Callable[[Callable[..., Tensor]], Rewrite]:
 
 
 REWRITES = (
-    *(without_alpha, neutral_operand, division_by_constant, simple_power, power_of_number, uniform_operands),
+    *(without_alpha, neutral_operand, zero_operand, division_by_constant, simple_power, power_of_number, uniform_operands),
     *(one_cast, cast_to_flags, cast_from_flags, masked_fill, leaky_relu, scaled_elu, softplus, rounded_division),
     _composed(aten.silu.default)(lambda x: x * torch.sigmoid(x)),
     _composed(aten.mish.default)(lambda x: x * torch.tanh(_softplus(x))),

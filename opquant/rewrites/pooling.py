@@ -40,7 +40,7 @@ _NEAREST = {
 _LINEAR = (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
 
 
-def _windows(node: Node, rank: int) -> dict[str, list[int]]:
+def windows(node: Node, rank: int) -> dict[str, list[int]]:
     """The kernel, stride, padding and dilation, each with one entry per axis."""
     named = fx.arguments(node)
     named["stride"] = named["stride"] or named["kernel_size"]
@@ -87,7 +87,7 @@ def average_pool(is_native: Callable[[Node, Scheme], bool]) -> Callable[[Node, S
         x, divisor = named["self"], named.get("divisor_override")
         if len(node.all_input_nodes) > 1:
             return None
-        kernel, stride, padding, _ = _windows(node, rank).values()
+        kernel, stride, padding, _ = windows(node, rank).values()
         uniform = not named["ceil_mode"] and (named["count_include_pad"] or not any(padding) or divisor)
         if rank < 3 and uniform:
             if not any(padding) and not divisor and (fx.value(x).dim(), rank) != (4, 2):
@@ -177,7 +177,7 @@ def max_pool(node: Node, scheme: Scheme) -> Call | None:
     rank, named = _MAXIMUM[node.target], fx.arguments(node)
     if _needs_indices(node) or len(node.all_input_nodes) > 1:
         return None
-    kernel, stride, padding, dilation = _windows(node, rank).values()
+    kernel, stride, padding, dilation = windows(node, rank).values()
     if rank == 3 or max(dilation) > 1 or named["ceil_mode"]:
         settings = list(zip(kernel, stride, padding, dilation, strict=True))
         return _by_members(

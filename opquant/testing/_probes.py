@@ -110,13 +110,16 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.repeat.default: lambda: [_probe(lambda x: x.repeat(1, 2, 1, 3), _any())],
     aten.pixel_shuffle.default: lambda: [_probe(nn.PixelShuffle(2), _any())],
     aten.pixel_unshuffle.default: lambda: [_probe(nn.PixelUnshuffle(2), _any())],
-    aten.constant_pad_nd.default: lambda: [_probe(nn.ConstantPad2d((1, 2, 0, 1), 5.0), _any())],
+    aten.constant_pad_nd.default: lambda: [_probe(lambda x: torch.constant_pad_nd(x, (1, 2, 0, 1), 5.0), _any())],
     aten.cat.default: lambda: [_probe(lambda a, b: torch.cat([a, b], 1), _any(), _any() * 2)],
     aten.embedding.default: lambda: [_probe(nn.Embedding(9, 8), _indices(9, 2, 5))],
     aten.gather.default: lambda: [_probe(lambda x, index: x.gather(1, index), _any(4, 8), _indices(8, 4, 3))],
     aten.index_put.default: lambda: [
         _probe(lambda x, i, v: x.index_put((i,), v), _any(5, 8), torch.tensor([3, 1]), _any(2, 8))
     ],
+    # Random values cannot be compared, but a mean of many can.
+    aten.rand.default: lambda: [_probe(lambda x: torch.rand(1, 2**17).mean(1) + x, _any(1).abs())],
+    aten.randn.default: lambda: [_probe(lambda x: torch.randn(1, 2**17).abs().mean(1) + x, _any(1).abs())],
     aten.scatter.src: lambda: [_probe(lambda x, i, v: x.scatter(1, i, v), _any(4, 8), _indices(8, 4, 1), _any(4, 1))],
 }
 _POSITIVE = {aten.log, aten.sqrt, aten.rsqrt, aten.asin, aten.pow, aten.div}

@@ -111,7 +111,7 @@ def test_copied_facts_match_executorch():
 
     with toolchain.activated():
         from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
-        from executorch.backends.qualcomm.utils.utils import get_soc_to_htp_arch_map
+        from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 
         assert {op for op in get_skip_decomp_table() if op.namespace == "aten"} == quirks.KEPT_WHOLE
-        assert {soc: int(version) for soc, version in get_soc_to_htp_arch_map().items()} == htp.VERSIONS
+        assert {soc.name: int(info.htp_info.htp_arch) for soc, info in _soc_info_table.items()} == htp.VERSIONS

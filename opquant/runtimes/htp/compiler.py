@@ -50,7 +50,7 @@ def compile_program(program: ExportedProgram, soc: str, integer_io: bool, option
             node.meta[constants.QCOM_FALLBACK_NODE] = True
         if integer_io:
             signature = program.graph_signature
-            inputs = [node for node in graph.find_nodes(op="placeholder") if node.name in signature.user_inputs]
+            inputs = graph.find_nodes(op="placeholder")[-len(signature.user_inputs) :]
             outputs = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
             compiled.input_encodings = [_make_integer(node, list(node.users)) for node in inputs]
             compiled.output_encodings = [_make_integer(node, [node]) for node in outputs]  # type: ignore[arg-type, list-item, union-attr]

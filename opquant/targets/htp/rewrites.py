@@ -19,8 +19,8 @@ aten = torch.ops.aten
 
 
 def _pools_correctly(node: Node, scheme: Scheme) -> bool:
-    """At 16 bits the native pool is wrong for large windows."""
-    return scheme.activation_bits != 16 or math.prod(fx.arguments(node)["kernel_size"]) <= 4
+    """The native pool is wrong for large windows, such as 8x8."""
+    return math.prod(pooling.windows(node, 2)["kernel_size"]) <= 9
 
 
 @replaces(aten.prelu.default, when=lambda node, _: fx.value(node).dim() > 2 and fx.value(node.args[1]).numel() > 1)
@@ -39,11 +39,15 @@ def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> lis
 
 @pattern(aten.topk.default, aten.sort.default)
 def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
-    """Where the values and the indices of one op both leave the delegate, they arrive in each other's place."""
+    """Where the values and the indices of one op both leave the delegate, they arrive in each other's place.
+
+    Lowering also fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
+    """
     op: Any = node.target
-    if sum(bool(item.users) for item in fx.results(node)) < 2:
+    used = {item.args[1]: list(item.users) for item in fx.results(node) if item.users}
+    if len(used) < 2 and all(reader.target is aten.to.dtype for reader in used.get(1, ())):
         return None
-    return Call(lambda *args: [op(*args, **node.kwargs)[index] for index in range(2)], *node.args)
+    return Call(lambda *args: [op(*args, **node.kwargs)[0], op(*args, **node.kwargs)[1].int().long()], *node.args)
 
 
 @pattern(aten.conv3d.default)

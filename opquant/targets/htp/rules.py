@@ -61,7 +61,7 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
     "HardSwish": (unary, "hardswish.default"),
     "Sigmoid": (fixed_output(0, 1), "sigmoid.default"),
     "HardSigmoid": (fixed_output(0, 1), "hardsigmoid.default"),
-    "Tanh": (fixed_output(-1, 1), "tanh.default"),
+    "Tanh": (unary, "tanh.default"),
     "Softmax": (unary, "softmax.int _softmax.default _safe_softmax.default"),
     "LogSoftmax": (unary, "log_softmax.int _log_softmax.default"),
     "ElementWiseAbs": (unary, "abs.default"),
@@ -105,6 +105,8 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
     "GatherElements": (shared, "gather.default"),
     "ScatterNd": (padding, "index_put.default"),
     "ScatterElements": (shared, "scatter.src"),
+    "RandomUniformLike": (unary, "rand.default"),
+    "RandomNormalLike": (unary, "randn.default"),
     # Lowering fixes the sizes, and then these become constants.
     "Constant": (unary, "arange.default arange.start arange.start_step scalar_tensor.default"),
 }
