@@ -41,7 +41,8 @@ def collect() -> Iterator[tuple[str, Case]]:
             continue
         found: list[Case] = []
         runner = types.SimpleNamespace(
-            _flow=types.SimpleNamespace(quantize=True), lower_and_run_model=lambda model, inputs, found=found, **_: found.append((model, inputs))
+            _flow=types.SimpleNamespace(quantize=True),
+            lower_and_run_model=lambda model, inputs, found=found, **_: found.append((model, inputs)),
         )
         marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
         torch.manual_seed(zlib.crc32(name.encode()))

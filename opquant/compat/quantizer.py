@@ -135,7 +135,7 @@ class _Run(OpQuantizer):
         qat = any(trains for _, _, trains in from_recipe.values())
         for node in model.graph.nodes:
             config = next((c for holds, c in settings.submodule_qconfig_list if holds(node)), None)
-            setting = config and "a submodule config"
+            setting = "a submodule config" if config else None
             config = config or settings.default_quant_config
             block = settings.block_size_map.get(node.name)
             scheme = scheme_for(config, node, settings._target, block, bool(settings.block_size_map))

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, pytree, schema
 
@@ -24,8 +25,9 @@ def arguments(node: Node) -> dict[str, Any]:
     }
 
 
-def value(node: Node) -> Any:
+def value(node: Argument) -> Any:
     """The fake value that export recorded: shapes and types, no data."""
+    assert isinstance(node, Node)
     return node.meta.get("val")
 
 
@@ -49,6 +51,13 @@ def results(node: Node) -> list[Node]:
     if isinstance(value(node), tuple | list):
         return [user for user in node.users if user.target is operator.getitem]
     return [node]
+
+
+def result_index(result: Node) -> int:
+    """Which of its operator's results a node of `results` holds."""
+    index = result.args[1] if result.target is operator.getitem else 0
+    assert isinstance(index, int)
+    return index
 
 
 def readers(node: Node) -> list[Node]:

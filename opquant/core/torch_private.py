@@ -42,4 +42,4 @@ def schema(op: OpOverload) -> Any:
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors alias. Fake tensors have no data pointer to compare."""
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

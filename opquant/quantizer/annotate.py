@@ -16,7 +16,7 @@ from opquant.observers.base import EncodingObserver
 from opquant.observers.methods import Method
 from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.quantizer import masks
-from opquant.quantizer.plan import Group, Plan, Slot
+from opquant.quantizer.plan import Group, Plan, Slot, tensor_of
 from opquant.targets import Target
 
 
@@ -91,7 +91,8 @@ def _spec(kind: type[QuantizationSpec], observer: EncodingObserver) -> Quantizat
 def _speaker(group: Group, plan: Plan) -> Node:
     """The op whose settings hold for a group: a producer if there is one, or else a reader."""
     producers = [slot for slot in group.slots if isinstance(slot, Node) and slot in plan.ops]
-    return min(producers or [slot[1] for slot in group.slots if not isinstance(slot, Node)] or group.slots, key=str)
+    users = (reader for slot in group.slots for reader in (readers(slot) if isinstance(slot, Node) else slot[1:]))
+    return min(producers or users, key=str, default=tensor_of(group.slots[0]))
 
 
 def _activation_observers(

@@ -22,7 +22,8 @@ def require_eval(model: nn.Module) -> None:
         if module.training and module not in exempt:
             raise QuantizationError(
                 f"{f'The module {path!r}' if path else 'The model'} is in train mode, so dropout and batch norms "
-                "would not act as they do at inference. Call model.eval() first, or pass qat=True to opquant.prepare to train."
+                "would not act as they do at inference. Call model.eval() first, "
+                "or pass qat=True to opquant.prepare to train."
             )
 
 

@@ -91,7 +91,10 @@ class OpQuantizer(Quantizer):
             self._check(model)
             if self.qat:
                 own_parameters(model)
-                reason, remedy = "it is folded with its running statistics, which stay frozen", "Start from a trained model"
+                reason, remedy = (
+                    "it is folded with its running statistics, which stay frozen",
+                    "Start from a trained model",
+                )
                 self._notes = [diagnostics.at(norm, Kind.NOTE, reason, remedy) for norm in freeze_norms(model)]
             rewrite(model, self.target.rewrites, self.rules, self._rewrite_scheme)
             model.meta[_SELECTORS_CHECKED] = True

@@ -65,12 +65,11 @@ def share(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mappin
         if link[1] not in joins:
             sets.unite(link[0], link)
     _join_sole_readers(sets, [link for link in links if link[1] in joins], formats, fixed, ops)
-    for node in formats:
-        if isinstance(node, Node):
-            for write in filter(is_state_write, node.users):
-                buffer = write.all_input_nodes[0]
-                if buffer.op == "get_attr" and formats.get(buffer) == formats[node]:
-                    sets.unite(buffer, node)
+    for contents in (slot for slot in formats if isinstance(slot, Node)):
+        for write in filter(is_state_write, contents.users):
+            buffer = write.all_input_nodes[0]
+            if buffer.op == "get_attr" and formats.get(buffer) == formats[contents]:
+                sets.unite(buffer, contents)
     repeats.update(link for link in links if sets.find(link) == sets.find(link[0]))
 
     roots: dict[Slot, Group] = {}

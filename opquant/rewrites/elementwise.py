@@ -25,7 +25,7 @@ _TENSOR_FORMS = {
     **{getattr(aten.where, name): aten.where.self for name in ("self", "ScalarSelf", "ScalarOther", "Scalar")},
     **{op: op for op in (aten.maximum.default, aten.minimum.default)},
 }
-_NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+_NEUTRAL: dict[object, int] = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _LARGEST_UNROLLED_POWER = 4
 
 
@@ -111,7 +111,8 @@ def power_of_number(base: float, x: Tensor) -> Tensor:
 def uniform_operands(node: Node, scheme: Scheme) -> Call | None:
     """Give all operands the result's rank and one type, since lowering would do so without an encoding."""
     op = _TENSOR_FORMS[node.target]
-    condition, operands = (node.args[:1], node.args[1:]) if op is aten.where.self else ((), node.args[:2])
+    given: tuple[Any, ...] = node.args
+    condition, operands = (given[:1], given[1:]) if op is aten.where.self else ((), given[:2])
     if not all(fx.is_tensor(operand) or _is_number(operand) for operand in operands):
         return None if op is node.target else Call(op, *node.args)  # a dynamic size
     result = fx.value(node)
@@ -211,7 +212,15 @@ def _composed(*ops: Any) -> Callable[[Callable[..., Tensor]], Rewrite]:
 
 
 REWRITES = (
-    *(without_alpha, neutral_operand, zero_operand, division_by_constant, simple_power, power_of_number, uniform_operands),
+    *(
+        without_alpha,
+        neutral_operand,
+        zero_operand,
+        division_by_constant,
+        simple_power,
+        power_of_number,
+        uniform_operands,
+    ),
     *(one_cast, cast_to_flags, cast_from_flags, masked_fill, leaky_relu, scaled_elu, softplus, rounded_division),
     _composed(aten.silu.default)(lambda x: x * torch.sigmoid(x)),
     _composed(aten.mish.default)(lambda x: x * torch.tanh(_softplus(x))),

@@ -81,7 +81,7 @@ def apply(
     has_rule: Container[object],
     scheme_of: Callable[[Node], Scheme | None],
 ) -> None:
-    """Apply `everywhere` to all nodes, and to those with a scheme `on_chip` and, failing a rule, torch's decomposition."""
+    """Apply `everywhere` to all nodes. Those with a scheme also get `on_chip` and, failing a rule, are decomposed."""
     general, specific = _ByOp(everywhere), _ByOp(on_chip)
     no_scheme = Scheme("float", None, None)
 

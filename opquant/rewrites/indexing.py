@@ -74,7 +74,9 @@ def index_as_select(node: Node, scheme: Scheme) -> Call | None:
     return Call(selected, x, [indices[dim] for dim in dims])
 
 
-@replaces(aten.index_select.default, when=lambda node, _: node.args[1] < 0 or fx.value(node.args[2]).dim() == 0)
+@replaces(
+    aten.index_select.default, when=lambda node, _: fx.arguments(node)["dim"] < 0 or fx.value(node.args[2]).dim() == 0
+)
 def plain_index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.index_select(dim % x.dim(), index.reshape(-1))
 

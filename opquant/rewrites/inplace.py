@@ -132,8 +132,9 @@ class _Functionalizer:
             user.replace_input_with(node, renewed[destination])
 
     def _add(self, write: Node, call: Call) -> Node:
-        (result,) = emit(self._module, call, write) or ()
-        return result
+        added = emit(self._module, call, write)
+        assert added is not None
+        return added[0]
 
     def _typed(self, node: Node, destination: Node) -> Node:
         """A write keeps the destination's type, where the pure form may promote."""

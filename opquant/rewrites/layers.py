@@ -143,7 +143,8 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 @pattern(aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(node: Node, scheme: Scheme) -> Call | None:
-    return Call(decomposition_table[node.target], *node.args) if _has_static_length(node) else None
+    op: Any = node.target
+    return Call(decomposition_table[op], *node.args) if _has_static_length(node) else None
 
 
 def _has_static_length(node: Node) -> bool:

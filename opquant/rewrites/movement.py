@@ -19,7 +19,7 @@ from opquant.rewrites.splice import Call
 aten = torch.ops.aten
 
 PERMUTES = (aten.permute.default, aten.transpose.int)
-_EDGE_PADS = {
+_EDGE_PADS: dict[object, str] = {
     **dict.fromkeys(
         (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default), "reflect"
     ),

@@ -15,6 +15,13 @@ from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
 
+_WITH_AXES: dict[object, Any] = {
+    aten.sum.default: aten.sum.dim_IntList,
+    aten.mean.default: aten.mean.dim,
+    aten.max.default: aten.amax.default,
+    aten.min.default: aten.amin.default,
+}
+
 
 def _dims(x: Tensor, dims: Any) -> list[int]:
     """The axes of a reduction, where none means all."""
@@ -34,11 +41,9 @@ def explicit_axes(node: Node, scheme: Scheme) -> Call | Node | None:
     return Call(lambda x: op(x.to(result.dtype), _dims(x, dims), True).reshape(op(x, dims, keep).shape), x)
 
 
-@pattern(aten.sum.default, aten.mean.default, aten.max.default, aten.min.default)
+@pattern(*_WITH_AXES)
 def over_all(node: Node, scheme: Scheme) -> Call:
-    extremes = {aten.max.default: aten.amax.default, aten.min.default: aten.amin.default}
-    op = {aten.sum.default: aten.sum.dim_IntList, aten.mean.default: aten.mean.dim, **extremes}[node.target]
-    return Call(op, node.args[0], [], **node.kwargs)
+    return Call(_WITH_AXES[node.target], node.args[0], [], **node.kwargs)
 
 
 @replaces(aten.max.dim)
@@ -127,7 +132,7 @@ def plain_norm(node: Node, scheme: Scheme) -> Call | None:
         if node.target is aten.rms_norm.default:
             rows = torch.rms_norm(rows, rows.shape[-1:], own[0], torch.finfo(x.dtype).eps if eps is None else eps)
         else:
-            rows = torch.layer_norm(rows, rows.shape[-1:], own[0], own[1], eps)
+            rows = torch.layer_norm(rows, rows.shape[-1:], own[0], own[1], named["eps"])
         result = rows.reshape(x.shape)
         result = result if constant or gain is None else result * gain
         return result if constant or shift is None else result + shift

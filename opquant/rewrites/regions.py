@@ -26,13 +26,13 @@ def inline_regions(module: GraphModule) -> None:
 def _inline(module: GraphModule, node: Node, body: GraphModule, operands: list[torch.fx.node.Argument]) -> None:
     copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     with module.graph.inserting_before(node):
-        outputs = module.graph.graph_copy(body.graph, copies)  # type: ignore[arg-type]
+        outputs: Any = module.graph.graph_copy(body.graph, copies)  # type: ignore[arg-type]
     for inner in body.graph.find_nodes(op="get_attr"):
         copy = copies[inner]
         assert isinstance(copy, Node)
         copy.target = f"{node.name}_{copy.name}"
         setattr(module, copy.target, fx.stored(inner))
     for item in fx.results(node):
-        fx.replace(item, outputs[item.args[1]])  # type: ignore[index, arg-type]
+        fx.replace(item, outputs[fx.result_index(item)])
         module.graph.erase_node(item)
     module.graph.erase_node(node)

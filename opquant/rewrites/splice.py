@@ -1,6 +1,5 @@
 """Tracing a torch function into a graph, in the place of one node."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opquant.core import graph as fx
 from opquant.core.provenance import inherit, origin
-from opquant.core.torch_private import OpOverload, pytree, schema
+from opquant.core.torch_private import OpOverload, pytree
 
 
 class Call:
@@ -41,13 +40,13 @@ def splice(module: GraphModule, node: Node, call: Call) -> list[Node] | None:
     if outputs is None:
         return None
     for result in fx.results(node):
-        fx.replace(result, outputs[result.args[1]] if result.target is operator.getitem else outputs[0])
+        fx.replace(result, outputs[fx.result_index(result)])
         if result is not node:
             module.graph.erase_node(result)
     module.graph.erase_node(node)
     # Scripts select layers by node name, so the name goes to the node with the weights if there is one.
     operators = [new for new in added if isinstance(new.target, OpOverload)]
-    layers = [new for new in operators if any(spec.name == "weight" for spec in schema(new.target).arguments)]
+    layers = [new for new in operators if "weight" in fx.arguments(new)]
     if operators:
         (layers or operators)[-1].name = node.name
     return added
@@ -88,7 +87,8 @@ def _copy(module: GraphModule, traced: GraphModule, inputs: list[Node], source: 
         elif node.op == "call_function":
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = _operator(module, source, node.target, args, kwargs, fx.value(node))
-    return list(torch.fx.map_arg(traced.graph.output_node().args[0], copies.__getitem__))
+    returned: Any = traced.graph.output_node().args[0]
+    return list(torch.fx.map_arg(returned, copies.__getitem__))
 
 
 def _operator(module: GraphModule, source: Node, op: Any, args: Any, kwargs: Any, fake: Any) -> Node:

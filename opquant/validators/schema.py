@@ -12,8 +12,8 @@ from opquant.core.formats import Format
 class Port:
     """What one operand or result may be. A `format` of `None` is the backend's own floating point.
 
-    `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds each dimension. A `constant` port takes no
-    tensor that depends on the model's inputs.
+    `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds
+    each dimension. A `constant` port takes no tensor that depends on the model's inputs.
     """
 
     format: Format | None

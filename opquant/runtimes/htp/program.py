@@ -30,8 +30,8 @@ from opquant.runtimes.program import Fallback
 class HtpProgram:
     """The result of `opquant.lower` for HTP.
 
-    `edge` is ExecuTorch's `EdgeProgramManager`. With `integer_io=True`, `input_encodings` and `output_encodings` hold one entry per tensor: its encoding, or
-    `None` where the tensor keeps its type. They are empty otherwise.
+    `edge` is ExecuTorch's `EdgeProgramManager`. With `integer_io=True`, `input_encodings` and `output_encodings`
+    hold one entry per tensor: its encoding, or `None` where the tensor keeps its type. Otherwise they are empty.
     """
 
     def __init__(self, compiled: Compiled, soc: str, example: Inputs, names: list[str], compiler_log: str) -> None:

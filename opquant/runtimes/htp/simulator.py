@@ -58,9 +58,9 @@ class Simulator:
             source="QNN",
             ep_cache_context=bytes(qnn.StripProtocol(delegate)),
         )
-        ports = ([port.onnx() for port in side] for side in (self._inputs, self._outputs))
+        inputs, outputs = ([port.onnx() for port in side] for side in (self._inputs, self._outputs))
         model = onnx.helper.make_model(
-            onnx.helper.make_graph([context], graph, *ports),
+            onnx.helper.make_graph([context], graph, inputs, outputs),
             opset_imports=[onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)],
             ir_version=10,
         )

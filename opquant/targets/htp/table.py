@@ -160,7 +160,9 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, _FROM_SIZES)
     for op in ("Sigmoid", "HardSigmoid"):
         yield from _with_output(_plain(op, _FLOATS), lambda format: {"fixed": (2.0**-format.bits, 0)})
-    yield from _with_output(_plain("Tanh", _FLOATS), lambda format: {"fixed": (2.0**-15, 2**15)} if format == UINT16 else {})
+    yield from _with_output(
+        _plain("Tanh", _FLOATS), lambda format: {"fixed": (2.0**-15, 2**15)} if format == UINT16 else {}
+    )
     # A cast copies integers into the codes and ignores the encoding, so only this one is right.
     yield from _with_output(_plain("Cast", _TO_INTEGER), lambda format: {"fixed": (1.0, 0)})
     # On a finer grid a 16-bit logarithm compiles and is wrong.
