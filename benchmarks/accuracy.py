@@ -42,19 +42,23 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", default=["8a8w"])
     parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, default=list(QUANTIZERS))
     parser.add_argument("--simulate", type=int, default=4, metavar="N", help="samples to simulate (default 4)")
+    parser.add_argument("--no-score", action="store_true", help="only lower and simulate")
     args = parser.parse_args()
     if not all((args.data / part).is_dir() for part in ("photos", "text")):
         parser.error(f"{args.data} must hold the folders photos and text; see docs/benchmarks.md")
 
     for name in args.models:
         task = TASKS[name](args.data)
-        reference = _outputs(task.model, task)
-        show(f"{name} float", task.score(reference, reference))
+        if not args.no_score:
+            reference = _outputs(task.model, task)
+            show(f"{name} float", task.score(reference, reference))
         for scheme in args.schemes:
             for label in args.quantizers:
                 converted = convert(task.model, task.calibration, QUANTIZERS[label](scheme))
-                outputs = _outputs(with_weights_dequantized(converted), task)
-                show(f"{name} {scheme} {label}", task.score(outputs, reference) | spending(converted))
+                scores = (
+                    {} if args.no_score else task.score(_outputs(with_weights_dequantized(converted), task), reference)
+                )
+                show(f"{name} {scheme} {label}", scores | spending(converted))
                 if args.simulate:
                     show("", on_simulator(task.model, converted, task.evaluation[: args.simulate]))
 

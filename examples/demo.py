@@ -45,7 +45,12 @@ def read_photos(paths: list[Path]) -> dict[Path, Image.Image]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", nargs="?", type=Path, help="a folder of photos (default: scikit-image's samples)")
+    parser.add_argument(
+        "photos",
+        nargs="?",
+        type=lambda text: Path(text).expanduser(),
+        help="a folder of photos (default: scikit-image's samples)",
+    )
     parser.add_argument("--target", default="htp:SM8650")
     parser.add_argument("--output", type=Path, default=Path("out/resnet18.pte"))
     args = parser.parse_args()

@@ -67,6 +67,7 @@ def quantize(
     *,
     target: str | Target,
     scheme: str | None = "8a8w",
+    promote: float = 0.0,
     inputs: Callable[[Any], Any] | None = None,
     dynamic_shapes: Any = None,
     rules: Registry | Iterable[OpQuantRule] = (),
@@ -79,8 +80,11 @@ def quantize(
 
     A batch is a tuple of inputs, one tensor or a dict; `inputs` maps anything else, such as `(image, label)`, to one
     of those. Without `dynamic_shapes`, the batch size stays open, and so does any size that differs among the first
-    batches. The other arguments are those of `prepare`.
+    batches. `promote`, the share of activations that may be widened, must be 0. The other arguments are those
+    of `prepare`.
     """
+    if promote != 0:
+        raise QuantizationError("This release widens no activations by itself. Use promote=0, and overrides= by hand.")
     quantizer = _overridden(OpQuantizer(target, scheme, rules=rules, strict=strict, observer=observer), overrides)
     module = _eval_module(model)
     data = Batches(batches, inputs, next((parameter.device for parameter in module.parameters()), None))

@@ -59,6 +59,10 @@ def attention(**settings):
     return lambda q, k, v, *mask: F.scaled_dot_product_attention(q, k, v, *mask, **settings)
 
 
+def bags():
+    return nn.ModuleList(nn.EmbeddingBag(9, 8, mode=mode) for mode in ("sum", "mean", "max"))
+
+
 def recurrent(layer):
     return Net(lambda s, x: s.rnn(x), rnn=layer), (normal(2, 2, 8),)
 
@@ -84,6 +88,7 @@ with torch.random.fork_rng(devices=[]):
             "atan2": case(torch.atan2, normal(), normal()),
             "mask cast": case(lambda x, keep: x * keep.unsqueeze(-1).float(), normal(4, 6, 8), integers(2, 4, 6)),
             "flags cast": case(lambda x, keep: x * keep + (~keep), normal(), normal() > 0),
+            "position ids": case(lambda n: (keep := (n != 1).int()).cumsum(1).int() * keep + 1, integers(3, 4, 6)),
             "integers": case(lambda n: (n * 5 + 1, n.sum(1)), integers(9, 4, 6)),
         },
         "layers": {
@@ -96,6 +101,11 @@ with torch.random.fork_rng(devices=[]):
             "even kernel": case(nn.Conv2d(4, 6, 2, padding="same"), normal()),
             "no batch": case(nn.Conv1d(4, 6, 3, padding=1, padding_mode="circular"), normal(4, 9)),
             "depthwise 3d": case(nn.Conv3d(4, 8, 2, dilation=2, groups=4), normal(1, 4, 5, 5, 5)),
+            "transposed 3d": case(nn.ConvTranspose3d(4, 6, 3, 2, (0, 1, 2), (1, 0, 1), 2), normal(2, 4, 3, 4, 5)),
+            "bags": (
+                Net(lambda s, *x: [bag(*x) for bag in s.bags], bags=bags()),
+                (integers(9, 7), torch.tensor([0, 3, 3])),
+            ),
             "grouped transposed": case(nn.ConvTranspose2d(4, 12, 2, 2, groups=2), normal()),
             "depthwise transposed": case(nn.ConvTranspose2d(4, 4, 3, 2, groups=4), normal()),
             "causal attention": case(attention(is_causal=True), normal(), normal(), normal()),
@@ -111,6 +121,7 @@ with torch.random.fork_rng(devices=[]):
             "over all": case(lambda x: (x.mean(), x.sum(), x.max()), positive()),
             "with index": case(lambda x: (*x.max(1), x.argmin()), torch.randperm(48).view(6, 8) / 9),
             "smallest": case(lambda x: tuple(x.topk(2, 0, largest=False)), torch.randperm(48).view(6, 8) / 9),
+            "median": case(lambda x: (*x.median(0), x.median()), torch.randperm(48).view(6, 8) / 9),
             "deviation": case(lambda x: x.std((1, 2)), normal()),
             "normalize": case(lambda x: F.normalize(x, dim=2), normal()),
             "distances": case(torch.cdist, normal(2, 4, 8), normal(2, 5, 8)),
@@ -134,9 +145,11 @@ with torch.random.fork_rng(devices=[]):
             "bilinear": case(nn.Upsample(scale_factor=1.7, mode="bilinear"), normal()),
         },
         "movement": {
-            "splits": case(lambda x: (*x.split([1, 3], 1), *x.chunk(3, -1), *x.unbind(0)), normal()),
+            "splits": case(lambda x: (*x.split([1, 3], 1), *x.chunk(3, -1), *x.unbind(1)), normal()),
             "stack": case(lambda x, y: torch.stack([x, y, x], -1), normal(4, 6), normal(4, 6)),
             "pads": case(lambda x: (F.pad(x, (1, 2, 2, 0), "reflect"), F.pad(x, (-1, 2), value=7.0)), normal()),
+            "causal fill": case(lambda x: (x + torch.full_like(x, -torch.inf).triu(1)).softmax(-1), normal()),
+            "halves": case(lambda x: torch.sub(*torch.cat([x, x * 3]).chunk(2)), normal()),
             "roll": case(lambda x: x.roll((1, -3), (1, 3)), normal()),
             "lookups": case(lambda x: (x.diagonal(1, 2, 3), x.unfold(3, 3, 2), x.triu(1)), normal()),
             "patches": case(lambda x: F.fold(F.unfold(x, 3, padding=1, stride=2), (6, 8), 3, 1, 1, 2), normal()),
@@ -144,11 +157,15 @@ with torch.random.fork_rng(devices=[]):
             "counting index": case(lambda x: x[torch.arange(4)[:, None, None], torch.arange(5)], normal(4, 6)),
             "scatter add": case(lambda x, i, v: x.scatter_add(1, i, v), normal(4, 8), integers(8, 4, 3), normal(4, 3)),
             "rank 7": case(
-                lambda x: x.view(2, 2, 2, 3, 2, 2, 4).permute(0, 2, 4, 6, 1, 5, 3).reshape(16, -1), normal()
+                lambda x: x.view(-1, 2, 2, 3, 2, 2, 4).permute(0, 2, 4, 6, 1, 5, 3).reshape(16, -1), normal()
             ),
-            "rank 6": case(lambda x, y: (x.view(2, 2, 2, 6, 2, 4) * y).softmax(2).amax(3), normal(), normal(6, 1, 4)),
+            "rank 6": case(lambda x, y: (x.view(-1, 2, 2, 6, 2, 4) * y).softmax(2).amax(3), normal(), normal(6, 1, 4)),
         },
         "writes": {
+            "cells": (
+                Net(lambda s, x: s.gru(x, s.lstm(x)[0]), lstm=nn.LSTMCell(8, 6), gru=nn.GRUCell(8, 6)),
+                (normal(4, 8),),
+            ),
             "slice": write_through(lambda x: x[:, 1:3]),
             "select": write_through(lambda x: x[-1]),
             "reshape": write_through(lambda x: x.view(-1)[3:9]),

@@ -1,7 +1,9 @@
 """Reading and editing exported FX graphs."""
 
+import contextlib
 import copy
 import operator
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
-from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, pytree, schema
+from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, enable_python_dispatcher, pytree, schema
 
 aten = torch.ops.aten
 
@@ -75,6 +77,16 @@ def _is_guard(node: Node) -> bool:
     return node.op == "call_module" and node.target == "_guards_fn"
 
 
+def other_float_type(node: Node) -> torch.dtype | None:
+    """A float type other than float32 among an operator's operands and results."""
+    tensors = filter(is_float, (*node.all_input_nodes, *results(node)))
+    return next((value(tensor).dtype for tensor in tensors if value(tensor).dtype != torch.float32), None)
+
+
+def is_mutable(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
+
+
 def is_state_write(node: Node) -> bool:
     """Whether `node` stores a new value in a buffer or an input."""
     return node.target is aten.copy_.default and node.all_input_nodes[0].op in ("get_attr", "placeholder")
@@ -115,6 +127,13 @@ def fake_mode(module: GraphModule) -> FakeTensorMode:
         if isinstance(value(node), FakeTensor):
             return value(node).fake_mode
     return FakeTensorMode()
+
+
+@contextlib.contextmanager
+def faking(module: GraphModule) -> Iterator[None]:
+    """A context in which operators run on the graph's fake values and leave its dynamic sizes open."""
+    with fake_mode(module), enable_python_dispatcher(), torch.no_grad():
+        yield
 
 
 def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:

@@ -7,6 +7,9 @@ import torch
 # Export removes most decompositions from its public table, among them those of LSTM and GRU.
 from torch._decomp import decomposition_table
 
+# Without it, some C++ shape functions fix every dynamic size that they meet.
+from torch._dispatch.python import enable_python_dispatcher
+
 # The types of an FX node's target have no public alias.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -23,6 +26,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "decomposition_table",
+    "enable_python_dispatcher",
     "pytree",
     "same_storage",
     "schema",

@@ -15,7 +15,7 @@ from opquant.core.qdq import is_dequantize, read_encoding, through_cast
 from opquant.core.scales import range_encoding
 from opquant.observers import histogram
 from opquant.observers.base import EncodingObserver, NotCalibrated, qscheme
-from opquant.observers.masks import MaskPath
+from opquant.observers.masks import MASK_THRESHOLD, MaskPath
 from opquant.observers.methods import LEAST_ERROR, Adjusted, Method, Percentile
 
 # Above this width any clipping costs more than it saves in rounding.
@@ -47,6 +47,7 @@ class SharedRange:
         self.exact = exact
         self.sources: list[ActivationObserver] = []
         self.mask: MaskPath | None = None
+        self.holds_fill = False  # then huge values count as infinite
         self.delegate = None
         if callable(method) and fixed is None:
             limits = {"quant_min": format.qmin, "quant_max": format.qmax}
@@ -58,6 +59,12 @@ class SharedRange:
             self.method == LEAST_ERROR and self.format.bits <= _WIDEST_CLIPPED and not self.exact
         )
         return clips and self.mask is None and self.fixed is None
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Values at or beyond these are left out of the range."""
+        limit = MASK_THRESHOLD if self.holds_fill else math.inf
+        return self.mask.limits if self.mask else (-limit, limit)
 
     def extremes(self) -> tuple[float, float]:
         """The lowest and highest finite value seen, masks aside."""
@@ -82,12 +89,15 @@ class SharedRange:
         return Encoding(format, torch.tensor(max(scale, self.min_scale)), zero_point)
 
     def _observed(self, low: float, high: float) -> Encoding:
+        below, above = torch.stack([source.beyond for source in self.sources]).any(0).tolist()
         if self.mask is not None:
-            return range_encoding(self.format, *self.mask.widen(*self._ranged(low, high), self.saw_mask()))
-        if all(source.constant for source in self.sources):
-            if low == high:
-                below, above = torch.stack([source.beyond for source in self.sources]).any(0).tolist()
-                low, high = -_LARGEST * below, _LARGEST * above
+            return range_encoding(self.format, *self.mask.widen(*self._ranged(low, high), below or above))
+        constant = all(source.constant for source in self.sources)
+        if below or above:
+            # Far enough out that an exponential of the clipped values vanishes.
+            depth = _LARGEST if constant and low == high else math.log(2**self.format.bits)
+            return range_encoding(self.format, low - depth * below, high + depth * above)
+        if constant:
             return range_encoding(self.format, low, high)
         if self.delegate is not None:
             scale, zero_point = self.delegate.calculate_qparams()
@@ -95,9 +105,6 @@ class SharedRange:
                 self.format, scale.float().reshape(()).cpu(), 0 if self.format.symmetric else int(zero_point)
             )
         return range_encoding(self.format, *self._ranged(low, high))
-
-    def saw_mask(self) -> bool:
-        return any(source.beyond.any() for source in self.sources)
 
     def _ranged(self, low: float, high: float) -> tuple[float, float]:
         counts = torch.stack([source.counts for source in self.sources]).sum(0) if self.needs_histogram else None
@@ -131,6 +138,14 @@ class FollowingObserver(EncodingObserver):
     def choose(self) -> Encoding:
         sources = self.shared.sources
         return sources[0].encoding() if sources and sources[0] is not self else self.shared.choose()
+
+    def findings(self) -> Iterator[Diagnostic]:
+        if any(softmax.saw_empty_row for softmax in self.softmaxes):
+            yield self.finding(
+                Kind.RANGE,
+                "a row of it is masked entirely, so its softmax is arbitrary, where float attention may give zeros",
+                "Ignore the results at those positions, or leave each row one entry",
+            )
 
     def emit(self, model: GraphModule, source: Node) -> Node:
         if self.constant:
@@ -208,7 +223,7 @@ class ActivationObserver(FollowingObserver):
         low, high = map(float, values.aminmax())
         if math.isnan(low):
             raise QuantizationError(f"NaN at {self.place}. {self._advice()}")
-        floor, ceiling = self.shared.mask.limits if self.shared.mask else (-math.inf, math.inf)
+        floor, ceiling = self.shared.limits
         if low <= floor or high >= ceiling:
             if self.is_input and self.shared.mask is None:
                 raise QuantizationError(f"An infinite value at {self.place}. {self._advice()}")
@@ -233,6 +248,7 @@ class ActivationObserver(FollowingObserver):
         return "It is the first quantized node to show this: check the batch and the float model's result on it."
 
     def findings(self) -> Iterator[Diagnostic]:
+        yield from super().findings()
         shared, encoding = self.shared, self.encoding()
         span = max(float(self.high), 0.0) - min(float(self.low), 0.0)
         low, high = encoding.bounds
@@ -243,11 +259,11 @@ class ActivationObserver(FollowingObserver):
                     f"its values span [{self.low:.4g}, {self.high:.4g}] and its fixed range is [{low:.4g}, {high:.4g}]",
                     "Bring the values into that range, use more bits, or leave the op in float",
                 )
-        elif shared.mask is None and self.beyond.any():
+        elif shared.mask is None and self.beyond.any() and not (self.constant and span == 0):
             yield self.finding(
                 Kind.RANGE,
-                f"infinite values are clipped to [{low:.4g}, {high:.4g}]",
-                "Use a finite value in the model, or leave the ops that read it in float",
+                f"infinite values or huge fills are clipped to [{low:.4g}, {high:.4g}]",
+                "Use a value near the others in the model, or leave the ops that read it in float",
             )
         elif not self.constant and span == 0 and not self.beyond.any() and len(shared.sources) == 1:
             yield self.finding(

@@ -25,6 +25,7 @@ class SoftmaxInput(nn.Module):
 
     lowest_peak: Tensor
     width: Tensor
+    saw_empty_row: Tensor
 
     def __init__(self, dim: int, bits: int, device: torch.device) -> None:
         super().__init__()
@@ -32,12 +33,15 @@ class SoftmaxInput(nn.Module):
         self.bits = bits
         self.upstream: list[tuple[Observed, float]] = []
         self.register_buffer("lowest_peak", torch.tensor(math.inf, device=device))
+        self.register_buffer("saw_empty_row", torch.tensor(False, device=device))
         self.register_buffer("width", torch.tensor(1, device=device))
 
     def forward(self, scores: Tensor) -> None:
         if scores.numel():
             peaks = scores.amax(self.dim)
-            self.lowest_peak.clamp_(max=peaks.masked_fill(peaks <= -MASK_THRESHOLD, math.inf).min())
+            empty = peaks <= -MASK_THRESHOLD
+            self.saw_empty_row |= empty.any()
+            self.lowest_peak.clamp_(max=peaks.masked_fill(empty, math.inf).min())
             self.width.clamp_(min=scores.numel() // peaks.numel())
 
     def floor(self) -> float:

@@ -59,7 +59,8 @@ def calibrate(prepared: GraphModule, batches: Batches, progress: bool) -> None:
                 raise QuantizationError(
                     f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
                     f"The first batch has the shape {batches.first[0]}. Give all batches that shape and type, "
-                    "or name the sizes that vary in dynamic_shapes=."
+                    "or name the sizes that vary in dynamic_shapes=. A model that reads len(x) instead of x.shape[0] "
+                    "fixes its batch size."
                 ) from error
         for holder, contents in before.items():
             stored(holder).copy_(contents)

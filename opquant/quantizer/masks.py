@@ -13,7 +13,8 @@ from opquant.quantizer.plan import Group, Plan, Slot
 aten = torch.ops.aten
 
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
-_MONOTONE = (aten.add.Tensor, aten.where.self, aten.maximum.default, aten.minimum.default)
+_MONOTONE = (aten.add.Tensor, aten.clamp.default, aten.where.self, aten.maximum.default, aten.minimum.default)
+_KEEP_FILLS = (*_MONOTONE, aten.sub.Tensor, aten.mul.Tensor, aten.log_softmax.int, aten._log_softmax.default)
 
 Gains = Mapping[Node, float]  # per softmax, the factor between a tensor and that softmax's input
 
@@ -26,8 +27,9 @@ def attach(graph: Graph, plan: Plan, ranges: Mapping[Group, SharedRange]) -> dic
         for node in plan.ops
         if node.target in _SOFTMAXES and (edge := (node.all_input_nodes[0], node)) in plan.groups
     }
-    carriers = _carriers(graph, gains)
+    carriers, filled = _carriers(graph, gains), _filled(plan)
     for group, shared in ranges.items():
+        shared.holds_fill = any(slot in filled for slot in group.slots)
         if group.fixed is not None or not all(slot in gains for slot in group.slots):
             continue
         reached = {softmax: gain for slot in group.slots for softmax, gain in gains[slot].items()}
@@ -54,7 +56,9 @@ def _gains(graph: Graph, plan: Plan) -> dict[Slot, Gains]:
     for node in reversed(graph.nodes):
         edges = [(node, reader) for reader in readers(node)]
         if edges and all(edge in gains for edge in edges):
-            gains[node] = {softmax: gain for edge in edges for softmax, gain in gains[edge].items()}
+            reached = [pair for edge in edges for pair in gains[edge].items()]
+            if len({gain > 0 for _, gain in reached}) == 1:
+                gains[node] = dict(reached)
         for tensor in node.all_input_nodes:
             if (tensor, node) not in plan.groups:
                 continue
@@ -88,6 +92,17 @@ def _carriers(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Slot]:
             if (tensor, node) in gains and (tensor in carriers or _is_huge(tensor)):
                 carriers.update([(tensor, node), node])
     return carriers
+
+
+def _filled(plan: Plan) -> set[Slot]:
+    """The slots that may hold a huge fill value of a `where`, which stands for an infinity wherever it goes."""
+    filled: set[Slot] = set()
+    for node, op in plan.ops.items():
+        if node.target in _KEEP_FILLS or op.demand.shared:
+            for tensor in node.all_input_nodes:
+                if tensor in filled or (node.target is aten.where.self and abs(scalar(tensor) or 0) >= MASK_THRESHOLD):
+                    filled.update([(tensor, node), node])
+    return filled
 
 
 def _is_huge(tensor: Node) -> bool:

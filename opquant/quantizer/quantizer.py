@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
-from opquant.core.graph import is_float, own_parameters, stored, value
+from opquant.core.graph import is_float, other_float_type, own_parameters, stored, value
 from opquant.core.qdq import is_dequantize
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
@@ -130,7 +130,7 @@ class OpQuantizer(Quantizer):
 
     def _rewrite_scheme(self, node: Node) -> Scheme | None:
         """A node is not rewritten if it stays in float, or if only the user has a rule for it."""
-        if node.target in self.rules and node.target not in self.target.rules:
+        if other_float_type(node) or (node.target in self.rules and node.target not in self.target.rules):
             return None
         return self._selection.request(node).scheme
 

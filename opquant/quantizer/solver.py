@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
 from torch.fx import Graph, Node
 
 from opquant.core import diagnostics
 from opquant.core.demand import Demand, PlannedOp, Role
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
-from opquant.core.graph import is_annotated, is_float, makes_tensors, readers, results, value
+from opquant.core.graph import is_annotated, is_float, makes_tensors, other_float_type, readers, value
 from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
 from opquant.quantizer import choice, sharing
@@ -48,7 +47,7 @@ def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], sel
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
-        elif (dtype := _foreign_dtype(node)) is not None:
+        elif (dtype := other_float_type(node)) is not None:
             reason = f"it computes in {dtype}, and only float32 is quantized, so it stays on the CPU"
             leave_in_float(node, Kind.FALLBACK, reason, "Keep the model in float32")
         else:
@@ -103,11 +102,6 @@ def _unknown(node: Node, target: Target) -> tuple[str, str]:
         f"{target.name} has no rule for {node.target}{part}, so it stays in float on the CPU",
         "Add an OpQuantRule if the backend can run it, or write it with other ops",
     )
-
-
-def _foreign_dtype(node: Node) -> torch.dtype | None:
-    tensors = filter(is_float, (*node.all_input_nodes, *results(node)))
-    return next((value(tensor).dtype for tensor in tensors if value(tensor).dtype != torch.float32), None)
 
 
 def _fusions(entries: Mapping[Node, _Entry], target: Target, selection: Selection) -> dict[Node, Node]:

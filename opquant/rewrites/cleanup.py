@@ -23,6 +23,7 @@ RESHAPES = (
     *(aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+_READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -35,9 +36,7 @@ def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     *(aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default, aten.detach_.default),
 )
 def copies(node: Node, scheme: Scheme) -> Node | None:
-    source = node.all_input_nodes[0]
-    # A buffer is written at the end of the graph, so a copy of it that is returned must stay a copy.
-    return None if any(fx.is_state_write(user) and user.args[0] is source for user in source.users) else source
+    return None if any(user.target in _READ_STRIDES for user in node.users) else node.all_input_nodes[0]
 
 
 @pattern(

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 
+from opquant.core.graph import is_mutable
 from opquant.core.torch_private import OpOverload, decomposition_table, without_overrides
+from opquant.rewrites.inplace import remove_writes
 from opquant.rewrites.splice import Call
 
 
@@ -27,9 +29,11 @@ class _Decomposition(Call):
         super().__init__(body, *node.args, **node.kwargs)
         self._op = node.target
 
-    def accepts(self, traced: Graph) -> bool:
-        ops = {node.target for node in traced.nodes if isinstance(node.target, OpOverload)}
-        return self._op not in ops and all(op.namespace != "prims" for op in ops)
+    def accepts(self, traced: GraphModule) -> bool:
+        remove_writes(traced)
+        ops = {node.target for node in traced.graph.nodes if isinstance(node.target, OpOverload)}
+        is_pure = not any(map(is_mutable, traced.graph.nodes))
+        return is_pure and self._op not in ops and all(op.namespace != "prims" for op in ops)
 
 
 def call(node: Node, *, core_too: bool = False) -> Call:

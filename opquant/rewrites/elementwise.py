@@ -77,6 +77,8 @@ def zero_operand(node: Node, scheme: Scheme) -> Node | None:
 @pattern(aten.div.Tensor, aten.div.Scalar)
 def division_by_constant(node: Node, scheme: Scheme) -> Call | None:
     dividend, divisor = node.args
+    if any(reader.target in (aten.floor.default, aten.sign.default) for reader in node.users):
+        return None  # the reciprocal's last bit would move exact multiples across a step
     if isinstance(divisor, int | float) and divisor != 0:
         return Call(aten.mul.Tensor, dividend, 1 / divisor)
     if fx.is_constant(divisor) and fx.is_float(divisor) and fx.stored(divisor).all():
@@ -102,7 +104,7 @@ def simple_power(node: Node, scheme: Scheme) -> Call | None:
     return Call(product, base)
 
 
-@replaces(aten.pow.Scalar)
+@replaces(aten.pow.Scalar, when=_on_floats)
 def power_of_number(base: float, x: Tensor) -> Tensor:
     return torch.exp(x * math.log(base)) if base > 0 else NotImplemented
 

@@ -61,7 +61,9 @@ def walk(module: GraphModule, visit: Callable[[Node], Iterable[Call | Node | Non
         node, depth = pending.pop()
         if depth > _DEEPEST:
             raise RuntimeError(f"The rewrites of {origin(node).target} do not end: they keep producing {node.target}.")
-        if node.op != "call_function" or fx.is_annotated(node) or not node.users or _folded(module, node):
+        if node.op != "call_function" or fx.is_annotated(node) or not node.users or _is_written(node):
+            continue
+        if _folded(module, node):
             continue
         for candidate in visit(node):
             if isinstance(candidate, Node):
@@ -107,6 +109,12 @@ class _ByOp:
 
     def __getitem__(self, op: object) -> list[Rewrite]:
         return [*self._named.get(op, ()), *self._any]
+
+
+def _is_written(node: Node) -> bool:
+    """A write that has no pure form must keep the very tensor that it writes to."""
+    writes = (each for each in (node, *node.users) if fx.is_mutable(each) and not fx.is_state_write(each))
+    return any(write.target is not torch.ops.aten.detach_.default for write in writes)
 
 
 def _folded(module: GraphModule, node: Node) -> bool:

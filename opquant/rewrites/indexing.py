@@ -16,6 +16,8 @@ from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
 
+_BAG_MEAN, _BAG_MAXIMUM = 1, 2
+
 
 def _counting_axis(index: Node | None) -> int | None:
     """If `index` holds 0, 1, 2, ... along one axis and has size 1 along the others: that axis, from the end."""
@@ -120,6 +122,28 @@ def scatter_sum(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: s
     return x.scatter_add(dim, index, source) if reduction == "sum" and include_self else NotImplemented
 
 
+@pattern(aten.embedding_bag.padding_idx)
+def embedding_bag(node: Node, scheme: Scheme) -> Call | None:
+    """Look all rows up, then reduce them under a mask of which bag holds which."""
+    table, indices, offsets, _, mode, _, weights, ends_with_total, padding = fx.arguments(node).values()
+    if padding is not None or any(item.users for item in fx.results(node) if fx.result_index(item)):
+        return None
+
+    def bags(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> list[Tensor]:
+        rows = torch.embedding(table, indices)
+        rows = rows if weights is None else rows * weights[:, None]
+        bounds = offsets if ends_with_total else torch.cat([offsets, torch.full_like(offsets[:1], len(indices))])
+        places = torch.arange(len(indices), device=indices.device)
+        member = (places >= bounds[:-1, None]) & (places < bounds[1:, None])
+        if mode == _BAG_MAXIMUM:
+            largest = torch.where(member[..., None], rows, table.min()).amax(1)
+            return [torch.where(bounds[1:, None] > bounds[:-1, None], largest, 0)] * 4
+        shares = member.float()
+        return [(shares / shares.sum(1, keepdim=True).clamp_min(1) if mode == _BAG_MEAN else shares) @ rows] * 4
+
+    return Call(bags, table, indices, offsets, weights)
+
+
 REWRITES = (
     counting_index,
     index_as_select,
@@ -129,4 +153,5 @@ REWRITES = (
     scatter_of_number,
     scatter_add,
     scatter_sum,
+    embedding_bag,
 )

@@ -4,6 +4,7 @@ A quantized reader gets a copy of its operand, so it would miss a later write. A
 one `copy_` per changed buffer or input, at the end of the graph.
 """
 
+import copy
 import operator
 from typing import Any
 
@@ -37,9 +38,31 @@ def remove_writes(module: GraphModule) -> None:
         _Functionalizer(module).run()
 
 
+def copy_what_is_overwritten(module: GraphModule) -> None:
+    """Rewrites drop copies. Put one back where a view of a buffer's old contents outlives the write to it."""
+    writes = [
+        node
+        for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if fx.is_state_write(node)
+    ]
+    holders = {write.args[0] for write in writes}
+    late = [(write, write.all_input_nodes[-1]) for write in writes]
+    late += [(module.graph.output_node(), result) for result in module.graph.output_node().all_input_nodes if writes]
+    for reader, tensor in late:
+        root = tensor
+        while (source := _viewed(root)) is not None:
+            root = source
+        if root in holders and not (reader in writes and root is reader.args[0]):
+            with module.graph.inserting_before(writes[0]):
+                (clone,) = emit(module, Call(aten.clone.default, tensor), tensor) or [tensor]
+            reader.replace_input_with(tensor, clone)
+            module.recompile()
+
+
 def _destination(node: Node) -> Node | None:
-    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable or fx.is_annotated(node):
+    if not fx.is_mutable(node) or fx.is_annotated(node):
         return None
+    assert isinstance(node.target, OpOverload)
     named = fx.arguments(node)
     written = (named[spec.name] for spec in schema(node.target).arguments if spec.is_write)
     return next((operand for operand in written if isinstance(operand, Node)), None)
@@ -72,7 +95,7 @@ def _viewed(node: Node) -> Node | None:
         return source
     # Operators such as reshape and `to` copy only when they must.
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.value)
-    with fx.value(source).fake_mode:
+    with fx.faking(fx.owner(node)):
         return source if same_storage(node.target(*args, **kwargs), fx.value(source)) else None
 
 
@@ -98,7 +121,7 @@ class _Functionalizer:
             if holder.op == "get_attr":
                 # An exported buffer is the user's own, and calibration is about to write to it.
                 path, _, name = str(holder.target).rpartition(".")
-                setattr(self._module.get_submodule(path), name, fx.stored(holder).clone())
+                setattr(self._module.get_submodule(path), name, copy.deepcopy(fx.stored(holder)))
 
     def _remove(self, node: Node, destination: Node) -> None:
         chain = [destination]
@@ -140,7 +163,7 @@ class _Functionalizer:
         """A write keeps the destination's type, where the pure form may promote."""
         wanted = fx.value(destination).dtype
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.value)
-        with fx.fake_mode(self._module):
+        with fx.faking(self._module):
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
         return node if fx.value(node).dtype == wanted else self._add(node, Call(aten.to.dtype, node, wanted))
 

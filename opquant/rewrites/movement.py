@@ -1,5 +1,6 @@
 """Operators that only move values, written with the few that every backend has."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -104,13 +105,12 @@ def merged_permutes(node: Node, scheme: Scheme) -> Call | Node | None:
 def split_as_slices(node: Node, scheme: Scheme) -> Call:
     """Lowering cannot requantize one result of an operator that has several."""
     x, amount, dim = fx.arguments(node).values()
-    op: Any = node.target
+    count = len(fx.value(node))
 
     def slices(x: Tensor, amount: Any) -> list[Tensor]:
-        parts, start = [], 0
-        for part in op(x, amount, dim):
-            parts.append(aten.slice.Tensor(x, dim, start, start := start + part.shape[dim]))
-        return parts
+        size = (x.shape[dim] + amount - 1) // amount if node.target is aten.chunk.default else amount
+        starts = list(itertools.accumulate(size[:-1] if isinstance(size, list) else [size] * (count - 1), initial=0))
+        return [aten.slice.Tensor(x, dim, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
 
     return Call(slices, x, amount)
 
@@ -240,8 +240,10 @@ def triangle(node: Node, scheme: Scheme) -> Call | None:
     source = fx.value(x)
     if not is_static(*source.shape[-2:], diagonal):
         return None
-    kept = op(torch.ones(source.shape[-2:], dtype=source.dtype, device=source.device), diagonal)
-    return Call(aten.mul.Tensor if kept.dtype != torch.bool else aten.logical_and.default, x, kept)
+    kept = op(torch.ones(source.shape[-2:], dtype=torch.bool, device=source.device), diagonal)
+    if source.dtype == torch.bool:
+        return Call(aten.logical_and.default, x, kept)
+    return Call(aten.where.self, kept, x, torch.zeros((), dtype=source.dtype, device=source.device))
 
 
 REWRITES = (

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, engine
-from opquant.rewrites.inplace import remove_writes
+from opquant.rewrites.inplace import copy_what_is_overwritten, remove_writes
 from opquant.rewrites.norms import remove_norms
 from opquant.rewrites.regions import inline_regions
 
@@ -27,3 +27,4 @@ def rewrite(
     remove_norms(module)
     remove_writes(module)
     engine.apply(module, cleanup.REWRITES, rewrites, has_rule, scheme_of)
+    copy_what_is_overwritten(module)

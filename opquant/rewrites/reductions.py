@@ -46,12 +46,12 @@ def over_all(node: Node, scheme: Scheme) -> Call:
     return Call(_WITH_AXES[node.target], node.args[0], [], **node.kwargs)
 
 
-@replaces(aten.max.dim)
+@replaces(aten.max.dim, when=lambda node, _: fx.value(node.args[0]).dtype != torch.bool)
 def max_with_index(x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [x.amax(dim, keep), x.argmax(dim, keep)]
 
 
-@replaces(aten.min.dim)
+@replaces(aten.min.dim, when=lambda node, _: fx.value(node.args[0]).dtype != torch.bool)
 def min_with_index(x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [x.amin(dim, keep), x.argmin(dim, keep)]
 
@@ -63,6 +63,24 @@ def index_over_all(node: Node, scheme: Scheme) -> Call | None:
     if dim is not None and fx.value(node).dim():
         return None
     return Call(lambda x: op(x.reshape(1, -1), 1, True).reshape([1] * x.dim() * keep), x)
+
+
+@replaces(aten.kthvalue.default)
+def kth_smallest(x: Tensor, k: int, dim: int, keep: bool) -> list[Tensor]:
+    if not isinstance(x.shape[dim], int):
+        return NotImplemented
+    largest = x.topk(x.shape[dim] - k + 1, dim)
+    return [aten.slice.Tensor(part, dim, -1) if keep else part.select(dim, -1) for part in largest]
+
+
+@replaces(aten.median.dim, when=lambda node, _: fx.value(node.args[0]).dim() > 0)
+def median(x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+    return list(x.kthvalue((x.shape[dim] + 1) // 2, dim, keep)) if isinstance(x.shape[dim], int) else NotImplemented
+
+
+@replaces(aten.median.default)
+def median_of_all(x: Tensor) -> Tensor:
+    return x.reshape(1, -1).median(1).values.reshape(()) if isinstance(x.numel(), int) else NotImplemented
 
 
 @replaces(aten.var.correction)
@@ -212,5 +230,5 @@ def _rms_parts(node: object) -> tuple[Node, float] | None:
 REWRITES = (
     *(explicit_axes, over_all, max_with_index, min_with_index, index_over_all, variance, vector_norm, distances),
     *(softmax_on_last_axis, ranking_on_last_axis, plain_norm, layer_norm_without_statistics, instance_norm),
-    *(group_norm_on_images, spelled_out_rms_norm),
+    *(kth_smallest, median, median_of_all, group_norm_on_images, spelled_out_rms_norm),
 )

@@ -1,5 +1,7 @@
 """Inlining the regions that export makes of `no_grad` and `autocast` blocks."""
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule, Node
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opquant.core import graph as fx
@@ -21,7 +21,8 @@ class Call:
         self.args = args
         self.kwargs = kwargs
 
-    def accepts(self, traced: Graph) -> bool:
+    def accepts(self, traced: GraphModule) -> bool:
+        """Whether the traced function may stand in the graph. This may still edit it."""
         return True
 
 
@@ -66,7 +67,7 @@ def emit(module: GraphModule, call: Call, source: Node) -> list[Any] | None:
             raise _Declined
         return list(returned) if isinstance(returned, tuple | list) else [returned]
 
-    with fx.fake_mode(module), torch.no_grad():
+    with fx.faking(module):
         # The tracer tells tensors apart by identity, and two nodes may carry the same fake.
         fakes = [fx.value(node).detach() if fx.is_tensor(node) else fx.value(node) for node in inputs]
         if isinstance(call.function, OpOverload):
@@ -76,7 +77,7 @@ def emit(module: GraphModule, call: Call, source: Node) -> list[Any] | None:
         except _Declined:
             return None
     traced.graph.eliminate_dead_code()  # a function may call an operator just to learn a shape
-    return _copy(module, traced, inputs, source) if call.accepts(traced.graph) else None
+    return _copy(module, traced, inputs, source) if call.accepts(traced) else None
 
 
 def _copy(module: GraphModule, traced: GraphModule, inputs: list[Node], source: Node) -> list[Any]:

@@ -50,6 +50,8 @@ class Registry(Mapping[object, OpQuantRule]):
 
     def __init__(self, rules: Iterable[OpQuantRule] = ()) -> None:
         self._rules: dict[object, OpQuantRule] = {}
+        if not isinstance(rules, Iterable):
+            raise QuantizationError("Rules come as a list. Pass one as [rule].")
         for rule in rules:
             self.register(rule)
 

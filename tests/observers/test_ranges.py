@@ -142,3 +142,25 @@ def test_huge_numbers_that_are_no_masks_are_kept():
         batches((32, 8)),
     )
     assert decibels(model, stock(model, data, "16a8w"), data[0]) > 40
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda x: x.amax(1),
+        lambda x: x.sigmoid(),
+        lambda x: x.log_softmax(-1).exp(),
+        lambda x: (x - x.amax(-1, True)).softmax(-1),
+    ],
+)
+def test_huge_fill_that_misses_a_softmax_saturates_and_is_named(reader):
+    model, data = fn(lambda x, keep: reader(x.masked_fill(keep == 0, -1e9))), masked_batches()
+    result = quantized(model, data, "16a8w")
+    assert decibels(model, result.module, data[0]) > 55
+    assert any("huge fills" in found.reason for found in result.diagnostics)
+
+
+def test_row_that_is_masked_entirely_is_named():
+    model = fn(lambda x, keep: nn.functional.scaled_dot_product_attention(x, x, x, keep & keep.T))
+    data = [(torch.randn(1, 6, 8), torch.arange(6)[None] < 4)]
+    assert any("masked entirely" in found.reason for found in quantized(model, data).diagnostics)

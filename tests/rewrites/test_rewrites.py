@@ -26,7 +26,9 @@ def test_rewrite_is_exact_and_leaves_only_ops_of_the_table(name):
     assert decibels(model, graph, inputs) > 100
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("pools", "reductions", "layers"))])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name.startswith(("pools", "reductions", "layers", "movement"))]
+)
 def test_rewrite_holds_for_another_batch_size(name):
     model, inputs = CASES[name]
     batched = [x.dim() > 2 and len(x) == 2 for x in inputs]
@@ -101,3 +103,31 @@ def test_regions_that_stay_in_float_are_reported(body):
     quantizer = opquant.OpQuantizer(TARGET).set_module_name("first", "16a8w")
     assert decibels(model, stock(model, data, quantizer), data[0]) > 30
     assert sum("layers inside" in found.reason for found in quantizer.diagnostics) == 1
+
+
+def test_padding_leaves_the_batch_size_open():
+    model = seq(nn.ConstantPad1d((2, 0), 0.0), nn.GroupNorm(1, 3))
+    graph, _ = rewritten(model, (torch.randn(4, 3, 5),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert decibels(model, graph, (torch.randn(3, 3, 5),)) > 100
+
+
+def test_write_without_a_pure_form_is_kept_and_reported():
+    model, inputs = fn(lambda x: (x.clone().fill_diagonal_(0), x * 2)), (torch.randn(4, 4),)
+    graph, findings = rewritten(model, inputs)
+    assert decibels(model, graph, inputs) > 100
+    assert any("fill_diagonal_" in found.reason for found in findings)
+
+
+def test_old_contents_of_a_buffer_can_be_returned():
+    def body(s, x):
+        old = s.state[:1].clone()
+        s.state.add_(x)
+        return old
+
+    graph, _ = rewritten(Net(body, state=torch.zeros(2)), (torch.ones(2),))
+    assert [graph(torch.ones(2)).item() for _ in range(3)] == [0, 1, 2]
+
+
+def test_floor_division_is_exact_at_multiples():
+    x = torch.arange(500.0)
+    assert torch.equal(rewritten(fn(lambda x: x // 41), (x,))[0](x), x // 41)

@@ -1,6 +1,8 @@
 """The rewrites that HTP needs: the general ones, and those that steer around its own faults."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ def _prelu_on_rows(x: Tensor, slopes: Tensor) -> Tensor:
     return torch.prelu(last.reshape(-1, len(slopes)), slopes).reshape(last.shape).movedim(-1, 1)
 
 
-@replaces(aten.topk.default, when=lambda node, _: not fx.arguments(node)["largest"])
+@replaces(aten.topk.default, when=lambda node, _: fx.is_float(node.args[0]) and not fx.arguments(node)["largest"])
 def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> list[Tensor]:
     """HTP ignores `largest=False`."""
     values, indices = (-x).topk(count, dim)
@@ -50,22 +52,41 @@ def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
     return Call(lambda *args: [op(*args, **node.kwargs)[0], op(*args, **node.kwargs)[1].int().long()], *node.args)
 
 
+def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int] = (0, 0, 0)) -> Tensor:
+    """A 3D weight with its groups and dilation spelled out in zeros, and `spare` more zeros behind each axis."""
+    if groups > 1:
+        own = torch.eye(groups, device=weight.device).repeat_interleave(len(weight) // groups, 0)
+        weight = (own[:, :, None, None, None, None] * weight[:, None]).flatten(1, 2)
+    steps = (list(dilation) * 3)[:3]
+    ends = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], steps, strict=True)]
+    spread = weight.new_zeros(*weight.shape[:2], *map(operator.add, ends, spare))
+    spread[(..., *map(slice, (0, 0, 0), ends, steps))] = weight
+    return spread
+
+
 @pattern(aten.conv3d.default)
 def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
-    """There is no depthwise or dilated 3D conv, so the weight is filled up with zeros."""
+    """There is no depthwise or dilated 3D conv."""
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
-    depthwise = groups > 1 and fx.value(weight).shape[1] == 1
-    if not fx.is_constant(weight) or not (depthwise or max(dilation) > 1):
+    merged = groups if fx.value(weight).shape[1] == 1 else 1
+    if not fx.is_constant(weight) or max(merged, *dilation) == 1:
         return None
-    values, steps = fx.stored(weight), (list(dilation) * 3)[:3]
-    if depthwise:
-        owner = torch.eye(groups, device=values.device).repeat_interleave(len(values) // groups, 0)
-        values, groups = values * owner[..., None, None, None], 1
-    spread = values.new_zeros(
-        *values.shape[:2], *((n - 1) * s + 1 for n, s in zip(values.shape[2:], steps, strict=True))
-    )
-    spread[..., :: steps[0], :: steps[1], :: steps[2]] = values
-    return Call(aten.conv3d.default, x, spread, bias, stride, padding, [1, 1, 1], groups)
+    dense = _dense(fx.stored(weight), merged, dilation)
+    return Call(aten.conv3d.default, x, dense, bias, stride, padding, [1, 1, 1], groups // merged)
+
+
+@pattern(aten.conv_transpose3d.input)
+def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
+    """With groups or padding this op compiles and is wrong. So compute the whole result, and crop it."""
+    x, weight, bias, stride, padding, spare, groups, dilation = fx.arguments(node).values()
+    if not fx.is_constant(weight) or (max(groups, *dilation) == 1 and not any((*padding, *spare))):
+        return None
+
+    def cropped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        whole = torch.conv_transpose3d(x, weight, bias, stride)
+        return whole[(..., *(slice(side, -side or None) for side in (list(padding) * 3)[:3]))]
+
+    return Call(cropped, x, _dense(fx.stored(weight), groups, dilation, (list(spare) * 3)[:3]), bias)
 
 
 @pattern(aten.mul.Tensor, aten.mul.Scalar)
@@ -82,6 +103,17 @@ def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
         return total
 
     return Call(by_doubling, x) if fx.value(x).dim() == fx.value(node).dim() else None
+
+
+@pattern(aten.mul.Tensor)
+def _integer_times_flags(node: Node, scheme: Scheme) -> Call | None:
+    """As in position ids that are `cumsum(mask) * mask`."""
+    for x, flags in () if fx.is_float(node) else (node.args, node.args[::-1]):
+        while isinstance(flags, Node) and flags.target in cleanup.CASTS:
+            flags = flags.args[0]
+        if fx.is_tensor(x) and fx.is_tensor(flags) and fx.value(flags).dtype == torch.bool:
+            return Call(lambda x, flags: torch.where(flags, x, False).to(fx.value(node).dtype), x, flags)
+    return None
 
 
 @replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
@@ -115,7 +147,16 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         return kernel in ([], [1]) and any(width % size == 0 for size in table.BLOCK_SIZES)
 
     return (
-        *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _integer_multiple, _integer_sum),
+        *(
+            _prelu_on_rows,
+            _smallest_as_largest,
+            _one_result_each,
+            _dense_conv3d,
+            _plain_transposed_conv3d,
+            _integer_multiple,
+            _integer_times_flags,
+            _integer_sum,
+        ),
         *reductions.REWRITES,
         *elementwise.REWRITES,
         *layers.REWRITES,

@@ -133,7 +133,7 @@ _FLOAT_ONLY = """
     ReduceSum ReduceMean PoolAvg2d
 """
 _EQUAL = """
-    ReduceMax ReduceMin TopK PoolMax2d ResizeNearestNeighbor Reshape StridedSlice Tile DepthToSpace
+    ReduceMax ReduceMin PoolMax2d ResizeNearestNeighbor Reshape StridedSlice Tile DepthToSpace
     SpaceToDepth Pad Concat Gather GatherElements ScatterElements
 """
 
@@ -152,6 +152,7 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, equal=True)
     # Between reshapes, some transposes of rank 5 compile and move the wrong values.
     yield from _plain("Transpose", equal=True, max_rank=4)
+    yield from _plain("TopK", _FLOATS, equal=True)
     yield from _plain("ScatterNd", _INTEGER_INDICES, equal=True)
     # At 8 bits a running sum compiles and is wrong.
     yield from (row for row in _plain("CumulativeSum") if row.ports["input"].format != UINT8)
