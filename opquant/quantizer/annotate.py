@@ -11,9 +11,10 @@ from opquant.core.demand import PlannedOp, Role
 from opquant.core.formats import Format, Granularity
 from opquant.core.graph import ANNOTATION, is_annotated, readers, results
 from opquant.core.provenance import keep_off_chip
-from opquant.observers.activation import ActivationObserver, FollowingObserver, SharedRange
+from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
 from opquant.observers.methods import Method
+from opquant.observers.shared_range import SharedRange
 from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.quantizer import masks
 from opquant.quantizer.plan import Group, Plan, Slot, tensor_of

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, Node
 
 from opquant.core.graph import arguments, is_constant, readers, scalar, stored, value
-from opquant.observers.activation import SharedRange
 from opquant.observers.masks import MASK_THRESHOLD, MaskPath, SoftmaxInput
+from opquant.observers.shared_range import SharedRange
 from opquant.quantizer.plan import Group, Plan, Slot
 
 aten = torch.ops.aten

@@ -6,6 +6,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
+from opquant.observers import dropout
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
 
@@ -39,9 +40,7 @@ def copies(node: Node, scheme: Scheme) -> Node | None:
     return None if any(user.target in _READ_STRIDES for user in node.users) else node.all_input_nodes[0]
 
 
-@pattern(
-    aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default, aten.feature_alpha_dropout.default
-)
+@pattern(*dropout.OPS)
 def idle_dropout(node: Node, scheme: Scheme) -> Node | None:
     source, rate, training = fx.arguments(node).values()
     return None if training and rate else source

@@ -11,13 +11,13 @@ from tqdm.auto import tqdm
 
 from opquant.core.files import write_atomically
 from opquant.targets import Target, get_target
+from opquant.targets.htp import table
 from opquant.testing import _cases, _matrix
 from opquant.testing._cases import Case, Outcome, Status
 from opquant.testing._isolation import Crash, isolated, warm_up
 
 _SOCS = ("SA8295", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")  # one of each HTP version
 _BATCH = 20
-_REFUSALS_PER_KIND = 1
 
 
 def _targets() -> list[Target]:
@@ -25,13 +25,14 @@ def _targets() -> list[Target]:
 
 
 def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
-    """All accepted cases, and of the refused ones the first of each op, width and cause. Of fp16's, only one op's."""
-    taken: Counter[tuple[object, ...]] = Counter()
+    """All accepted cases, and of the refused ones the first of each op, width and cause. A precaution need not fail."""
+    taken = set()
     for case in cases:
-        kind = (case.refusal, case.bits, case.bits and case.row.op)
-        taken[kind] += 1
-        if not case.refusal or taken[kind] <= _REFUSALS_PER_KIND:
+        kind = (case.refusal, case.bits, case.row.op)
+        is_precaution = case.row.source == table.CAUTION and case.target.version < case.row.since
+        if not case.refusal or not (is_precaution or kind in taken):
             yield case
+        taken.add(kind)
 
 
 def _batches(cases: Sequence[Case]) -> list[tuple[Case, ...]]:

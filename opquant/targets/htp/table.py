@@ -13,6 +13,8 @@ from opquant.rewrites.pooling import follows_from_sizes
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 COMPILER = "QNN 2.51 compiler and simulator"
+# On v68 the compiler and simulator take blocks and, for some SoCs, float16. Only a device could confirm either.
+CAUTION = f"{COMPILER}; the lowest version is a precaution"
 USER = "assumed for a user's rule; not confirmed"
 
 UINT8, UINT16 = Format(8), Format(16)
@@ -35,8 +37,6 @@ def _weight(node: Node) -> list[int]:
 
 _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
 _POINTWISE = Condition("a 1x1 kernel for these formats", lambda node: set(_weight(node)[2:]) <= {1})
-
-
 _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
 _FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
 _FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
@@ -111,7 +111,7 @@ def _matmul() -> Iterator[Row]:
 def _norm(op: str) -> Iterator[Row]:
     for activation, gain, since in (
         (UINT8, UINT8, 0),
-        (UINT16, INT16, 73),
+        (UINT16, INT16, 73 if op == "LayerNorm" else 0),
         (UINT16, UINT8, 0),
         (None, None, FLOAT16_SINCE),
     ):
@@ -150,7 +150,7 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, _FLOATS)
     for op in _EQUAL.split():
         yield from _plain(op, equal=True)
-    # Between reshapes, some transposes of rank 5 compile and move the wrong values.
+    # Rank 5 compiles too, but such a tensor can make the linear layer next to it wrong.
     yield from _plain("Transpose", equal=True, max_rank=4)
     yield from _plain("TopK", _FLOATS, equal=True)
     yield from _plain("ScatterNd", _INTEGER_INDICES, equal=True)
@@ -170,7 +170,7 @@ def _rows() -> Iterator[Row]:
     yield from _with_output(_plain("ElementWiseLog", _FLOATS), lambda format: {"min_scale": 2.0**-13})
 
 
-TABLE = Table(_rows())
+TABLE = Table(replace(row, source=CAUTION) if row.since in (FLOAT16_SINCE, BLOCKS_SINCE) else row for row in _rows())
 
 
 def custom_rows(op: str) -> list[Row]:
