@@ -45,12 +45,18 @@ _INTEGER_INDICES = Condition(
     "integer indices",
     lambda node: all(value(index).dtype != torch.bool for index in arguments(node)["indices"] if index),
 )
-_TO_INTEGER = Condition("an integer or boolean operand", lambda node: not is_float(node.args[0]))
+_FROM_INTEGERS = Condition("an integer or boolean operand", lambda node: not is_float(node.args[0]))
 
 
-def _plain(op: str, *conditions: Condition, equal: bool = False, max_rank: int = MAX_RANK) -> Iterator[Row]:
+def _plain(
+    op: str,
+    *conditions: Condition,
+    equal: bool = False,
+    max_rank: int = MAX_RANK,
+    formats: tuple[Format | None, ...] = (UINT8, UINT16, None),
+) -> Iterator[Row]:
     """All operands and results in one format."""
-    for format in (UINT8, UINT16, None):
+    for format in formats:
         port = Port(format, max_rank=max_rank)
         since = 0 if format else FLOAT16_SINCE
         yield Row(op, {"input": port, "output": port}, COMPILER, equal, since, conditions)
@@ -124,12 +130,11 @@ _ANY_TYPE = """
     ElementWiseAdd ElementWiseSubtract ElementWiseMaximum ElementWiseMinimum ElementWiseSelect ElementWiseEqual
     ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd
     ElementWiseOr ElementWiseXor ElementWiseNot ReluMinMax ElementWiseAbs Constant
-    RandomUniformLike RandomNormalLike
 """
 _FLOAT_ONLY = """
     ElementWiseMultiply ElementWiseDivide ElementWisePower GridSample Argmax Argmin Relu Elu Gelu HardSwish Softmax
     LogSoftmax ElementWiseNeg ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp
-    ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAsin ElementWiseAtan
+    ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAtan
     ReduceSum ReduceMean PoolAvg2d
 """
 _EQUAL = """
@@ -155,7 +160,10 @@ def _rows() -> Iterator[Row]:
     yield from _plain("TopK", _FLOATS, equal=True)
     yield from _plain("ScatterNd", _INTEGER_INDICES, equal=True)
     # At 8 bits a running sum compiles and is wrong.
-    yield from (row for row in _plain("CumulativeSum") if row.ports["input"].format != UINT8)
+    yield from _plain("CumulativeSum", formats=(UINT16, None))
+    yield from _plain("ElementWiseAsin", _FLOATS, formats=(UINT8, UINT16))
+    yield from _plain("RandomNormalLike", formats=(UINT8, UINT16))
+    yield from _plain("RandomUniformLike", formats=(UINT8,))
     yield from _plain("Prelu", _CONSTANT_SLOPES)
     for op in ("ResizeBilinear", "Resize"):
         yield from _plain(op, _FROM_SIZES)
@@ -165,7 +173,8 @@ def _rows() -> Iterator[Row]:
         _plain("Tanh", _FLOATS), lambda format: {"fixed": (2.0**-15, 2**15)} if format == UINT16 else {}
     )
     # A cast copies integers into the codes and ignores the encoding, so only this one is right.
-    yield from _with_output(_plain("Cast", _TO_INTEGER), lambda format: {"fixed": (1.0, 0)})
+    yield from _with_output(_plain("Cast", _FROM_INTEGERS, formats=(UINT8, UINT16)), lambda format: {"fixed": (1.0, 0)})
+    yield from _plain("Cast", formats=(None,))
     # On a finer grid a 16-bit logarithm compiles and is wrong.
     yield from _with_output(_plain("ElementWiseLog", _FLOATS), lambda format: {"min_scale": 2.0**-13})
 
