@@ -63,11 +63,11 @@ def spending(converted: GraphModule) -> dict[str, float]:
     """The mean bits of conv and linear weights, and the percentage of quantized activations wider than 8 bits."""
 
     def bits_and_size(node: Node) -> tuple[int, int]:
-        source = node.all_input_nodes[0] if is_quantize(node) or is_dequantize(node) else node
-        while value(source) is None:
+        source = node
+        while is_quantize(source) or is_dequantize(source):
             source = source.all_input_nodes[0]
-        quantized = is_quantize(node) or is_dequantize(node)
-        return read_encoding(node).format.bits if quantized else 32, math.prod(value(source).shape)
+        shape = (stored(source) if source.op == "get_attr" else value(source)).shape
+        return 32 if source is node else read_encoding(node).format.bits, math.prod(shape)
 
     def mean(pairs: Iterable[tuple[float, int]]) -> float:
         amounts, sizes = torch.tensor(list(pairs) or [(0, 1)], dtype=torch.float64).T

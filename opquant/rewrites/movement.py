@@ -115,6 +115,12 @@ def split_as_slices(node: Node, scheme: Scheme) -> Call:
     return Call(slices, x, amount)
 
 
+@replaces(aten.select.int, when=lambda node, _: fx.value(node).dim() == 0)
+def select_of_one_number(x: Tensor, dim: int, index: int) -> Tensor:
+    """Backends have no slice of rank 0."""
+    return aten.slice.Tensor(x, dim, index, index + 1 or None).reshape(())
+
+
 @replaces(aten.unbind.int)
 def unbind_as_selects(x: Tensor, dim: int) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
@@ -254,6 +260,7 @@ REWRITES = (
         merged_reshapes,
         merged_permutes,
         split_as_slices,
+        select_of_one_number,
         unbind_as_selects,
         stack_as_cat,
     ),

@@ -38,7 +38,12 @@ def explicit_axes(node: Node, scheme: Scheme) -> Call | Node | None:
         return Call(aten.to.dtype, x, result.dtype)
     if dims and result.dim() and source.dtype == result.dtype and not node.kwargs:
         return None
-    return Call(lambda x: op(x.to(result.dtype), _dims(x, dims), True).reshape(op(x, dims, keep).shape), x)
+
+    def reduced(x: Tensor) -> Tensor:
+        x = x.to(result.dtype)
+        return op(x, _dims(x, dims), True).reshape(op(x, dims, keep).shape)
+
+    return Call(reduced, x)
 
 
 @pattern(*_WITH_AXES)
