@@ -60,7 +60,8 @@ def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int
     steps = (list(dilation) * 3)[:3]
     ends = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], steps, strict=True)]
     spread = weight.new_zeros(*weight.shape[:2], *map(operator.add, ends, spare))
-    spread[(..., *map(slice, (0, 0, 0), ends, steps))] = weight
+    depth, height, width = map(slice, (0, 0, 0), ends, steps)
+    spread[..., depth, height, width] = weight
     return spread
 
 
@@ -84,7 +85,8 @@ def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
 
     def cropped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         whole = torch.conv_transpose3d(x, weight, bias, stride)
-        return whole[(..., *(slice(side, -side or None) for side in (list(padding) * 3)[:3]))]
+        depth, height, width = (slice(side, -side or None) for side in (list(padding) * 3)[:3])
+        return whole[..., depth, height, width]
 
     return Call(cropped, x, _dense(fx.stored(weight), groups, dilation, (list(spare) * 3)[:3]), bias)
 
