@@ -133,7 +133,8 @@ def on_simulator(cases, quantizer, target=TARGET):
     inputs = copy.deepcopy(tuple(own for _, own in cases.values()))
     converted = stock(model, [inputs], quantizer)
     assert opquant.validate(converted, target) == []
-    results = zip(cases, model(*inputs), lowered_whole(converted, inputs, target).run(*inputs), strict=True)
+    reference = model(*copy.deepcopy(inputs))  # some models write to their input
+    results = zip(cases, reference, lowered_whole(converted, inputs, target).run(*inputs), strict=True)
     return {name: min(map(sqnr, tree_leaves(expected), tree_leaves(got))) for name, expected, got in results}
 
 
