@@ -150,6 +150,9 @@ with torch.random.fork_rng(devices=[]):
             "stack": case(lambda x, y: torch.stack([x, y, x], -1), normal(4, 6), normal(4, 6)),
             "pads": case(lambda x: (F.pad(x, (1, 2, 2, 0), "reflect"), F.pad(x, (-1, 2), value=7.0)), normal()),
             "causal fill": case(lambda x: (x + torch.full_like(x, -torch.inf).triu(1)).softmax(-1), normal()),
+            "put at four indices": case(
+                lambda x, i, v: x.index_put((i, i, i, i - 2), v), normal(), torch.tensor([1, 0]), normal(2)
+            ),
             "halves": case(lambda x: torch.sub(*torch.cat([x, x * 3]).chunk(2)), normal()),
             "one number": case(lambda x: x[-1] * 2, normal(5)),
             "roll": case(lambda x: x.roll((1, -3), (1, 3)), normal()),

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opquant.compat import callbacks, recipes
 from opquant.compat.config import ModuleQConfig, QuantDtype, method_for, scheme_for
-from opquant.core.diagnostics import Diagnostic, Kind, summary
+from opquant.core.diagnostics import Diagnostic, Kind, at, summary
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.provenance import origin
 from opquant.core.torch_private import OpOverload
@@ -149,7 +149,7 @@ class _Run(OpQuantizer):
         super().__init__(_with_convs(settings._target) if settings._linear_as_conv else settings._target, qat=qat)
         self._selection = selection
         self._settings = settings
-        self._unmatched = list(_unmatched(settings, model.graph))
+        self._ignored = list(_ignored(settings, model.graph))
 
     def _method_of(self, node: Node) -> methods.Method:
         return self._methods[origin(node).name]
@@ -158,11 +158,11 @@ class _Run(OpQuantizer):
         settings = self._settings
         if edits := (settings.recipe or settings).custom_quant_annotations:
             callbacks.claim(model, lambda: self._write(model, self._solve(model)), edits)
-        self._notes += self._unmatched
+        self._notes += self._ignored
         return super().annotate(model)
 
     def _enforce(self) -> None:
-        changed = [found for found in self.diagnostics if found.kind is Kind.CHANGED and found not in self._unmatched]
+        changed = [found for found in self.diagnostics if found.kind is Kind.CHANGED and found not in self._ignored]
         if changed and self._settings.strict:
             raise QuantizationError(f"With strict=True, {summary(changed, 'a run with strict=False')}")
 
@@ -171,7 +171,7 @@ def _with_convs(target: Target) -> Target:
     return replace(target, rewrites=(*target.rewrites, replaces(torch.ops.aten.linear.default)(layers.linear_as_conv)))
 
 
-def _unmatched(settings: QnnQuantizer, graph: Graph) -> Iterator[Diagnostic]:
+def _ignored(settings: QnnQuantizer, graph: Graph) -> Iterator[Diagnostic]:
     names = {node.name: node for node in graph.nodes if node.op == "call_function"}
     for call, given in (("set_block_size_map", settings.block_size_map), ("add_discard_nodes", settings.discard_nodes)):
         for name in sorted(set(given) - set(names)):
@@ -181,3 +181,8 @@ def _unmatched(settings: QnnQuantizer, graph: Graph) -> Iterator[Diagnostic]:
         if not any(map(holds, names.values())):
             reason = f"the submodule predicate {holds} matches nothing in the graph"
             yield Diagnostic("", "", reason, "Check it against model.named_modules()", Kind.CHANGED)
+    configs = (settings.default_quant_config, *(config for _, config in settings.submodule_qconfig_list))
+    if any(config.is_embedding_per_channel for config in configs):
+        reason = "is_embedding_per_channel has no effect: a table shares the encoding of the rows that are read from it"
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default):
+            yield at(node, Kind.CHANGED, reason, "For a finer table, give the embedding 16-bit activations")

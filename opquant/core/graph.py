@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -25,6 +25,11 @@ def arguments(node: Node) -> dict[str, Any]:
         spec.name: node.args[index] if index < len(node.args) else node.kwargs.get(spec.name, spec.default_value)
         for index, spec in enumerate(schema(node.target).arguments)
     }
+
+
+def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
+    """A stride, padding or the like with one entry per axis. ATen also takes one for all."""
+    return ([setting] * rank if isinstance(setting, int) else list(setting) * rank)[:rank]
 
 
 def value(node: Argument) -> Any:

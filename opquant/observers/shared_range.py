@@ -1,6 +1,7 @@
 """From the statistics of one or more tensors to the encoding that they share."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,6 +43,7 @@ class SharedRange:
         self.min_scale = max(min_scale, self.adjusted.min_scale)
         self.exact = exact
         self.sources: list[ActivationObserver] = []
+        self.floors: list[tuple[SharedRange, float]] = []  # the scale is at least theirs times the factor
         self.mask: MaskPath | None = None
         self.holds_fill = False  # then huge values count as infinite
         self.delegate = None
@@ -74,6 +76,11 @@ class SharedRange:
         return min(low, 0.0), max(high, 0.0)
 
     def choose(self) -> Encoding:
+        own = self._unconstrained()
+        floor = max((float(other._unconstrained().scale) * factor for other, factor in self.floors), default=0.0)
+        return own if self.fixed is not None or floor <= own.scale else replace(own, scale=torch.tensor(floor))
+
+    def _unconstrained(self) -> Encoding:
         extremes = self.extremes()
         if self.fixed is not None:
             return self.fixed

@@ -109,6 +109,8 @@ def _activation_observers(
         )
         for group in dict.fromkeys(plan.groups.values())
     }
+    for group, shared in ranges.items():
+        shared.floors = [(ranges[other], factor) for other, factor in group.floors]
     softmaxes = masks.attach(module.graph, plan, ranges)
     observers: dict[Slot, FollowingObserver] = {}
     for slot in sorted(plan.groups, key=lambda slot: not isinstance(slot, Node)):

@@ -26,6 +26,7 @@ class Group:
     fixed: Encoding | None = None
     min_scale: float = 0.0
     exact: bool = False
+    floors: list[tuple["Group", float]] = field(default_factory=list)  # its scale is at least theirs times the factor
 
 
 @dataclass

@@ -82,7 +82,12 @@ def share(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mappin
         group.exact |= _must_not_clip(slot, ops)
         if slot not in repeats:
             group.sources.add(slot)
-    return {slot: roots[sets.find(slot)] for slot in formats}
+    groups = {slot: roots[sets.find(slot)] for slot in formats}
+    for node, op in ops.items():
+        if node in groups and (limit := rows[node].ports[OUTPUT].max_refinement):
+            operands = (groups[operand.node, node] for operand in op.demand.inputs if not is_constant(operand.node))
+            groups[node].floors += [(other, 1 / limit) for other in operands if other is not groups[node]]
+    return groups
 
 
 def _slots(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row]) -> tuple[dict[Slot, Format], dict[Slot, Encoding]]:

@@ -1,6 +1,7 @@
 """Indexing with tensors."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from opquant.rewrites.splice import Call
 aten = torch.ops.aten
 
 _BAG_MEAN, _BAG_MAXIMUM = 1, 2
+_MOST_PUT_INDICES = 3  # HTP's compiler fails on more
 
 
 def _counting_axis(index: Node | None) -> int | None:
@@ -53,9 +55,18 @@ def counting_index(node: Node, scheme: Scheme) -> Call | None:
     return Call(sliced, x, indices)
 
 
+def _flat_index(indices: list[Tensor], sizes: Sequence[int]) -> Tensor:
+    """One index into the flattened axes. Backends take no negative index, so those are wrapped."""
+    wrapped = [torch.where(index < 0, index + size, index) for index, size in zip(indices, sizes, strict=True)]
+    flat = wrapped[-1]
+    for place, index in enumerate(wrapped[:-1]):
+        flat = flat + index * math.prod(sizes[place + 1 :])
+    return flat
+
+
 @pattern(aten.index.Tensor)
 def index_as_select(node: Node, scheme: Scheme) -> Call | None:
-    """One lookup along the indexed axes, flattened. Backends take no negative index, so those are wrapped."""
+    """One lookup along the indexed axes, flattened."""
     x, indices = fx.arguments(node).values()
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     if any(fx.value(indices[dim]).dtype in (torch.bool, torch.uint8) for dim in dims):
@@ -66,10 +77,7 @@ def index_as_select(node: Node, scheme: Scheme) -> Call | None:
         start = dims[0] if dims[-1] - dims[0] < len(dims) else 0
         x = x if dims == list(range(start, start + len(dims))) else x.movedim(dims, list(range(len(dims))))
         sizes = x.shape[start : start + len(dims)]
-        wrapped = [torch.where(index < 0, index + size, index) for index, size in zip(indices, sizes, strict=True)]
-        flat = wrapped[-1]
-        for place, index in enumerate(wrapped[:-1]):
-            flat = flat + index * math.prod(sizes[place + 1 :])
+        flat = _flat_index(indices, sizes)
         rows = x.flatten(start, start + len(dims) - 1).index_select(start, flat.flatten())
         return rows.reshape(*x.shape[:start], *flat.shape, *x.shape[start + len(dims) :])
 
@@ -99,6 +107,16 @@ def masked_put(node: Node, scheme: Scheme) -> Call | None:
         return torch.where(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), fill.reshape(()), x)
 
     return Call(put, x, indices[0], fill)
+
+
+@replaces(aten.index_put.default, when=lambda node, _: len(fx.arguments(node)["indices"]) > _MOST_PUT_INDICES)
+def put_with_one_index(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
+    if any(index is None or index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return NotImplemented
+    rows = x.flatten(0, len(indices) - 1)
+    return aten.index_put.default(rows, [_flat_index(indices, x.shape[: len(indices)])], values, accumulate).reshape(
+        x.shape
+    )
 
 
 @replaces(aten.scatter.value)
@@ -150,6 +168,7 @@ REWRITES = (
     plain_index_select,
     index_copy,
     masked_put,
+    put_with_one_index,
     scatter_of_number,
     scatter_add,
     scatter_sum,

@@ -44,10 +44,7 @@ def windows(node: Node, rank: int) -> dict[str, list[int]]:
     """The kernel, stride, padding and dilation, each with one entry per axis."""
     named = fx.arguments(node)
     named["stride"] = named["stride"] or named["kernel_size"]
-    given = {name: named.get(name, 1) for name in ("kernel_size", "stride", "padding", "dilation")}
-    return {
-        name: ([each] * rank if isinstance(each, int) else list(each) * rank)[:rank] for name, each in given.items()
-    }
+    return {name: fx.per_axis(named.get(name, 1), rank) for name in ("kernel_size", "stride", "padding", "dilation")}
 
 
 def _axis_maps(node: Node, rank: int, pool: Callable[[Tensor, int], Tensor]) -> list[Tensor] | None:

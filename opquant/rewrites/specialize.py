@@ -38,7 +38,9 @@ def specialized(
         inputs = Inputs(tuple(named.values()), {}).map(torch.clone)
         dynamic = any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
         if dynamic or any(map(is_off_chip, module.graph.nodes)):
-            module = _static(module, inputs)
+            module = GraphModule(module, copy.deepcopy(module.graph))
+            if dynamic:
+                _fix_sizes(module, inputs)
             engine.walk(module, lambda node: _float_parts(node, kept_whole))
         return torch.export.export(module, inputs.args), inputs, list(named)
     except Exception as error:
@@ -48,11 +50,8 @@ def specialized(
         ) from error
 
 
-def _static(converted: GraphModule, inputs: Inputs) -> GraphModule:
-    """A copy in which each size is a number."""
-    module = GraphModule(converted, copy.deepcopy(converted.graph))
-    if not any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes):
-        return module
+def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
+    """Make each size a number."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
     FakeTensorProp(module, mode).propagate_dont_convert_inputs(*fakes.args)
@@ -64,7 +63,6 @@ def _static(converted: GraphModule, inputs: Inputs) -> GraphModule:
     for node in list(module.graph.nodes):
         if node.target in _ARITHMETIC and isinstance(node.args[1], int | float):
             _quantize_size_operand(module, node, node.args[1])
-    return module
 
 
 def _with_number(arguments: Any, node: Node, number: float) -> Any:

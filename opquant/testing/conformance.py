@@ -17,7 +17,6 @@ from opquant.testing._cases import Case, Outcome, Status
 from opquant.testing._isolation import Crash, isolated, warm_up
 
 _SOCS = ("SA8295", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")  # one of each HTP version
-_BATCH = 20
 
 
 def _targets() -> list[Target]:
@@ -35,18 +34,18 @@ def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
         taken.add(kind)
 
 
-def _batches(cases: Sequence[Case]) -> list[tuple[Case, ...]]:
+def _batches(cases: Sequence[Case], size: int) -> list[tuple[Case, ...]]:
     groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
     seen: Counter[tuple[object, ...]] = Counter()
     for case in cases:
         seen[key := (case.target.name, case.bits, case.row.op)] += 1
         groups[(case,) if case.refusal else (*key[:2], seen[key])].append(case)
-    return [tuple(group[start : start + _BATCH]) for group in groups.values() for start in range(0, len(group), _BATCH)]
+    return [tuple(group[start : start + size]) for group in groups.values() for start in range(0, len(group), size)]
 
 
-def _outcomes(cases: Sequence[Case], workers: int) -> Iterator[tuple[Case, Outcome]]:
+def _outcomes(cases: Sequence[Case], workers: int, together: int) -> Iterator[tuple[Case, Outcome]]:
     """A failure counts only once the case has failed alone, in a process of its own."""
-    queue = _batches(cases)
+    queue = _batches(cases, together)
     for batch, result in isolated(_cases.run, queue, workers):
         outcomes = [Outcome(Status.FAILED, str(result))] * len(batch) if isinstance(result, Crash) else result
         again = [case for case, outcome in zip(batch, outcomes, strict=True) if outcome.status is Status.FAILED]
@@ -72,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--results", type=Path, default=Path("out/conformance.json"), help="where a run resumes from")
     parser.add_argument("--matrix", type=Path, help="write the support matrix here")
     parser.add_argument("--jobs", type=int, default=2, help="processes at a time")
+    parser.add_argument("--together", type=int, default=20, help="cases that may share a process and a compile")
     args = parser.parse_args(argv)
     try:
         wanted, known = re.compile(args.filter), _load(args.results)
@@ -89,7 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"no case matches {args.filter!r}; names look like {everything[0].name!r}")
 
     pending = [case for case in chosen if case.key not in known or not _is_as_stated(case, known[case.key])]
-    for case, outcome in tqdm(_outcomes(pending, max(args.jobs, 1)), "Conformance", len(pending), disable=None):
+    outcomes = _outcomes(pending, max(args.jobs, 1), max(args.together, 1))
+    for case, outcome in tqdm(outcomes, "Conformance", len(pending), disable=None):
         known[case.key] = outcome
         saved = {key: (each.status, each.detail) for key, each in known.items()}
         write_atomically(args.results, json.dumps(saved, indent=0).encode())

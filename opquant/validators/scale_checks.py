@@ -11,7 +11,7 @@ from torch.fx import Node
 from opquant.core.demand import OUTPUT, Demand, Role
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.graph import is_constant, readers, stored
-from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
 from opquant.validators.schema import Row
 
 _TOLERANCE = 1e-5
@@ -71,6 +71,14 @@ def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
                 yield f"{row.op}'s {name} needs the fixed scale {scale:g} and zero point {zero_point}", _REQUANTIZE
         if (encoding.scale < port.min_scale).any():
             yield f"{row.op}'s {name} needs a scale of at least {port.min_scale:g}", _REQUANTIZE
+        if port.max_refinement is not None:
+            varying = (operand.node for operand in op.demand.inputs if not holds_constant(operand.node))
+            coarsest = max((float(op.encodings[tensor].scale) for tensor in varying), default=0.0)
+            if coarsest > float(encoding.scale) * port.max_refinement * (1 + _TOLERANCE):
+                yield (
+                    f"{row.op}'s {name} may be {port.max_refinement:g} times finer than an operand at most",
+                    _REQUANTIZE,
+                )
         if port.format is not None and (steps := port.format.block_steps) is not None:
             multiples = encoding.scale / (encoding.scale.amax(1, keepdim=True) / steps)
             if not _close(multiples, multiples.round().clamp_min(1)):

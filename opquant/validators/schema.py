@@ -13,7 +13,8 @@ class Port:
     """What one operand or result may be. A `format` of `None` is the backend's own floating point.
 
     `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds
-    each dimension. A `constant` port takes no tensor that depends on the model's inputs.
+    each dimension. A `constant` port takes no tensor that depends on the model's inputs. A result's scale is at most
+    `max_refinement` times finer than any operand's.
     """
 
     format: Format | None
@@ -22,6 +23,7 @@ class Port:
     max_rank: int | None = None
     max_size: int | None = None
     constant: bool = False
+    max_refinement: float | None = None
 
 
 @dataclass(frozen=True)

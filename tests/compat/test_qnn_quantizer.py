@@ -152,3 +152,10 @@ def test_callback_that_edits_an_annotation_in_place():
     converted = stock(network, data, quantizer)
     assert converted.graph.output_node().all_input_nodes[0].target is aten.linear.default
     assert decibels(network, converted, data[0]) > 30
+
+
+def test_per_channel_embedding_is_reported_as_ignored():
+    quantizer = QnnQuantizer()
+    quantizer.set_default_quant_config(QuantDtype.use_8a8w, is_embedding_per_channel=True)
+    stock(seq(nn.Embedding(9, 4)), [(torch.arange(9),)], quantizer)
+    assert [(found.module, found.kind) for found in quantizer.diagnostics] == [("0", "changed")]

@@ -108,3 +108,30 @@ def test_masked_attention_of_transformers_is_one_delegate():
 def test_unquantized_model_runs_in_float16():
     model, inputs = fn(lambda x: torch.nn.functional.silu(x) * 0.3), (normal(),)
     assert 50 < decibels(model, lowered_whole(model, inputs).run, inputs) < 90
+
+
+def test_product_of_integer_tensors_is_exact_and_whole():
+    model = Net(lambda s, mask, y: (s.places((mask.cumsum(-1) - 1) * mask), mask * y), places=nn.Embedding(8, 4))
+    converted = stock(model, [(torch.tensor([[1, 1, 1, 0]]), torch.tensor([[1, 2, 3, 4]]))], "16a8w")
+    inputs = (torch.tensor([[1, 2, 1, 0]]), torch.tensor([[-(2**30) - 5, 1_000_003, -7, 9]]))
+    places, product = lowered_whole(converted, inputs).run(*inputs)
+    assert torch.equal(product, inputs[0] * inputs[1])
+    assert torch.allclose(places, model(*inputs)[0], atol=1e-3)
+
+
+def test_constants_of_a_dynamic_size_are_folded_by_lowering():
+    model, data = fn(lambda x: x + torch.arange(x.shape[1]).float()), [(normal(2, size),) for size in (9, 5)]
+    converted = stock(model, data, "16a8w", dynamic_shapes=(({1: torch.export.Dim.DYNAMIC},),))
+    assert decibels(model, lowered_whole(converted, data[1]).run, data[1]) > 50
+
+
+def test_operands_with_far_coarser_steps_than_the_result():
+    counts, spiky = torch.randint(3, (4, 16)), normal(4, 16)
+    spiky[0, 0] = -1e4
+    partners = {"max": torch.maximum, "where": lambda x, n: torch.where(x > 0, x, n), "product": lambda x, n: x @ n.T}
+    cast = {
+        name: case(lambda x, n, op=op: op(x, n.float()), normal(4, 16) / 3, counts) for name, op in partners.items()
+    }
+    clamped = {"relu": case(torch.relu, spiky), "clamp": case(lambda x: x.clamp(-1, 1), spiky.clone())}
+    scores = on_simulator(cast | clamped, "16a8w")
+    assert below({name: scores[name] for name in cast}, 45) == below(scores, 24) == {}

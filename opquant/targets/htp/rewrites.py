@@ -15,7 +15,7 @@ from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
-from opquant.targets.htp import rules, table
+from opquant.targets.htp import integers, rules, table
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
     Lowering also fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
     """
     op: Any = node.target
-    used = {item.args[1]: list(item.users) for item in fx.results(node) if item.users}
+    used = {fx.result_index(item): list(item.users) for item in fx.results(node) if item.users}
     if len(used) < 2 and all(reader.target is aten.to.dtype for reader in used.get(1, ())):
         return None
     return Call(lambda *args: [op(*args, **node.kwargs)[0], op(*args, **node.kwargs)[1].int().long()], *node.args)
@@ -57,7 +57,7 @@ def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int
     if groups > 1:
         own = torch.eye(groups, device=weight.device).repeat_interleave(len(weight) // groups, 0)
         weight = (own[:, :, None, None, None, None] * weight[:, None]).flatten(1, 2)
-    steps = (list(dilation) * 3)[:3]
+    steps = fx.per_axis(dilation, 3)
     ends = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], steps, strict=True)]
     spread = weight.new_zeros(*weight.shape[:2], *map(operator.add, ends, spare))
     depth, height, width = map(slice, (0, 0, 0), ends, steps)
@@ -85,46 +85,10 @@ def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
 
     def cropped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         whole = torch.conv_transpose3d(x, weight, bias, stride)
-        depth, height, width = (slice(side, -side or None) for side in (list(padding) * 3)[:3])
+        depth, height, width = (slice(side, -side or None) for side in fx.per_axis(padding, 3))
         return whole[..., depth, height, width]
 
-    return Call(cropped, x, _dense(fx.stored(weight), groups, dilation, (list(spare) * 3)[:3]), bias)
-
-
-@pattern(aten.mul.Tensor, aten.mul.Scalar)
-def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
-    """The compiler accepts an integer product in some runs and not in others, and a sum in all."""
-    x, factor = node.args[0], fx.scalar(node.args[1])
-    if fx.is_float(node) or type(factor) is not int or factor < 1 or fx.value(x).dtype != fx.value(node).dtype:
-        return None
-
-    def by_doubling(x: Tensor) -> Tensor:
-        total = x
-        for bit in f"{factor:b}"[1:]:
-            total = total + total + x if bit == "1" else total + total
-        return total
-
-    return Call(by_doubling, x) if fx.value(x).dim() == fx.value(node).dim() else None
-
-
-@pattern(aten.mul.Tensor)
-def _integer_times_flags(node: Node, scheme: Scheme) -> Call | None:
-    """As in position ids that are `cumsum(mask) * mask`."""
-    for x, flags in () if fx.is_float(node) else (node.args, node.args[::-1]):
-        while isinstance(flags, Node) and flags.target in cleanup.CASTS:
-            flags = flags.args[0]
-        if fx.is_tensor(x) and fx.is_tensor(flags) and fx.value(flags).dtype == torch.bool:
-            return Call(lambda x, flags: torch.where(flags, x, False).to(fx.value(node).dtype), x, flags)
-    return None
-
-
-@replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
-def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None) -> Tensor:
-    """Lowering narrows a running sum to the 32 bits that HTP has, and a plain sum it does not."""
-    total = x.long()
-    for dim in dims:
-        total = aten.slice.Tensor(total.cumsum(dim), dim, -1)
-    return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
+    return Call(cropped, x, _dense(fx.stored(weight), groups, dilation, fx.per_axis(spare, 3)), bias)
 
 
 def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
@@ -149,16 +113,8 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         return kernel in ([], [1]) and any(width % size == 0 for size in table.BLOCK_SIZES)
 
     return (
-        *(
-            _prelu_on_rows,
-            _smallest_as_largest,
-            _one_result_each,
-            _dense_conv3d,
-            _plain_transposed_conv3d,
-            _integer_multiple,
-            _integer_times_flags,
-            _integer_sum,
-        ),
+        *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
+        *integers.REWRITES,
         *reductions.REWRITES,
         *elementwise.REWRITES,
         *layers.REWRITES,

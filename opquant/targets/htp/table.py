@@ -15,6 +15,7 @@ from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 COMPILER = "QNN 2.51 compiler and simulator"
 # On v68 the compiler and simulator take blocks and, for some SoCs, float16. Only a device could confirm either.
 CAUTION = f"{COMPILER}; the lowest version is a precaution"
+FOLDED = "never reaches the compiler: lowering fixes the sizes and folds it"
 USER = "assumed for a user's rule; not confirmed"
 
 UINT8, UINT16 = Format(8), Format(16)
@@ -127,12 +128,12 @@ def _norm(op: str) -> Iterator[Row]:
 
 
 _ANY_TYPE = """
-    ElementWiseAdd ElementWiseSubtract ElementWiseMaximum ElementWiseMinimum ElementWiseSelect ElementWiseEqual
+    ElementWiseAdd ElementWiseSubtract ElementWiseEqual
     ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual ElementWiseAnd
-    ElementWiseOr ElementWiseXor ElementWiseNot ReluMinMax ElementWiseAbs Constant
+    ElementWiseOr ElementWiseXor ElementWiseNot ElementWiseAbs
 """
 _FLOAT_ONLY = """
-    ElementWiseMultiply ElementWiseDivide ElementWisePower GridSample Argmax Argmin Relu Elu Gelu HardSwish Softmax
+    ElementWiseMultiply ElementWiseDivide ElementWisePower GridSample Argmax Argmin Elu Gelu HardSwish Softmax
     LogSoftmax ElementWiseNeg ElementWiseSign ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseExp
     ElementWiseSquareRoot ElementWiseRsqrt ElementWiseSin ElementWiseCos ElementWiseAtan
     ReduceSum ReduceMean PoolAvg2d
@@ -155,6 +156,11 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, _FLOATS)
     for op in _EQUAL.split():
         yield from _plain(op, equal=True)
+    # At 16 bits these compile and overflow where the result's grid is some thousand times finer than an operand's.
+    picking = [_plain(op) for op in ("ElementWiseMaximum", "ElementWiseMinimum", "ElementWiseSelect", "ReluMinMax")]
+    for rows in (*picking, _plain("Relu", _FLOATS)):
+        yield from _with_output(rows, lambda format: {"max_refinement": 256} if format == UINT16 else {})
+    yield from (replace(row, source=FOLDED) for row in _plain("Constant"))
     # Rank 5 compiles too, but such a tensor can make the linear layer next to it wrong.
     yield from _plain("Transpose", equal=True, max_rank=4)
     yield from _plain("TopK", _FLOATS, equal=True)
@@ -179,7 +185,10 @@ def _rows() -> Iterator[Row]:
     yield from _with_output(_plain("ElementWiseLog", _FLOATS), lambda format: {"min_scale": 2.0**-13})
 
 
-TABLE = Table(replace(row, source=CAUTION) if row.since in (FLOAT16_SINCE, BLOCKS_SINCE) else row for row in _rows())
+TABLE = Table(
+    replace(row, source=CAUTION) if row.source == COMPILER and row.since in (FLOAT16_SINCE, BLOCKS_SINCE) else row
+    for row in _rows()
+)
 
 
 def custom_rows(op: str) -> list[Row]:

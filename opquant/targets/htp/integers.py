@@ -1,0 +1,102 @@
+"""Integer arithmetic on HTP. The compiler accepts a product in some runs and not in others, and a sum in all."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.rewrites import cleanup, movement
+from opquant.rewrites.engine import pattern, replaces
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+_MOVES = (*cleanup.RESHAPES, *movement.PERMUTES, aten.expand.default, aten.slice.Tensor, aten.select.int)
+_MAGNITUDE_BITS = 31  # lowering narrows every integer to int32
+
+
+@pattern(aten.mul.Tensor, aten.mul.Scalar)
+def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
+    x, factor = node.args[0], fx.scalar(node.args[1])
+    if fx.is_float(node) or type(factor) is not int or factor < 1 or fx.value(x).dtype != fx.value(node).dtype:
+        return None
+
+    def by_doubling(x: Tensor) -> Tensor:
+        total = x
+        for bit in f"{factor:b}"[1:]:
+            total = total + total + x if bit == "1" else total + total
+        return total
+
+    return Call(by_doubling, x) if fx.value(x).dim() == fx.value(node).dim() else None
+
+
+@pattern(aten.mul.Tensor)
+def _integer_times_flags(node: Node, scheme: Scheme) -> Call | None:
+    """As in position ids that are `cumsum(mask) * mask`."""
+    for x, flags in () if fx.is_float(node) else (node.args, node.args[::-1]):
+        while isinstance(flags, Node) and flags.target in cleanup.CASTS:
+            flags = flags.args[0]
+        if fx.is_tensor(x) and fx.is_tensor(flags) and fx.value(flags).dtype == torch.bool:
+            return Call(lambda x, flags: torch.where(flags, x, False).to(fx.value(node).dtype), x, flags)
+    return None
+
+
+def _of_integer_tensors(node: Node, scheme: Scheme) -> bool:
+    return all(map(fx.is_tensor, node.args)) and fx.value(node).dtype in (torch.int32, torch.int64)
+
+
+@replaces(aten.mul.Tensor, when=_of_integer_tensors)
+def _long_multiplication(x: Tensor, y: Tensor) -> Tensor:
+    """Bit by bit. Nothing in a graph says that an integer mask holds only 0 and 1."""
+    x, rest = torch.where(y < 0, 0 - x, x), torch.maximum(y, 0 - y)
+    total = None
+    for place in reversed(range(_MAGNITUDE_BITS)):
+        is_set = rest >= 2**place
+        rest, term = torch.where(is_set, rest - 2**place, rest), torch.where(is_set, x, 0)
+        total = term if total is None else total + total + term
+    assert total is not None
+    return total.to(torch.result_type(x, y))
+
+
+@replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
+def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None) -> Tensor:
+    """Lowering narrows a running sum to the 32 bits that HTP has, and a plain sum it does not."""
+    total = x.long()
+    for dim in dims:
+        total = aten.slice.Tensor(total.cumsum(dim), dim, -1)
+    return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
+
+
+def _is_cast_integer(operand: Node) -> bool:
+    while operand.target in _MOVES:
+        operand = operand.all_input_nodes[0]
+    return operand.target is aten.to.dtype and not fx.is_float(operand.args[0])
+
+
+@pattern(
+    aten.add.Tensor, aten.sub.Tensor, aten.maximum.default, aten.minimum.default, aten.where.self, aten.matmul.default
+)
+def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
+    """A cast has a step of 1, too far from that of a 16-bit partner. A product with one has a range of its own."""
+    operands = [operand for operand in node.all_input_nodes if fx.is_float(operand) and not fx.is_constant(operand)]
+    coarse = [operand in operands and _is_cast_integer(operand) for operand in node.args]
+    if scheme.activation_bits != 16 or len(operands) < 2 or not any(coarse):
+        return None
+    op: Any = node.target
+
+    def refined(*tensors: Tensor) -> Tensor:
+        return op(
+            *(
+                x * torch.ones([1] * x.dim(), device=x.device) if is_coarse else x
+                for x, is_coarse in zip(tensors, coarse, strict=True)
+            ),
+            **node.kwargs,
+        )
+
+    return Call(refined, *node.args)
+
+
+REWRITES = (_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum, _cast_integers_on_a_fine_grid)
