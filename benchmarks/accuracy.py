@@ -1,5 +1,8 @@
 """Accuracy of both quantizers on pretrained models, and what their graphs do on the simulator."""
 
+import itertools
+import resource
+import time
 import argparse
 from pathlib import Path
 
@@ -10,6 +13,9 @@ import opquant
 from benchmarks.quantizers import QUANTIZERS, TARGET, convert, spending, with_weights_dequantized
 from benchmarks.tasks import TASKS, Batch, Task
 from opquant.core.metrics import sqnr
+
+
+TUNED = "quantize"
 
 
 @torch.no_grad()
@@ -35,12 +41,27 @@ def show(label: str, figures: dict[str, float]) -> None:
     print(f"{label:<36}", "  ".join(f"{name} {figure:.5g}" for name, figure in figures.items()), flush=True)
 
 
+def _tuned(task: Task, scheme: str, args: argparse.Namespace) -> nn.Module:
+    # Rolled copies stand for more data: they cost the same, and no two are alike.
+    data = (tuple(x.roll(turn, -1) for x in batch) for turn in range(args.data_times) for batch in task.calibration)
+    started = time.perf_counter()
+    settings = {"promote": args.promote, "effort": args.effort, "progress": False}
+    result = opquant.quantize(task.model, data, target=TARGET, scheme=scheme, **settings)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(*result.report.steps, sep="\n")
+    show("", {"seconds": time.perf_counter() - started, "peak GB so far": peak, "threads": torch.get_num_threads()})
+    return result.module
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and text/")
     parser.add_argument("--models", nargs="+", choices=TASKS, default=["resnet18"])
     parser.add_argument("--schemes", nargs="+", default=["8a8w"])
-    parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, default=list(QUANTIZERS))
+    parser.add_argument("--quantizers", nargs="+", choices=[TUNED, *QUANTIZERS], default=[TUNED, *QUANTIZERS])
+    parser.add_argument("--promote", type=float, default=0.0)
+    parser.add_argument("--effort", default="default")
+    parser.add_argument("--data-times", type=int, default=1, metavar="N", help="give quantize N times the data")
     parser.add_argument("--simulate", type=int, default=4, metavar="N", help="samples to simulate (default 4)")
     parser.add_argument("--no-score", action="store_true", help="only lower and simulate")
     args = parser.parse_args()
@@ -52,15 +73,15 @@ def main() -> None:
         if not args.no_score:
             reference = _outputs(task.model, task)
             show(f"{name} float", task.score(reference, reference))
-        for scheme in args.schemes:
-            for label in args.quantizers:
+        for scheme, label in itertools.product(args.schemes, args.quantizers):
+            if label == TUNED:
+                converted = _tuned(task, scheme, args)
+            else:
                 converted = convert(task.model, task.calibration, QUANTIZERS[label](scheme))
-                scores = (
-                    {} if args.no_score else task.score(_outputs(with_weights_dequantized(converted), task), reference)
-                )
-                show(f"{name} {scheme} {label}", scores | spending(converted))
-                if args.simulate:
-                    show("", on_simulator(task.model, converted, task.evaluation[: args.simulate]))
+            scores = {} if args.no_score else task.score(_outputs(with_weights_dequantized(converted), task), reference)
+            show(f"{name} {scheme} {label}", scores | spending(converted, task.evaluation[0]))
+            if args.simulate:
+                show("", on_simulator(task.model, converted, task.evaluation[: args.simulate]))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 import opquant
-from opquant.core.graph import add_constant, arguments, stored, tidy, value
+from opquant.core.graph import add_constant, arguments, stored, tidy
 from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
 from opquant.runtimes.htp import toolchain
 
@@ -59,24 +58,23 @@ def with_weights_dequantized(converted: GraphModule) -> GraphModule:
     return module
 
 
-def spending(converted: GraphModule) -> dict[str, float]:
+@torch.no_grad()
+def spending(converted: GraphModule, example: tuple[Tensor, ...]) -> dict[str, float]:
     """The mean bits of conv and linear weights, and the percentage of quantized activations wider than 8 bits."""
+    weights, activations = [], []
 
-    def bits_and_size(node: Node) -> tuple[int, int]:
-        source = node
-        while is_quantize(source) or is_dequantize(source):
-            source = source.all_input_nodes[0]
-        shape = (stored(source) if source.op == "get_attr" else value(source)).shape
-        return 32 if source is node else read_encoding(node).format.bits, math.prod(shape)
+    class Counter(torch.fx.Interpreter):
+        def run_node(self, node: Node) -> object:
+            if str(node.target).startswith(("aten.conv", "aten.linear")):
+                weight = arguments(node)["weight"]
+                bits = read_encoding(weight).format.bits if is_dequantize(weight) else 32
+                weights.append((bits, self.env[weight].numel()))
+            elif is_quantize(node):
+                activations.append((100 * (read_encoding(node).format.bits > 8), self.env[node.args[0]].numel()))
+            return super().run_node(node)
 
-    def mean(pairs: Iterable[tuple[float, int]]) -> float:
-        amounts, sizes = torch.tensor(list(pairs) or [(0, 1)], dtype=torch.float64).T
-        return float(amounts @ sizes / sizes.sum())
+    def mean(pairs: list[tuple[int, int]]) -> float:
+        return sum(amount * size for amount, size in pairs) / max(sum(size for _, size in pairs), 1)
 
-    nodes = converted.graph.nodes
-    layers = [node for node in nodes if str(node.target).startswith(("aten.conv", "aten.linear"))]
-    activations = map(bits_and_size, filter(is_quantize, nodes))
-    return {
-        "weight bits": mean(bits_and_size(arguments(layer)["weight"]) for layer in layers),
-        "wide %": mean((100 * (bits > 8), size) for bits, size in activations),
-    }
+    Counter(converted).run(*example)
+    return {"weight bits": mean(weights), "wide %": mean(activations)}

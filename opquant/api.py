@@ -1,8 +1,10 @@
 """The calls that take a model from float to a compiled program."""
 
+import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,34 +13,45 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
+from opquant.accuracy.channels import NORMS
+from opquant.accuracy.tuned import Tuned
+from opquant.accuracy.tuner import SPARE_BITS, Tuner
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
-from opquant.core.errors import QuantizationError, QuantizationWarning
+from opquant.core.errors import QuantizationError, QuantizationWarning, require_number, suggest
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_dequantize
-from opquant.observers import dropout, methods
+from opquant.core.report import Report
+from opquant.observers import methods
 from opquant.observers.base import is_prepared
 from opquant.quantizer import OpQuantizer, capture
-from opquant.quantizer.calibration import Batches, calibrate
+from opquant.quantizer.calibration import Batches
 from opquant.quantizer.validation import validate
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
 from opquant.runtimes import Lowering, Program
 from opquant.targets import Target, get_target
+from opquant.training.control import switch_together
+
+_EFFORTS = ("low", "default", "high")
+
+_PROMISING = 0.3  # decibels
 
 Overrides = Mapping[Any, str | None]
 
 
 @dataclass(frozen=True)
 class Result:
-    """An ordinary converted graph, with the diagnostics of its plan and of its scales."""
+    """An ordinary converted graph, with the diagnostics of its plan and of its scales, and the steps that made it."""
 
     module: GraphModule
     diagnostics: list[Diagnostic]
+    report: Report = field(default_factory=Report)
+    _tuned: Tuned | None = field(default=None, repr=False, compare=False)
 
 
 def prepare(
-    model: nn.Module | ExportedProgram,
+    model: nn.Module | ExportedProgram | Result,
     example: Any,
     *,
     target: str | Target,
@@ -49,16 +62,28 @@ def prepare(
     overrides: Overrides | None = None,
     observer: methods.Method = methods.LEAST_ERROR,
     strict: bool = False,
+    learn_scales: bool = False,
+    distributed: bool = True,
 ) -> GraphModule:
-    """Export `model`, fold its norms and insert observers. Calibrate the result, then call `convert_pt2e`.
+    """Export `model`, fold its norms and insert observers. Calibrate or train the result, then call `convert_pt2e`.
 
     `example` is a tuple of inputs, one tensor or a dict. `overrides` maps a module glob, a module class or an
     operator to a scheme, or to `None` for float. The result's `meta["diagnostics"]` holds the plan's diagnostics.
     The other arguments are those of `OpQuantizer` and `torch.export.export`.
+
+    With `qat`, the batch size stays open unless `dynamic_shapes` is given, and `model` may be the result of
+    `quantize`. Training then starts from that result's weights, ranges and precisions, whatever `scheme` says.
     """
-    quantizer = OpQuantizer(target, scheme, qat=qat, rules=rules, strict=strict, observer=observer)
-    module = capture.as_module(model) if qat else _eval_module(model)
-    return _prepare(module, Inputs.of(example), dynamic_shapes, _overridden(quantizer, overrides))
+    training = {"qat": qat, "learn_scales": learn_scales, "distributed": distributed}
+    if isinstance(model, Result):
+        return _resumed(model, Inputs.of(example), get_target(target), training)
+    quantizer = OpQuantizer(target, scheme, rules=rules, strict=strict, observer=observer, **training)
+    _overridden(quantizer, overrides)
+    if not qat:
+        graph = fold_norms(capture.export(_eval_module(model), Inputs.of(example), dynamic_shapes))
+        return _switchable(prepare_pt2e(graph, quantizer), quantizer)
+    graph = capture.export_to_train(capture.as_module(model), Inputs.of(example), dynamic_shapes)
+    return _switchable(prepare_qat_pt2e(graph, quantizer), quantizer)
 
 
 def quantize(
@@ -75,30 +100,84 @@ def quantize(
     observer: methods.Method = methods.LEAST_ERROR,
     strict: bool = False,
     progress: bool = True,
+    effort: str = "default",
+    spare_bits: float | None = None,
+    metric: Callable[[nn.Module], float] | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    distributed: bool = True,
 ) -> Result:
-    """Prepare, calibrate on `batches`, convert and validate. `model` stays as it is.
+    """Calibrate on `batches`, keep each of `Tuner`'s steps that helps, convert and validate. `model` stays as it is.
 
     A batch is a tuple of inputs, one tensor or a dict; `inputs` maps anything else, such as `(image, label)`, to one
     of those. Without `dynamic_shapes`, the batch size stays open, and so does any size that differs among the first
-    batches. `promote`, the share of activations that may be widened, must be 0. The other arguments are those
-    of `prepare`.
+    batches. The arguments not named here are those of `prepare`.
+
+    Args:
+        promote: the largest share of activation elements that may be widened to 16 bits.
+        effort: "low" only calibrates, and "high" also learns the rounding.
+        spare_bits: by how much the weights' mean width may grow under a scheme with weights below 8 bits. The
+            default is a quarter of a bit, or none with `strict`.
+        metric: scores a model; higher is better. As few activations are widened as keep the score within `tolerance`
+            of the float model's. A `promote` above 0 limits their share.
+        seed: with the same seed and the same batches, in any order, the result is the same.
+        distributed: share the work among the processes of `torch.distributed`, which must all make this call. They
+            pass the same batches or a shard each, and all get the result that one process would.
     """
-    if promote != 0:
-        raise QuantizationError("This release widens no activations by itself. Use promote=0, and overrides= by hand.")
+    require_number("promote", promote, 0, 1)
+    spare_bits = require_number("spare_bits", SPARE_BITS * (not strict) if spare_bits is None else spare_bits, 0, 8)
+    if effort not in _EFFORTS:
+        raise QuantizationError(f"Unknown effort {effort!r}. {suggest(str(effort), _EFFORTS)}")
+    if (metric is None) != (tolerance is None) or not (metric is None or callable(metric)):
+        raise QuantizationError("metric and tolerance go together: a function of a model, and the loss you accept.")
     quantizer = _overridden(OpQuantizer(target, scheme, rules=rules, strict=strict, observer=observer), overrides)
     module = _eval_module(model)
-    data = Batches(batches, inputs, next((parameter.device for parameter in module.parameters()), None))
+    data = Batches(batches, inputs, module, distributed)
     example, open_sizes = capture.varying_shapes(module, data.first)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", QuantizationWarning)  # one summary follows for all steps
-        prepared = _prepare(module, example, open_sizes if dynamic_shapes is None else dynamic_shapes, quantizer)
-        calibrate(prepared, data, progress)
-        converted = convert_pt2e(prepared)
+    if metric is not None:
+        with torch.no_grad():
+            goal = -require_number("tolerance", tolerance, 0, math.inf) + float(metric(module))
+    # One summary of the warnings follows for all steps.
+    with (
+        warnings.catch_warnings(action="ignore", category=QuantizationWarning),
+        torch.inference_mode(False),
+        torch.random.fork_rng(),
+    ):
+        graph = capture.export(module, example, open_sizes if dynamic_shapes is None else dynamic_shapes)
+        tuner = Tuner(graph, quantizer, data, seed=seed, progress=progress)
+        _tune(tuner, effort, spare_bits, 0 if metric else promote)
+        if metric is not None:
+            tuner.promote_until(metric, goal, promote or 1)
+        report, tuned = Report(tuner.steps), tuner._bench.tuned
+        del tuner  # and its samples
+        converted = convert_pt2e(_switchable(prepare_pt2e(tuned.copy(), quantizer), quantizer))
     found = quantizer.diagnostics + validate(converted, quantizer.target, rules=quantizer.rules)
     if strict and departures(found):
         raise QuantizationError(f"With strict=True, {summary(departures(found), 'a run without it')}")
     warn(found, "result.diagnostics")
-    return Result(converted, found)
+    return Result(converted, found, report, tuned)
+
+
+def _tune(tuner: Tuner, effort: str, spare_bits: float, promote: float) -> None:
+    if effort != "low":
+        tuner.rotate()
+        tuner.equalize()
+        tuner.widen_weights(spare_bits)
+    if promote:
+        tuner.promote(promote)
+    if effort != "low":
+        # Each of these costs more than the last, and pays only where that one has shown that the ranges matter.
+        if tuner.weigh_ranges().gain > _PROMISING:
+            tuner.search_ranges()
+            tuner.learn_ranges()
+        # Refitting suits errors of like size. A norm lets a few positions have huge ones, which then mislead it.
+        refit = not any(node.target in NORMS for node in tuner._bench.graph.graph.nodes)
+        if not tuner.round_weights(refit).kept and refit:
+            tuner.round_weights()
+    if effort == "high":
+        tuner.round_weights(not refit)
+        tuner.correct_biases()
+        tuner.learn_rounding()
 
 
 def lower(module: nn.Module | ExportedProgram, example: Any, *, target: str | Target, **options: Any) -> Program:
@@ -159,11 +238,20 @@ def _overridden(quantizer: OpQuantizer, overrides: Overrides | None) -> OpQuanti
     return quantizer
 
 
-def _prepare(model: nn.Module, example: Inputs, dynamic_shapes: Any, quantizer: OpQuantizer) -> GraphModule:
-    graph = capture.export(model, example, dynamic_shapes)
-    prepared = prepare_qat_pt2e(graph, quantizer) if quantizer.qat else prepare_pt2e(fold_norms(graph), quantizer)
+def _resumed(result: Result, example: Inputs, target: Target, training: Mapping[str, bool]) -> GraphModule:
+    tuned = result._tuned
+    if tuned is None or not training["qat"] or tuned.quantizer.target.name != target.name:
+        raise QuantizationError("A result of quantize is prepared only to train. Pass qat=True and the same target.")
+    capture.require_fit(tuned.graph, example)
+    quantizer = copy.copy(tuned.quantizer)
+    quantizer.qat, quantizer.learn_scales, quantizer.distributed = training.values()
+    return _switchable(prepare_qat_pt2e(tuned.copy_to_train(), quantizer), quantizer)
+
+
+def _switchable(prepared: GraphModule, quantizer: OpQuantizer) -> GraphModule:
     prepared.meta["diagnostics"] = quantizer.diagnostics
-    # Norms are folded and dropouts are modules, so the modes work and torchao's refusal to switch has no purpose.
-    dropout.as_modules(prepared)
+    # Norms and dropouts are folded or are modules, so the modes work and torchao's refusal to switch has no purpose.
     del prepared.train, prepared.eval
+    if quantizer.qat:
+        switch_together(prepared)
     return prepared.train(quantizer.qat)

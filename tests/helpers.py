@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
+from opquant.core.graph import stored
 from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 
@@ -104,6 +105,17 @@ def incoming(node, index=0):
 
 def outgoing(node):
     return next((read_encoding(user) for user in node.users if is_quantize(user)), None)
+
+
+def constants(graph):
+    """All that quantizing has chosen."""
+    scales = [read_encoding(node).scale for node in graph.graph.nodes if is_quantize(node)]
+    return {"scales": scales, "stored": [stored(node) for node in graph.graph.find_nodes(op="get_attr")]}
+
+
+def same_graph(first, second):
+    leaves = [tree_leaves(constants(graph)) for graph in (first, second)]
+    return len(leaves[0]) == len(leaves[1]) and all(map(torch.equal, *leaves))
 
 
 def requantizations(graph):

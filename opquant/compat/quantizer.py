@@ -15,6 +15,7 @@ from opquant.core.errors import QuantizationError, suggest
 from opquant.core.provenance import origin
 from opquant.core.torch_private import OpOverload
 from opquant.observers import methods
+from opquant.quantizer import annotate
 from opquant.quantizer.quantizer import OpQuantizer, is_body
 from opquant.quantizer.selectors import Request, Selection
 from opquant.rewrites import layers
@@ -149,6 +150,7 @@ class _Run(OpQuantizer):
         super().__init__(_with_convs(settings._target) if settings._linear_as_conv else settings._target, qat=qat)
         self._selection = selection
         self._settings = settings
+        self._norms_learn = not (settings.recipe or settings).custom_quant_annotations  # callbacks need folded layers
         self._ignored = list(_ignored(settings, model.graph))
 
     def _method_of(self, node: Node) -> methods.Method:
@@ -157,12 +159,12 @@ class _Run(OpQuantizer):
     def annotate(self, model: GraphModule) -> GraphModule:
         settings = self._settings
         if edits := (settings.recipe or settings).custom_quant_annotations:
-            callbacks.claim(model, lambda: self._write(model, self._solve(model)), edits)
-        self._notes += self._ignored
+            callbacks.claim(model, lambda: annotate.write(self._draft(model), {}), edits)
+        self._progress(model).notes += self._ignored
         return super().annotate(model)
 
-    def _enforce(self) -> None:
-        changed = [found for found in self.diagnostics if found.kind is Kind.CHANGED and found not in self._ignored]
+    def _enforce(self, found: list[Diagnostic]) -> None:
+        changed = [each for each in found if each.kind is Kind.CHANGED and each not in self._ignored]
         if changed and self._settings.strict:
             raise QuantizationError(f"With strict=True, {summary(changed, 'a run with strict=False')}")
 

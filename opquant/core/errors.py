@@ -1,6 +1,7 @@
 """The exception and the warning that opquant raises."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -19,6 +20,14 @@ class QuantizationWarning(UserWarning):
 def first_line(error: Exception) -> str:
     """The gist of another library's error, to stand inside a sentence."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def require_number(name: str, given: object, low: float, high: float, *, whole: bool = False) -> float:
+    is_number = isinstance(given, numbers.Integral if whole else numbers.Real) and not isinstance(given, bool)
+    if not is_number or not low <= given <= high:  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number"
+        raise QuantizationError(f"{name} must be {kind} from {low:g} to {high:g}, not {given!r}.")
+    return given  # type: ignore[return-value]
 
 
 def suggest(given: str, known: Iterable[str], *, limit: int = 12) -> str:

@@ -96,6 +96,11 @@ class Encoding:
             return self.scale.amax(1) / (self.format.block_steps or 1)
         return self.scale
 
+    def stretched(self, factors: Tensor) -> "Encoding":
+        """With each channel's scales times its factor, which keeps blocks on their grid."""
+        shape = self.channel_scale.shape + (1,) * (self.scale.dim() - 1)
+        return Encoding(self.format, self.scale * factors.reshape(shape), self.zero_point)
+
     def quantize(self, values: Tensor) -> Tensor:
         """Round to nearest, ties to even, and saturate."""
         codes = self.in_steps(values).round_().add_(self.zero_point)
@@ -107,10 +112,6 @@ class Encoding:
 
     def dequantize(self, codes: Tensor) -> Tensor:
         return (codes.float() - self.zero_point) * self._scale_like(codes)
-
-    def straight_through(self, values: Tensor, codes: Tensor) -> Tensor:
-        """What `codes` stand for, with the gradient of `values`."""
-        return values + (self.dequantize(codes) - values.detach()).to(values.dtype)
 
     def _scale_like(self, values: Tensor) -> Tensor:
         scale = self.scale.to(values.device)

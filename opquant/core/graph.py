@@ -27,6 +27,15 @@ def arguments(node: Node) -> dict[str, Any]:
     }
 
 
+def set_argument(node: Node, name: str, argument: Argument) -> None:
+    """By position if it is not a keyword already, since torchao takes no tensor as one."""
+    named = arguments(node) | {name: argument}
+    if name in node.kwargs:
+        node.update_kwarg(name, argument)
+    else:
+        node.args = tuple(named.values())[: max(list(named).index(name) + 1, len(node.args))]
+
+
 def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
     """A stride, padding or the like with one entry per axis. ATen also takes one for all."""
     return ([setting] * rank if isinstance(setting, int) else list(setting) * rank)[:rank]
@@ -73,12 +82,12 @@ def readers(node: Node) -> list[Node]:
         user
         for user in node.users
         if user.target not in (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
-        and not _is_guard(user)
+        and not is_guard(user)
         and not (is_state_write(user) and user.args[1] is not node)
     ]
 
 
-def _is_guard(node: Node) -> bool:
+def is_guard(node: Node) -> bool:
     return node.op == "call_module" and node.target == "_guards_fn"
 
 
@@ -159,20 +168,26 @@ def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
     return node
 
 
-def own_parameters(module: GraphModule) -> None:
-    """Give `module` copies of its parameters. Exported ones are the user's own, and training would change them."""
-    copies = {parameter: copy.deepcopy(parameter) for parameter in module.parameters()}
-    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
+def own_tensors(module: GraphModule) -> None:
+    """Give `module` copies of its parameters and buffers. Exported ones are the user's, and training writes them."""
+    copies: dict[int, Any] = {}
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    for name, tensor in named:
         path, _, leaf = name.rpartition(".")
-        setattr(module.get_submodule(path), leaf, copies[parameter])
+        setattr(module.get_submodule(path), leaf, copy.deepcopy(tensor, copies))
 
 
 def replace(old: Node, new: Node) -> None:
     """Make every user read `new`, keeping another quantizer's annotations on them valid."""
-    for user in old.replace_all_uses_with(new):
-        specs = getattr(user.meta.get(ANNOTATION), "input_qspec_map", {})
-        if old in specs:
-            specs[new] = specs.pop(old)
+    for user in list(old.users):
+        replace_operand(user, old, new)
+
+
+def replace_operand(user: Node, old: Node, new: Node) -> None:
+    user.replace_input_with(old, new)
+    specs = getattr(user.meta.get(ANNOTATION), "input_qspec_map", {})
+    if old in specs:
+        specs[new] = specs.pop(old)
 
 
 def is_annotated(node: Node) -> bool:

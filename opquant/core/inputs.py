@@ -1,8 +1,10 @@
 """A model's arguments, however the user spells them."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from opquant.core.errors import QuantizationError
@@ -35,6 +37,20 @@ class Inputs(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
+    def digest(self) -> int:
+        return digest((self.args, sorted(self.kwargs.items())), "")
+
     def __str__(self) -> str:
         described = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors())
         return f"({', '.join(described)})"
+
+
+def digest(values: Any, salt: object) -> int:
+    """A number that depends on the contents alone."""
+    hashed = hashlib.sha256(str(salt).encode())
+    for leaf in pytree.tree_leaves(values):
+        flat = (
+            leaf.detach().flatten().clone(memory_format=torch.contiguous_format) if isinstance(leaf, Tensor) else None
+        )
+        hashed.update(repr(leaf).encode() if flat is None else flat.view(torch.uint8).numpy(force=True).data)
+    return int.from_bytes(hashed.digest()[:7])

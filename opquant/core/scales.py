@@ -1,6 +1,7 @@
 """From ranges and weights to encodings."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ BIAS_CODE_LIMIT = 2**30
 # Clipping a weight pays only where the grid is this coarse.
 _WIDEST_CLIPPED_WEIGHT = 4
 _CLIP_RATIOS = tuple(1 - step / 25 for step in range(18))
+_VALUES_IN_CACHE = 2**18
 
 
 def range_encoding(format: Format, low: float, high: float) -> Encoding:
@@ -40,15 +42,27 @@ def fixed_encoding(format: Format, low: float, high: float) -> Encoding:
     return _per_tensor(format, scale, format.qmin + round(-low / scale))
 
 
-def bias_floor(bias: Tensor, input_scale: float) -> Tensor:
+def bias_floor(bias: Tensor, input_scale: Tensor | float) -> Tensor:
     """The smallest accumulator step, per output channel, at which `bias` fits."""
     return (bias.double().abs() / (input_scale * BIAS_CODE_LIMIT)).float()
 
 
-def weight_encoding(format: Format, weight: Tensor, floor: Tensor | None = None) -> Encoding:
-    """Symmetric scales for `weight`, with no channel's accumulator step below `floor`."""
+def weight_encoding(
+    format: Format, weight: Tensor, floor: Tensor | None = None, importance: Tensor | None = None
+) -> Encoding:
+    """Symmetric scales for `weight`, with no channel's accumulator step below `floor`.
+
+    `importance`, of the weight's shape, multiplies each value's squared error.
+    """
     groups = _grouped(format, weight.float())
-    scale = _fitted(format, groups)
+    emphasis = None if importance is None else _grouped(format, importance).sqrt()
+
+    def least_error(candidates: list[Tensor]) -> Tensor:
+        return _least_error(format, groups, candidates, emphasis)
+
+    scale = torch.maximum(groups.amin(-1) / format.qmin, groups.amax(-1) / format.qmax).clamp_min(0)
+    if format.bits <= _WIDEST_CLIPPED_WEIGHT:
+        scale = least_error([scale * ratio for ratio in _CLIP_RATIOS])
     # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
     idle = scale.amax(1, keepdim=True) == 0
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)
@@ -60,7 +74,7 @@ def weight_encoding(format: Format, weight: Tensor, floor: Tensor | None = None)
         return Encoding(format, torch.maximum(scale, least).flatten())
     if format.block_steps is None:
         return Encoding(format, torch.maximum(scale, least))
-    return Encoding(format, _on_block_grid(format, format.block_steps, groups, scale, least))
+    return Encoding(format, _on_block_grid(format.block_steps, scale, least, least_error))
 
 
 def weight_codes(encoding: Encoding, weight: Tensor) -> Tensor:
@@ -99,27 +113,24 @@ def _grouped(format: Format, weight: Tensor) -> Tensor:
     return rows.reshape(len(rows), blocks, -1)
 
 
-def _fitted(format: Format, groups: Tensor) -> Tensor:
-    whole = torch.maximum(groups.amin(-1) / format.qmin, groups.amax(-1) / format.qmax).clamp_min(0)
-    if format.bits > _WIDEST_CLIPPED_WEIGHT:
-        return whole
-    return _least_error(format, groups, [whole * ratio for ratio in _CLIP_RATIOS])
-
-
-def _least_error(format: Format, groups: Tensor, candidates: list[Tensor]) -> Tensor:
-    def error(scale: Tensor) -> Tensor:
-        exact = groups / scale.clamp_min(MIN_SCALE).unsqueeze(-1)
+def _least_error(format: Format, groups: Tensor, candidates: list[Tensor], emphasis: Tensor | None) -> Tensor:
+    def error(scale: Tensor, part: slice) -> Tensor:
+        exact = groups[part] / scale[part].clamp_min(MIN_SCALE).unsqueeze(-1)
         missed = exact.round().clamp_(format.qmin, format.qmax).sub_(exact)
-        return torch.linalg.vector_norm(missed, dim=-1) * scale
+        return (
+            torch.linalg.vector_norm(missed if emphasis is None else missed.mul_(emphasis[part]), dim=-1) * scale[part]
+        )
 
-    best = torch.stack([error(scale) for scale in candidates]).argmin(0, keepdim=True)
-    return torch.stack(candidates).gather(0, best).squeeze(0)
+    rows = max(_VALUES_IN_CACHE // groups[0].numel(), 1)
+    parts = [slice(start, start + rows) for start in range(0, len(groups), rows)]
+    best = torch.cat([torch.stack([error(scale, part) for scale in candidates]).argmin(0) for part in parts])
+    return torch.stack(candidates).gather(0, best[None]).squeeze(0)
 
 
-def _on_block_grid(format: Format, steps: int, groups: Tensor, scale: Tensor, least: Tensor) -> Tensor:
+def _on_block_grid(steps: int, scale: Tensor, least: Tensor, least_error: Callable[[list[Tensor]], Tensor]) -> Tensor:
     largest, where = scale.max(1, keepdim=True)
     unit = torch.maximum(largest / steps, least)
     multiples = [(scale / unit).floor().clamp(1, steps), (scale / unit).ceil().clamp(1, steps)]
-    chosen = _least_error(format, groups, [multiple * unit for multiple in multiples])
+    chosen = least_error([multiple * unit for multiple in multiples])
     # The backend recovers the unit from the largest scale, so one block must sit on the top step.
     return chosen.scatter(1, where, unit * steps)

@@ -1,6 +1,7 @@
 """Every private name of torch that opquant uses, each with its reason."""
 
-from typing import Any
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,27 +17,75 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 # Nodes carry fake tensors, and new nodes need theirs from the same mode.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+# An exported module orders the leaves of its arguments with this.
+from torch.fx._pytree import tree_flatten_spec
+
 # Export flattens inputs and outputs with this module; there is no public twin.
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "EXPORTED_MODE",
     "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "Signature",
     "decomposition_table",
     "enable_python_dispatcher",
+    "flat_arguments",
     "pytree",
     "same_storage",
     "schema",
     "without_overrides",
 ]
 
+# The attribute in which torchao's `move_exported_model_to_eval` notes the mode.
+EXPORTED_MODE = "_exported_training"
+
+
+class Signature(NamedTuple):
+    """How an exported graph nests its arguments and results. Only its code generator knows."""
+
+    info: Any
+
+    @classmethod
+    def of(cls, module: torch.fx.GraphModule) -> "Signature":
+        return cls(module.graph._codegen.pytree_info)  # type: ignore[attr-defined]
+
+    def results(self, flat: Any) -> Any:
+        return pytree.tree_unflatten(flat, self.info.out_spec)
+
+    def write(self, module: torch.fx.GraphModule, results: Any, dropped: Container[torch.fx.Node]) -> None:
+        """Nest the results as `results` does, and take no argument for the `dropped` placeholders."""
+        args, kwargs = pytree.tree_unflatten(module.graph.find_nodes(op="placeholder"), self.info.in_spec)
+
+        def kept(entry: Any) -> Any:
+            if isinstance(entry, dict):
+                return {key: kept(inner) for key, inner in entry.items() if stays(inner)}
+            return type(entry)(map(kept, filter(stays, entry))) if type(entry) in (tuple, list) else entry
+
+        def stays(entry: Any) -> bool:
+            leaves = pytree.tree_leaves(entry)
+            return not leaves or any(leaf not in dropped for leaf in leaves)
+
+        names = [
+            name for name, entry in zip(self.info.orig_args, (*args, *kwargs.values()), strict=True) if stays(entry)
+        ]
+        specs = map(pytree.tree_structure, ((kept(args), kept(kwargs)), results))
+        module.graph._codegen.pytree_info = type(self.info)(names, *specs)  # type: ignore[attr-defined]
+
 
 def without_overrides() -> Any:
     """A context in which a composite operator runs its own C++ body, where a tracer would record it whole."""
     return torch._C.DisableTorchFunction()
+
+
+def flat_arguments(module: torch.fx.GraphModule, given: list[Any]) -> list[Any]:
+    """The values of an exported module's placeholders, from those of its `forward`. Only the spec knows their order."""
+    spec: Any = module._in_spec
+    count = spec.child(0).num_children
+    return tree_flatten_spec((given[:count], dict(zip(spec.child(1).context, given[count:], strict=True))), spec)
 
 
 def schema(op: OpOverload) -> Any:

@@ -11,7 +11,7 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding
 from opquant.core.graph import is_constant, stored
-from opquant.core.qdq import is_dequantize, read_encoding, through_cast
+from opquant.core.qdq import is_dequantize, through_cast
 from opquant.observers import histogram
 from opquant.observers.base import EncodingObserver
 from opquant.observers.shared_range import SharedRange
@@ -30,7 +30,7 @@ class FollowingObserver(EncodingObserver):
         self.softmaxes = nn.ModuleList()  # a SoftmaxInput for each softmax that reads the tensor
 
     def forward(self, values: Tensor) -> Tensor:
-        for softmax in self.softmaxes if self.training or not self.qat else ():
+        for softmax in self.softmaxes:
             softmax(values.detach())
         return values
 
@@ -49,8 +49,6 @@ class FollowingObserver(EncodingObserver):
     def emit(self, model: GraphModule, source: Node) -> Node:
         if self.constant:
             return self.emit_constant(model, source)
-        if self.qat and is_dequantize(source) and read_encoding(source).matches(self.encoding()):
-            return source  # a dropout stood here
         return super().emit(model, through_cast(model, source) if self.needs_cast and is_dequantize(source) else source)
 
 
@@ -80,7 +78,7 @@ class ActivationObserver(FollowingObserver):
         self.delegate = None if shared.sources else shared.delegate  # so that it moves and is saved with the model
         shared.sources.append(self)
         if self.constant:
-            self._observe(stored(tensor).detach())
+            self.observe(stored(tensor).detach())
 
     @property
     def is_calibrated(self) -> bool:
@@ -100,24 +98,25 @@ class ActivationObserver(FollowingObserver):
         return below, above
 
     def forward(self, values: Tensor) -> Tensor:
-        if self.qat and self.constant:
-            self._forget()  # training has changed it
-            self._observe(values.detach())
-        elif not self.constant and (not self.qat or self.training or not self.is_calibrated):
-            self._observe(values.detach())
-        super().forward(values)
-        encoding = self.encoding_so_far() if self.qat else None
-        if encoding is None:
-            return values
-        return encoding.straight_through(values.clamp(*encoding.bounds), encoding.quantize(values.detach()))
+        if not self.constant:
+            self.observe(values.detach())
+        return super().forward(values)
 
-    def _forget(self) -> None:
-        self.low.fill_(math.inf)
-        self.high.fill_(-math.inf)
-        for tally in (self.batches, self.total, self.extreme_sums, self.counts):
-            tally.zero_()
+    def fade(self, batches: int) -> None:
+        """Let all that was seen count as so many batches at most, and draw the extremes toward the usual ones."""
+        if not batches:
+            self.low.fill_(math.inf)
+            self.high.fill_(-math.inf)
+            for tally in (self.batches, self.total, self.extreme_sums, self.counts):
+                tally.zero_()
+        elif (share := batches / max(int(self.batches), 1)) < 1:
+            for extreme, usual in zip((self.low, self.high), self.extreme_sums / self.batches, strict=True):
+                extreme.lerp_(usual.to(extreme), 1 - share)
+            for tally in (self.total, self.extreme_sums, self.counts):
+                tally.copy_(tally * share)
+            self.batches.fill_(batches)
 
-    def _observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor) -> None:
         if not values.numel():
             return
         low, high = map(float, values.aminmax())

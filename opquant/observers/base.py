@@ -15,7 +15,6 @@ from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.graph import stored
 from opquant.core.provenance import module_path
 from opquant.core.qdq import quantized_constant, round_trip
-from opquant.observers import dropout
 
 FINDINGS = "opquant_findings"  # in the converted module's meta: what only the observers could see
 
@@ -34,7 +33,6 @@ class EncodingObserver(ObserverBase):
         self.module = module_path(tensor if tensor.op == "call_function" or reader is None else reader)
         self.quant_min, self.quant_max = format.qmin, format.qmax
         self.qscheme = qscheme(format)
-        self.qat = False  # whether forward rounds, as the converted graph will
         self._settled: Encoding | None = None
 
     @abstractmethod
@@ -46,13 +44,6 @@ class EncodingObserver(ObserverBase):
 
     def encoding(self) -> Encoding:
         return self._settled or self.choose()
-
-    def encoding_so_far(self) -> Encoding | None:
-        """`None` during the first step of training, while a tensor that it depends on has not been seen."""
-        try:
-            return self.choose()
-        except NotCalibrated:
-            return None
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         encoding = self.encoding()
@@ -114,8 +105,6 @@ def _settle(model: GraphModule) -> None:
         for observer in observers:
             observer._settled = None
         raise
-    if any(observer.qat for observer in observers):
-        dropout.remove(model)
     found = [finding for observer in observers for finding in observer.findings()]
     model.meta[FINDINGS] = found
     diagnostics.warn(found, "opquant.validate")

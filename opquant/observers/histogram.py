@@ -13,10 +13,10 @@ _HALF = BINS // 2
 _STEPS = 64  # candidate bounds between zero and an extreme; as many again lie beyond it
 
 
-def count(values: Tensor) -> Tensor:
-    """How many of `values` fall into each bin."""
+def count(values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """How many of `values` fall into each bin, or the sum of their `weights`."""
     bins = (values.float().view(torch.int32) >> _DROPPED_BITS).bitwise_and_(BINS - 1)
-    return torch.bincount(bins.flatten(), minlength=BINS)
+    return torch.bincount(bins.flatten(), None if weights is None else weights.flatten(), minlength=BINS)
 
 
 def _side(counts: Tensor, extreme: float) -> tuple[Tensor, Tensor]:

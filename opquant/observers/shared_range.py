@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from opquant.core.formats import Encoding, Format
 from opquant.core.scales import range_encoding
@@ -44,6 +45,8 @@ class SharedRange:
         self.exact = exact
         self.sources: list[ActivationObserver] = []
         self.floors: list[tuple[SharedRange, float]] = []  # the scale is at least theirs times the factor
+        self.tuned: tuple[float, float] | None = None  # the range that an algorithm chose
+        self.pinned: Encoding | None = None  # the encoding that training ended with
         self.mask: MaskPath | None = None
         self.holds_fill = False  # then huge values count as infinite
         self.delegate = None
@@ -76,6 +79,8 @@ class SharedRange:
         return min(low, 0.0), max(high, 0.0)
 
     def choose(self) -> Encoding:
+        if self.pinned is not None:
+            return self.pinned
         own = self._unconstrained()
         floor = max((float(other._unconstrained().scale) * factor for other, factor in self.floors), default=0.0)
         return own if self.fixed is not None or floor <= own.scale else replace(own, scale=torch.tensor(floor))
@@ -110,14 +115,20 @@ class SharedRange:
         return range_encoding(self.format, *self._ranged(low, high))
 
     def _ranged(self, low: float, high: float) -> tuple[float, float]:
+        if self.tuned is not None:
+            return self.tuned
         counts = torch.stack([source.counts for source in self.sources]).sum(0) if self.needs_histogram else None
         if isinstance(self.method, Percentile) and counts is not None:
             return histogram.percentile_range(counts, low, high, self.method.percentile)
         if self.method != LEAST_ERROR:
             return low, high
+        return self.least_error(counts)
+
+    def least_error(self, counts: Tensor | None) -> tuple[float, float]:
+        """The best range for a histogram of the observed values."""
         lowest = min(self.sources, key=lambda source: float(source.low))
         highest = max(self.sources, key=lambda source: float(source.high))
         total = sum(int(source.total) for source in self.sources)
         return histogram.least_error_range(
-            counts, (low, high), (lowest.tails()[0], highest.tails()[1]), total, self.format
+            counts, self.extremes(), (lowest.tails()[0], highest.tails()[1]), total, self.format
         )

@@ -1,5 +1,7 @@
 """Observers of weights and biases. They know their values from the start and need no calibration."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -18,13 +20,20 @@ class _ConstantObserver(EncodingObserver):
 
     def forward(self, values: Tensor) -> Tensor:
         self.values = values.detach()
-        encoding = self.encoding_so_far() if self.qat else None
-        return values if encoding is None else encoding.straight_through(values, self.codes(encoding, self.values))
+        return values
 
     def emit(self, model: GraphModule, source: Node) -> Node:
         # The converted graph's annotations keep the observers alive; they must not keep the float weights too.
         self.values = torch.empty(0)
         return self.emit_constant(model, source)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Scales and codes that an algorithm chose for a weight."""
+
+    encoding: Encoding
+    codes: Tensor
 
 
 class WeightObserver(_ConstantObserver):
@@ -33,13 +42,40 @@ class WeightObserver(_ConstantObserver):
     def __init__(self, format: Format, tensor: Node, reader: Node) -> None:
         super().__init__(format, tensor, reader)
         self.biases: list[BiasObserver] = []
+        self.tuned: Rounded | None = None
+        self._fitted: Encoding | None = None
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.data_ptr() != self.values.data_ptr():
+            self._fitted = None
+        return super().forward(values)
+
+    def floor(self) -> Tensor | None:
+        """The smallest accumulator step of each channel."""
+        floors = [bias_floor(bias.corrected(bias.values), bias.input_scale()) for bias in self.biases]
+        return torch.stack(floors).amax(0) if floors else None
 
     def choose(self) -> Encoding:
-        floors = [bias_floor(bias.values, bias.input_scale()) for bias in self.biases]
-        return weight_encoding(self.format, self.values, torch.stack(floors).amax(0) if floors else None)
+        if self.tuned is None and self._fitted is None:
+            self._fitted = weight_encoding(self.format, self.values)
+        preferred, floor = self.tuned.encoding if self.tuned else self._fitted, self.floor()
+        assert preferred is not None
+        if floor is None or (preferred.channel_scale >= floor).all():
+            return preferred
+        return weight_encoding(self.format, self._wanted(self.values), floor)
+
+    def pin(self) -> None:
+        """Keep the present scales and codes, whatever becomes of the values."""
+        encoding = self.choose()
+        self.tuned = Rounded(encoding, self.codes(encoding, self.values))
 
     def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
-        return weight_codes(encoding, values)
+        if self.tuned is not None and self.tuned.encoding is encoding:
+            return self.tuned.codes
+        return weight_codes(encoding, self._wanted(values))
+
+    def _wanted(self, values: Tensor) -> Tensor:
+        return values if self.tuned is None else self.tuned.encoding.dequantize(self.tuned.codes)
 
 
 class BiasObserver(_ConstantObserver):
@@ -50,10 +86,21 @@ class BiasObserver(_ConstantObserver):
     ) -> None:
         super().__init__(format, tensor, reader)
         self._factors = (activation, weight)  # in a tuple, so that they do not become submodules
+        self.tuned: Tensor | None = None  # added to the float bias
         weight.biases.append(self)
 
+    def corrected(self, values: Tensor) -> Tensor:
+        return values if self.tuned is None else values + self.tuned
+
+    @property
+    def input(self) -> EncodingObserver:
+        return self._factors[0]
+
     def input_scale(self) -> float:
-        return float(self._factors[0].encoding().scale)
+        return float(self.input.encoding().scale)
 
     def choose(self) -> Encoding:
         return Encoding(self.format, self._factors[1].encoding().channel_scale * self.input_scale())
+
+    def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
+        return encoding.quantize(self.corrected(values))

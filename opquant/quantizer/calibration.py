@@ -1,66 +1,104 @@
-"""Feeding the user's batches to a prepared model."""
+"""Reading the user's batches."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 from tqdm.auto import tqdm
 
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_state_write, stored
 from opquant.core.inputs import Inputs
+from opquant.core.team import Team
+from opquant.observers.activation import ActivationObserver
+from opquant.observers.merging import merge
+from opquant.training.control import Control
 
 _LOOK_AHEAD = 8
 
 
 class Batches:
-    """The calibration data, read once. The `first` few batches are held, to export with."""
+    """This process's share of the calibration data, read once. The `first` few batches are held, to export with.
+
+    Processes that bring the same batches take turns. Otherwise each has its own shard, which may be empty.
+    """
 
     def __init__(
-        self, batches: Iterable[Any], inputs: Callable[[Any], Any] | None, device: torch.device | None
+        self, batches: Iterable[Any], inputs: Callable[[Any], Any] | None, model: nn.Module, distributed: bool
     ) -> None:
         if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
             raise QuantizationError(
                 f"batches must be an iterable of batches, not {type(batches).__name__}. Pass one batch as [batch]."
             )
+        self.team = team = Team.assembled() if distributed else Team()
+        device = next((parameter.device for parameter in model.parameters()), None)
         picked = (Inputs.of(inputs(batch) if inputs else batch) for batch in batches)
-        self._rest = (batch.map(lambda tensor: tensor.to(device)) for batch in picked)
-        self.first = list(itertools.islice(self._rest, _LOOK_AHEAD))
+        # Copies, since a loader may refill its tensors and a model may write to them.
+        rest = (batch.map(lambda tensor: tensor.detach().to(device, copy=True)) for batch in picked)
+        own = list(itertools.islice(rest, _LOOK_AHEAD))
+        everyone = team.gather(own)
+        self.first = [batch for member in everyone for batch in member]
         if not self.first:
             raise QuantizationError(
                 "There is no calibration data: batches is empty, or is an iterator that was used up. "
                 "Pass at least one batch of real inputs."
             )
+        self._takes_turns = team.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
+        self._own = itertools.chain(own, rest)
         try:
-            self.count = len(batches) if isinstance(batches, Sized) else None
+            self._count = len(batches) if isinstance(batches, Sized) else None
         except TypeError:  # a DataLoader over a stream
-            self.count = None
+            self._count = None
 
-    def __iter__(self) -> Iterator[Inputs]:
-        return itertools.chain(self.first, self._rest)
+    def numbered(self, progress: bool) -> Iterator[tuple[int, Inputs]]:
+        shown = tqdm(self._own, "Calibrating", self._count, disable=not progress or bool(self.team.rank), unit="batch")
+        return ((index, batch) for index, batch in enumerate(shown) if not self._takes_turns or self.team.owns(index))
 
 
-def calibrate(prepared: GraphModule, batches: Batches, progress: bool) -> None:
-    """Run all batches, then put buffers that the model writes back as they were."""
+@torch.no_grad()
+def calibrate(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    inputs: Callable[[Any], Any] | None = None,
+    progress: bool = True,
+    distributed: bool = True,
+) -> None:
+    """Run `batches` through a prepared model, in all processes together. Buffers that it writes stay as they were.
+
+    The arguments are those of `quantize`.
+    """
+    if not isinstance(prepared, GraphModule) or any(isinstance(part, Control) for part in prepared.modules()):
+        raise QuantizationError("calibrate takes what prepare_pt2e returns. A model for QAT calibrates as it trains.")
+    data = Batches(batches, inputs, prepared, distributed)
+    for observer in prepared.modules() if data.team.rank else ():
+        if isinstance(observer, ActivationObserver) and not observer.constant:
+            observer.fade(0)  # or earlier batches would count once per process
     written = [write.all_input_nodes[0] for write in prepared.graph.nodes if is_state_write(write)]
     before = {holder: stored(holder).clone() for holder in written if holder.op == "get_attr"}
-    writes_inputs = len(before) < len(written)
-    with torch.no_grad():
-        for index, batch in enumerate(tqdm(batches, "Calibrating", batches.count, disable=not progress, unit="batch")):
-            args, kwargs = batch.map(torch.clone) if writes_inputs else batch
-            try:
-                prepared(*args, **kwargs)
-            except QuantizationError as error:
-                raise QuantizationError(f"Calibration batch {index}: {error}") from None
-            except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-                raise QuantizationError(
-                    f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
-                    f"The first batch has the shape {batches.first[0]}. Give all batches that shape and type, "
-                    "or name the sizes that vary in dynamic_shapes=. A model that reads len(x) instead of x.shape[0] "
-                    "fixes its batch size."
-                ) from error
-        for holder, contents in before.items():
-            stored(holder).copy_(contents)
+    for index, batch in data.numbered(progress):
+        with explaining(index, batch, data.first[0]):
+            prepared(*batch.args, **batch.kwargs)
+    for holder, contents in before.items():
+        stored(holder).copy_(contents)
+    merge(prepared.modules(), data.team)
+
+
+@contextlib.contextmanager
+def explaining(index: int, batch: Inputs, first: Inputs) -> Iterator[None]:
+    """Name the batch in any error that running it causes."""
+    try:
+        yield
+    except QuantizationError as error:
+        raise QuantizationError(f"Calibration batch {index}: {error}") from None
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise QuantizationError(
+            f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
+            f"The first batch has the shape {first}. Give all batches that shape and type, "
+            "or name the sizes that vary in dynamic_shapes=. A model that reads len(x) instead of x.shape[0] "
+            "fixes its batch size."
+        ) from error

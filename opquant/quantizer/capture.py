@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.graph import is_tensor, value
 from opquant.core.inputs import Inputs
 from opquant.quantizer.quantizer import require_float32_graph
 
@@ -74,3 +75,30 @@ def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs,
         return example, shapes.dynamic_shapes(model, example.args, example.kwargs)
     except TypeError:
         return example, None  # the batch does not fit the signature, which `export` explains
+
+
+def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
+    """Without `dynamic_shapes`, the batch size stays open if the model allows that."""
+    if dynamic_shapes is not None or isinstance(model, GraphModule):
+        return export(model, example, dynamic_shapes)
+    is_single = {len(tensor) for tensor in example.tensors() if tensor.dim()} == {1}
+    wider = example.map(lambda tensor: torch.cat([tensor] * 2) if tensor.dim() and is_single else tensor)
+    try:
+        return export(model, *varying_shapes(model, [wider]))
+    except QuantizationError:
+        return export(model, example, None)
+
+
+def require_fit(graph: GraphModule, example: Inputs) -> None:
+    """Refuse an example whose batch size differs from one that the graph has fixed."""
+    fixed = {
+        value(node).shape[0] if isinstance(value(node).shape[0], int) else None
+        for node in graph.graph.find_nodes(op="placeholder")
+        if is_tensor(node) and value(node).dim()
+    }
+    given = {len(tensor) for tensor in example.tensors() if tensor.dim()}
+    if None not in fixed and fixed != given:
+        raise QuantizationError(
+            f"The model was quantized for a fixed batch size, and cannot take {example}. "
+            "To leave the batch size open, call quantize with batches larger than 1."
+        )

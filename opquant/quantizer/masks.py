@@ -12,7 +12,7 @@ from opquant.quantizer.plan import Group, Plan, Slot
 
 aten = torch.ops.aten
 
-_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
+SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 _MONOTONE = (aten.add.Tensor, aten.clamp.default, aten.where.self, aten.maximum.default, aten.minimum.default)
 _KEEP_FILLS = (*_MONOTONE, aten.sub.Tensor, aten.mul.Tensor, aten.log_softmax.int, aten._log_softmax.default)
 
@@ -25,7 +25,7 @@ def attach(graph: Graph, plan: Plan, ranges: Mapping[Group, SharedRange]) -> dic
     trackers = {
         node: SoftmaxInput(arguments(node)["dim"], plan.groups[edge].format.bits, value(node).device)
         for node in plan.ops
-        if node.target in _SOFTMAXES and (edge := (node.all_input_nodes[0], node)) in plan.groups
+        if node.target in SOFTMAXES and (edge := (node.all_input_nodes[0], node)) in plan.groups
     }
     carriers, filled = _carriers(graph, gains), _filled(plan)
     for group, shared in ranges.items():
@@ -62,7 +62,7 @@ def _gains(graph: Graph, plan: Plan) -> dict[Slot, Gains]:
         for tensor in node.all_input_nodes:
             if (tensor, node) not in plan.groups:
                 continue
-            if node.target in _SOFTMAXES:
+            if node.target in SOFTMAXES:
                 gains[tensor, node] = {node: 1.0}
             elif node in gains and (factor := _factor(node, tensor, plan)):
                 gains[tensor, node] = {softmax: gain * factor for softmax, gain in gains[node].items()}

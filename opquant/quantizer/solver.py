@@ -1,6 +1,6 @@
 """From the rules' demands to a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
@@ -14,7 +14,7 @@ from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
 from opquant.quantizer import choice, sharing
 from opquant.quantizer.plan import Plan
-from opquant.quantizer.selectors import Request, Selection
+from opquant.quantizer.selectors import Request
 from opquant.rules import OpQuantRule
 from opquant.targets import Target
 from opquant.validators import Row
@@ -28,8 +28,14 @@ class _Entry:
     follows: bool = False  # it only passes values on and no selector names it, so it takes its neighbours' width
 
 
-def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], selection: Selection) -> Plan:
-    """Plan the nodes that no other quantizer has claimed, in time linear in the graph."""
+def solve(
+    graph: Graph,
+    target: Target,
+    rules: Mapping[object, OpQuantRule],
+    request_of: Callable[[Node], Request],
+    skip: Callable[[Node], bool],
+) -> Plan:
+    """Plan the nodes that no other quantizer has claimed and that are not to `skip`, in time linear in the graph."""
     entries: dict[Node, _Entry] = {}
     found: dict[Node, Diagnostic] = {}
     off_chip: list[Node] = []
@@ -39,9 +45,9 @@ def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], sel
         found[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
 
     for node in graph.nodes:
-        if not makes_tensors(node) or is_annotated(node):
+        if not makes_tensors(node) or is_annotated(node) or skip(node):
             continue
-        request, rule = selection.request(node), rules.get(node.target)
+        request, rule = request_of(node), rules.get(node.target)
         if request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
@@ -53,7 +59,7 @@ def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], sel
         else:
             entries[node] = _entry(node, rule, request, request.scheme)
 
-    fused = _fusions(entries, target, selection)
+    fused = _fusions(entries, target, request_of)
     _spread_widths(entries)
 
     ops: dict[Node, PlannedOp] = {}
@@ -72,6 +78,9 @@ def solve(graph: Graph, target: Target, rules: Mapping[object, OpQuantRule], sel
             )
 
     groups = sharing.share(ops, rows, {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops})
+    if not any(map(makes_tensors, graph.nodes)):
+        reason = "the model only returns its inputs or constants, so there is nothing to quantize"
+        found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, "Nothing needs doing")
     return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found])
 
 
@@ -104,7 +113,7 @@ def _unknown(node: Node, target: Target) -> tuple[str, str]:
     )
 
 
-def _fusions(entries: Mapping[Node, _Entry], target: Target, selection: Selection) -> dict[Node, Node]:
+def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callable[[Node], Request]) -> dict[Node, Node]:
     """The clamp that the chip applies to each op's accumulator, where nothing else reads the raw result."""
     fused = {}
     for node, entry in entries.items():
@@ -112,7 +121,7 @@ def _fusions(entries: Mapping[Node, _Entry], target: Target, selection: Selectio
             case [clamp] if clamp in entries and entries[clamp].demand.outputs:
                 if (entry.rule.backend_op, entries[clamp].rule.backend_op) in target.fusions:
                     fused[node] = clamp
-                    entries[clamp].follows = selection.request(clamp).setting is None
+                    entries[clamp].follows = request_of(clamp).setting is None
     return fused
 
 

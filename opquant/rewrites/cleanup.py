@@ -6,7 +6,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
-from opquant.observers import dropout
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
 
@@ -24,6 +23,10 @@ RESHAPES = (
     *(aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+DROPOUTS = (
+    *(aten.dropout.default, aten.feature_dropout.default),
+    *(aten.alpha_dropout.default, aten.feature_alpha_dropout.default),
+)
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
@@ -40,7 +43,7 @@ def copies(node: Node, scheme: Scheme) -> Node | None:
     return None if any(user.target in _READ_STRIDES for user in node.users) else node.all_input_nodes[0]
 
 
-@pattern(*dropout.OPS)
+@pattern(*DROPOUTS)
 def idle_dropout(node: Node, scheme: Scheme) -> Node | None:
     source, rate, training = fx.arguments(node).values()
     return None if training and rate else source

@@ -17,14 +17,14 @@ from opquant.core.diagnostics import place
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import inherit, module_path, origin
 from opquant.core.torch_private import OpOverload, same_storage, schema
-from opquant.observers import dropout
+from opquant.rewrites.cleanup import DROPOUTS
 from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
 
 # Views that show all of their operand, in its order.
 _SAME_ORDER = (
-    *dropout.OPS,
+    *DROPOUTS,
     *(aten.view.default, aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.view_as.default, aten.reshape_as.default),
     *(aten.alias.default, aten.detach.default, aten.contiguous.default),
@@ -89,7 +89,7 @@ def _viewed(node: Node) -> Node | None:
     if not isinstance(node.target, OpOverload) or not fx.is_tensor(source) or not schema(node.target).returns:
         return None
     # In eval mode a dropout returns its operand, though its schema does not say so.
-    if schema(node.target).returns[0].alias_info is None and node.target not in dropout.OPS:
+    if schema(node.target).returns[0].alias_info is None and node.target not in DROPOUTS:
         return None
     if not fx.is_tensor(node):
         return source

@@ -124,8 +124,6 @@ def plain_conv(node: Node, scheme: Scheme) -> Call | None:
 @replaces(aten.scaled_dot_product_attention.default)
 def attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
     dropout, causal, scale, grouped = settings
-    if dropout:
-        return NotImplemented
     if grouped:
         key, values = (_repeat_heads(x, query.shape[-3]) for x in (key, values))
     scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
@@ -134,7 +132,8 @@ def attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, *
         mask = columns[None] <= rows[:, None]
     if mask is not None:
         scores = torch.where(mask, scores, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
-    return aten._safe_softmax.default(scores, -1) @ values
+    weights = aten._safe_softmax.default(scores, -1)
+    return (torch.dropout(weights, dropout, True) if dropout else weights) @ values
 
 
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Folding batch norms, safely."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from opquant.rewrites.splice import Call, splice
 aten = torch.ops.aten
 
 _NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
-_LAYERS = (
+LAYERS = (
     *(aten.linear.default, aten.convolution.default),
     *(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default),
     *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
@@ -44,17 +45,21 @@ def fold_norms(graph: GraphModule) -> GraphModule:
 def freeze_norms(module: GraphModule) -> list[Node]:
     """Make the batch norms that are in train mode use their running statistics, and return them."""
     norms = [
-        node for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default) if _learns(node)
+        node for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default) if learns(node)
     ]
     for norm in norms:
         norm.args = tuple((fx.arguments(norm) | {"training": False}).values())
-    for count in module.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
-        if not count.users and str(count.all_input_nodes[0].target).endswith("num_batches_tracked"):
-            module.graph.erase_node(count)
+    drop_batch_counts(module)
     return norms
 
 
-def _learns(norm: Node) -> bool:
+def drop_batch_counts(module: GraphModule) -> None:
+    for count in module.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+        if not count.users and str(count.all_input_nodes[0].target).endswith("num_batches_tracked"):
+            module.graph.erase_node(count)
+
+
+def learns(norm: Node) -> bool:
     named = fx.arguments(norm)
     return bool(named.get("training")) and named["running_mean"] is not None
 
@@ -63,7 +68,7 @@ def remove_norms(module: GraphModule) -> bool:
     """`fold_norms` without the recompile. Returns whether the graph changed."""
     norms = [node for node in module.graph.nodes if node.target in _NORMS and not fx.is_annotated(node)]
     for norm in norms:
-        if _learns(norm):
+        if learns(norm):
             raise QuantizationError(
                 f"The batch norm at {place(norm.name, module_path(norm))} is in train mode. "
                 "Call model.eval() before exporting, or pass qat=True to train."
@@ -74,20 +79,20 @@ def remove_norms(module: GraphModule) -> bool:
         settings = tuple(named[name] for name in ("weight", "bias", "running_mean", "running_var", "eps"))
         if named.get("training"):
             splice(module, norm, Call(_by_batch_statistics, named["input"], *settings[:2], named["eps"]))
-        elif _can_absorb(named["input"], norm, settings):
+        elif can_absorb(named["input"], norm, settings):
             _absorb(module, named["input"], norm, settings, folded)
         else:
             splice(module, norm, Call(as_depthwise_conv, named["input"], *settings))
     return bool(norms)
 
 
-def _affine(gain: Tensor | None, shift: Tensor | None, mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:
+def affine(gain: Tensor | None, shift: Tensor | None, mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:
     factor = torch.rsqrt(variance + eps) if gain is None else gain * torch.rsqrt(variance + eps)
     return [factor, -mean * factor if shift is None else shift - mean * factor]
 
 
-def _can_absorb(layer: Node, norm: Node, settings: tuple[Any, ...]) -> bool:
-    if layer.target not in _LAYERS or fx.readers(layer) != [norm] or fx.is_annotated(layer):
+def can_absorb(layer: Node, norm: Node, settings: Sequence[Any]) -> bool:
+    if layer.target not in LAYERS or fx.readers(layer) != [norm] or fx.is_annotated(layer):
         return False
     named = fx.arguments(layer)
     parameters = [operand for operand in (named["weight"], named["bias"], *settings) if isinstance(operand, Node)]
@@ -108,12 +113,12 @@ def _absorb(
         weight, bias, *statistics = torch.fx.map_arg(
             (named["weight"], named["bias"], *settings), lambda node: fx.stored(node).double()
         )
-        factor, offset = _affine(*statistics)
+        factor, offset = affine(*statistics)
         groups = named["groups"] if named.get("transposed", "output_padding" in named) else None
         dtype = fx.value(named["weight"]).dtype
         with module.graph.inserting_before(layer):
             folded[key] = (
-                fx.add_constant(module, f"{layer.name}_weight", _scaled(weight, factor, groups).to(dtype)),
+                fx.add_constant(module, f"{layer.name}_weight", scaled(weight, factor, groups).to(dtype)),
                 fx.add_constant(
                     module, f"{layer.name}_bias", (offset if bias is None else offset + bias * factor).to(dtype)
                 ),
@@ -127,7 +132,7 @@ def _absorb(
     module.graph.erase_node(norm)
 
 
-def _scaled(weight: Tensor, factor: Tensor, transposed_groups: int | None) -> Tensor:
+def scaled(weight: Tensor, factor: Tensor, transposed_groups: int | None) -> Tensor:
     kernel = [1] * (weight.dim() - 2)
     if transposed_groups is None:
         return weight * factor.view(-1, 1, *kernel)
@@ -137,10 +142,10 @@ def _scaled(weight: Tensor, factor: Tensor, transposed_groups: int | None) -> Te
 
 
 def as_depthwise_conv(x: Tensor, *settings: Any) -> list[Tensor]:
-    factor, offset = _affine(*settings)
+    factor, offset = affine(*settings)
     image = x if x.dim() == 4 else x.reshape(x.shape[0], x.shape[1], 1, -1)
-    scaled = torch.conv2d(image, factor.reshape(-1, 1, 1, 1), offset, groups=len(factor))
-    return [scaled if x.dim() == 4 else scaled.reshape(x.shape)]
+    result = torch.conv2d(image, factor.reshape(-1, 1, 1, 1), offset, groups=len(factor))
+    return [result if x.dim() == 4 else result.reshape(x.shape)]
 
 
 def _by_batch_statistics(x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:

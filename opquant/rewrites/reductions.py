@@ -209,6 +209,17 @@ def spelled_out_rms_norm(node: Node, scheme: Scheme) -> Call | None:
     return None
 
 
+@pattern(aten.mul.Tensor)
+def gain_into_norm(node: Node, scheme: Scheme) -> Call | None:
+    """Models apply an RMS norm's gain after casting back to their own type, which hides it from the pattern above."""
+    for norm, gain in (node.args, node.args[::-1]):
+        if isinstance(norm, Node) and norm.target is aten.rms_norm.default and fx.readers(norm) == [node]:
+            x, shape, own, eps = fx.arguments(norm).values()
+            if fx.is_constant(own) and isinstance(gain, Node) and _fits_last_axis(gain, x) and len(shape) == 1:
+                return Call(aten.rms_norm.default, x, shape, fx.stored(own) * fx.stored(gain).flatten(), eps)
+    return None
+
+
 def _fits_last_axis(gain: object, x: Node) -> bool:
     if not fx.is_constant(gain) or not 0 < fx.value(gain).dim() <= fx.value(x).dim():
         return False
@@ -235,5 +246,5 @@ def _rms_parts(node: object) -> tuple[Node, float] | None:
 REWRITES = (
     *(explicit_axes, over_all, max_with_index, min_with_index, index_over_all, variance, vector_norm, distances),
     *(softmax_on_last_axis, ranking_on_last_axis, plain_norm, layer_norm_without_statistics, instance_norm),
-    *(kth_smallest, median, median_of_all, group_norm_on_images, spelled_out_rms_norm),
+    *(kth_smallest, median, median_of_all, group_norm_on_images, spelled_out_rms_norm, gain_into_norm),
 )

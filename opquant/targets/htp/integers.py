@@ -70,7 +70,7 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
     return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
 
 
-def _is_cast_integer(operand: Node) -> bool:
+def _is_cast_integer(operand: Any) -> bool:
     while operand.target in _MOVES:
         operand = operand.all_input_nodes[0]
     return operand.target is aten.to.dtype and not fx.is_float(operand.args[0])
@@ -83,7 +83,7 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
     """A cast has a step of 1, too far from that of a 16-bit partner. A product with one has a range of its own."""
     operands = [operand for operand in node.all_input_nodes if fx.is_float(operand) and not fx.is_constant(operand)]
     coarse = [operand in operands and _is_cast_integer(operand) for operand in node.args]
-    if scheme.activation_bits != 16 or len(operands) < 2 or not any(coarse):
+    if scheme.activation_bits is None or len(operands) < 2 or not any(coarse):
         return None
     op: Any = node.target
 

@@ -1,0 +1,212 @@
+"""Gradient descent on the ranges, biases, scales and codes of one block of layers at a time.
+
+A block ends where a single tensor carries all that the layers before it have computed, as after a residual add. Its
+quantized result is fitted to the float one, on inputs from the blocks that are already quantized.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.accuracy.layers import Layer, by_weight, layers
+from opquant.accuracy.ranges import tunable
+from opquant.accuracy.simulation import Simulation, in_float
+from opquant.accuracy.streams import Stream, Streams
+from opquant.accuracy.workbench import Workbench
+from opquant.core import graph as fx
+from opquant.observers.activation import ActivationObserver
+from opquant.observers.shared_range import SharedRange
+from opquant.observers.weight import Rounded
+from opquant.quantizer.plan import Slot
+
+_ELEMENTS = 2e9
+_ONE_CHECK_IN = 6
+_ROWS_PER_UPDATE = 256
+# How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
+_CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
+_WIDEST_LEARNED = 8
+
+
+@dataclass(frozen=True)
+class _Block:
+    layers: list[Layer]
+    stop: int
+    results: list[Node]
+
+
+def learn(bench: Workbench, updates: int, with_weights: bool) -> str | None:
+    blocks = [block for block in _blocks(bench) if with_weights or _within(bench, block)]
+    if not blocks:
+        return None
+    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS / (1 if with_weights else 5))
+    improved = 0
+    for block in bench.progress(blocks, "Learning", unit="block"):
+        streams.advance(block.layers[0].node)
+        improved += _learn(bench, streams, block, updates, with_weights)
+    return f"{improved} of {len(blocks)} blocks" if improved else None
+
+
+def _blocks(bench: Workbench) -> Iterator[_Block]:
+    simulation, found = bench.simulation, layers(bench.draft)
+    # A weight with several calls would change the blocks before and after.
+    learned = {calls[0].node for calls in by_weight(found) if len(calls) == 1}
+    learned = {node for node in learned if found[node].weight_observer.format.bits <= _WIDEST_LEARNED}
+    alive: dict[Node, None] = {}
+    held: list[Layer] = []
+    latest: tuple[int, list[Node]] | None = None
+    for position, node in enumerate(simulation.nodes):
+        if held and (len(alive) == 1 or node is simulation.output):
+            latest = position, [tensor for tensor in alive if fx.is_float(tensor)]
+        if latest and (node in found or node is simulation.output):
+            if latest[1]:
+                yield _Block(held, *latest)
+            held, latest = [], None
+        if node in learned:
+            held.append(found[node])
+        carries = fx.makes_tensors(node) or fx.is_tensor(node)
+        if node in found or (carries and any(tensor in alive for tensor in node.all_input_nodes)):
+            alive[node] = None
+        for tensor in simulation.released[node]:
+            alive.pop(tensor, None)
+
+
+class _Range:
+    """The logarithms of a factor on each bound."""
+
+    def __init__(self, shared: SharedRange, device: torch.device) -> None:
+        self._shared = shared
+        self._bounds = torch.tensor(shared.choose().bounds, device=device)
+        self.stretch = torch.zeros(1 if shared.format.symmetric else 2, device=device, requires_grad=True)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        low, high = self._bounds * self.stretch.exp()
+        scale = (high - low) / (self._shared.format.qmax - self._shared.format.qmin)
+        clipped = values.clamp(low, high)
+        steps = (clipped / scale).detach()
+        return clipped + (steps.round() - steps) * scale
+
+    def settle(self) -> None:
+        low, high = (self._bounds * self.stretch.exp()).tolist()
+        self._shared.tuned = (low, high)
+
+
+class _Trainee:
+    """A change to one layer's bias and, `with_weight`, its codes as real numbers and a factor on each channel."""
+
+    def __init__(self, layer: Layer, simulation: Simulation, with_weight: bool) -> None:
+        self._layer, self._encoding = layer, layer.weight_observer.choose()
+        self.travels: dict[Tensor, float] = {}
+        self._codes = self._stretch = self._shift = None
+        if with_weight:
+            codes = layer.weight_observer.codes(self._encoding, layer.values).float()
+            self._codes = codes + (self._encoding.in_steps(layer.values) - codes).clamp(-0.45, 0.45)
+            self._stretch = torch.zeros_like(self._encoding.channel_scale)
+            self.travels[self._codes] = max(_CODE_TRAVEL * self._encoding.format.qmax, 2)
+            self.travels[self._stretch] = _SCALE_TRAVEL
+        if layer.bias is not None and layer.bias_observer is not None:
+            self._bias = simulation.constant(layer.bias_observer, fx.stored(layer.bias).detach())
+            self._shift = torch.zeros_like(self._bias)
+            self.travels[self._shift] = _BIAS_TRAVEL * float(self._bias.square().mean().sqrt())
+
+    def operands(self) -> Iterator[tuple[Slot, Tensor]]:
+        format, layer = self._encoding.format, self._layer
+        if self._codes is not None and self._stretch is not None:
+            bounded = self._codes.clamp(format.qmin, format.qmax)
+            codes = bounded + (bounded.round() - bounded).detach()
+            yield (layer.weight, layer.node), self._encoding.stretched(self._stretch.exp()).dequantize(codes)
+        if layer.bias is not None and self._shift is not None:
+            yield (layer.bias, layer.node), self._bias + self._shift
+
+    def settle(self) -> None:
+        format, bias = self._encoding.format, self._layer.bias_observer
+        if self._codes is not None and self._stretch is not None:
+            codes = self._codes.round().clamp(format.qmin, format.qmax).to(format.dtype)
+            self._layer.weight_observer.tuned = Rounded(self._encoding.stretched(self._stretch.exp()), codes)
+        if bias is not None and self._shift is not None:
+            bias.tuned = self._shift + (0 if bias.tuned is None else bias.tuned)
+
+
+def _learn(bench: Workbench, streams: Streams, block: _Block, updates: int, with_weights: bool) -> bool:
+    simulation, start = bench.simulation, bench.simulation.position[block.layers[0].node]
+    trainees = [_Trainee(layer, simulation, with_weights) for layer in block.layers]
+    last = block.layers[-1]
+    operands: dict[Slot, Tensor] = {}
+    ranges = {shared: _Range(shared, last.values.device) for shared in _within(bench, block)}
+
+    def training(slot: Slot, value: Any) -> Any:
+        if slot in operands:
+            return operands[slot]
+        observer = simulation.points.get(slot)
+        if isinstance(observer, ActivationObserver) and observer.shared in ranges:
+            return ranges[observer.shared](value)
+        if not isinstance(observer, ActivationObserver) or not value.requires_grad:
+            return simulation.quantized(slot, value)
+        scale, lowest, highest = simulation.grid(observer)
+        return torch.fake_quantize_per_tensor_affine(value, scale, -lowest, 0, highest - lowest)
+
+    def loss(stream: Stream) -> Tensor:
+        with torch.no_grad():
+            wanted = simulation.run(stream.exact, in_float, start, block.stop)
+        got = simulation.run(stream.rounded, training, start, block.stop)
+        return torch.stack([_distance(wanted[each], got[each], last, stream) for each in block.results]).sum()
+
+    def checked() -> float:
+        operands.update(pair for trainee in trainees for pair in trainee.operands())
+        return sum(streams.map(lambda stream: float(loss(stream)), checks))
+
+    indices = range(len(streams.samples))
+    checks = indices[::_ONE_CHECK_IN]
+    fits = [index for index in indices if index not in checks] or list(checks)
+    rows = bench.sizes[last.node] // fx.value(last.node).shape[last.channel_axis]
+    at_once = min(max(_ROWS_PER_UPDATE // max(rows, 1), 1), len(fits))
+    before = checked()
+    travels = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
+    travels |= {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
+    parameters = [tensor.requires_grad_() for tensor in travels]
+    optimizer = torch.optim.Adam([{"params": [each], "lr": 2 * travels[each] / updates} for each in travels], eps=1e-20)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
+
+    @torch.enable_grad()
+    def gradients(stream: Stream) -> tuple[Tensor, ...]:
+        operands.update(pair for trainee in trainees for pair in trainee.operands())
+        if not (error := loss(stream)).requires_grad:
+            return tuple(map(torch.zeros_like, parameters))
+        return torch.autograd.grad(error, parameters, materialize_grads=True)
+
+    for _ in range(updates):
+        picks = [fits[index] for index in torch.randperm(len(fits), generator=bench.generator)[:at_once]]
+        for parameter, parts in zip(parameters, zip(*streams.map(gradients, picks), strict=True), strict=True):
+            parameter.grad = torch.stack(parts).sum(0).nan_to_num_(0, 0, 0)
+        optimizer.step()
+        schedule.step()
+    if not checked() < before:
+        return False
+    for trained in (*trainees, *ranges.values()):
+        trained.settle()
+    simulation.forget(each for layer in block.layers for each in (layer.weight_observer, *layer.weight_observer.biases))
+    return True
+
+
+def _within(bench: Workbench, block: _Block) -> list[SharedRange]:
+    """The ranges that may be tuned and whose tensors are all made in the block."""
+    start, stop = bench.simulation.position[block.layers[0].node], block.stop
+    inside: dict[SharedRange, bool] = {}
+    for slot, shared in tunable(bench).items():
+        position = bench.simulation.position[slot if isinstance(slot, Node) else slot[1]]
+        inside[shared] = inside.get(shared, True) and start <= position < stop
+    return [shared for shared in inside if inside[shared]]
+
+
+def _distance(wanted: Tensor, got: Tensor, last: Layer, stream: Stream) -> Tensor:
+    """The squared error. Where the result has the last layer's positions, each counts as much as it matters there."""
+    errors = torch.where(wanted.isfinite(), got - wanted, 0).square()
+    weights = stream.emphasis.get(last.node)
+    channels = fx.value(last.node).shape[last.channel_axis]
+    axis = last.channel_axis if errors.dim() == fx.value(last.node).dim() else -1
+    if weights is None or errors.numel() != len(weights) * channels or errors.shape[axis] != channels:
+        return errors.sum()
+    return errors.sum(axis).flatten() @ weights

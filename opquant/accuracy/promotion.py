@@ -1,0 +1,166 @@
+"""Mixed precision: wider activations where they gain most per element."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torch.fx import Node
+
+from opquant.accuracy import sensitivity
+from opquant.accuracy.workbench import Workbench
+from opquant.core import graph as fx
+from opquant.core.diagnostics import departures
+from opquant.core.schemes import Scheme
+from opquant.observers.activation import FollowingObserver
+from opquant.quantizer.plan import Group, Plan, Slot, tensor_of
+
+_ELEMENTS = 2e8
+_NARROW, _WIDE = 8, 16
+_FURTHER_TRIES = 16
+
+Metric = Callable[[nn.Module], float]
+Move = dict[Node, Scheme]
+
+
+def promote(bench: Workbench, share: float) -> str | None:
+    moves = _within(bench, _moves(bench), share)
+    return _take(bench, moves) if moves else None
+
+
+def promote_until(bench: Workbench, metric: Metric, goal: float, share: float) -> tuple[str | None, float]:
+    """Take the fewest moves with which `metric` reaches `goal`, or else all within `share`. Also returns the metric."""
+    scores = {0: float(metric(bench.converted()))}
+    if scores[0] >= goal:
+        return None, scores[0]
+    moves = _within(bench, _moves(bench), share)
+
+    def suffices(count: int) -> bool:
+        if count not in scores:
+            with bench.trial():
+                _take(bench, moves[:count])
+                scores[count] = float(metric(bench.converted()))
+        return scores[count] >= goal
+
+    count = bisect.bisect_left(range(len(moves) + 1), True, key=suffices)
+    count = min(count, len(moves))
+    return _take(bench, moves[:count]) if count else None, scores[count]
+
+
+def wide_share(bench: Workbench, plan: Plan) -> float:
+    """The share of wide elements among all that the converted graph quantizes, requantizations included."""
+    points = [
+        (group.format.bits > _NARROW, bench.sizes.get(tensor_of(slot), 0))
+        for slot, group in plan.groups.items()
+        if isinstance(slot, Node) or plan.groups.get(slot[0]) is not group
+    ]
+    return sum(size for wide, size in points if wide) / max(sum(size for _, size in points), 1)
+
+
+def _take(bench: Workbench, moves: list[Move]) -> str:
+    bench.widened |= {node: scheme for move in moves for node, scheme in move.items()}
+    bench.redraft(keep_tuned=True)
+    return f"{wide_share(bench, bench.draft.plan):.1%} of the activations have {_WIDE} bits"
+
+
+def _within(bench: Workbench, moves: list[Move], share: float) -> list[Move]:
+    """The first moves, as many as keep to `share`, and then those of the next few that still fit."""
+    known = len(departures(bench.draft.plan.diagnostics))
+    limit = wide_share(bench, bench.draft.plan) + share  # what the user has widened is not counted
+
+    def fits(chosen: list[Move]) -> bool:
+        widened = bench.widened | {node: scheme for move in chosen for node, scheme in move.items()}
+        plan = bench.quantizer._solve(bench.graph, widened)
+        return wide_share(bench, plan) <= limit and len(departures(plan.diagnostics)) <= known
+
+    count = bisect.bisect_left(range(1, len(moves) + 1), True, key=lambda count: not fits(moves[:count]))
+    chosen = moves[:count]
+    for move in moves[count + 1 : count + 1 + _FURTHER_TRIES]:
+        chosen += [move] if fits([*chosen, move]) else []
+    return chosen
+
+
+def _moves(bench: Workbench) -> list[Move]:
+    """Each move widens the ops around one encoding. The best gain per element comes first, given the moves before."""
+    plan, errors = bench.draft.plan, _errors(bench)
+    offers = {node: offer for node in plan.ops if (offer := _offer(bench, node))}
+    around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read it
+    touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # and the elements that each would have to widen
+    for slot, group in plan.groups.items():
+        node = (
+            slot[1]
+            if not isinstance(slot, Node)
+            else slot
+            if slot in plan.ops
+            else next(iter(slot.all_input_nodes), slot)
+        )
+        if node in plan.ops and group.format.bits <= _NARROW and not fx.is_constant(tensor_of(slot)):
+            around[group].add(node)
+            whole = sum(bench.sizes.get(each, 0) for each in group.slots if isinstance(each, Node))
+            touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
+    wanting = {
+        group: set(nodes) for group, nodes in around.items() if nodes <= offers.keys() and errors.get(group, 0) > 0
+    }
+    paid: dict[Group, int] = defaultdict(int)
+
+    def worth(group: Group) -> float:
+        near = {other: size for node in wanting[group] for other, size in touched[node].items()}
+        gain = sum(errors[other] for other in near if other in wanting and wanting[other] <= wanting[group])
+        sizes = (max(touched[node].get(other, 0) for node in wanting[group]) - paid[other] for other in near)
+        return gain / (1 + sum(max(size, 0) for size in sizes))
+
+    worths, moves = {group: worth(group) for group in wanting}, []
+    while worths:
+        best = max(worths, key=worths.__getitem__)
+        # Each move stands alone, so that a later one can be taken without it.
+        moves.append({node: offers[node] for node in sorted(around[best], key=bench.simulation.position.__getitem__)})
+        near = {group: None for node in moves[-1] for group in touched[node]}
+        for group in near:
+            paid[group] = max(paid[group], *(touched[node].get(group, 0) for node in moves[-1]))
+            if group in wanting:
+                wanting[group] -= moves[-1].keys()
+                if not wanting[group]:
+                    del wanting[group], worths[group]
+        for group in {other for each in near for node in around[each] for other in touched[node]} & wanting.keys():
+            worths[group] = worth(group)
+    return moves
+
+
+def _offer(bench: Workbench, node: Node) -> Scheme | None:
+    scheme = bench.scheme_of(node)
+    if scheme is None or (scheme.activation_bits or _WIDE) > _NARROW:
+        return None
+    wanted = replace(scheme, activation_bits=_WIDE)
+    same = (each for each in bench.quantizer.target.schemes if replace(each, name=scheme.name) == wanted)
+    return next((each for each in same if bench.accepts(node, each)), None)
+
+
+def _errors(bench: Workbench) -> dict[Group, float]:
+    """What the rounding and clipping under each narrow encoding adds to the outputs' error."""
+    plan = bench.draft.plan
+    entries = {
+        slot: group
+        for group in dict.fromkeys(plan.groups.values())
+        if group.format.bits <= _NARROW
+        # A table is rounded once, and its error shows in the rows that are read.
+        for slot in (
+            each[1] if fx.is_constant(tensor_of(each)) and not isinstance(each, Node) else each
+            for each in group.sources
+        )
+        if plan.groups.get(slot) is group
+    }
+
+    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
+        observer = bench.draft.observers[slot]
+        assert isinstance(observer, FollowingObserver)
+        scale, lowest, highest = bench.simulation.grid(observer)
+        if observer.shared.mask or observer.shared.holds_fill:
+            values = values.clamp(lowest * scale, highest * scale)
+        steps = values / scale
+        return ((steps.round().clamp(lowest, highest) - steps).square().nan_to_num(0, 0) * weights).sum() * scale**2
+
+    errors: dict[Group, float] = defaultdict(float)
+    for slot, error in sensitivity.summed(bench, entries, reduce, _ELEMENTS).items():
+        errors[entries[slot]] += float(error)
+    return dict(errors)

@@ -1,0 +1,183 @@
+"""Rotating a residual stream, which spreads its outliers over all channels and folds into the weights around it.
+
+A norm commutes with a rotation once its gain has moved into the layers that read it. A layer norm also needs the
+rotation to keep each vector's mean.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.accuracy.channels import NORMS
+from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.workbench import Workbench
+from opquant.core import graph as fx
+from opquant.quantizer.sharing import DisjointSets
+from opquant.rewrites.cleanup import RESHAPES
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Stream:
+    width: int
+    writers: list[Layer] = field(default_factory=list)
+    constants: list[tuple[Node, Node, int]] = field(default_factory=list)  # the reader, the constant, its axis
+    norms: list[Node] = field(default_factory=list)
+    readers: list[tuple[Layer, Node | None]] = field(default_factory=list)  # each with the norm before it
+
+
+def rotate(bench: Workbench) -> str | None:
+    streams = _Finder(bench).streams()
+    for stream in streams:
+        _rotate(bench, stream, orthogonal(stream.width, bench.generator))
+    if streams:
+        bench.redraft()
+    return f"streams of width {', '.join(str(stream.width) for stream in streams)}" if streams else None
+
+
+def orthogonal(width: int, generator: torch.Generator) -> Tensor:
+    """A random rotation of any width whose entries are all small, and which leaves a constant vector as it is."""
+    angles = torch.outer(*[torch.arange(width, dtype=torch.float64)] * 2) * (2 * math.pi / width)
+    signs = torch.randint(2, (width, 1), generator=generator) * 2 - 1
+    hartley = signs * (angles.cos() + angles.sin()) / math.sqrt(width)
+    mirror = torch.nn.functional.normalize(hartley.sum(0) - 1, dim=0)
+    return hartley - 2 * torch.outer(hartley @ mirror, mirror)
+
+
+class _Finder:
+    """Joins the tensors that hold one stream. `axes` says where their channels lie, counted from the end."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self._layers = {node: layer for node, layer in layers(bench.draft).items() if layer.groups == 1}
+        self._sets = DisjointSets(bench.graph.graph.nodes)
+        self._axes: dict[Node, int] = {}
+        self._behind: dict[Node, Node] = {}  # the norm whose gain a tensor holds
+        self._spoiled: list[Node] = []
+        for node in bench.graph.graph.nodes:
+            members = [tensor for tensor in node.all_input_nodes if tensor in self._axes and node in fx.readers(tensor)]
+            if members and not self._takes(node, members):
+                self._spoiled += members
+            if node in self._layers:
+                self._axes[node] = _from_end(node, self._layers[node].channel_axis)
+            elif node.target in (aten.embedding.default, aten.expand.default) and _is_table(node):
+                self._axes[node] = -1
+
+    def streams(self) -> list[_Stream]:
+        found: dict[object, _Stream] = {}
+        for tensor, axis in self._axes.items():
+            stream = found.setdefault(self._sets.find(tensor), _Stream(fx.value(tensor).shape[axis]))
+            if tensor in self._layers:
+                stream.writers.append(self._layers[tensor])
+            elif tensor.target in NORMS:
+                stream.norms.append(tensor)
+            elif tensor.target is not aten.mul.Tensor:
+                stream.constants += [
+                    (tensor, each, axis) for each in tensor.all_input_nodes if _is_float_constant(each)
+                ]
+            stream.readers += [(self._layers[r], self._behind.get(tensor)) for r in tensor.users if r in self._layers]
+        spoiled = set(map(self._sets.find, self._spoiled))
+        return [stream for root, stream in found.items() if root not in spoiled and stream.norms and stream.readers]
+
+    def _takes(self, node: Node, members: list[Node]) -> bool:
+        first = members[0]
+        axis, norm = self._axes[first], self._behind.get(first)
+        if layer := self._layers.get(node):
+            return axis == _from_end(first, layer.channel_axis)
+        if node.target in (aten.add.Tensor, aten.sub.Tensor, aten.cat.default):
+            moved = axis if self._joins(node, members, axis) else None
+        elif node.target in NORMS:
+            constant = all(each is first or fx.is_constant(each) for each in node.all_input_nodes)
+            gain = fx.arguments(node)["weight"]
+            moved = axis if constant and axis == -1 and norm is None and gain and fx.stored(gain).all() else None
+            norm = node
+        elif node.target is aten.mul.Tensor:
+            moved = axis if norm is None and any(fx.scalar(operand) is not None for operand in node.args) else None
+        else:
+            moved = _moved(node, axis) if members == [node.args[0]] else None
+        if moved is None:
+            return False
+        self._axes[node] = moved
+        self._sets.unite(node, *members)
+        if norm is not None:
+            self._behind[node] = norm
+        return True
+
+    def _joins(self, node: Node, members: list[Node], axis: int) -> bool:
+        named = fx.arguments(node)
+        parts = named.get("tensors", node.args[:2])
+        return (
+            ("tensors" not in named or _from_end(node, named["dim"]) != axis)
+            and all(self._axes[member] == axis and member not in self._behind for member in members)
+            and all(part in members or _is_float_constant(part) for part in parts)
+            and all(fx.value(part).shape[axis:][:1] == fx.value(node).shape[axis:][:1] for part in parts)
+            and all(fx.value(part).dim() >= -axis for part in parts)
+        )
+
+
+def _is_float_constant(operand: object) -> bool:
+    return fx.is_constant(operand) and fx.is_float(operand)
+
+
+def _is_table(node: Node) -> bool:
+    return _is_float_constant(node.args[0]) and fx.value(node.args[0]).shape[-1:] == fx.value(node).shape[-1:]
+
+
+def _from_end(tensor: Node, axis: int) -> int:
+    return axis % fx.value(tensor).dim() - fx.value(tensor).dim()
+
+
+def _moved(node: Node, axis: int) -> int | None:
+    """Where the channels lie after an op that treats each position's vector as a whole."""
+    source = node.all_input_nodes[0]
+    if node.target in RESHAPES:
+        before, after = (tuple(map(str, fx.value(each).shape)) for each in (source, node))
+        return axis if before[axis:] == after[axis:] else None
+    if node.target is aten.permute.default:
+        return _from_end(node, [_from_end(source, each) for each in fx.arguments(node)["dims"]].index(axis))
+    if node.target is aten.transpose.int:
+        first, second = (_from_end(source, fx.arguments(node)[name]) for name in ("dim0", "dim1"))
+        return {first: second, second: first}.get(axis, axis)
+    if node.target in (aten.slice.Tensor, aten.select.int, aten.mean.dim):
+        dims = fx.arguments(node)["dim"]
+        along = [_from_end(source, each) for each in (dims if isinstance(dims, list) else [dims or 0])]
+        dropped = fx.value(node).dim() < fx.value(source).dim()
+        return None if axis in along or not along else axis + dropped * sum(each > axis for each in along)
+    return None
+
+
+def _rotate(bench: Workbench, stream: _Stream, rotation: Tensor) -> None:
+    def turned(values: Tensor, axis: int) -> Tensor:
+        return (values.movedim(axis, -1) @ rotation.to(values)).movedim(-1, axis)
+
+    def current(node: Node, name: str) -> Tensor:
+        return fx.stored(fx.arguments(node)[name]).detach()
+
+    # A norm's shift moves into its readers' biases, unless one has none or is a conv, which may pad.
+    shifted = {norm for norm in stream.norms if fx.arguments(norm).get("bias") is not None}
+    stays = {
+        norm for layer, norm in stream.readers if layer.bias is None or layer.node.target is not aten.linear.default
+    }
+    for layer, norm in stream.readers:
+        matrices = layer.by_input(current(layer.node, "weight"))
+        if norm is not None:
+            if norm in shifted - stays:
+                shift = matrices[0, ..., 0] @ current(norm, "bias")
+                bench.replace_constant(layer.node, "bias", current(layer.node, "bias") + shift)
+            matrices = matrices * current(norm, "weight")[:, None]
+        bench.replace_constant(layer.node, "weight", layer.from_matrices(turned(matrices, 2).flatten(2)))
+    for layer in stream.writers:
+        matrices = turned(layer.matrices(current(layer.node, "weight")), 1)
+        bench.replace_constant(layer.node, "weight", layer.from_matrices(matrices))
+        if layer.bias is not None:
+            bench.replace_constant(layer.node, "bias", turned(current(layer.node, "bias"), 0))
+    for norm in stream.norms:
+        gain = current(norm, "weight")
+        if norm in shifted:
+            bench.replace_constant(norm, "bias", turned(current(norm, "bias") / gain, 0) * (norm in stays))
+        bench.replace_constant(norm, "weight", torch.ones_like(gain))
+    for reader, constant, axis in stream.constants:
+        bench.replace_constant(reader, constant, turned(fx.stored(constant).detach(), axis))

@@ -1,0 +1,219 @@
+"""What the algorithms work on: a graph, its calibrated draft, the samples, and a way to undo their changes."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from tqdm.auto import tqdm
+
+from opquant.accuracy import samples
+from opquant.accuracy.measure import Reference
+from opquant.accuracy.samples import Sample
+from opquant.accuracy.simulation import Simulation, in_float
+from opquant.accuracy.tuned import Tuned
+from opquant.core import graph as fx
+from opquant.core.diagnostics import Kind
+from opquant.core.errors import QuantizationWarning
+from opquant.core.inputs import digest
+from opquant.core.provenance import inherit
+from opquant.core.schemes import Scheme
+from opquant.observers.activation import ActivationObserver, FollowingObserver
+from opquant.observers.base import EncodingObserver
+from opquant.observers.merging import merge
+from opquant.observers.weight import BiasObserver, WeightObserver
+from opquant.quantizer import OpQuantizer, choice
+from opquant.quantizer.calibration import Batches, explaining
+from opquant.quantizer.draft import Draft
+from opquant.quantizer.masks import SOFTMAXES
+from opquant.quantizer.plan import Slot, tensor_of
+
+Item = TypeVar("Item")
+
+
+_HELD_OUT_ELEMENTS = 1e9
+
+
+class Workbench:
+    """Algorithms learn from `fit` alone. `sizes` holds each tensor's elements in one sample."""
+
+    def __init__(self, graph: GraphModule, quantizer: OpQuantizer, batches: Batches, seed: int, progress: bool) -> None:
+        self.graph = quantizer.transform_for_annotation(graph)
+        self.quantizer = quantizer
+        self.team = batches.team
+        self.generator = torch.Generator().manual_seed(seed)
+        self.shows_progress = progress and not self.team.rank
+        self.widened: dict[Node, Scheme] = {}
+        self.simulation = Simulation(graph, quantizer._draft(graph))
+        quantizer._enforce(self.draft.plan.diagnostics)
+        start = [*graph.graph.find_nodes(op="placeholder"), *samples.state(graph)]
+        self._samples = samples.pooled(samples.drawn(self._first_calibration(batches, seed)), start, self.team)
+        self._merge()
+        self.fit, held_out = samples.split(self._samples)
+        self.holds_out = bool(held_out)
+        self.held_out = self.affordable(_HELD_OUT_ELEMENTS, held_out) if held_out else self.fit
+
+    @property
+    def draft(self) -> Draft:
+        return self.simulation.draft
+
+    @functools.cached_property
+    def sizes(self) -> dict[Node, int]:
+        sizes = {}
+
+        def noting(slot: Slot, value: Any) -> Any:
+            if isinstance(slot, Node) and isinstance(value, Tensor) and not fx.is_constant(slot):
+                sizes[slot] = value.numel()
+            return value
+
+        self.simulation.run(self.fit[0], noting)
+        return sizes
+
+    @functools.cached_property
+    def reference(self) -> Reference:
+        return self.reference_on(self.held_out)
+
+    def reference_on(self, chosen: Sequence[Sample]) -> Reference:
+        return Reference(chosen, lambda sample: self.simulation.outputs(sample, in_float), self.team)
+
+    def error(self) -> float:
+        """That of the quantized model, on the held-out samples."""
+        simulation = self.simulation
+        return self.reference.error(lambda index: simulation.outputs(self.held_out[index], simulation.quantized))
+
+    def affordable(self, elements: float, among: Sequence[Sample] = ()) -> list[Sample]:
+        """As many samples to fit on as make about so many activation elements in one pass, and at least one."""
+        inputs = sum(self.sizes.get(node, 0) for node in self.fit[0])
+        per_input = sum(self.sizes.values()) / max(inputs, 1)
+        chosen: list[Sample] = []
+        for sample in among or self.fit:
+            elements -= per_input * sum(value.numel() for value in sample.values() if isinstance(value, Tensor))
+            if elements < 0 and chosen:
+                break
+            chosen.append(sample)
+        return chosen
+
+    def progress(
+        self, items: Iterable[Item], label: str, total: int | None = None, unit: str = "batch"
+    ) -> Iterable[Item]:
+        return tqdm(items, label, total, unit=unit, leave=False, delay=1, disable=not self.shows_progress)
+
+    def scheme_of(self, node: Node) -> Scheme | None:
+        """The scheme of a node whose precision is left to the algorithms: one that no selector names."""
+        request = self.quantizer._selection.request(node)
+        return self.widened.get(node, request.scheme) if request.setting is None else None
+
+    def accepts(self, node: Node, scheme: Scheme) -> bool:
+        """Whether the target's table has a row that runs `node` at `scheme`."""
+        rule, demand = self.quantizer.rules[node.target], self.draft.plan.ops[node].demand
+        return choice.choose(node, demand, rule, scheme, self.quantizer.target).kind in (None, Kind.NOTE)
+
+    def replace_constant(self, reader: Node, operand: Node | str, values: Tensor) -> None:
+        """Give one reader other values for a constant, or for the argument of that name.
+
+        The old tensor may be the user's own, or have other readers.
+        """
+        old = operand if isinstance(operand, Node) else fx.arguments(reader)[operand]
+        with self.graph.graph.inserting_before(reader):
+            new = fx.add_constant(self.graph, old.name, values.detach().requires_grad_(fx.stored(old).requires_grad))
+        inherit(new, old)
+        if isinstance(operand, Node):
+            reader.replace_input_with(old, new)
+        else:
+            fx.set_argument(reader, operand, new)
+
+    def redraft(self, *, keep_tuned: bool = False) -> None:
+        """Plan and calibrate again, after a change to the constants or to `widened`."""
+        before = self.draft.observers
+        self.simulation.forget(before.values())
+        plan = self.quantizer._solve(self.graph, self.widened)
+        self.simulation = Simulation(self.graph, self.quantizer._draft(self.graph, plan))
+        for sample in self.progress(self._samples[self.team.rank :: self.team.size], "Calibrating"):
+            self.simulation.run(sample, self._observing())
+        self._merge()
+        for slot, observer in self.draft.observers.items() if keep_tuned else ():
+            old = before.get(slot) or before.get(tensor_of(slot))
+            if old is not None and old.format == observer.format and (part := _tunable(observer)) and _tunable(old):
+                part.tuned = _tunable(old).tuned if _covers_the_same(old, observer) else None
+
+    @property
+    def tuned(self) -> Tuned:
+        return Tuned(self.graph, self.quantizer, self.draft, self.widened)
+
+    def converted(self) -> GraphModule:
+        """A converted copy of the graph as it stands."""
+        with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
+            return convert_pt2e(prepare_pt2e(self.tuned.copy(), self.quantizer))
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Callable[[], None]]:
+        """Everything that changes in this context is undone, unless the function that it gives is called."""
+        arguments = {node: (node.args, node.kwargs) for node in self.graph.graph.nodes}
+        tuned = {part: part.tuned for part in map(_tunable, self.draft.observers.values()) if part is not None}
+        draft, widened, kept = self.draft, dict(self.widened), []
+        try:
+            yield lambda: kept.append(True)
+        finally:
+            if not kept:
+                for node, (args, kwargs) in arguments.items():
+                    node.args, node.kwargs = args, kwargs
+                changed = [part for part, before in tuned.items() if part.tuned is not before]
+                for part in changed:
+                    part.tuned = tuned[part]
+                self.widened = widened
+            if len(self.graph.graph.nodes) != len(arguments):
+                fx.tidy(self.graph)
+                self.simulation = Simulation(self.graph, self.draft if kept else draft)
+            elif not kept and (changed or draft is not self.draft):
+                self.simulation = Simulation(self.graph, draft)
+
+    def _first_calibration(self, batches: Batches, seed: int) -> Iterator[Sample]:
+        """Each sample holds the buffers as the batches before it left them."""
+        state = samples.state(self.graph)
+
+        def noting(slot: Slot, value: Any) -> Any:
+            if isinstance(slot, Node) and isinstance(value, Tensor):
+                if fx.is_state_write(slot) and (holder := slot.all_input_nodes[0]) in state:
+                    state[holder] = value.to(state[holder].dtype).expand_as(state[holder])
+            elif not isinstance(slot, Node) and slot[1].target in SOFTMAXES:
+                sample.note_scores(value)
+            return observing(slot, value)
+
+        for index, batch in batches.numbered(self.shows_progress):
+            with explaining(index, batch, batches.first[0]):
+                sample, observing = Sample(samples.arguments(self.graph, batch) | state), self._observing()
+                self.simulation.run(sample, noting)
+            sample.key = digest(list(sample.values()), seed)
+            yield sample
+
+    def _merge(self) -> None:
+        merge((part for observer in self.draft.observers.values() for part in observer.modules()), self.team)
+
+    def _observing(self) -> Callable[[Slot, Any], Any]:
+        points, seen = self.simulation.points, set()
+
+        def observing(slot: Slot, value: Any) -> Any:
+            observer = points.get(slot)
+            if isinstance(observer, FollowingObserver) and observer not in seen:
+                seen.add(observer)
+                observer.forward(value)
+            return value
+
+        return observing
+
+
+def _tunable(observer: EncodingObserver) -> Any:
+    if isinstance(observer, ActivationObserver):
+        return observer.shared
+    return observer if isinstance(observer, WeightObserver | BiasObserver) else None
+
+
+def _covers_the_same(old: EncodingObserver, new: EncodingObserver) -> bool:
+    if not isinstance(old, ActivationObserver) or not isinstance(new, ActivationObserver):
+        return True
+    return {source.node for source in old.shared.sources} == {source.node for source in new.shared.sources}

@@ -1,0 +1,85 @@
+"""The processes that share one job."""
+
+import datetime
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from opquant.core.errors import QuantizationWarning
+from opquant.core.torch_private import pytree
+
+_ARRIVALS = "opquant/arrivals"
+_PATIENCE = datetime.timedelta(minutes=2)
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place among them. A team of one needs no `torch.distributed`."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def assembled(cls) -> "Team":
+        """All processes of the default group if they all call this soon, or else this one alone."""
+        if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
+            return cls()
+        size, store = distributed.get_world_size(), distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        # Not a barrier, which would pair up with whatever the others are waiting in.
+        meeting, place = divmod(store.add(_ARRIVALS, 1) - 1, size)
+        if place == size - 1:
+            store.set(f"{_ARRIVALS}/{meeting}", "complete")
+        try:
+            store.wait([f"{_ARRIVALS}/{meeting}"], _PATIENCE)
+        except RuntimeError:
+            store.add(_ARRIVALS, -1)
+            advice = "Make the same call in every process, or pass distributed=False."
+            warnings.warn(
+                f"The other processes have not joined, so this one works alone. {advice}",
+                QuantizationWarning,
+                stacklevel=2,
+            )
+            return cls()
+        return cls(distributed.get_rank(), size)
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """In place, and unseen by autograd."""
+        if self.size > 1 and tensors:
+            flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.size
+            distributed.all_reduce(flat)
+            for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.data.copy_(mean.view_as(tensor))
+
+    def gather(self, own: Item) -> list[Item]:
+        """Each member's item, by rank."""
+        items = [own] * self.size
+        if self.size == 1:
+            return items
+        distributed.all_gather_object(items, own)
+        return pytree.tree_map_only(Tensor, _brought_here, items)
+
+    def owns(self, index: int) -> bool:
+        return index % self.size == self.rank
+
+    def map(self, function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+        """Each member computes the outcomes that it `owns` and gets all in order, so sums match to the last bit."""
+        for start in range(0, len(items), self.size):
+            own = items[start + self.rank : start + self.rank + 1]
+            for outcomes in self.gather([function(item) for item in own]):
+                yield from outcomes
+
+
+def _brought_here(tensor: Tensor) -> Tensor:
+    """From the sender's accelerator to this process's own."""
+    return (
+        tensor
+        if tensor.is_cpu
+        else tensor.to(torch.device(tensor.device.type, torch.accelerator.current_device_index()))
+    )

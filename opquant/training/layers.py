@@ -1,0 +1,117 @@
+"""What stands before and after a conv or linear layer in training: its batch norm, folded in, and its rounding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from opquant.core.scales import BIAS_CODE_LIMIT
+from opquant.observers.weight import BiasObserver, WeightObserver
+from opquant.rewrites.norms import affine, scaled
+from opquant.training.grids import ActivationGrid, Mode, WeightGrid, floor_for
+from opquant.training.rounding import rounded
+
+_LEAST_FACTOR = 1e-6  # a gain of zero must not erase the layer's result before the norm has its statistics
+
+Statistics = Tensor | None  # a norm's gain, shift, running mean and running variance, in that order
+
+
+@dataclass(frozen=True)
+class Folding:
+    """A batch norm that learns. The layer runs with the running statistics folded in, as it will on the chip.
+
+    While the norm is live, that factor is divided out again and the batch's own statistics take over.
+    """
+
+    eps: float
+    momentum: float
+    transposed_groups: int | None
+    mode: Mode
+
+    @property
+    def is_live(self) -> bool:
+        return self.mode.training and not self.mode.norms_frozen
+
+    def factors(self, *statistics: Statistics) -> list[Tensor]:
+        gain, shift, mean, variance = statistics
+        assert mean is not None and variance is not None
+        factor, offset = affine(gain, shift, mean.clone(), variance.clone(), self.eps)
+        return [
+            torch.where(factor.abs() < _LEAST_FACTOR, _LEAST_FACTOR, factor).detach() if self.is_live else factor,
+            offset,
+        ]
+
+    def folded(self, weight: Tensor, bias: Tensor, *statistics: Statistics) -> tuple[Tensor, Tensor]:
+        factor, offset = self.factors(*statistics)
+        return scaled(weight, factor, self.transposed_groups), bias * factor + offset
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One call's share of a weight's grid. `inputs` are the input grids of all its calls, this one's first."""
+
+    grid: WeightGrid
+    inputs: list[ActivationGrid]
+    weight_observer: WeightObserver
+    bias_observer: BiasObserver | None
+
+
+class Constants(nn.Module):
+    """Gives the layer its weight and bias."""
+
+    def __init__(self, folding: Folding | None, rounding: Rounding | None) -> None:
+        super().__init__()
+        self.folding, self.rounding = folding, rounding
+
+    def forward(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._folded(weight, bias, *statistics)
+        if self.rounding is not None:
+            weight, unit = self.rounding.grid(weight, self._floor(bias))
+            if bias is not None and self._rounds_bias and self.rounding.grid.mode.rounds:
+                source = self.rounding.inputs[0]
+                step = unit * source.stretched(source.scale).detach()
+                bias = rounded(bias, step, -2.0 * BIAS_CODE_LIMIT, 2.0 * BIAS_CODE_LIMIT, False)
+        return weight, None if self.folding and self.folding.is_live else bias
+
+    def settle(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
+        """The float constants of the converted layer. Its observers get the scales and codes of the last forward."""
+        weight, bias = self._folded(weight, bias, *statistics)
+        if self.rounding is not None:
+            self.rounding.weight_observer.values = weight
+            self.rounding.weight_observer.tuned = self.rounding.grid.settled(weight, self._floor(bias))
+            if bias is not None and self.rounding.bias_observer is not None:
+                self.rounding.bias_observer.values, self.rounding.bias_observer.tuned = bias, None
+        return weight, bias
+
+    @property
+    def _rounds_bias(self) -> bool:
+        return self.rounding is not None and bool(self.rounding.bias_observer) and self.rounding.grid.mode.calibrated
+
+    def _folded(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
+        return (
+            (weight, bias) if self.folding is None or bias is None else self.folding.folded(weight, bias, *statistics)
+        )
+
+    def _floor(self, bias: Tensor | None) -> Tensor | None:
+        return (
+            floor_for(bias, self.rounding.inputs) if self.rounding and bias is not None and self._rounds_bias else None
+        )
+
+
+class LiveNorm(nn.Module):
+    """Follows the layer."""
+
+    def __init__(self, folding: Folding) -> None:
+        super().__init__()
+        self.folding, self.eps, self.momentum = folding, folding.eps, folding.momentum
+
+    def forward(self, result: Tensor, bias: Tensor, *statistics: Statistics) -> Tensor:
+        if not self.folding.is_live:
+            return result
+        gain, shift, mean, variance = statistics
+        shape = (-1, *[1] * (result.dim() - 2))
+        unfolded = torch.addcmul(
+            bias.view(shape), result, self.folding.factors(*statistics)[0].reciprocal().view(shape)
+        )
+        return functional.batch_norm(unfolded, mean, variance, gain, shift, True, self.momentum, self.eps)

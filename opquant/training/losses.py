@@ -1,0 +1,117 @@
+"""A loss that the model computes itself: float in training, and gone from the converted graph with its labels."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from opquant.core import graph as fx
+from opquant.core.torch_private import Signature, pytree
+from opquant.rewrites.cleanup import same_shape
+
+_IN_LOSS = "opquant_in_loss"
+
+
+def is_part(node: Node) -> bool:
+    return _IN_LOSS in node.meta
+
+
+def mark(module: GraphModule) -> list[Node]:
+    """Mark the nodes that only a loss needs, and return the losses.
+
+    A loss is a result of one value, which is named so, comes from one of torch's losses, or alone needs an input.
+    """
+    _skip_idle_broadcasts(module)
+    output = module.graph.output_node()
+    paths = pytree.tree_leaves_with_path(Signature.of(module).results(output.args[0]))
+    scalars = {node: path for path, node in paths if fx.is_float(node) and fx.value(node).dim() == 0}
+    others = _ancestors(node for node in output.all_input_nodes if node not in scalars)
+
+    def is_loss(node: Node) -> bool:
+        own = _ancestors([node]) - others
+        has_labels = bool(others) and any(each.op == "placeholder" for each in own)
+        return has_labels or any(map(_is_loss_op, own)) or (bool(others) and "loss" in pytree.keystr(scalars[node]))
+
+    found = [node for node in scalars if is_loss(node)]
+    if not found:
+        return []
+    kept = [node for node in output.all_input_nodes if node not in found]
+    if not kept:  # then the model's result is what it hands to the loss
+        kept = [node.all_input_nodes[0] for node in module.graph.nodes if _is_loss_op(node)]
+    for node in _ancestors(found) - _ancestors(kept):
+        node.meta[_IN_LOSS] = True
+    return found
+
+
+def remove(module: GraphModule) -> None:
+    graph, output = module.graph, module.graph.output_node()
+    if not any(map(is_part, graph.nodes)):
+        return
+    signature = Signature.of(module)
+    results = _without_losses(signature.results(output.args[0]))
+    if not pytree.tree_leaves(results):
+        predictions = [node.all_input_nodes[0] for node in graph.nodes if _is_loss_op(node) and is_part(node)]
+        results = predictions[0] if len(predictions) == 1 else tuple(predictions)
+    output.args = (tuple(pytree.tree_leaves(results)),)
+    for guard in filter(fx.is_guard, list(graph.nodes)):
+        graph.erase_node(guard)  # it takes all inputs by position
+    labels = [node for node in graph.find_nodes(op="placeholder") if is_part(node)]
+    _read_sizes_elsewhere(module, labels)
+    gone = _descendants([node for node in graph.nodes if is_part(node) and node.op != "get_attr"])
+    signature.write(module, results, labels)
+    for node in reversed([node for node in graph.nodes if node in gone]):
+        graph.erase_node(node)
+
+
+def _is_loss_op(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    return any(part in name for part in ("_loss", "cross_entropy", "kl_div"))
+
+
+def _skip_idle_broadcasts(module: GraphModule) -> None:
+    """A loss broadcasts its operands, and export then takes the prediction itself for a result of that."""
+    for node in module.graph.find_nodes(op="call_function", target=fx.aten.broadcast_tensors.default):
+        for item in fx.results(node):
+            source = fx.arguments(node)["tensors"][fx.result_index(item)]
+            if same_shape(fx.value(source), fx.value(item)):
+                fx.replace(item, source)
+
+
+def _without_losses(results: Any) -> Any:
+    def is_kept(entry: Any) -> bool:
+        return not (isinstance(entry, Node) and is_part(entry))
+
+    if isinstance(results, Mapping):
+        return type(results)(**{key: _without_losses(entry) for key, entry in results.items() if is_kept(entry)})
+    if type(results) in (tuple, list):
+        kept = [_without_losses(entry) for entry in results if is_kept(entry)]
+        return kept[0] if len(kept) == 1 < len(results) else type(results)(kept)
+    return pytree.tree_map(lambda entry: entry if is_kept(entry) else None, results) if is_kept(results) else ()
+
+
+def _read_sizes_elsewhere(module: GraphModule, labels: list[Node]) -> None:
+    """Export reads an open size, such as the batch's, from any one input that has it."""
+    inputs = [node for node in module.graph.find_nodes(op="placeholder") if fx.is_tensor(node) and node not in labels]
+    places = {str(size): (node, axis) for node in inputs for axis, size in enumerate(fx.value(node).shape)}
+    for label in labels:
+        for size in [user for user in label.users if user.target is fx.aten.sym_size.int]:
+            size.args = places.get(str(fx.value(size)), size.args)
+
+
+def _ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """With the nodes themselves. Reading a size does not count."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [] if node.target is fx.aten.sym_size.int else node.all_input_nodes
+    return found
+
+
+def _descendants(nodes: Iterable[Node]) -> set[Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.users
+    return found

@@ -1,0 +1,152 @@
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+import opquant
+from benchmarks.quantizers import spending
+from opquant import QuantizationError
+from opquant.accuracy import samples
+from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq
+
+
+def with_outliers(matter):
+    """One channel in the middle is a hundred times larger in a few rows. The result hangs on it, or ignores it."""
+
+    def body(s, x, rare):
+        h = s.a(x).tanh() + rare * s.spike
+        return s.d(s.c(s.b(h).tanh() if not matter else s.b(h)).relu())
+
+    model = Net(body, spike=torch.eye(16)[0] * 100, **{name: nn.Linear(16, 16) for name in "abcd"})
+    model.b.weight.data[:, 0] *= matter
+    return model
+
+
+def rows(count, seed):
+    x = torch.randn(count, 17, generator=torch.Generator().manual_seed(seed))
+    return x[:, 1:], (x[:, :1] > 2).float()
+
+
+DATA, NEW = [rows(64, seed) for seed in range(11)], rows(1024, 99)
+
+
+def test_an_outlier_is_clipped_only_if_the_result_does_not_need_it():
+    noise, signal = with_outliers(matter=False), with_outliers(matter=True)
+    gains = [
+        decibels(model, quantized(model, DATA).module, NEW)
+        - decibels(model, quantized(model, DATA, effort="low").module, NEW)
+        for model in (noise, signal)
+    ]
+    assert gains[0] > 4
+    assert gains[1] > -0.2
+
+
+def test_the_report_lists_each_step_and_only_gains_are_kept():
+    steps = quantized(with_outliers(False), DATA, "8a4w", effort="high").report.steps
+    assert {"equalize", "weigh_ranges", "round_weights", "learn_rounding"} <= {step.name for step in steps}
+    assert all(step.seconds > 0 and (step.gain > 0 or not step.kept) for step in steps)
+    level = steps[0].before
+    for step in steps:
+        assert step.before == level
+        level = step.after if step.kept else level
+
+
+def test_a_dropped_step_leaves_no_trace(monkeypatch):
+    data = batches((64, 16), count=6)
+    model = seq(nn.LayerNorm(16), nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+    monkeypatch.setattr("opquant.accuracy.tuner._WORTHWHILE", 0)
+    result = quantized(model, data, "8a4w", promote=0.3, spare_bits=2, effort="high")
+    assert sum(step.gain != 0 for step in result.report.steps) > 5
+    assert same_graph(result.module, quantized(model, data, "8a4w", effort="low").module)
+
+
+def test_the_seed_and_the_batches_decide_the_result_in_any_order():
+    model, state = with_outliers(False), torch.get_rng_state()
+    first = quantized(model, DATA, "8a4w").module
+    assert torch.equal(state, torch.get_rng_state())
+    with torch.inference_mode():
+        assert same_graph(first, quantized(model, reversed(DATA), "8a4w").module)
+    assert not same_graph(first, quantized(model, DATA, "8a4w", seed=1).module)
+
+
+def test_only_a_drawn_part_of_much_data_is_held(monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_BYTES", 6 * 64 * 17 * 4)
+    model = with_outliers(False)
+    bench = opquant.Tuner(export(model, DATA[0]), opquant.OpQuantizer(TARGET), iter(DATA), progress=False)._bench
+    assert (len(bench.fit), len(bench.held_out)) == (5, 1)
+
+
+def test_one_batch_is_cut_up_or_else_only_calibrated():
+    model = with_outliers(False)
+    assert any(step.kept for step in quantized(model, [NEW]).report.steps)
+    assert all("second batch" in step.detail for step in quantized(model, [rows(1, 0)]).report.steps)
+
+
+def test_promotion_keeps_to_its_share_and_runs_on_the_simulator():
+    model = with_outliers(matter=True)
+    results = [quantized(model, DATA, promote=share).module for share in (0, 0.7)]
+    shares = [spending(module, NEW)["wide %"] for module in results]
+    assert shares[0] == 0 < shares[1] <= 70
+    narrow, wide = (decibels(model, module, NEW) for module in results)
+    assert wide > narrow + 3
+    assert decibels(model, lowered_whole(results[1], NEW).run, NEW) > wide - 1.5
+
+
+def test_promotion_leaves_alone_what_a_selector_names():
+    result = quantized(with_outliers(True), DATA, promote=1.0, overrides={"b": "8a8w"})
+    assert (
+        {"a", "c", "d"}
+        <= {found.module for found in result.diagnostics} - {"b"}
+        == {found.module for found in result.diagnostics}
+    )
+
+
+def test_a_metric_gets_the_cheapest_plan_that_meets_it():
+    model = with_outliers(matter=True)
+
+    def metric(module):
+        return min(decibels(model, module, NEW), 100)
+
+    narrow, wide = (metric(quantized(model, DATA, promote=share).module) for share in (0, 1))
+    goals = (narrow - 1, narrow + 2, wide + 10)
+    easy, between, hopeless = (quantized(model, DATA, metric=metric, tolerance=100 - goal) for goal in goals)
+    shares = [spending(result.module, NEW)["wide %"] for result in (easy, between, hopeless)]
+    assert 0 == shares[0] < shares[1] < shares[2]
+    assert metric(between.module) >= goals[1]
+    assert [any("metric" in found.reason for found in each.diagnostics) for each in (between, hopeless)] == [
+        False,
+        True,
+    ]
+
+
+def test_spare_bits_go_to_a_small_layer_with_a_note():
+    model, data = seq(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 512)), batches((64, 16), count=6)
+    result = quantized(model, data, "8a4w")
+    assert 4 < spending(result.module, data[0])["weight bits"] <= 4.25
+    assert [(found.module, found.kind) for found in result.diagnostics] == [("0", "note")]
+    for setting in ({"spare_bits": 0}, {"strict": True}):
+        assert spending(quantized(model, data, "8a4w", **setting).module, data[0])["weight bits"] == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"promote": 15}, "promote must be a number from 0 to 1"),
+        ({"promote": float("nan")}, "promote must be"),
+        ({"effort": "hihg"}, "Did you mean 'high'"),
+        ({"metric": lambda module: 1.0}, "go together"),
+        ({"metric": lambda module: 1.0, "tolerance": -1}, "tolerance must be"),
+        ({"seed": 0.5}, "seed must be a whole number"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(QuantizationError, match=message):
+        quantized(with_outliers(False), DATA, **settings)
+
+
+def test_steps_come_before_prepare():
+    graph, quantizer = export(with_outliers(False), DATA[0]), opquant.OpQuantizer(TARGET)
+    tuner = opquant.Tuner(graph, quantizer, DATA, progress=False)
+    prepare_pt2e(graph, quantizer)
+    with pytest.raises(QuantizationError, match="before prepare_pt2e"):
+        tuner.round_weights()

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import opquant
+from opquant.accuracy import feedback
+from opquant.accuracy.layers import layers
+from tests.helpers import TARGET, Net, decibels, export, lowered_whole, seq, stock
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(32, 8), (16, 4, 32)),
+    "conv1d": (lambda: nn.Conv1d(8, 8, 3, stride=2, padding=2, dilation=2), (4, 8, 30)),
+    "grouped": (lambda: nn.Conv2d(8, 4, (3, 2), stride=(2, 1), padding=(1, 0), groups=2), (4, 8, 9, 9)),
+    "depthwise": (lambda: nn.Conv2d(8, 16, 5, padding=2, groups=8), (4, 8, 9, 9)),
+    "transposed": (lambda: nn.ConvTranspose2d(8, 4, 3, 2, padding=1, output_padding=1), (4, 8, 6, 6)),
+    "grouped transposed": (lambda: nn.ConvTranspose1d(8, 4, 4, 2, padding=1, groups=2), (4, 8, 30)),
+    "conv3d": (lambda: nn.Conv3d(4, 4, 2, padding=1), (2, 4, 5, 5, 5)),
+}
+
+
+def correlated(shape, count=11):
+    """Values that are much alike within a sample, as real activations are."""
+    return [(torch.randn(shape[0], *[1] * (len(shape) - 1)) + 0.2 * torch.randn(shape) + 0.5,) for _ in range(count)]
+
+
+def tuner_for(model, data, scheme):
+    graph, quantizer = export(model, data[0]), opquant.OpQuantizer(TARGET, scheme)
+    return opquant.Tuner(graph, quantizer, data, progress=False), lambda: convert_pt2e(prepare_pt2e(graph, quantizer))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_rows_times_matrices_are_the_layer(name):
+    build, shape = LAYERS[name]
+    model, x = seq(build()), torch.randn(shape)
+    model[0].bias = None
+    (layer,) = layers(tuner_for(model, [(x,)], "8a8w")[0]._bench.draft).values()
+    windows = layer.windows(x)
+    rows = layer.rows(windows, torch.arange(layer.positions(windows).numel()))
+    product = (rows @ layer.matrices(layer.values).mT).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(product, model(x).movedim(layer.channel_axis, -1).flatten(0, -2))
+    assert torch.equal(layer.from_matrices(layer.matrices(layer.values)), layer.values)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "conv3d"])
+def test_compensated_rounding_beats_nearest_on_new_data(name):
+    build, shape = LAYERS[name]
+    model, (*data, new) = seq(build()), correlated(shape)
+    tuner, convert = tuner_for(model, data, "16a4w")
+    assert tuner.round_weights().kept
+    assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
+
+
+def test_blocks_stay_on_the_grid_that_the_chip_has():
+    model, (*data, new) = seq(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)), correlated((16, 4, 64))
+    tuner, convert = tuner_for(model, data, "16a4w_block")
+    assert tuner.round_weights(refit=True).gain > 3
+    tuner.learn_rounding(20)
+    converted = convert()
+    assert opquant.validate(converted, TARGET) == []
+    assert decibels(converted, lowered_whole(converted, new).run, new) > 45
+
+
+@pytest.mark.parametrize("step", ["correct_biases", "learn_rounding"])
+def test_each_step_works_alone(step):
+    model, (*data, new) = seq(nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 8)), correlated((64, 32))
+    data, new = [(x + 2,) for (x,) in data], (new[0] + 2,)
+    tuner, convert = tuner_for(model, data, "16a4w")
+    assert getattr(tuner, step)().kept
+    assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
+
+
+def test_a_layer_that_is_called_twice_is_rounded_once_for_both():
+    model, (*data, new) = Net(lambda s, x: s.fc(s.fc(x).relu()), fc=nn.Linear(32, 32)), correlated((64, 32))
+    tuner, convert = tuner_for(model, data, "16a4w")
+    assert tuner.round_weights().detail == "1 weights"
+    assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
+
+
+@given(st.integers(1, 70), st.integers(0, 99))
+def test_feedback_on_uncorrelated_inputs_rounds_to_nearest(columns, seed):
+    generator = torch.Generator().manual_seed(seed)
+    wanted, powers = torch.randn(2, 3, columns, generator=generator), torch.rand(2, columns, generator=generator) + 0.1
+    codes = feedback.Rounder(torch.diag_embed(powers), -8, 7).codes(wanted, torch.full_like(wanted, 0.25), 1)
+    assert torch.equal(codes, (wanted * 4).round().clamp(-8, 7))
+
+
+@given(st.integers(2, 70), st.integers(0, 99))
+def test_a_sweep_never_adds_error(columns, seed):
+    generator = torch.Generator().manual_seed(seed)
+    inputs, wanted = (
+        torch.randn(1, 200, columns, generator=generator) + 1,
+        torch.randn(1, 4, columns, generator=generator),
+    )
+    rounder, steps = feedback.Rounder(inputs.mT @ inputs, -8, 7), torch.full_like(wanted, 0.25)
+    first, second = ((inputs @ (rounder.codes(wanted, steps, n) * steps - wanted).mT).square().sum(1) for n in (0, 1))
+    assert (second <= first * 1.0001).all()
