@@ -1,9 +1,9 @@
 """Accuracy of both quantizers on pretrained models, and what their graphs do on the simulator."""
 
+import argparse
 import itertools
 import resource
 import time
-import argparse
 from pathlib import Path
 
 import torch
@@ -13,7 +13,6 @@ import opquant
 from benchmarks.quantizers import QUANTIZERS, TARGET, convert, spending, with_weights_dequantized
 from benchmarks.tasks import TASKS, Batch, Task
 from opquant.core.metrics import sqnr
-
 
 TUNED = "quantize"
 

@@ -4,6 +4,7 @@ from opquant.accuracy import Tuner
 from opquant.api import Result, for_lowering, lower, prepare, quantize
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, QuantizationWarning
+from opquant.core.schemes import Scheme
 from opquant.observers.methods import Percentile
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.calibration import calibrate
@@ -19,6 +20,7 @@ __all__ = [
     "QuantizationError",
     "QuantizationWarning",
     "Result",
+    "Scheme",
     "Target",
     "Tuner",
     "calibrate",

@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
-from opquant.accuracy.channels import NORMS
 from opquant.accuracy.tuned import Tuned
 from opquant.accuracy.tuner import SPARE_BITS, Tuner
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
@@ -170,13 +169,12 @@ def _tune(tuner: Tuner, effort: str, spare_bits: float, promote: float) -> None:
         if tuner.weigh_ranges().gain > _PROMISING:
             tuner.search_ranges()
             tuner.learn_ranges()
-        # Refitting suits errors of like size. A norm lets a few positions have huge ones, which then mislead it.
-        refit = not any(node.target in NORMS for node in tuner._bench.graph.graph.nodes)
-        if not tuner.round_weights(refit).kept and refit:
-            tuner.round_weights()
+        tuner.round_weights()
     if effort == "high":
-        tuner.round_weights(not refit)
+        tuner.round_weights(refit=True)
+    if effort != "low":
         tuner.correct_biases()
+    if effort == "high":
         tuner.learn_rounding()
 
 
@@ -197,6 +195,8 @@ def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tu
     The names hold for ExecuTorch's default passes.
     """
     lowering, graph, inputs = _to_lower(module, example, get_target(target))
+    if not hasattr(lowering, "hand_over"):
+        raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
     return lowering.hand_over(graph, inputs)
 
 

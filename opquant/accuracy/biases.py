@@ -1,8 +1,8 @@
 """Bias correction: each layer's quantized result gets the mean of the float one."""
 
-from torch.fx import Node
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from opquant.accuracy.layers import Layer, layers
 from opquant.accuracy.simulation import evaluate, in_float, operands

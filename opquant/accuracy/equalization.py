@@ -23,6 +23,7 @@ from opquant.quantizer.plan import Slot
 _ELEMENTS = 5e8
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _QUIETEST = 1 / 32  # of the median channel; one that calibration hardly saw must not be blown up
+_CREST = 3
 _LOUDEST = 4
 _WORTHWHILE = 0.9
 _MOST_ROWS = 256
@@ -44,7 +45,9 @@ class _Spread:
         """The variance of the rounding error in each channel, were it rounded while divided by its scale."""
         if format is None:
             return torch.zeros_like(scales)
-        span = (self.high / scales).max().clamp_min(0) - (self.low / scales).min().clamp_max(0)
+        # A dynamic range holds a usual token, not the loudest.
+        low, high = (_CREST * sign * self.power.sqrt() for sign in (-1, 1)) if format.dynamic else (self.low, self.high)
+        span = (high / scales).max().clamp_min(0) - (low / scales).min().clamp_max(0)
         return (scales * span / 2**format.bits).square() / 12
 
 
@@ -126,6 +129,7 @@ class _ErrorModel:
 
     def __init__(self, bench: Workbench, site: Site, source: Layer | None, spreads: dict[Node, _Spread]) -> None:
         self._site, self._spreads, self._groups = site, spreads, bench.draft.plan.groups
+        self._formats = {layer: bench.draft.plan.ops[layer.node].formats["input"] for layer in site.readers}
         self.weights, self._gains = {}, {}
         for layer in site.readers:
             matrices = layer.by_input(layer.values)
@@ -149,7 +153,7 @@ class _ErrorModel:
                 self._groups.get((layer.input, layer.node)),
             )
             before = early + made.noise(scales, first.format if first and first is not group else None)
-            noise = read.noise(factors, group.format if group else None)
+            noise = read.noise(factors, self._formats[layer])
             noise += _at(before / made.power.clamp_min(1e-30), channels, 0) * read.power
             error = noise @ self._gains[layer] + self._weight_error(layer, factors, read.power)
             total += float(error / (read.power @ self._gains[layer]).clamp_min(1e-30))

@@ -185,8 +185,10 @@ def _learn(bench: Workbench, streams: Streams, block: _Block, updates: int, with
         schedule.step()
     if not checked() < before:
         return False
-    for trained in (*trainees, *ranges.values()):
-        trained.settle()
+    for trainee in trainees:
+        trainee.settle()
+    for learned in ranges.values():
+        learned.settle()
     simulation.forget(each for layer in block.layers for each in (layer.weight_observer, *layer.weight_observer.biases))
     return True
 

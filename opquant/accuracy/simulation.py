@@ -11,6 +11,7 @@ from opquant.core import graph as fx
 from opquant.core.torch_private import pytree
 from opquant.observers.activation import ActivationObserver
 from opquant.observers.base import EncodingObserver
+from opquant.observers.dynamic import DynamicObserver
 from opquant.observers.weight import WeightObserver
 from opquant.quantizer.draft import Draft
 from opquant.quantizer.plan import Slot, tensor_of
@@ -61,6 +62,8 @@ class Simulation:
         observer = self.points.get(slot)
         if observer is None:
             return value
+        if isinstance(observer, DynamicObserver):
+            return observer.rounded(value)
         if slot in self._constant_points:
             return self.constant(observer, value)
         if not isinstance(observer, ActivationObserver):

@@ -11,6 +11,7 @@ from opquant.quantizer.plan import Slot
 
 _ELEMENTS = 2e8
 _WIDEST = 8
+_LEAST_LEFT = 0.2
 
 
 def widen_weights(bench: Workbench, spare_bits: float) -> str | None:
@@ -25,7 +26,10 @@ def widen_weights(bench: Workbench, spare_bits: float) -> str | None:
     if not offers:
         return None
     errors = _errors(bench, {node for offer in offers.values() for node in offer})
-    gains = {first: sum(errors.get(node, 0) for node in offer) / costs[first] for first, offer in offers.items()}
+    gains = {
+        first: sum(errors.get(node, 0) for node in offer) * _left_by_feedback(bench, first) / costs[first]
+        for first, offer in offers.items()
+    }
     chosen = 0
     for first in sorted(offers, key=gains.__getitem__, reverse=True):
         if gains[first] > 0 and costs[first] <= budget:
@@ -37,6 +41,14 @@ def widen_weights(bench: Workbench, spare_bits: float) -> str | None:
     return f"{chosen} of {len(every)} weights" if chosen else None
 
 
+def _left_by_feedback(bench: Workbench, layer: Layer) -> float:
+    """Roughly the share of the rounding error that `round_weights` leaves. It needs more rows of input than columns."""
+    _, outputs, columns = layer.matrices(layer.values).shape
+    inputs = [sum(value.numel() for value in sample.values() if isinstance(value, Tensor)) for sample in bench.fit]
+    rows = bench.sizes[layer.node] / (outputs * layer.groups) * sum(inputs) / max(inputs[0], 1)
+    return max(1 - rows / (2 * columns), _LEAST_LEFT)
+
+
 def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
     """The next wider scheme for all calls of a weight, if there is one for each."""
     bits, offer = calls[0].weight_observer.format.bits, {}
@@ -45,7 +57,9 @@ def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
         wider = [
             other
             for other in bench.quantizer.target.schemes
-            if scheme and other.activation_bits == scheme.activation_bits and bits < (other.weight_bits or 0) <= _WIDEST
+            if scheme
+            and (other.activation_bits, other.dynamic) == (scheme.activation_bits, scheme.dynamic)
+            and bits < (other.weight_bits or 0) <= _WIDEST
             if bench.accepts(call.node, other)
         ]
         if not wider:

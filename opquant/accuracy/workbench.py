@@ -25,6 +25,7 @@ from opquant.core.provenance import inherit
 from opquant.core.schemes import Scheme
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
+from opquant.observers.dynamic import DynamicObserver
 from opquant.observers.merging import merge
 from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.quantizer import OpQuantizer, choice
@@ -210,7 +211,7 @@ class Workbench:
 def _tunable(observer: EncodingObserver) -> Any:
     if isinstance(observer, ActivationObserver):
         return observer.shared
-    return observer if isinstance(observer, WeightObserver | BiasObserver) else None
+    return observer if isinstance(observer, WeightObserver | BiasObserver | DynamicObserver) else None
 
 
 def _covers_the_same(old: EncodingObserver, new: EncodingObserver) -> bool:

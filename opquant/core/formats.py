@@ -13,6 +13,7 @@ class Granularity(enum.StrEnum):
     TENSOR = "per tensor"
     CHANNEL = "per channel"
     BLOCK = "per block"
+    TOKEN = "per token"  # each vector along the last axis; for dynamic activations
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Format:
 
     A symmetric format is signed and has a zero point of 0. `axis` holds the channels. A block is `block_size`
     neighbours along axis 1; with `block_steps`, each block's scale is a whole multiple of its channel's largest
-    scale divided by `block_steps`.
+    scale divided by `block_steps`. A `dynamic` activation gets its scales at run time. A scale has `scale_bits`
+    significant bits at most: 1 makes it a power of two, and 8 a bfloat16. A bias that `stays_float` is stored so, and
+    the backend rounds it.
     """
 
     bits: int
@@ -31,6 +34,9 @@ class Format:
     axis: int = 0
     block_size: int | None = None
     block_steps: int | None = None
+    dynamic: bool = False
+    scale_bits: int | None = None
+    stays_float: bool = False
 
     def __post_init__(self) -> None:
         if not 2 <= self.bits <= 32:
@@ -39,6 +45,22 @@ class Format:
             raise ValueError("A symmetric format has a zero point of 0, so it must be signed.")
         if (self.granularity is Granularity.BLOCK) != (self.block_size is not None):
             raise ValueError("Give block_size with the granularity BLOCK, and only with it.")
+        if self.granularity is Granularity.TOKEN and not self.dynamic:
+            raise ValueError("Scales per token are computed at run time, so the format must be dynamic.")
+        if self.scale_bits is not None and (self.block_steps or not 1 <= self.scale_bits <= 24):
+            raise ValueError("scale_bits lies between 1 and 24, and does not go with block_steps.")
+
+    def snapped(self, scale: Tensor) -> Tensor:
+        """The nearest scales from `scale` up that the backend can hold, with the gradient of `scale`."""
+        if self.scale_bits is None:
+            return scale
+        dropped = 2 ** (24 - self.scale_bits) - 1
+        held = ((scale.detach().float().view(torch.int32) + dropped) & ~dropped).view(torch.float32)
+        return held + (scale - scale.detach())
+
+    def holds_scale(self, scale: Tensor | float) -> bool:
+        scale = torch.as_tensor(scale)
+        return torch.equal(self.snapped(scale), scale)
 
     @property
     def qmax(self) -> int:
@@ -60,6 +82,8 @@ class Format:
 
     def __str__(self) -> str:
         name = f"{'' if self.signed else 'u'}int{self.bits}"
+        if self.dynamic:
+            return f"dynamic {name} {self.granularity}"
         if self.granularity is Granularity.BLOCK:
             return f"{name} in blocks of {self.block_size}"
         return f"{name} per channel" if self.granularity is Granularity.CHANNEL else name
@@ -69,12 +93,15 @@ class Format:
 class Encoding:
     """A format with its scales: `value = (code - zero_point) * scale`.
 
-    `scale` is float32, of shape (), (channels,) or (channels, blocks).
+    `scale` is float32, of shape (), (channels,) or (channels, blocks). It is rounded up to one that the format holds.
     """
 
     format: Format
     scale: Tensor
     zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", self.format.snapped(self.scale))
 
     def matches(self, other: "Encoding") -> bool:
         return (

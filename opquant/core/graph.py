@@ -16,6 +16,10 @@ from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, e
 aten = torch.ops.aten
 
 ANNOTATION = "quantization_annotation"  # torchao's key in node.meta
+DROPOUTS = (
+    *(aten.dropout.default, aten.feature_dropout.default),
+    *(aten.alpha_dropout.default, aten.feature_alpha_dropout.default),
+)
 
 
 def arguments(node: Node) -> dict[str, Any]:

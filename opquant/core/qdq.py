@@ -19,6 +19,8 @@ _DEQUANTIZE_CHANNELS = _ops.dequantize_per_channel.default
 _DEQUANTIZE_BLOCKS = torch.ops.torchao.dequantize_affine.default
 _QUANTIZERS = {QUANTIZE, _ops.quantize_per_channel.default, torch.ops.torchao.quantize_affine.default}
 _DEQUANTIZERS = {DEQUANTIZE, _DEQUANTIZE_CHANNELS, _DEQUANTIZE_BLOCKS}
+_QUANTIZERS |= {_ops.quantize_per_token.default, _ops.quantize_per_tensor.tensor}
+_DEQUANTIZERS |= {_ops.dequantize_per_token.default, _ops.dequantize_per_tensor.tensor}
 
 
 def _overload(node: Node) -> Any:
@@ -83,9 +85,14 @@ def read_encoding(node: Node) -> Encoding:
     names = [spec.name for spec in schema(_overload(node)).arguments]
     given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     qmin, qmax = given["quant_min"], given["quant_max"]
+    bits, chosen = max(2, (qmax - qmin).bit_length()), given.get("zero_point", given.get("zero_points"))
+    if isinstance(chosen, Node) and chosen.op != "get_attr":
+        each = Granularity.TOKEN if "scales" in given else Granularity.TENSOR
+        symmetric = chosen.target is torch.ops.aten.zeros_like.default
+        return Encoding(Format(bits, qmin < 0, symmetric, each, dynamic=True), torch.ones(()))
     scale, zero = (
         torch.as_tensor(stored(operand) if isinstance(operand, Node) else operand or 0).detach()
-        for operand in (given.get("scale", given.get("scales")), given.get("zero_point", given.get("zero_points")))
+        for operand in (given.get("scale", given.get("scales")), chosen)
     )
     layout: dict[str, Any] = {}
     if "axis" in given:
@@ -94,7 +101,7 @@ def read_encoding(node: Node) -> Encoding:
         layout = {"granularity": Granularity.BLOCK, "block_size": given["block_size"][1]}
         scale = scale.reshape(len(scale), -1)
     symmetric = qmin < 0 and not zero.any()
-    format = Format(max(2, (qmax - qmin).bit_length()), qmin < 0, symmetric, **layout)
+    format = Format(bits, qmin < 0, symmetric, **layout)
     return Encoding(format, scale.float(), int(zero.flatten()[0]))
 
 

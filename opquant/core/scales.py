@@ -62,7 +62,7 @@ def weight_encoding(
 
     scale = torch.maximum(groups.amin(-1) / format.qmin, groups.amax(-1) / format.qmax).clamp_min(0)
     if format.bits <= _WIDEST_CLIPPED_WEIGHT:
-        scale = least_error([scale * ratio for ratio in _CLIP_RATIOS])
+        scale = least_error([format.snapped(scale * ratio) for ratio in _CLIP_RATIOS])
     # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
     idle = scale.amax(1, keepdim=True) == 0
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)

@@ -14,6 +14,7 @@ class Scheme:
     weight_bits: int | None
     granularity: Granularity = Granularity.CHANNEL
     block_size: int | None = None  # None takes the first that the table offers and the layer allows
+    dynamic: bool = False  # whether activations get their scales at run time
 
     def __str__(self) -> str:
         return self.name

@@ -12,7 +12,7 @@ from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding, Format, Granularity
-from opquant.core.graph import stored
+from opquant.core.graph import add_constant, stored
 from opquant.core.provenance import module_path
 from opquant.core.qdq import quantized_constant, round_trip
 
@@ -64,7 +64,10 @@ class EncodingObserver(ObserverBase):
 
     def emit_constant(self, model: GraphModule, source: Node) -> Node:
         encoding = self.encoding()
-        return quantized_constant(model, source, self.codes(encoding, stored(source).detach()), encoding)
+        codes = self.codes(encoding, stored(source).detach())
+        if self.format.stays_float:
+            return add_constant(model, f"{source.name}_rounded", encoding.dequantize(codes))
+        return quantized_constant(model, source, codes, encoding)
 
     def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
         return encoding.quantize(values)
@@ -90,7 +93,7 @@ def is_prepared(module: torch.nn.Module) -> bool:
 
 
 def qscheme(format: Format) -> torch.qscheme:
-    if format.granularity is Granularity.TENSOR:
+    if format.granularity is Granularity.TENSOR or format.dynamic:
         return torch.per_tensor_symmetric if format.symmetric else torch.per_tensor_affine
     return torch.per_channel_symmetric
 

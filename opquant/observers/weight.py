@@ -8,8 +8,11 @@ from torch.fx import GraphModule, Node
 
 from opquant.core.formats import Encoding, Format
 from opquant.core.graph import stored
-from opquant.core.scales import bias_floor, weight_codes, weight_encoding
+from opquant.core.scales import BIAS_CODE_LIMIT, MIN_SCALE, bias_floor, weight_codes, weight_encoding
+from opquant.observers.activation import FollowingObserver
 from opquant.observers.base import EncodingObserver
+
+_AS_FINE_AS_FLOAT = Format(32, signed=True, symmetric=True, stays_float=True)
 
 
 class _ConstantObserver(EncodingObserver):
@@ -41,7 +44,7 @@ class WeightObserver(_ConstantObserver):
 
     def __init__(self, format: Format, tensor: Node, reader: Node) -> None:
         super().__init__(format, tensor, reader)
-        self.biases: list[BiasObserver] = []
+        self.biases: list[AccumulatorBias] = []
         self.tuned: Rounded | None = None
         self._fitted: Encoding | None = None
 
@@ -79,21 +82,34 @@ class WeightObserver(_ConstantObserver):
 
 
 class BiasObserver(_ConstantObserver):
-    """The bias of one call of a layer, in steps of that call's accumulator."""
+    """A bias that is added in float, where it only takes the algorithms' corrections."""
 
-    def __init__(
-        self, format: Format, tensor: Node, reader: Node, activation: EncodingObserver, weight: WeightObserver
-    ) -> None:
+    def __init__(self, tensor: Node, reader: Node, format: Format = _AS_FINE_AS_FLOAT) -> None:
         super().__init__(format, tensor, reader)
-        self._factors = (activation, weight)  # in a tuple, so that they do not become submodules
         self.tuned: Tensor | None = None  # added to the float bias
-        weight.biases.append(self)
 
     def corrected(self, values: Tensor) -> Tensor:
         return values if self.tuned is None else values + self.tuned
 
+    def choose(self) -> Encoding:
+        return Encoding(self.format, (self.corrected(self.values).abs().max() / BIAS_CODE_LIMIT).clamp_min(MIN_SCALE))
+
+    def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
+        return encoding.quantize(self.corrected(values))
+
+
+class AccumulatorBias(BiasObserver):
+    """The bias of one call of a layer, in steps of that call's accumulator."""
+
+    def __init__(
+        self, format: Format, tensor: Node, reader: Node, activation: FollowingObserver, weight: WeightObserver
+    ) -> None:
+        super().__init__(tensor, reader, format)
+        self._factors = (activation, weight)  # in a tuple, so that they do not become submodules
+        weight.biases.append(self)
+
     @property
-    def input(self) -> EncodingObserver:
+    def input(self) -> FollowingObserver:
         return self._factors[0]
 
     def input_scale(self) -> float:
@@ -101,6 +117,3 @@ class BiasObserver(_ConstantObserver):
 
     def choose(self) -> Encoding:
         return Encoding(self.format, self._factors[1].encoding().channel_scale * self.input_scale())
-
-    def codes(self, encoding: Encoding, values: Tensor) -> Tensor:
-        return encoding.quantize(self.corrected(values))

@@ -45,7 +45,7 @@ def write(draft: Draft, standins: Mapping[EncodingObserver, ObserverBase]) -> No
 
     def spec_of(kind: type[QuantizationSpec], observer: EncodingObserver) -> QuantizationSpec:
         format, ready = observer.format, _Ready(standins.get(observer, observer))
-        axis = None if format.granularity is Granularity.TENSOR else format.axis
+        axis = None if format.granularity is Granularity.TENSOR or format.dynamic else format.axis
         return kind(format.dtype, ready, format.qmin, format.qmax, observer.qscheme, axis)
 
     def annotation(node: Node) -> QuantizationAnnotation:

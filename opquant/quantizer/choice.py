@@ -31,7 +31,7 @@ class Choice:
 def choose(node: Node, demand: Demand, rule: OpQuantRule, scheme: Scheme, target: Target) -> Choice:
     rows = [row for row in target.rows(rule.backend_op) if has_ports(row, demand)]
     if demand.inputs or demand.outputs:
-        rows = [row for row in rows if _is_float(row, demand) == (scheme.activation_bits is None)]
+        rows = [row for row in rows if _timing(row, demand) == (scheme.dynamic if scheme.activation_bits else None)]
     rows.sort(key=lambda row: _distance(row, demand, scheme))
     refusals: list[tuple[Row, str]] = []
     for row in rows:
@@ -74,8 +74,10 @@ def _judged(demand: Demand) -> list[tuple[str, Role]]:
     return [*ports.items(), *([(OUTPUT, Role.ACTIVATION)] if demand.outputs else [])]
 
 
-def _is_float(row: Row, demand: Demand) -> bool:
-    return all(row.ports[name].format is None for name, role in _judged(demand) if role is Role.ACTIVATION)
+def _timing(row: Row, demand: Demand) -> bool | None:
+    """Whether the activations are dynamic, or `None` if they are float."""
+    formats = [row.ports[name].format for name, role in _judged(demand) if role is Role.ACTIVATION]
+    return any(format.dynamic for format in formats if format) if any(formats) else None
 
 
 def _distance(row: Row, demand: Demand, scheme: Scheme) -> tuple[int, ...]:
@@ -94,6 +96,8 @@ def _distance(row: Row, demand: Demand, scheme: Scheme) -> tuple[int, ...]:
                 steps = _GRANULARITIES.index(scheme.granularity) - _GRANULARITIES.index(format.granularity)
                 coarser += 2 * (steps if steps >= 0 else len(_GRANULARITIES))
                 coarser += scheme.block_size not in (None, format.block_size)
+        elif name == OUTPUT and format is None:
+            continue  # the accumulator is rescaled to float, which loses nothing
         elif name in ("input", OUTPUT):
             main += gap(format, scheme.activation_bits)
         else:

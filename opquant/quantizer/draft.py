@@ -7,12 +7,13 @@ from torch.fx import GraphModule, Node
 
 from opquant.core.demand import PlannedOp, Role
 from opquant.core.formats import Format
-from opquant.core.graph import readers
+from opquant.core.graph import is_constant, readers
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
+from opquant.observers.dynamic import DynamicObserver
 from opquant.observers.methods import Method
 from opquant.observers.shared_range import SharedRange
-from opquant.observers.weight import BiasObserver, WeightObserver
+from opquant.observers.weight import AccumulatorBias, BiasObserver, WeightObserver
 from opquant.quantizer import masks
 from opquant.quantizer.plan import Group, Plan, Slot, tensor_of
 from opquant.targets import Target
@@ -30,6 +31,9 @@ class Draft:
         observers = _activation_observers(module, plan, target, method_of)
         weights: dict[tuple[Node, str, Format], WeightObserver] = {}
         for op in plan.ops.values():
+            for operand in op.demand.inputs:
+                if (format := op.formats[operand.port]) is not None and format.dynamic:
+                    observers[operand.node, op.node] = DynamicObserver(format, operand.node, op.node)
             observers |= _constant_observers(op, observers, weights)
         return cls(plan, observers)
 
@@ -93,7 +97,9 @@ def _constant_observers(
     if key not in weights:
         weights[key] = WeightObserver(format, weight.node, op.node)
     observers: dict[Slot, EncodingObserver] = {(weight.node, op.node): weights[key]}
-    if data is not None and bias is not None and (format := op.formats[bias.port]) is not None:
-        source = activations[data.node, op.node]
-        observers[bias.node, op.node] = BiasObserver(format, bias.node, op.node, source, weights[key])
-    return observers
+    if bias is None or not is_constant(bias.node):
+        return observers
+    source = activations.get((data.node, op.node)) if data else None
+    if (format := op.formats[bias.port]) is not None and isinstance(source, FollowingObserver):
+        return observers | {(bias.node, op.node): AccumulatorBias(format, bias.node, op.node, source, weights[key])}
+    return observers | {(bias.node, op.node): BiasObserver(bias.node, op.node)}

@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
-from opquant.core.graph import arguments, is_float, other_float_type, own_tensors, stored, value
+from opquant.core.graph import DROPOUTS, arguments, is_float, other_float_type, own_tensors, stored, value
 from opquant.core.qdq import is_dequantize
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
@@ -22,8 +22,8 @@ from opquant.observers.base import is_prepared
 from opquant.quantizer import annotate, selectors, solver
 from opquant.quantizer.draft import Draft
 from opquant.quantizer.plan import Plan
-from opquant.rewrites.cleanup import DROPOUTS
 from opquant.rewrites.norms import freeze_norms
+from opquant.rewrites.patterns import spell_out
 from opquant.rewrites.pipeline import rewrite
 from opquant.rules import OpQuantRule, Registry, shared
 from opquant.targets import Target, get_target
@@ -52,7 +52,7 @@ class OpQuantizer(Quantizer):
     """Quantizes an exported graph for `target` under `scheme`, through stock `prepare_pt2e` and `convert_pt2e`.
 
     Args:
-        target: "htp:<SoC>", or a `Target`.
+        target: "htp:<SoC>", "lpai:<SoC>", "xnnpack", "ascend:<chip>", an installed backend's name, or a `Target`.
         scheme: activation bits, then weight bits, as in "16a8w". `None` leaves unselected nodes in float.
         qat: round in the forward pass, for `prepare_qat_pt2e`.
         rules: rules that take precedence over the target's, for this quantizer alone.
@@ -118,7 +118,7 @@ class OpQuantizer(Quantizer):
         if not is_body(model) and not is_tuned:
             self._check(model)
             progress = self._for_training(model) if self.qat else Progress([])
-            rewrite(model, self.target.rewrites, self.rules, self._rewrite_scheme)
+            rewrite(model, self.target.rewrites, self.rules, self._rewrite_scheme, not self.target.runs_float)
             model.meta[_PROGRESS] = progress
         return model
 
@@ -136,6 +136,7 @@ class OpQuantizer(Quantizer):
             scaffold.erect(calibrated=progress.draft is not None)
         else:
             annotate.write(draft, {})
+        spell_out(model)
         for body in model.children():
             if isinstance(body, GraphModule):
                 body.meta[_IS_BODY] = True

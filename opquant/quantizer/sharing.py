@@ -35,9 +35,14 @@ class DisjointSets:
                 self._size[large] += self._size[small]
 
 
-def share(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mapping[Node, Node]) -> dict[Slot, Group]:
+def share(
+    ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mapping[Node, Node], marks_fused: bool
+) -> dict[Slot, Group]:
     """Group the activation slots. A reader whose slot ends in another group than its producer's requantizes."""
     formats, fixed = _slots(ops, rows)
+    for node, clamp in () if marks_fused else fused.items():
+        if node in formats and node not in fixed and formats[node] == formats.get((node, clamp)):
+            del formats[node], formats[node, clamp]
     sets = DisjointSets(formats)
     repeats: set[Slot] = set()  # slots whose values another slot of their group shows
     joins: set[Node] = set()  # ops that bring several tensors under one encoding
@@ -55,7 +60,7 @@ def share(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mappin
                 joins.add(node)
     for node, clamp in fused.items():
         # On the clamp's grid, rounding before it changes nothing: the graph rounds once, as the chip does.
-        if node in formats and node not in fixed and formats[node] == formats[node, clamp] == formats[clamp]:
+        if node in formats and node not in fixed and formats[node] == formats.get((node, clamp)) == formats.get(clamp):
             sets.unite(node, clamp)
             repeats.add(node)
 
@@ -99,7 +104,7 @@ def _slots(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row]) -> tuple[dic
         ]
         for slot, name in [*ports, *((output, OUTPUT) for output in op.demand.outputs)]:
             port = rows[node].ports[name]
-            if port.format is None:
+            if port.format is None or port.format.dynamic:
                 continue
             formats[slot] = port.format
             if port.fixed is not None:

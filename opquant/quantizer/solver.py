@@ -12,12 +12,14 @@ from opquant.core.errors import QuantizationError
 from opquant.core.graph import is_annotated, is_float, makes_tensors, other_float_type, readers, value
 from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
-from opquant.quantizer import choice, sharing
+from opquant.quantizer import choice, floats, sharing
 from opquant.quantizer.plan import Plan
 from opquant.quantizer.selectors import Request
 from opquant.rules import OpQuantRule
 from opquant.targets import Target
 from opquant.validators import Row
+
+_NOTHING = "Nothing needs doing"
 
 
 @dataclass
@@ -51,6 +53,8 @@ def solve(
         if request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
+        elif rule is None and target.runs_float and not _hides_layers(node):
+            leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", _NOTHING)
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
         elif (dtype := other_float_type(node)) is not None:
@@ -67,20 +71,28 @@ def solve(
     for node, entry in entries.items():
         chosen = choice.choose(node, entry.demand, entry.rule, entry.scheme, target)
         if chosen.op is None or chosen.row is None:
-            remedy = "Change the model or the scheme to meet that, or accept the op on the CPU"
-            leave_in_float(node, Kind.FALLBACK, f"{chosen.reason}, so it stays in float on the CPU", remedy)
+            if target.runs_float and not entry.demand.with_role(Role.WEIGHT):
+                leave_in_float(node, Kind.NOTE, f"{chosen.reason}, so it runs in float", _NOTHING)
+            else:
+                remedy = "Change the model or the scheme to meet that, or accept the op on the CPU"
+                leave_in_float(node, Kind.FALLBACK, f"{chosen.reason}, so it stays in float on the CPU", remedy)
             continue
         ops[node], rows[node] = chosen.op, chosen.row
         if chosen.kind is not None:
             remedy = f"To accept this, select a scheme with these formats for node '{origin(node).name}'"
             found[node] = diagnostics.at(
-                node, chosen.kind, chosen.reason, "Nothing needs doing" if chosen.kind is Kind.NOTE else remedy
+                node, chosen.kind, chosen.reason, _NOTHING if chosen.kind is Kind.NOTE else remedy
             )
 
-    groups = sharing.share(ops, rows, {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops})
+    for node, reason in list(floats.better_in_float(graph, ops)) if target.runs_float else ():
+        del ops[node]
+        leave_in_float(node, Kind.NOTE, f"{reason}, so it runs in float", _NOTHING)
+
+    fused = {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops}
+    groups = sharing.share(ops, rows, fused, target.marks_fused)
     if not any(map(makes_tensors, graph.nodes)):
         reason = "the model only returns its inputs or constants, so there is nothing to quantize"
-        found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, "Nothing needs doing")
+        found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
     return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found])
 
 
@@ -98,6 +110,13 @@ def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _
                 "Leave integers and scalars out of the Demand."
             )
     return _Entry(rule, demand, scheme, follows=demand.shared and request.setting is None)
+
+
+def _hides_layers(node: Node) -> bool:
+    """Control flow, or a product with a weight."""
+    constants = [operand for operand in node.all_input_nodes if operand.op == "get_attr"]
+    is_product = any(word in str(node.target) for word in ("conv", "linear.", "mm.", "einsum", "lstm", "gru", "rnn"))
+    return any(value(constant) is None or (is_product and value(constant).dim() > 1) for constant in constants)
 
 
 def _unknown(node: Node, target: Target) -> tuple[str, str]:

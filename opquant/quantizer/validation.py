@@ -1,11 +1,12 @@
 """Checking a converted graph against a target."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from torch.fx import GraphModule, Node
 
 from opquant.core import diagnostics
-from opquant.core.demand import PlannedOp
+from opquant.core.demand import OUTPUT, PlannedOp
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import makes_tensors, readers, stored, value
@@ -36,7 +37,7 @@ def validate(
             violations = scale_checks.encoding_violations(read_encoding(node))
             found += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
         elif makes_tensors(node) and node.target in registry and not (is_off_chip(node) or is_requantizing_cast(node)):
-            violations = _op_violations(node, registry[node.target], target)
+            violations = _op_violations(node, registry, target)
             found += [diagnostics.at(node, Kind.INVALID, *violation) for violation in violations]
     return list(dict.fromkeys(found))
 
@@ -62,8 +63,14 @@ def _concerned(node: Node) -> Node:
     return node
 
 
-def _op_violations(node: Node, rule: OpQuantRule, target: Target) -> Iterator[Violation]:
+def _op_violations(node: Node, registry: Registry, target: Target) -> Iterator[Violation]:
+    rule = registry[node.target]
     demand = rule.annotate_fn(node)
+    match readers(node):
+        case [clamp] if (
+            clamp.target in registry and (rule.backend_op, registry[clamp.target].backend_op) in target.fusions
+        ):
+            demand = replace(demand, outputs=(clamp,))
     op = ConvertedOp.read(demand)
     if not op.encodings or _is_boundary(op):
         return
@@ -71,7 +78,9 @@ def _op_violations(node: Node, rule: OpQuantRule, target: Target) -> Iterator[Vi
     for row in target.rows(rule.backend_op):
         if not plan_checks.has_ports(row, demand):
             continue
-        if not all(scale_checks.fits(row.ports[name].format, encoding) for name, encoding in op.ports()):
+        # A float result may be quantized for the next op.
+        judged = [(name, encoding) for name, encoding in op.ports() if name != OUTPUT or row.ports[name].format]
+        if not all(scale_checks.fits(row.ports[name].format, encoding) for name, encoding in judged):
             continue
         planned = PlannedOp(node, rule.backend_op, demand, {name: port.format for name, port in row.ports.items()})
         refusals = [

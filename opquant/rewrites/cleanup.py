@@ -5,6 +5,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.core import graph as fx
+from opquant.core.graph import DROPOUTS
 from opquant.core.schemes import Scheme
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
@@ -22,10 +23,6 @@ CASTS = (
 RESHAPES = (
     *(aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
-DROPOUTS = (
-    *(aten.dropout.default, aten.feature_dropout.default),
-    *(aten.alpha_dropout.default, aten.feature_alpha_dropout.default),
 )
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 

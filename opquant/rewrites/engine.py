@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,10 +80,10 @@ def apply(
     module: GraphModule,
     everywhere: Sequence[Rewrite],
     on_chip: Sequence[Rewrite],
-    has_rule: Container[object],
+    decomposes: Callable[[object], bool],
     scheme_of: Callable[[Node], Scheme | None],
 ) -> None:
-    """Apply `everywhere` to all nodes. Those with a scheme also get `on_chip` and, failing a rule, are decomposed."""
+    """Apply `everywhere` to all nodes. Those with a scheme also get `on_chip` and may be decomposed."""
     general, specific = _ByOp(everywhere), _ByOp(on_chip)
     no_scheme = Scheme("float", None, None)
 
@@ -93,7 +93,7 @@ def apply(
         yield from (rewrite.match(node, no_scheme) for rewrite in general[node.target])
         if (scheme := scheme_of(node)) is not None:
             yield from (rewrite.match(node, scheme) for rewrite in specific[node.target])
-            if node.target not in has_rule:
+            if decomposes(node.target):
                 yield decompose.call(node)
 
     walk(module, visit)

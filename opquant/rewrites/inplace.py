@@ -15,9 +15,9 @@ from torch.fx import GraphModule, Node
 from opquant.core import graph as fx
 from opquant.core.diagnostics import place
 from opquant.core.errors import QuantizationError
+from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, module_path, origin
 from opquant.core.torch_private import OpOverload, same_storage, schema
-from opquant.rewrites.cleanup import DROPOUTS
 from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten

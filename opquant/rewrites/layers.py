@@ -178,7 +178,6 @@ def lstm(x: Tensor, state: list[Tensor], parameters: list[Tensor], has_bias: boo
     return [x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*finals, strict=True))]
 
 
-REWRITES = (
-    *(product_with_constant, addmm, one_matmul, matmul_of_equal_ranks, matmul_of_distinct_nodes, plain_linear),
-    *(named_padding, named_conv, plain_conv, attention, recurrent, lstm),
-)
+# Whatever multiplies by a weight becomes `linear` or a named conv, with constant weight and bias.
+PLAIN_LAYERS = (product_with_constant, addmm, plain_linear, named_padding, named_conv, plain_conv, recurrent, lstm)
+REWRITES = (*PLAIN_LAYERS, one_matmul, matmul_of_equal_ranks, matmul_of_distinct_nodes, attention)

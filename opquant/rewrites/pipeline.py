@@ -1,12 +1,12 @@
 """Everything that happens to a graph before annotation."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
 from opquant.core.schemes import Scheme
-from opquant.rewrites import cleanup, engine
+from opquant.rewrites import cleanup, engine, patterns
 from opquant.rewrites.inplace import copy_what_is_overwritten, remove_writes
 from opquant.rewrites.norms import remove_norms
 from opquant.rewrites.regions import inline_regions
@@ -16,8 +16,9 @@ from opquant.rewrites.regions import inline_regions
 def rewrite(
     module: GraphModule,
     rewrites: Sequence[engine.Rewrite],
-    has_rule: Container[object],
+    has_rule: Collection[object],
     scheme_of: Callable[[Node], Scheme | None],
+    decomposes: bool,
 ) -> None:
     """Bring `module`, in place, into a pure form in which lowering will create no tensor of its own."""
     inline_regions(module)
@@ -26,5 +27,6 @@ def rewrite(
         module.graph.erase_node(check)
     remove_norms(module)
     remove_writes(module)
-    engine.apply(module, cleanup.REWRITES, rewrites, has_rule, scheme_of)
+    patterns.collapse(module, has_rule)
+    engine.apply(module, cleanup.REWRITES, rewrites, lambda op: decomposes and op not in has_rule, scheme_of)
     copy_what_is_overwritten(module)

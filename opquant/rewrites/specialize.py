@@ -27,21 +27,22 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 
 def specialized(
-    module: GraphModule, example: Inputs, kept_whole: Container[object]
+    module: GraphModule, example: Inputs, kept_whole: Container[object] | None
 ) -> tuple[ExportedProgram, Inputs, list[str]]:
     """Export `module` for `example`. Also returns the example as positional inputs, and their names.
 
     Float operators are taken apart, since lowering would lose track of their parts; those in `kept_whole` too.
+    With `None`, none is.
     """
     try:
         named = inspect.signature(module.forward).bind(*example.args, **example.kwargs).arguments
         inputs = Inputs(tuple(named.values()), {}).map(torch.clone)
         dynamic = any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
-        if dynamic or any(map(is_off_chip, module.graph.nodes)):
+        if dynamic or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
             module = GraphModule(module, copy.deepcopy(module.graph))
             if dynamic:
                 _fix_sizes(module, inputs)
-            engine.walk(module, lambda node: _float_parts(node, kept_whole))
+            engine.walk(module, lambda node: () if kept_whole is None else _float_parts(node, kept_whole))
         return torch.export.export(module, inputs.args), inputs, list(named)
     except Exception as error:
         raise QuantizationError(

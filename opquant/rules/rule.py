@@ -1,13 +1,16 @@
 """The rule record and the registry that maps operators to rules."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from opquant.core.demand import Demand, PlannedOp
 from opquant.core.errors import QuantizationError
 from opquant.core.torch_private import OpOverload
+from opquant.rules.pattern import Pattern
 
 
 def _no_objection(op: PlannedOp) -> Iterable[str]:
@@ -16,13 +19,13 @@ def _no_objection(op: PlannedOp) -> Iterable[str]:
 
 @dataclass(frozen=True)
 class OpQuantRule:
-    """How to quantize some ATen overloads, which the backend runs as `backend_op`.
+    """How to quantize some ATen overloads or patterns, which the backend runs as `backend_op`.
 
     `annotate_fn` describes a node's tensors. `validate_fn` is shown each candidate set of formats and yields its
     reasons to refuse them; the solver then tries the next.
     """
 
-    aten_ops: Sequence[OpOverload]
+    aten_ops: Sequence[OpOverload | Pattern]
     backend_op: str
     annotate_fn: Callable[[Node], Demand]
     validate_fn: Callable[[PlannedOp], Iterable[str] | None] = _no_objection
@@ -31,7 +34,7 @@ class OpQuantRule:
         if not isinstance(self.aten_ops, list | tuple | set | frozenset) or not self.aten_ops:
             raise QuantizationError(f"The rule for {self.backend_op} needs a list of operator overloads.")
         for op in self.aten_ops:
-            if not isinstance(op, OpOverload):
+            if not isinstance(op, OpOverload | Pattern):
                 raise QuantizationError(
                     f"{op} in the rule for {self.backend_op} is not an operator overload. "
                     "Name the overload too, as in torch.ops.aten.relu.default."
@@ -43,6 +46,14 @@ class OpQuantRule:
         if isinstance(reasons, bool):
             raise QuantizationError(f"validate_fn of {self.backend_op} returned a bool. Yield the reasons to refuse.")
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
+
+
+def by_name(table: Mapping[str, tuple[Callable[[Node], Demand], str]]) -> list[OpQuantRule]:
+    """Rules from a shape and some ATen overloads per backend op, as in `{"Relu": (unary, "relu.default")}`."""
+    return [
+        OpQuantRule([operator.attrgetter(name)(torch.ops.aten) for name in names.split()], backend_op, shape)
+        for backend_op, (shape, names) in table.items()
+    ]
 
 
 class Registry(Mapping[object, OpQuantRule]):

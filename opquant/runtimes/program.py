@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.core.inputs import Inputs
@@ -40,10 +39,11 @@ class Program(Protocol):
 
 
 class Lowering(Protocol):
-    """How a target gets from a converted graph to a program."""
+    """How a target gets from a converted graph to a program.
+
+    For `opquant.for_lowering` it may also have `hand_over(module, example)`, which returns the exported program for the
+    backend's own lowering and the names that this must skip.
+    """
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""
-
-    def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
-        """The program for the backend's own lowering, and the names that it must skip."""

@@ -1,18 +1,45 @@
 """Targets: a backend's table, with the rules, rewrites and runtime that it uses."""
 
-from opquant.core.errors import QuantizationError, suggest
-from opquant.targets import htp
+import functools
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+from opquant.core.errors import QuantizationError, first_line, suggest
+from opquant.targets import htp, lpai, xnnpack
 from opquant.targets.target import Target
 
-__all__ = ["Target", "get_target"]
+__all__ = ["Target", "get_target", "target_names"]
+
+_GROUP = "opquant.targets"
+_BUILT_IN: dict[str, Callable[[], Target]] = {
+    **{f"htp:{soc}": functools.partial(htp.target, soc) for soc in htp.VERSIONS},
+    **{f"lpai:{soc}": functools.partial(lpai.target, soc) for soc in lpai.VERSIONS},
+    "xnnpack": xnnpack.target,
+}
+
+
+def target_names() -> list[str]:
+    """Those built in, and those that installed packages offer as entry points of the group "opquant.targets"."""
+    return list(dict.fromkeys([*_BUILT_IN, *(point.name for point in entry_points(group=_GROUP))]))
 
 
 def get_target(target: str | Target) -> Target:
     """The target of a name such as "htp:SM8650". Case does not matter."""
     if isinstance(target, Target):
         return target
-    socs = {f"htp:{soc}": soc for soc in htp.VERSIONS}
-    for name, soc in socs.items():
+    for name, make in _BUILT_IN.items():
         if name.lower() == str(target).lower():
-            return htp.target(soc)
-    raise QuantizationError(f"Unknown target {target!r}. {suggest(str(target), socs, limit=len(socs))}")
+            return make()
+    for point in entry_points(group=_GROUP):
+        if point.name.lower() == str(target).lower():
+            try:
+                offered = point.load()
+                offered = offered() if callable(offered) else offered
+            except Exception as error:
+                reason = f"The target {point.name!r} cannot be loaded from {point.value}: {first_line(error)}."
+                raise QuantizationError(f"{reason} Repair or reinstall its package.") from error
+            if not isinstance(offered, Target):
+                raise QuantizationError(f"{point.value} must be a Target or return one, not {type(offered).__name__}.")
+            return offered
+    names = target_names()
+    raise QuantizationError(f"Unknown target {target!r}. {suggest(str(target), names, limit=len(names))}")

@@ -1,1 +1,5 @@
-"""Checking tables against the real compiler, and flows for ExecuTorch's backend test suite."""
+"""Conformance of a target or a rule, and flows for ExecuTorch's backend suite."""
+
+from opquant.testing._check import check
+
+__all__ = ["check"]

@@ -4,7 +4,7 @@ import enum
 import hashlib
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,9 @@ from opquant.core.metrics import sqnr
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import pytree
 from opquant.quantizer.choice import choose
+from opquant.rewrites.patterns import collapse
 from opquant.rules import OpQuantRule
+from opquant.runtimes.htp.lowering import HtpLowering
 from opquant.targets import Target
 from opquant.testing._probes import Probe, probes
 from opquant.validators import Row, Table
@@ -70,7 +72,8 @@ class Case:
 
 def row_name(target: Target, row: Row) -> str:
     ports = (port.format for name, port in row.ports.items() if name not in ("output", "bias", "shift"))
-    return f"v{target.version} {row.op} {', '.join(str(format or 'fp16') for format in ports)}"
+    where = f"v{target.version}" if target.version else target.name
+    return f"{where} {row.op} {', '.join(str(format or 'fp16') for format in ports)}"
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,15 @@ class Subject:
         return any(map(is_float, (self.node, *self.node.all_input_nodes)))
 
 
-def subjects(rule: OpQuantRule) -> list[Subject]:
+def subjects(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]] | None = None) -> list[Subject]:
     found = []
-    for probe in probes(rule):
-        graph = torch.export.export(probe.module, probe.inputs).module().graph
+    for probe in probes(rule, examples or {}):
+        try:
+            module = torch.export.export(probe.module, probe.inputs).module()
+        except (RuntimeError, IndexError, ValueError):  # the generated arguments do not suit the operator
+            continue
+        collapse(module, rule.aten_ops)
+        graph = module.graph
         nodes = [node for node in graph.nodes if makes_tensors(node) and node.target in rule.aten_ops]
         found += [Subject(probe, node, rule.annotate_fn(node)) for node in nodes[:1]]
     return found
@@ -130,11 +138,13 @@ class _SideBySide(nn.Module):
 
 def run(batch: Sequence[Case]) -> list[Outcome]:
     """Compile cases of one target and width, each of another op, side by side: most of a compile is fixed cost."""
-    target, bits = batch[0].target, batch[0].bits
+    target, bits, format = batch[0].target, batch[0].bits, batch[0].row.ports["input"].format
+    scheme = Scheme("forced", bits, 8, dynamic=format is not None and format.dynamic)
     forced = {case.row.op: replace(case.row, since=0, conditions=()) for case in batch}
     others = {rule.backend_op for rule in target.rules.values()} - set(forced)
     table = Table([*forced.values(), *(row for op in others for row in target.rows(op))])
-    forcing = replace(target, table=table, schemes=[*target.schemes, Scheme("forced", bits, 8)])
+    forcing = replace(target, table=table, schemes=[*target.schemes, scheme])
+    is_htp = isinstance(target.lowering, HtpLowering)
     model = _SideBySide([case.probe for case in batch]).eval()
     inputs = tuple(case.probe.inputs for case in batch)
     with warnings.catch_warnings(), torch.no_grad():
@@ -142,8 +152,8 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
         prepared = api.prepare(model, inputs, target=forcing, scheme="forced")
         prepared(*inputs)
         converted = convert_pt2e(prepared)
-        program = api.lower(converted, inputs, target=forcing, use_fp16=bits is None)
-        if program.fallbacks or program.delegates != 1:
+        program = api.lower(converted, inputs, target=forcing, **({"use_fp16": bits is None} if is_htp else {}))
+        if program.fallbacks or (is_htp and program.delegates != 1):
             return [Outcome(Status.FAILED, f"on the CPU: {sorted({each.op for each in program.fallbacks})}")] * len(
                 batch
             )
@@ -153,4 +163,7 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
             return [Outcome(Status.COMPILED, "")] * len(batch)
         expected = converted(*inputs)
     scores = (min(map(sqnr, *map(pytree.tree_leaves, pair))) for pair in zip(expected, simulated, strict=True))
-    return [Outcome(Status.MATCHED if score >= FLOORS[bits] else Status.FAILED, f"{score:.0f} dB") for score in scores]
+    return [
+        Outcome(Status.MATCHED if score >= FLOORS.get(bits, 25.0) else Status.FAILED, f"{score:.0f} dB")
+        for score in scores
+    ]

@@ -14,6 +14,7 @@ from torch import nn
 
 from opquant import api
 from opquant.core.errors import first_line
+from opquant.targets import get_target
 
 Job = TypeVar("Job", bound=Hashable)
 
@@ -26,9 +27,11 @@ def warm_up(target: str) -> None:
     """Pay for the toolchain's imports and caches once, before forking."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     model, example = nn.Sequential(nn.Linear(2, 2), nn.SiLU()).eval(), (torch.ones(1, 2),)
-    api.lower(api.quantize(model, [example], target=target, progress=False).module, example, target=target).run(
-        *example
-    )
+    scheme = get_target(target).schemes[0].name
+    converted = api.quantize(model, [example], target=target, scheme=scheme, progress=False, effort="low").module
+    program = api.lower(converted, example, target=target)
+    if target.startswith("htp:"):  # another runtime may start threads, which would not survive the fork
+        program.run(*example)
     gc.freeze()  # or each child's collector would copy the whole heap
     atexit.register(gc.unfreeze)
 

@@ -35,7 +35,7 @@ def render(
     def table(title: str, rules: Collection[OpQuantRule], columns: Mapping[str, Scheme]) -> list[str]:
         lines = [f"## {title}", "", f"| QNN op | ATen | {' | '.join(columns)} |", "|---" * (len(columns) + 2) + "|"]
         for rule in rules:
-            names = ", ".join(sorted({f"`{op.overloadpacket.__name__}`" for op in rule.aten_ops}))
+            names = ", ".join(sorted({f"`{op.__name__.partition('.')[0]}`" for op in rule.aten_ops}))
             cells = (_cell(targets, rule, subjects[rule], scheme, statuses) for scheme in columns.values())
             lines.append(f"| {rule.backend_op} | {names} | {' | '.join(cells)} |")
         return [*lines, ""]

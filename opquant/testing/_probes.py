@@ -1,6 +1,7 @@
 """The small graphs with which rules and rows are tried."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from opquant.core.torch_private import schema
-from opquant.rules import OpQuantRule
+from opquant.rules import OpQuantRule, Pattern
 
 aten = torch.ops.aten
 
@@ -70,7 +71,7 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.conv3d.default: lambda: [_probe(nn.Conv3d(4, 6, 3), _any(1, 4, 5, 5, 5))],
     aten.conv_transpose2d.input: lambda: [_probe(nn.ConvTranspose2d(4, 6, 3, 2, groups=g), _any()) for g in (1, 2)],
     aten.conv_transpose3d.input: lambda: [_probe(nn.ConvTranspose3d(4, 6, 2, 2), _any(1, 4, 3, 3, 3))],
-    aten.linear.default: lambda: [_probe(nn.Linear(40, 12), _any(2, 5, 40))],
+    aten.linear.default: lambda: [_probe(nn.Linear(n, 16), _any(2, 5, n)) for n in (40, 128)],
     aten.matmul.default: lambda: [_probe(torch.matmul, _any(), _any(2, 4, 8, 5))],
     aten.layer_norm.default: lambda: [_probe(_with_random_gain(nn.LayerNorm(32)), _any(2, 6, 32))],
     aten.rms_norm.default: lambda: [_probe(_with_random_gain(nn.RMSNorm(32)), _any(2, 6, 32))],
@@ -92,12 +93,13 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.log_softmax.int: lambda: [_probe(nn.LogSoftmax(-1), _any())],
     aten.to.dtype: lambda: [_probe(Tensor.float, _indices(9, 4, 5).int()), _probe(Tensor.int, _any() * 9)],
     aten.sum.dim_IntList: lambda: [_probe(lambda x: x.sum(1), _any())],
-    aten.mean.dim: lambda: [_probe(lambda x: x.mean((2, 3)), _any())],
+    aten.mean.dim: lambda: [_probe(lambda x, keep=keep: x.mean((2, 3), keep), _any()) for keep in (False, True)],
     aten.amax.default: lambda: [_probe(lambda x: x.amax(1), _any())],
     aten.amin.default: lambda: [_probe(lambda x: x.amin(-1, True), _any())],
     aten.cumsum.default: lambda: [_probe(lambda x: x.cumsum(2), _any())],
     aten.topk.default: lambda: [_probe(lambda x: tuple(x.topk(3)), _apart())],
     aten.avg_pool2d.default: lambda: [_probe(nn.AvgPool2d(2), _any())],
+    aten.adaptive_avg_pool2d.default: lambda: [_probe(nn.AdaptiveAvgPool2d(1), _any())],
     aten.max_pool2d.default: lambda: [_probe(nn.MaxPool2d(3, 2, 1), _any())],
     aten.upsample_nearest2d.vec: lambda: [_probe(nn.Upsample(scale_factor=(2, 3)), _any())],
     aten.upsample_bilinear2d.vec: lambda: [_probe(nn.Upsample((9, 13), mode="bilinear"), _any())],
@@ -106,7 +108,7 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     ],
     aten.reshape.default: lambda: [_probe(lambda x: x.reshape(8, -1), _any())],
     aten.permute.default: lambda: [_probe(lambda x: x.permute(0, 3, 1, 2), _any())],
-    aten.slice.Tensor: lambda: [_probe(lambda x: x[:, 1:, ::2], _any())],
+    aten.slice.Tensor: lambda: [_probe(lambda x, step=step: x[:, :, 1::step], _any()) for step in (2, 1)],
     aten.repeat.default: lambda: [_probe(lambda x: x.repeat(1, 2, 1, 3), _any())],
     aten.pixel_shuffle.default: lambda: [_probe(nn.PixelShuffle(2), _any())],
     aten.pixel_unshuffle.default: lambda: [_probe(nn.PixelUnshuffle(2), _any())],
@@ -120,21 +122,35 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     # Random values cannot be compared, but a mean of many can.
     aten.rand.default: lambda: [_probe(lambda x: torch.rand(1, 2**17).mean(1) + x, _any(1).abs())],
     aten.randn.default: lambda: [_probe(lambda x: torch.randn(1, 2**17).abs().mean(1) + x, _any(1).abs())],
+    aten.arange.default: lambda: [_probe(lambda x: x + torch.arange(8.0), _any())],
     aten.scatter.src: lambda: [_probe(lambda x, i, v: x.scatter(1, i, v), _any(4, 8), _indices(8, 4, 1), _any(4, 1))],
 }
 _POSITIVE = {aten.log, aten.sqrt, aten.rsqrt, aten.asin, aten.pow, aten.div}
 
 
-def probes(rule: OpQuantRule) -> list[Probe]:
+def probes(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]]) -> list[Probe]:
     """The probes of a rule, the same on every call. An elementwise operator needs no entry above."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return next(_candidates(rule), [])
+        return next(_candidates(rule, examples), [])
 
 
-def _candidates(rule: OpQuantRule) -> Iterator[list[Probe]]:
+def _from_example(op: Any, arguments: Sequence[Any]) -> Probe:
+    """Parameters among the arguments are constants, and the other tensors are inputs."""
+    varies = [isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in arguments]
+
+    def call(*inputs: Tensor) -> Any:
+        given = iter(inputs)
+        return op(*(next(given) if is_input else each for each, is_input in zip(arguments, varies, strict=True)))
+
+    return _probe(call, *itertools.compress(arguments, varies))
+
+
+def _candidates(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]]) -> Iterator[list[Probe]]:
+    yield from ([_from_example(op, examples[op])] for op in rule.aten_ops if op in examples)
+    yield from ([_probe(op, *op.example)] for op in rule.aten_ops if isinstance(op, Pattern))
     yield from (_PROBES[op]() for op in rule.aten_ops if op in _PROBES)
-    for op in rule.aten_ops:
+    for op in (op for op in rule.aten_ops if not isinstance(op, Pattern)):
         required = [spec for spec in schema(op).arguments if not spec.has_default_value()]
         if all(str(spec.type) == "Tensor" for spec in required):
             inputs = (_positive() if op.overloadpacket in _POSITIVE else _any() * 2 for _ in required)

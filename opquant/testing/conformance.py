@@ -1,4 +1,4 @@
-"""Check HTP's table against Qualcomm's compiler and simulator: `python -m opquant.testing.conformance`."""
+"""Check a target's rules, and its table against its backend: `python -m opquant.testing.conformance`."""
 
 import argparse
 import json
@@ -9,18 +9,19 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from opquant.core.errors import QuantizationError
 from opquant.core.files import write_atomically
 from opquant.targets import Target, get_target
 from opquant.targets.htp import table
-from opquant.testing import _cases, _matrix
+from opquant.testing import _cases, _matrix, _review
 from opquant.testing._cases import Case, Outcome, Status
 from opquant.testing._isolation import Crash, isolated, warm_up
 
 _SOCS = ("SA8295", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")  # one of each HTP version
 
 
-def _targets() -> list[Target]:
-    return [get_target(f"htp:{soc}") for soc in _SOCS]
+def _targets(name: str = "htp") -> list[Target]:
+    return [get_target(f"htp:{soc}") for soc in _SOCS] if name == "htp" else [get_target(name)]
 
 
 def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
@@ -29,7 +30,8 @@ def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
     for case in cases:
         kind = (case.refusal, case.bits, case.row.op)
         is_precaution = case.row.source == table.CAUTION and case.target.version < case.row.since
-        if not case.refusal or not (is_precaution or kind in taken):
+        # A backend that runs float as well may take a refused op that way, which is no fault.
+        if not case.refusal or not (case.target.runs_float or is_precaution or kind in taken):
             yield case
         taken.add(kind)
 
@@ -38,7 +40,7 @@ def _batches(cases: Sequence[Case], size: int) -> list[tuple[Case, ...]]:
     groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
     seen: Counter[tuple[object, ...]] = Counter()
     for case in cases:
-        seen[key := (case.target.name, case.bits, case.row.op)] += 1
+        seen[key := (case.target.name, case.row.ports["input"].format, case.row.op)] += 1
         groups[(case,) if case.refusal else (*key[:2], seen[key])].append(case)
     return [tuple(group[start : start + size]) for group in groups.values() for start in range(0, len(group), size)]
 
@@ -67,6 +69,7 @@ def _is_as_stated(case: Case, outcome: Outcome) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="htp", help='any target; "htp" is one SoC of each version')
     parser.add_argument("--filter", default="", help='a regular expression on case names, as in "v75 Conv2d"')
     parser.add_argument("--results", type=Path, default=Path("out/conformance.json"), help="where a run resumes from")
     parser.add_argument("--matrix", type=Path, help="write the support matrix here")
@@ -74,15 +77,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--together", type=int, default=20, help="cases that may share a process and a compile")
     args = parser.parse_args(argv)
     try:
-        wanted, known = re.compile(args.filter), _load(args.results)
+        targets, wanted, known = _targets(args.target), re.compile(args.filter), _load(args.results)
+    except QuantizationError as error:
+        parser.error(str(error))
     except re.error as error:
         parser.error(f"--filter is no regular expression: {error}")
     except (ValueError, TypeError, AttributeError) as error:
         parser.error(f"{args.results} holds no conformance results ({error}); delete it or name another file")
 
-    targets = _targets()
-    warm_up(targets[0].name)
     subjects = {rule: _cases.subjects(rule) for rule in dict.fromkeys(targets[0].rules.values())}
+    # Where the backend runs, its cases convert each rule anyway.
+    alone = targets[0].lowering is None
+    faults = [(rule, each) for rule in subjects for each in _review.faults(targets[0], rule, subjects[rule], alone)]
+    for rule, fault in faults:
+        print(f"WRONG {rule.backend_op}: {fault}")
+    if faults or alone:
+        print(f"{len(subjects)} rules, {len(faults)} faults; nothing ran on the backend")
+        return bool(faults)
+
+    warm_up(args.target if len(targets) == 1 else targets[0].name)
     everything = [case for target in targets for pair in subjects.items() for case in _cases.cases(target, *pair)]
     chosen = list(_sampled([case for case in everything if wanted.search(case.name)]))
     if not chosen:

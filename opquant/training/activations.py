@@ -10,6 +10,7 @@ from torchao.quantization.pt2e import ObserverBase
 from opquant.core.qdq import is_dequantize, read_encoding
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
+from opquant.observers.dynamic import DynamicObserver
 from opquant.training.grids import ActivationGrid, Mode
 
 _MOST_OBSERVED = 2**16
@@ -18,13 +19,15 @@ _MOST_OBSERVED = 2**16
 class Standin(ObserverBase):
     """Stands for a calibrating observer, which takes over again to convert."""
 
-    def __init__(self, observer: EncodingObserver) -> None:
+    def __init__(self, observer: EncodingObserver, mode: Mode) -> None:
         super().__init__(observer.dtype)
+        self._mode = mode
         self._observer = (observer,)  # in a tuple, so that it does not become a submodule
         self.quant_min, self.quant_max, self.qscheme = observer.quant_min, observer.quant_max, observer.qscheme
 
     def forward(self, values: Tensor) -> Tensor:
-        return values
+        (observer,) = self._observer
+        return observer.rounded(values) if isinstance(observer, DynamicObserver) and self._mode.rounds else values
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         return self._observer[0].calculate_qparams()
@@ -43,7 +46,7 @@ class ActivationStandin(Standin):
     """Rounds, and keeps an excerpt of the values for the end of the step."""
 
     def __init__(self, observer: FollowingObserver, grid: ActivationGrid, mode: Mode) -> None:
-        super().__init__(observer)
+        super().__init__(observer, mode)
         self._parts = (observer, grid, mode)
         self._is_source = isinstance(observer, ActivationObserver)
         self._limits = observer.shared.limits if observer.shared.mask or observer.shared.holds_fill else None

@@ -69,10 +69,13 @@ class ActivationGrid(Grid):
         self.register_buffer("zero_point", torch.zeros((), device=device))
 
     def forward(self, values: Tensor, clips: bool) -> Tensor:
-        scale = self.stretched(self.scale)
+        scale = self.step()
         if not (self.mode.calibrated and self.mode.rounds):
             return values.float() + 0 * scale
         return rounded(values, scale, self.format.qmin - self.zero_point, self.format.qmax - self.zero_point, clips)
+
+    def step(self) -> Tensor:
+        return self.format.snapped(self.stretched(self.scale))
 
     def fit(self) -> None:
         encoding = self.shared.choose()
@@ -124,7 +127,7 @@ class WeightGrid(Grid):
         return {Granularity.TENSOR: (), Granularity.CHANNEL: (-1,), Granularity.BLOCK: (-1, 1)}[self.format.granularity]
 
     def _scales(self, unit: Tensor) -> Tensor:
-        return unit.reshape(self._per_channel) * self.blocks
+        return self.format.snapped(unit.reshape(self._per_channel) * self.blocks)
 
     def _reach(self, weight: Tensor) -> Tensor:
         magnitudes = weight.detach().abs()
@@ -137,10 +140,12 @@ class WeightGrid(Grid):
         # An all-zero channel is exact at any scale; that of its neighbours is one the backend can rescale.
         reach = torch.where(reach > 0, reach, torch.where(reach.amax() > 0, reach.amax(), 1))
         unit = (self.stretched(self.scale) * reach).clamp_min(MIN_SCALE)
-        return unit if floor is None else torch.maximum(unit, floor if unit.dim() else floor.amax())
+        return self.format.snapped(
+            unit if floor is None else torch.maximum(unit, floor if unit.dim() else floor.amax())
+        )
 
 
 def floor_for(bias: Tensor, inputs: list[ActivationGrid]) -> Tensor:
     """The least accumulator step at which `bias` fits in each call of its layer."""
-    finest = torch.stack([grid.stretched(grid.scale).detach() for grid in inputs]).amin()
+    finest = torch.stack([grid.step().detach() for grid in inputs]).amin()
     return bias_floor(bias.detach(), finest)

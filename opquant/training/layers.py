@@ -70,7 +70,7 @@ class Constants(nn.Module):
             weight, unit = self.rounding.grid(weight, self._floor(bias))
             if bias is not None and self._rounds_bias and self.rounding.grid.mode.rounds:
                 source = self.rounding.inputs[0]
-                step = unit * source.stretched(source.scale).detach()
+                step = unit * source.step().detach()
                 bias = rounded(bias, step, -2.0 * BIAS_CODE_LIMIT, 2.0 * BIAS_CODE_LIMIT, False)
         return weight, None if self.folding and self.folding.is_live else bias
 
@@ -86,7 +86,7 @@ class Constants(nn.Module):
 
     @property
     def _rounds_bias(self) -> bool:
-        return self.rounding is not None and bool(self.rounding.bias_observer) and self.rounding.grid.mode.calibrated
+        return self.rounding is not None and bool(self.rounding.inputs) and self.rounding.grid.mode.calibrated
 
     def _folded(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
         return (

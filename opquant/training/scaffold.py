@@ -9,17 +9,17 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
-from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 from opquant.core import graph as fx
+from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, origin
 from opquant.core.torch_private import EXPORTED_MODE
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
 from opquant.observers.shared_range import SharedRange
 from opquant.observers.weight import BiasObserver, WeightObserver
-from opquant.rewrites.cleanup import DROPOUTS
 from opquant.rewrites.norms import LAYERS
+from opquant.rewrites.patterns import hand_over
 from opquant.training import norms
 from opquant.training.activations import ActivationStandin, Standin
 from opquant.training.control import Control, EndOfStep
@@ -55,7 +55,7 @@ class Scaffold:
             name = f"{slot.name}_result" if isinstance(slot, Node) else f"{slot[1].name}_reads_{slot[0].name}"
             control.observers[name] = observer
             if not isinstance(observer, FollowingObserver):
-                self.standins[observer] = Standin(observer)
+                self.standins[observer] = Standin(observer, self._mode)
                 continue
             if observer.shared not in self._grids:
                 grid = ActivationGrid(observer.shared, self._mode, self.learn_scales, self._device)
@@ -143,12 +143,8 @@ def _follow(layer: Node, norm: Node) -> None:
     """Make `norm` the layer's result, for its readers and for torchao."""
     inherit(norm, layer)
     norm.meta["val"] = fx.value(layer)
-    fx.replace(layer, norm)
+    hand_over(layer, norm)
     norm.update_arg(0, layer)
     if (annotation := layer.meta.get(fx.ANNOTATION)) is not None:
         norm.meta[fx.ANNOTATION] = replace(annotation, input_qspec_map={})
         annotation.output_qspec = None
-    for user in norm.users:
-        specs = getattr(user.meta.get(fx.ANNOTATION), "input_qspec_map", {})
-        if isinstance(specs.get(norm), SharedQuantizationSpec):
-            specs[norm] = SharedQuantizationSpec(norm)

@@ -13,7 +13,8 @@ from opquant.validators.schema import Port, Row
 
 
 def has_ports(row: Row, demand: Demand) -> bool:
-    return all(operand.port in row.ports for operand in demand.inputs) and (OUTPUT in row.ports or not demand.outputs)
+    ports = {operand.port for operand in demand.inputs} | ({OUTPUT} if demand.outputs else set())
+    return ports <= row.ports.keys() and ("weight" in ports or "weight" not in row.ports)
 
 
 def shape_violations(row: Row, node: Node, demand: Demand) -> Iterator[str]:
@@ -49,7 +50,7 @@ def _layout_violations(name: str, port: Port, operand: Operand) -> Iterator[str]
     if (port.constant or operand.role is not Role.ACTIVATION) and not holds_constant(operand.node):
         yield f"{name} must be a constant, and '{operand.node.name}' depends on the model's inputs"
     format = port.format
-    if format is None or format.granularity is Granularity.TENSOR:
+    if format is None or format.granularity in (Granularity.TENSOR, Granularity.TOKEN):
         return
     if format.axis != operand.axis:
         yield f"{name} has its scales along axis {format.axis}, and the channels lie along axis {operand.axis}"

@@ -45,9 +45,9 @@ class ConvertedOp:
 def fits(wanted: Format | None, found: Encoding | None) -> bool:
     """Whether a port of format `wanted` takes a tensor with the encoding `found`."""
     if wanted is None or found is None:
-        return wanted is None and found is None
+        return found is None and (wanted is None or wanted.stays_float)
     given = found.format
-    layout = ("bits", "signed", "granularity", "axis", "block_size")
+    layout = ("bits", "signed", "granularity", "axis", "block_size", "dynamic")
     return all(getattr(wanted, name) == getattr(given, name) for name in layout) and given.symmetric >= wanted.symmetric
 
 
@@ -69,6 +69,8 @@ def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
             scale, zero_point = port.fixed
             if not math.isclose(encoding.scale, scale, rel_tol=_TOLERANCE) or encoding.zero_point != zero_point:
                 yield f"{row.op}'s {name} needs the fixed scale {scale:g} and zero point {zero_point}", _REQUANTIZE
+        if port.format is not None and not port.format.holds_scale(encoding.scale):
+            yield f"{row.op}'s {name} needs scales of {port.format.scale_bits} significant bits", _REQUANTIZE
         if (encoding.scale < port.min_scale).any():
             yield f"{row.op}'s {name} needs a scale of at least {port.min_scale:g}", _REQUANTIZE
         if port.max_refinement is not None:

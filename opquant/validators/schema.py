@@ -1,6 +1,6 @@
 """Constraint rows. Each row is one combination of formats that a backend op accepts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -62,6 +62,9 @@ class Table:
         self._rows: dict[str, tuple[Row, ...]] = {}
         for row in rows:
             self._rows[row.op] = (*self.rows(row.op), row)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (row for rows in self._rows.values() for row in rows)
 
     def rows(self, op: str) -> tuple[Row, ...]:
         return self._rows.get(op, ())

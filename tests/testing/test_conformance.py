@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import json
 import re
 import subprocess
@@ -54,11 +55,13 @@ def test_wrong_row_fails(subjects):
     assert _cases.run([dataclasses.replace(right, row=free)])[0].status == "failed"
 
 
-def test_each_overload_of_executorchs_quantizer_has_a_rule_or_a_rewrite():
+@pytest.mark.parametrize(("name", "count"), [(TARGET, 175), ("lpai:SM8850", 123)])
+def test_each_overload_of_executorchs_quantizer_has_a_rule_or_a_rewrite(name, count):
     with toolchain.activated():
-        from executorch.backends.qualcomm.quantizer.annotators.htp_rules import get_rules
+        annotators = "executorch.backends.qualcomm.quantizer.annotators"
+        get_rules = importlib.import_module(f"{annotators}.{name.partition(':')[0]}_rules").get_rules
     theirs = {op for op in get_rules() if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"}
-    target = get_target(TARGET)
+    target = get_target(name)
     ours = {*target.rules, *(op for rewrite in (*target.rewrites, *cleanup.REWRITES) for op in rewrite.ops)}
     ours |= {aten.batch_norm.default}  # folded
 
@@ -68,7 +71,7 @@ def test_each_overload_of_executorchs_quantizer_has_a_rule_or_a_rewrite():
         composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         return op in ours or op in decompose._table() or composite
 
-    assert len(theirs) == 175
+    assert len(theirs) == count
     assert {str(op) for op in theirs if not is_handled(op)} == set()
 
 

@@ -15,13 +15,12 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
-from opquant.core.errors import QuantizationError
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding
-from opquant.core.graph import makes_tensors, value
+from opquant.core.graph import value
 from opquant.core.inputs import Inputs
-from opquant.core.provenance import is_off_chip, module_path
 from opquant.core.torch_private import pytree
+from opquant.runtimes.edge import fallbacks, flat_inputs
 from opquant.runtimes.htp import toolchain
 from opquant.runtimes.htp.compiler import Compiled
 from opquant.runtimes.program import Fallback
@@ -56,18 +55,7 @@ class HtpProgram:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [
-            Fallback(
-                node.name,
-                getattr(node.target, "__name__", str(node.target)),
-                module_path(node),
-                "left in float; the quantizer's diagnostics say why"
-                if is_off_chip(node)
-                else "not accepted by the compiler; compiler_log may say why",
-            )
-            for node in self._module.graph.nodes
-            if makes_tensors(node) and node.target is not executorch_call_delegate
-        ]
+        return fallbacks(self._module.graph, "not accepted by the compiler; compiler_log may say why")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
@@ -98,23 +86,11 @@ class HtpProgram:
         return pytree.tree_unflatten(returned, self._out_spec)
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The flat inputs, which must be like the example: the simulator checks neither shapes nor types."""
-        named = dict(zip(self._names, args, strict=False)) | kwargs
-        given = pytree.tree_leaves([named.get(name) for name in self._names])
         wanted = pytree.tree_leaves((self._example.args, self._example.kwargs))
         for index, encoding in enumerate(self.input_encodings):
             if encoding is not None:
                 wanted[index] = wanted[index].to(getattr(torch, str(encoding.format)))
-
-        def describe(leaves: list[Any]) -> list[Any]:
-            return [(leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-        if len(args) + len(kwargs) != len(self._names) or describe(given) != describe(wanted):
-            raise QuantizationError(
-                f"The program was compiled for the inputs {Inputs(tuple(wanted), {})} and got {Inputs(args, kwargs)}. "
-                "Pass inputs like the example, or lower again with these as the example."
-            )
-        return given
+        return flat_inputs(Inputs(args, kwargs), self._names, wanted)
 
     def _simulator(self, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:
         from opquant.runtimes.htp.simulator import Simulator

@@ -1,15 +1,13 @@
 """Which ATen operators HTP runs, as which QNN op, and in which shape. Rewrites reduce all others to these."""
 
-import operator
 from collections.abc import Callable
 
-import torch
 from torch.fx import Node
 
 from opquant.rules import (
     Demand,
-    OpQuantRule,
     binary,
+    by_name,
     concatenation,
     embedding,
     fixed_output,
@@ -110,8 +108,5 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
     # Lowering fixes the sizes, and then these become constants.
     "Constant": (unary, "arange.default arange.start arange.start_step scalar_tensor.default"),
 }
-RULES = tuple(
-    OpQuantRule([operator.attrgetter(name)(torch.ops.aten) for name in names.split()], backend_op, shape)
-    for backend_op, (shape, names) in _RULES.items()
-)
+RULES = by_name(_RULES)
 BACKEND_OPS: dict[object, str] = {op: rule.backend_op for rule in RULES for op in rule.aten_ops}

@@ -1,0 +1,92 @@
+"""A backend for a chip with no multiplier to rescale with: every scale is a power of two, so a shift does it."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant import Scheme, Target
+from opquant.rewrites import PLAIN_LAYERS
+from opquant.rules import OpQuantRule, Registry, binary, shared, unary, weighted
+from opquant.runtimes import Fallback
+from opquant.validators import Format, Granularity, Port, Row, Table
+
+aten, qd = torch.ops.aten, torch.ops.quantized_decomposed
+
+RULES = [
+    OpQuantRule([aten.linear.default], "Dense", weighted),
+    OpQuantRule([aten.conv2d.default], "Conv", weighted),
+    OpQuantRule([aten.add.Tensor], "Add", binary),
+    OpQuantRule([aten.relu.default], "Relu", unary),
+    OpQuantRule([aten.reshape.default, aten.flatten.using_ints], "Reshape", shared),
+]
+
+# A scale with one significant bit is a power of two.
+DATA = Port(Format(8, signed=True, symmetric=True, scale_bits=1), max_rank=4)
+WEIGHT = Port(Format(8, True, True, Granularity.CHANNEL, scale_bits=1))
+BIAS = Port(Format(32, True, True, Granularity.CHANNEL))
+SOURCE = "the integer model in this file"
+TABLE = Table(
+    [
+        *(Row(op, {"input": DATA, "weight": WEIGHT, "bias": BIAS, "output": DATA}, SOURCE) for op in ("Dense", "Conv")),
+        *(Row(op, {"input": DATA, "output": DATA}, SOURCE) for op in ("Add", "Relu")),
+        Row("Reshape", {"input": DATA, "output": DATA}, SOURCE, equal=True),
+    ]
+)
+
+
+def shifted(scale: Tensor | float) -> Tensor:
+    """What the chip makes of a scale: it keeps the exponent alone."""
+    return torch.as_tensor(scale).log2().floor().exp2()
+
+
+class Chip(torch.fx.Interpreter):
+    """Stands for the vendor's simulator."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in (qd.quantize_per_tensor.default, qd.dequantize_per_tensor.default):
+            args = (args[0], float(shifted(args[1])), *args[2:])
+        elif target is qd.dequantize_per_channel.default:
+            args = (args[0], shifted(args[1]), *args[2:])
+        return super().call_function(target, args, kwargs)
+
+
+class Program:
+    delegates = 1
+
+    def __init__(self, module: GraphModule, example: Any) -> None:
+        self._exported = torch.export.export(module, example.args, example.kwargs)
+        self._module = copy.deepcopy(module)
+        unknown = [node for node in module.graph.nodes if _is_unknown(node)]
+        self.fallbacks = [Fallback(node.name, str(node.target), "", "the chip lacks it") for node in unknown]
+
+    def run(self, *args: Any) -> Any:
+        return Chip(self._module).run(*args)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        torch.export.save(self._exported, path)
+
+
+def _is_unknown(node: Node) -> bool:
+    is_tensor_op = str(node.target).startswith("aten.") and isinstance(node.meta.get("val"), Tensor)
+    return is_tensor_op and node.target not in TARGET.rules
+
+
+class Lowering:
+    def compile(self, module: GraphModule, example: Any, options: Mapping[str, Any]) -> Program:
+        return Program(module, example)
+
+
+TARGET = Target(
+    name="toy",
+    schemes=[Scheme("8a8w", activation_bits=8, weight_bits=8)],
+    rules=Registry(RULES),
+    table=TABLE,
+    fusions=frozenset((op, "Relu") for op in ("Dense", "Conv", "Add")),
+    rewrites=PLAIN_LAYERS,
+    lowering=Lowering(),
+)

@@ -1,0 +1,89 @@
+"""Lowering to XNNPACK, and running on ExecuTorch's runtime."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import GraphModule
+
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.files import write_atomically
+from opquant.core.inputs import Inputs
+from opquant.core.torch_private import pytree
+from opquant.rewrites.specialize import specialized
+from opquant.runtimes import edge
+from opquant.runtimes.program import Program
+
+
+@dataclass(frozen=True)
+class XnnpackLowering:
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        """The options go to `XnnpackPartitioner`."""
+        exported, inputs, names = specialized(module, example.map(_dense), None)
+        with warnings.catch_warnings(action="ignore"):
+            import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
+            from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+            from executorch.backends.xnnpack.utils.configs import get_transform_passes
+            from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+            try:
+                partitioners, config = [XnnpackPartitioner(**options)], EdgeCompileConfig(_check_ir_validity=False)
+                lowered = to_edge_transform_and_lower(
+                    exported, get_transform_passes(), partitioners, compile_config=config
+                )
+                return XnnpackProgram(lowered, inputs, names)
+            except Exception as error:
+                raise QuantizationError(
+                    f"Lowering for XNNPACK failed: {first_line(error)}. Check opquant.validate and the quantizer's "
+                    "diagnostics, and leave the op concerned in float."
+                ) from error
+
+    def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
+        return specialized(module, example, None)[0], set()
+
+
+class XnnpackProgram:
+    """The result of `opquant.lower` for XNNPACK. Its `fallbacks` run on ExecuTorch's portable kernels."""
+
+    def __init__(self, lowered: Any, example: Inputs, names: list[str]) -> None:
+        program = lowered.exported_program()
+        self.delegates: int = sum(map(edge.is_delegate, program.graph.nodes))
+        self.fallbacks = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner")
+        self._names, self._example = names, example.map(lambda tensor: tensor.to("meta"))
+        self._out_spec = program.call_spec.out_spec
+        self._results = sum(spec.kind is OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs)
+        self.buffer: bytes = lowered.to_executorch().buffer
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the `.pte` file, atomically."""
+        write_atomically(path, self.buffer)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on ExecuTorch's runtime. Returns what the model returns."""
+        leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, pytree.tree_leaves(self._example.args))
+        try:
+            outputs = self._method.execute(pytree.tree_map_only(Tensor, _dense, leaves))
+        except RuntimeError as error:
+            raise QuantizationError(
+                f"ExecuTorch's runtime cannot run the program: {first_line(error)}. Its log names the operator."
+            ) from error
+        return pytree.tree_unflatten(outputs[len(outputs) - self._results :], self._out_spec)
+
+    @functools.cached_property
+    def _method(self) -> Any:
+        from executorch.runtime import Runtime
+
+        self._loaded = Runtime.get().load_program(self.buffer)  # the method does not keep it alive
+        return self._loaded.load_method("forward")
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The runtime reads memory in order, whatever the strides."""
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,42 @@
+"""Qualcomm's low-power engine, as its differences from HTP. No compiler for it is published, so no row is confirmed."""
+
+from dataclasses import replace
+
+from opquant.core.formats import Granularity
+from opquant.rules import Registry
+from opquant.targets import htp
+from opquant.targets.htp import rewrites, rules, table
+from opquant.targets.target import Target
+from opquant.validators import Row, Table
+
+VERSIONS = {"SAR2230P": 6, "SM8850": 6}
+
+_SOURCE = "unconfirmed: HTP's row, for an op that ExecuTorch 1.6 annotates for LPAI"
+_LACKING = """
+    Conv3d TransposeConv3d GroupNorm GridSample CumulativeSum TopK ScatterElements Elu HardSigmoid
+    ElementWiseAbs ElementWiseAsin ElementWiseAtan ElementWiseCeil ElementWiseCos ElementWiseFloor ElementWiseNeg
+    ElementWiseRound ElementWiseRsqrt ElementWiseSign ElementWiseSin ElementWiseOr ElementWiseXor
+    ElementWiseEqual ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual
+"""
+_HTP_ONLY = frozenset(_LACKING.split())
+_WITHOUT_BLOCKS = table.BLOCKS_SINCE - 1
+
+
+def _is_offered(row: Row) -> bool:
+    """Integers only, and no weights in blocks or below 4 bits."""
+    formats = [port.format for port in row.ports.values()]
+    plain = all(format and format.bits >= 4 and format.granularity is not Granularity.BLOCK for format in formats)
+    return plain and row.op not in _HTP_ONLY
+
+
+def target(soc: str) -> Target:
+    return Target(
+        name=f"lpai:{soc}",
+        version=VERSIONS[soc],
+        schemes=[scheme for scheme in htp.SCHEMES if scheme.name in ("8a8w", "8a4w", "16a16w", "16a8w", "16a4w")],
+        rules=Registry(rule for rule in rules.RULES if rule.backend_op not in _HTP_ONLY),
+        table=Table(replace(row, source=_SOURCE, since=0) for row in table.TABLE if _is_offered(row)),
+        custom_rows=lambda op: [replace(row, since=0) for row in table.custom_rows(op) if _is_offered(row)],
+        fusions=frozenset(pair for pair in table.FUSIONS if pair[0] not in _HTP_ONLY),
+        rewrites=rewrites.for_version(_WITHOUT_BLOCKS),
+    )

@@ -1,0 +1,145 @@
+"""XNNPACK, as ExecuTorch 1.6 reaches it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opquant.core.graph import arguments, is_float, is_tensor, per_axis, value
+from opquant.core.schemes import Scheme
+from opquant.rewrites import PLAIN_LAYERS, Call, Rewrite, elementwise, pattern
+from opquant.rules import Registry, binary, by_name, concatenation, shared, unary, weighted
+from opquant.runtimes.xnnpack import XnnpackLowering
+from opquant.targets.target import Target
+from opquant.validators import Condition, Format, Granularity, Port, Row, Table
+
+aten = torch.ops.aten
+
+_RUNTIME = "ExecuTorch 1.6 runtime on x86-64"
+_USER = "assumed for a user's rule; not confirmed"
+_INT8 = Format(8, signed=True)
+_DATA = Port(_INT8, max_rank=6)
+_GROUP_SIZES = (64, 32)
+_BFLOAT16 = 8  # significant bits of a group's scale
+
+_SCHEMES = (
+    Scheme("8a8w", 8, 8),
+    Scheme("8a8w_dynamic", 8, 8, dynamic=True),
+    Scheme("8a4w_dynamic", 8, 4, Granularity.BLOCK, dynamic=True),
+)
+_RULES = by_name(
+    {
+        "Convolution": (weighted, "conv1d.default conv2d.default"),
+        "Deconvolution": (weighted, "conv_transpose1d.default conv_transpose2d.input"),
+        "FullyConnected": (weighted, "linear.default"),
+        "Add": (binary, "add.Tensor"),
+        "Subtract": (binary, "sub.Tensor"),
+        "Multiply": (binary, "mul.Tensor"),
+        "Clamp": (unary, "relu.default hardtanh.default"),
+        "MaxPool": (shared, "max_pool2d.default"),
+        "GlobalAveragePool": (unary, "adaptive_avg_pool2d.default"),
+        "Mean": (unary, "mean.dim"),
+        "Concatenate": (concatenation, "cat.default"),
+        "Reshape": (shared, "reshape.default flatten.using_ints unflatten.int"),
+        "Transpose": (shared, "permute.default transpose.int"),
+        "Slice": (shared, "slice.Tensor"),
+    }
+)
+
+
+def _weight(node: Node) -> torch.Size:
+    return value(arguments(node)["weight"]).shape
+
+
+def _is_image_mean(node: Node) -> bool:
+    source, axes, keep, _ = arguments(node).values()
+    return value(source).dim() == 4 and keep and sorted(axis % 4 for axis in axes or ()) == [2, 3]
+
+
+def _has_no_gaps(node: Node) -> bool:
+    kernel, stride = (arguments(node)[name] for name in ("kernel_size", "stride"))
+    return all(step <= size for step, size in zip(per_axis(stride or kernel, 2), per_axis(kernel, 2), strict=True))
+
+
+_UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
+_TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
+_EVEN = Condition("an even number of input channels at 4 bits", lambda node: _weight(node)[1] % 2 == 0)
+_TENSORS = Condition(
+    "two tensors and alpha=1", lambda node: all(map(is_tensor, node.args[:2])) and arguments(node).get("alpha", 1) == 1
+)
+_CONDITIONS = {
+    **dict.fromkeys(("Add", "Subtract", "Multiply"), (_TENSORS,)),
+    "MaxPool": (Condition("a stride no larger than the kernel", _has_no_gaps),),
+    "GlobalAveragePool": (Condition("a 4D result of 1x1", lambda node: value(node).shape[2:] == (1, 1)),),
+    "Mean": (Condition("the last two of four axes, with keepdim", _is_image_mean),),
+    "Slice": (Condition("a step of 1", lambda node: arguments(node)["step"] == 1),),
+}
+
+
+def _plain(op: str, equal: bool) -> Row:
+    return Row(op, {"input": _DATA, "output": _DATA}, _RUNTIME, equal, conditions=_CONDITIONS.get(op, ()))
+
+
+def _layer(op: str, activation: Format, weight: Format, *conditions: Condition) -> Row:
+    # The backend takes a float bias. Under a static input it rounds that to int32 itself.
+    scales = Granularity.TENSOR if weight.granularity is Granularity.TENSOR else Granularity.CHANNEL
+    bias = None if activation.dynamic else Format(32, True, True, scales, stays_float=True)
+    ports = {"input": replace(_DATA, format=activation), "weight": Port(weight), "bias": Port(bias)}
+    return Row(op, ports | {"output": Port(None) if activation.dynamic else _DATA}, _RUNTIME, conditions=conditions)
+
+
+def _rows() -> Iterator[Row]:
+    per_channel, per_token = (
+        Format(8, True, True, Granularity.CHANNEL),
+        Format(8, True, False, Granularity.TOKEN, dynamic=True),
+    )
+    yield _layer("Convolution", _INT8, per_channel)
+    yield _layer("Convolution", replace(_INT8, dynamic=True), per_channel, _UNGROUPED, _TWO_AXES)
+    yield _layer("Deconvolution", _INT8, replace(per_channel, axis=1), _UNGROUPED)
+    yield _layer("Deconvolution", _INT8, Format(8, True, True))
+    yield _layer("FullyConnected", _INT8, per_channel)
+    yield _layer("FullyConnected", per_token, per_channel)
+    for size in _GROUP_SIZES:
+        groups = Format(4, True, True, Granularity.BLOCK, block_size=size, scale_bits=_BFLOAT16)
+        yield _layer("FullyConnected", per_token, groups)
+    yield _layer("FullyConnected", per_token, replace(per_channel, bits=4), _EVEN)
+    yield from (_plain(op, equal=False) for op in ("Add", "Subtract", "Multiply", "GlobalAveragePool", "Mean"))
+    yield from (_plain(op, equal=True) for op in ("Clamp", "MaxPool", "Concatenate", "Reshape", "Transpose", "Slice"))
+
+
+def _custom_rows(op: str) -> list[Row]:
+    layers = (row for row in _rows() if row.op == "FullyConnected")
+    return [replace(row, op=op, source=_USER) for row in (_plain(op, equal=False), *layers)]
+
+
+def _for_static_floats(rewrite: Rewrite) -> Rewrite:
+    """A scalar needs an encoding only where the op is quantized."""
+    ops = tuple(op for op in rewrite.ops if op.overloadpacket in (aten.add, aten.sub, aten.rsub, aten.mul))
+    return Rewrite(
+        ops, lambda node, scheme: None if scheme.dynamic or not is_float(node) else rewrite.match(node, scheme)
+    )
+
+
+@pattern(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+def _squeeze_as_reshape(node: Node, scheme: Scheme) -> Call:
+    op: Any = node.target
+    return Call(lambda x: x.reshape(op(x, *node.args[1:]).shape), node.args[0])
+
+
+def target() -> Target:
+    producers = ("Convolution", "Deconvolution", "FullyConnected", "Add", "Subtract", "Multiply")
+    arithmetic = (elementwise.without_alpha, elementwise.uniform_operands)
+    return Target(
+        name="xnnpack",
+        schemes=_SCHEMES,
+        rules=Registry(_RULES),
+        table=Table(_rows()),
+        custom_rows=_custom_rows,
+        fusions=frozenset((producer, "Clamp") for producer in producers),
+        marks_fused=False,
+        runs_float=True,
+        rewrites=(*PLAIN_LAYERS, *(_for_static_floats(rewrite) for rewrite in arithmetic), _squeeze_as_reshape),
+        lowering=XnnpackLowering(),
+    )
