@@ -4,6 +4,7 @@ import argparse
 import itertools
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ TUNED = "quantize"
 
 
 @torch.no_grad()
-def _outputs(model: nn.Module, task: Task) -> Tensor:
+def outputs_of(model: Callable[..., Tensor], task: Task) -> Tensor:
     return torch.cat([task.keep(model(*batch), batch) for batch in task.evaluation])
 
 
@@ -70,14 +71,16 @@ def main() -> None:
     for name in args.models:
         task = TASKS[name](args.data)
         if not args.no_score:
-            reference = _outputs(task.model, task)
+            reference = outputs_of(task.model, task)
             show(f"{name} float", task.score(reference, reference))
         for scheme, label in itertools.product(args.schemes, args.quantizers):
             if label == TUNED:
                 converted = _tuned(task, scheme, args)
             else:
                 converted = convert(task.model, task.calibration, QUANTIZERS[label](scheme))
-            scores = {} if args.no_score else task.score(_outputs(with_weights_dequantized(converted), task), reference)
+            scores = (
+                {} if args.no_score else task.score(outputs_of(with_weights_dequantized(converted), task), reference)
+            )
             show(f"{name} {scheme} {label}", scores | spending(converted, task.evaluation[0]))
             if args.simulate:
                 show("", on_simulator(task.model, converted, task.evaluation[: args.simulate]))

@@ -19,7 +19,7 @@ SOC = "SM8650"
 TARGET = f"htp:{SOC}"
 
 
-def _baseline(scheme: str) -> Quantizer:
+def _baseline(scheme: str, qat: bool = False) -> Quantizer:
     # Without the toolchain in place, making a QnnQuantizer downloads an SDK.
     with toolchain.activated():
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
@@ -27,12 +27,12 @@ def _baseline(scheme: str) -> Quantizer:
 
         quantizer = QnnQuantizer(soc_model=QcomChipset[SOC])
         dtype = QuantDtype[f"use_{scheme}"]
-        quantizer.set_default_quant_config(dtype, is_conv_per_channel=True, is_linear_per_channel=True)
+        quantizer.set_default_quant_config(dtype, qat, is_conv_per_channel=True, is_linear_per_channel=True)
     return quantizer
 
 
-QUANTIZERS: dict[str, Callable[[str], Quantizer]] = {
-    "opquant": lambda scheme: opquant.OpQuantizer(TARGET, scheme),
+QUANTIZERS: dict[str, Callable[..., Quantizer]] = {
+    "opquant": lambda scheme, qat=False: opquant.OpQuantizer(TARGET, scheme, qat=qat),
     "QnnQuantizer": _baseline,
 }
 

@@ -10,6 +10,7 @@ from opquant.quantizer import OpQuantizer
 from opquant.quantizer.calibration import calibrate
 from opquant.quantizer.validation import validate
 from opquant.rewrites.norms import fold_norms
+from opquant.runtimes.ascend.checkpoint import save_for_vllm
 from opquant.targets import Target
 from opquant.training import freeze_norms, freeze_ranges, parameter_groups
 
@@ -32,5 +33,6 @@ __all__ = [
     "parameter_groups",
     "prepare",
     "quantize",
+    "save_for_vllm",
     "validate",
 ]

@@ -161,6 +161,8 @@ def _tune(tuner: Tuner, effort: str, spare_bits: float, promote: float) -> None:
     if effort != "low":
         tuner.rotate()
         tuner.equalize()
+        if tuner._bench.quantizer.target.kronecker_sizes:
+            tuner.flatten()
         tuner.widen_weights(spare_bits)
     if promote:
         tuner.promote(promote)

@@ -16,6 +16,7 @@ from opquant.accuracy.simulation import Values, evaluate
 from opquant.accuracy.workbench import Workbench
 from opquant.core import graph as fx
 from opquant.quantizer.plan import Slot
+from opquant.rewrites.cleanup import RESHAPES
 
 aten = torch.ops.aten
 
@@ -27,6 +28,12 @@ _SPATIAL = (
     *(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec),
 )
 _REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
+_MOVES = (
+    *RESHAPES,
+    *(aten.permute.default, aten.transpose.int, aten.slice.Tensor, aten.select.int, aten.flip.default),
+    *(aten.expand.default, aten.repeat.default, aten.cat.default, aten.upsample_nearest2d.vec),
+    *(aten.pixel_shuffle.default, aten.pixel_unshuffle.default),
+)
 _NO_LABEL = 0
 
 
@@ -60,7 +67,7 @@ class _Tracker:
     """A treatment that leaves the values alone. Labels are kept small: an axis along which they agree has size 1."""
 
     def __init__(self, bench: Workbench) -> None:
-        self._ops, self._layers = bench.draft.plan.ops, layers(bench.draft)
+        self._layers = layers(bench.draft)
         self._labels: dict[Node, Tensor] = {}
         self._operands: Values = {}
         self.spans: dict[Node, range] = {}
@@ -82,13 +89,13 @@ class _Tracker:
         if (layer := self._layers.get(node)) and layer.input in live:
             if live[layer.input].numel() == live[layer.input].shape[layer.channel_axis] > 1:
                 self.read[layer], passed = live[layer.input].flatten(), [layer.input]
-        elif live and node in self._ops and fx.is_float(node) and result.numel():
+        elif live and fx.is_float(node) and result.numel():
             labels, passed = self._through(node, live)
             if labels is not None:
                 self._labels[node] = _compact(labels.reshape((1,) * (result.dim() - labels.dim()) + labels.shape))
         for tensor in live.keys() - passed:
             self.blocked[live[tensor]] = True
-        if layer or (node.target in NORMS and node in self._ops):
+        if layer or (node.target in NORMS and _has_own_gain(node)):
             self._open(node, result, layer.channel_axis if layer else -1)
 
     def _open(self, source: Node, result: Tensor, axis: int) -> None:
@@ -108,6 +115,12 @@ class _Tracker:
             return live[tensor], [tensor]
         if node.target is aten.matmul.default and isinstance(right := others[0], Node) and right is not first:
             return (live[right], [right]) if right in live and _agree(live[right], [-2]) else (None, [])
+        if node.target is aten.scaled_dot_product_attention.default:
+            values = fx.arguments(node)["value"]
+            if values not in live or not _agree(live[values], [-2]) or node.args.count(values) > 1:
+                return None, []
+            repeats = fx.value(node).shape[-3] // live[values].shape[-3] if live[values].shape[-3:-2] > (1,) else 1
+            return live[values].repeat_interleave(repeats, -3) if repeats > 1 else live[values], [values]
         if isinstance(first, Node) and first in live:
             if node.target in _PIECEWISE_LINEAR or node.target is aten.div.Tensor:
                 return (live[first], [first]) if first not in others else (None, [])
@@ -123,16 +136,18 @@ class _Tracker:
                     if not fx.arguments(node)["value"] and _agree(live[first], axes)
                     else (None, [])
                 )
-        demand = self._ops[node].demand
-        # Only what moves values to places that the data does not decide.
-        is_static = not any(fx.is_tensor(tensor) and not fx.is_float(tensor) for tensor in self._operands)
-        if demand.shared and not demand.adds_values and is_static and str(node.target).startswith("aten."):
+        if node.target in _MOVES:
             blank = torch.tensor(_NO_LABEL)
             floats = {
                 t: live.get(t, blank).double().expand(x.shape) for t, x in self._operands.items() if fx.is_float(t)
             }
             return evaluate(node, self._operands | floats).long(), list(live)
         return None, []
+
+
+def _has_own_gain(norm: Node) -> bool:
+    gain, shift = (fx.arguments(norm).get(name) for name in ("weight", "bias"))
+    return fx.is_constant(gain) and fx.value(gain).dim() == 1 and (shift is None or fx.is_constant(shift))
 
 
 def _agree(labels: Tensor, axes: list[int]) -> bool:

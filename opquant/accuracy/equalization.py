@@ -65,7 +65,7 @@ def equalize(bench: Workbench) -> str | None:
         for layer, channels in site.readers.items():
             inputs[layer.node] = _at(scales, channels) * inputs.get(layer.node, 1)
     for node in inputs | outputs:
-        _rescale(bench, node, known.get(node), inputs.get(node), outputs.get(node))
+        rescale(bench, node, known.get(node), inputs.get(node), outputs.get(node))
     bench.redraft()
     return f"{len(chosen)} of {len(found)} sites"
 
@@ -173,7 +173,7 @@ def _at(values: Tensor, channels: Tensor, elsewhere: float = 1) -> Tensor:
     return torch.where(channels >= 0, values[channels], elsewhere)
 
 
-def _rescale(bench: Workbench, node: Node, layer: Layer | None, inputs: Tensor | None, outputs: Tensor | None) -> None:
+def rescale(bench: Workbench, node: Node, layer: Layer | None, inputs: Tensor | None, outputs: Tensor | None) -> None:
     """Multiply the weights on each input channel by its scale, and divide each output channel by its own."""
     weight, bias = (fx.arguments(node).get(name) for name in ("weight", "bias"))
     assert isinstance(weight, Node)

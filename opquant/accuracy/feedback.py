@@ -32,7 +32,8 @@ class Moments:
         self.inputs += weighted.sum(1)
         self.missed += weights @ missed
         self.gram.baddbmm_(inputs.mT, weighted)
-        self.cross.baddbmm_(missed.mT, weighted)
+        if missed.any():
+            self.cross.baddbmm_(missed.mT, weighted)
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -76,7 +77,8 @@ def choose_dampings(fit: Moments, check: Moments, generator: torch.Generator) ->
     check = Moments(check.count, check.inputs, check.missed, check.gram, check.cross[:, some])
     for damping in _DAMPINGS:
         lower = factor(damped(fit.gram, damping))
-        refits[damping] = float(check.cost(torch.cholesky_solve(fit.cross[:, some].mT, lower).mT).sum())
+        if fit.cross.any():
+            refits[damping] = float(check.cost(torch.cholesky_solve(fit.cross[:, some].mT, lower).mT).sum())
         # Feedback shapes white rounding noise into this.
         shaped = torch.linalg.solve_triangular(lower, noise * lower.diagonal(0, 1, 2)[:, None], upper=False, left=False)
         roundings[damping] = float(((shaped @ check.gram) * shaped).sum())

@@ -4,7 +4,7 @@ A block ends where a single tensor carries all that the layers before it have co
 quantized result is fitted to the float one, on inputs from the blocks that are already quantized.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from opquant.accuracy.layers import Layer, by_weight, layers
 from opquant.accuracy.ranges import tunable
-from opquant.accuracy.simulation import Simulation, in_float
+from opquant.accuracy.simulation import Simulation, Treatment, Values, in_float
 from opquant.accuracy.streams import Stream, Streams
 from opquant.accuracy.workbench import Workbench
 from opquant.core import graph as fx
@@ -22,6 +22,7 @@ from opquant.observers.activation import ActivationObserver
 from opquant.observers.shared_range import SharedRange
 from opquant.observers.weight import Rounded
 from opquant.quantizer.plan import Slot
+from opquant.training.rounding import rounded
 
 _ELEMENTS = 2e9
 _ONE_CHECK_IN = 6
@@ -32,28 +33,28 @@ _WIDEST_LEARNED = 8
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     layers: list[Layer]
     stop: int
     results: list[Node]
 
 
 def learn(bench: Workbench, updates: int, with_weights: bool) -> str | None:
-    blocks = [block for block in _blocks(bench) if with_weights or _within(bench, block)]
-    if not blocks:
+    chosen = [block for block in blocks(bench) if with_weights or _within(bench, block)]
+    if not chosen:
         return None
-    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS / (1 if with_weights else 5))
+    streams = Streams(bench, [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5))
     improved = 0
-    for block in bench.progress(blocks, "Learning", unit="block"):
+    for block in bench.progress(chosen, "Learning", unit="block"):
         streams.advance(block.layers[0].node)
         improved += _learn(bench, streams, block, updates, with_weights)
-    return f"{improved} of {len(blocks)} blocks" if improved else None
+    return f"{improved} of {len(chosen)} blocks" if improved else None
 
 
-def _blocks(bench: Workbench) -> Iterator[_Block]:
+def blocks(bench: Workbench, shared_too: bool = False) -> Iterator[Block]:
     simulation, found = bench.simulation, layers(bench.draft)
     # A weight with several calls would change the blocks before and after.
-    learned = {calls[0].node for calls in by_weight(found) if len(calls) == 1}
+    learned = {call.node for calls in by_weight(found) for call in calls if len(calls) == 1 or shared_too}
     learned = {node for node in learned if found[node].weight_observer.format.bits <= _WIDEST_LEARNED}
     alive: dict[Node, None] = {}
     held: list[Layer] = []
@@ -63,7 +64,7 @@ def _blocks(bench: Workbench) -> Iterator[_Block]:
             latest = position, [tensor for tensor in alive if fx.is_float(tensor)]
         if latest and (node in found or node is simulation.output):
             if latest[1]:
-                yield _Block(held, *latest)
+                yield Block(held, *latest)
             held, latest = [], None
         if node in learned:
             held.append(found[node])
@@ -130,14 +131,16 @@ class _Trainee:
             bias.tuned = self._shift + (0 if bias.tuned is None else bias.tuned)
 
 
-def _learn(bench: Workbench, streams: Streams, block: _Block, updates: int, with_weights: bool) -> bool:
-    simulation, start = bench.simulation, bench.simulation.position[block.layers[0].node]
+def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_weights: bool) -> bool:
+    simulation = bench.simulation
     trainees = [_Trainee(layer, simulation, with_weights) for layer in block.layers]
-    last = block.layers[-1]
+    ranges = {shared: _Range(shared, block.layers[0].values.device) for shared in _within(bench, block)}
     operands: dict[Slot, Tensor] = {}
-    ranges = {shared: _Range(shared, last.values.device) for shared in _within(bench, block)}
 
-    def training(slot: Slot, value: Any) -> Any:
+    def refresh() -> None:
+        operands.update(pair for trainee in trainees for pair in trainee.operands())
+
+    def treat(slot: Slot, value: Any) -> Any:
         if slot in operands:
             return operands[slot]
         observer = simulation.points.get(slot)
@@ -146,54 +149,80 @@ def _learn(bench: Workbench, streams: Streams, block: _Block, updates: int, with
         if not isinstance(observer, ActivationObserver) or not value.requires_grad:
             return simulation.quantized(slot, value)
         scale, lowest, highest = simulation.grid(observer)
-        return torch.fake_quantize_per_tensor_affine(value, scale, -lowest, 0, highest - lowest)
+        return rounded(value, value.new_tensor(scale), lowest, highest, clips=True)
 
-    def loss(stream: Stream) -> Tensor:
-        with torch.no_grad():
-            wanted = simulation.run(stream.exact, in_float, start, block.stop)
-        got = simulation.run(stream.rounded, training, start, block.stop)
-        return torch.stack([_distance(wanted[each], got[each], last, stream) for each in block.results]).sum()
-
-    def checked() -> float:
-        operands.update(pair for trainee in trainees for pair in trainee.operands())
-        return sum(streams.map(lambda stream: float(loss(stream)), checks))
-
-    indices = range(len(streams.samples))
-    checks = indices[::_ONE_CHECK_IN]
-    fits = [index for index in indices if index not in checks] or list(checks)
-    rows = bench.sizes[last.node] // fx.value(last.node).shape[last.channel_axis]
-    at_once = min(max(_ROWS_PER_UPDATE // max(rows, 1), 1), len(fits))
-    before = checked()
     travels = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
     travels |= {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
-    parameters = [tensor.requires_grad_() for tensor in travels]
-    optimizer = torch.optim.Adam([{"params": [each], "lr": 2 * travels[each] / updates} for each in travels], eps=1e-20)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
-
-    @torch.enable_grad()
-    def gradients(stream: Stream) -> tuple[Tensor, ...]:
-        operands.update(pair for trainee in trainees for pair in trainee.operands())
-        if not (error := loss(stream)).requires_grad:
-            return tuple(map(torch.zeros_like, parameters))
-        return torch.autograd.grad(error, parameters, materialize_grads=True)
-
-    for _ in range(updates):
-        picks = [fits[index] for index in torch.randperm(len(fits), generator=bench.generator)[:at_once]]
-        for parameter, parts in zip(parameters, zip(*streams.map(gradients, picks), strict=True), strict=True):
-            parameter.grad = torch.stack(parts).sum(0).nan_to_num_(0, 0, 0)
-        optimizer.step()
-        schedule.step()
-    if not checked() < before:
+    if not descend(bench, streams, block, travels, refresh, treat, updates):
         return False
     for trainee in trainees:
         trainee.settle()
     for learned in ranges.values():
         learned.settle()
-    simulation.forget(each for layer in block.layers for each in (layer.weight_observer, *layer.weight_observer.biases))
+    simulation.forget(layer.weight_observer for layer in block.layers)
     return True
 
 
-def _within(bench: Workbench, block: _Block) -> list[SharedRange]:
+def descend(
+    bench: Workbench,
+    streams: Streams,
+    block: Block,
+    travels: Mapping[Tensor, float],
+    refresh: Callable[[], None],
+    treat: Treatment,
+    updates: int,
+) -> bool:
+    """Train the tensors of `travels`, and put them back unless that lowers the error on samples kept from it.
+
+    `treat` applies them, after `refresh` has taken note of their values.
+    """
+    simulation, last = bench.simulation, block.layers[-1]
+    indices = range(len(streams.samples))
+    checks = indices[::_ONE_CHECK_IN]
+    fits = [index for index in indices if index not in checks] or list(checks)
+    rows = bench.sizes[last.node] // fx.value(last.node).shape[last.channel_axis]
+    at_once = min(max(_ROWS_PER_UPDATE // max(rows, 1), 1), len(fits))
+    starts = {tensor.requires_grad_(): tensor.detach().clone() for tensor in travels}
+    wanted: dict[int, Values] = {}
+
+    def loss(stream: Stream) -> Tensor:
+        if id(stream) not in wanted:
+            with torch.no_grad():
+                exact = simulation.run(stream.exact, in_float, stream.at, block.stop)
+            wanted[id(stream)] = {each: exact[each] for each in block.results}
+        got = simulation.run(stream.rounded, treat, stream.at, block.stop)
+        return torch.stack(
+            [_distance(each, got[node], last, stream) for node, each in wanted[id(stream)].items()]
+        ).sum()
+
+    def checked() -> float:
+        refresh()
+        return sum(streams.map(lambda stream: float(loss(stream)), checks))
+
+    @torch.enable_grad()
+    def gradients(stream: Stream) -> tuple[Tensor, ...]:
+        refresh()
+        if not (error := loss(stream)).requires_grad:
+            return tuple(map(torch.zeros_like, travels))
+        return torch.autograd.grad(error, list(travels), materialize_grads=True)
+
+    before = checked()
+    optimizer = torch.optim.Adam([{"params": [each], "lr": 2 * travels[each] / updates} for each in travels], eps=1e-20)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
+    for _ in range(updates):
+        picks = [fits[index] for index in torch.randperm(len(fits), generator=bench.generator)[:at_once]]
+        for parameter, parts in zip(travels, zip(*streams.map(gradients, picks), strict=True), strict=True):
+            parameter.grad = torch.stack(parts).sum(0).nan_to_num_(0, 0, 0)
+        optimizer.step()
+        schedule.step()
+    if checked() < before:
+        return True
+    for tensor, start in starts.items():
+        tensor.copy_(start)
+    return False
+
+
+def _within(bench: Workbench, block: Block) -> list[SharedRange]:
     """The ranges that may be tuned and whose tensors are all made in the block."""
     start, stop = bench.simulation.position[block.layers[0].node], block.stop
     inside: dict[SharedRange, bool] = {}

@@ -39,11 +39,16 @@ def rotate(bench: Workbench) -> str | None:
     return f"streams of width {', '.join(str(stream.width) for stream in streams)}" if streams else None
 
 
-def orthogonal(width: int, generator: torch.Generator) -> Tensor:
-    """A random rotation of any width whose entries are all small, and which leaves a constant vector as it is."""
+def spreading(width: int, generator: torch.Generator) -> Tensor:
+    """A random rotation of any width whose entries are all small: Hartley's transform, after random signs."""
     angles = torch.outer(*[torch.arange(width, dtype=torch.float64)] * 2) * (2 * math.pi / width)
     signs = torch.randint(2, (width, 1), generator=generator) * 2 - 1
-    hartley = signs * (angles.cos() + angles.sin()) / math.sqrt(width)
+    return signs * (angles.cos() + angles.sin()) / math.sqrt(width)
+
+
+def orthogonal(width: int, generator: torch.Generator) -> Tensor:
+    """A spreading rotation that leaves a constant vector as it is."""
+    hartley = spreading(width, generator)
     mirror = torch.nn.functional.normalize(hartley.sum(0) - 1, dim=0)
     return hartley - 2 * torch.outer(hartley @ mirror, mirror)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from opquant.accuracy import sensitivity
 from opquant.accuracy.layers import layers
 from opquant.accuracy.samples import Sample
-from opquant.accuracy.simulation import Values, in_float
+from opquant.accuracy.simulation import Treatment, Values, in_float
 from opquant.accuracy.workbench import Workbench
 from opquant.quantizer.plan import Slot
 
@@ -28,6 +28,7 @@ class Streams:
 
     def __init__(self, bench: Workbench, stops: list[Node], most_elements: float, with_float: bool = True) -> None:
         self._simulation, self._team = bench.simulation, bench.team
+        self.treat: Treatment = bench.simulation.quantized
         self.samples = bench.affordable(min(most_elements, _passes_that_fit(bench, stops) * sum(bench.sizes.values())))
         found, own = layers(bench.draft), [each for index, each in enumerate(self.samples) if bench.team.owns(index)]
         self._own = [
@@ -52,7 +53,7 @@ class Streams:
         """One sample just before a later node."""
         simulation, stop = self._simulation, self._simulation.position[node]
         exact = stream.exact and simulation.run(stream.exact, in_float, stream.at, stop)
-        rounded = simulation.run(stream.rounded, simulation.quantized, stream.at, stop)
+        rounded = simulation.run(stream.rounded, self.treat, stream.at, stop)
         return replace(stream, exact=exact, rounded=rounded, at=stop)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from opquant.accuracy import biases, equalization, learning, promotion, ranges, rotation, rounding, widening
+from opquant.accuracy import biases, equalization, flattening, learning, promotion, ranges, rotation, rounding, widening
 from opquant.accuracy.measure import decibels
 from opquant.accuracy.workbench import Workbench
 from opquant.core import diagnostics
@@ -28,8 +28,8 @@ class Tuner:
 
     The graph is changed in place; pass it and the quantizer to `prepare_pt2e` and `convert_pt2e` afterwards, with no
     calibration in between. A step is kept only if it lowers the outputs' error on batches that are held out from it.
-    `rotate` and `equalize` change the weights and so undo the other steps: call the methods in the order in which they
-    stand here. The other arguments are those of `quantize`.
+    `rotate`, `equalize` and `flatten` change the weights and so undo the other steps: call the methods in the order in
+    which they stand here. The other arguments are those of `quantize`.
     """
 
     def __init__(
@@ -68,6 +68,11 @@ class Tuner:
     def equalize(self) -> Step:
         """Move scale between a layer or norm and the layers that read it, channel by channel."""
         return self._try("equalize", equalization.equalize)
+
+    def flatten(self, updates: int = 100) -> Step:
+        """FlatQuant, on a target that has the operator: a learned transform before each 4-bit dynamic input."""
+        require_number("updates", updates, 0, math.inf, whole=True)
+        return self._try("flatten", lambda bench: flattening.flatten(bench, updates))
 
     def widen_weights(self, spare_bits: float = SPARE_BITS) -> Step:
         """Widen the weights below 8 bits that gain most, until the mean of all has grown by `spare_bits` at most."""

@@ -21,7 +21,7 @@ from opquant.core import graph as fx
 from opquant.core.diagnostics import Kind
 from opquant.core.errors import QuantizationWarning
 from opquant.core.inputs import digest
-from opquant.core.provenance import inherit
+from opquant.core.provenance import inherit, mark_changed
 from opquant.core.schemes import Scheme
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
@@ -123,6 +123,7 @@ class Workbench:
         with self.graph.graph.inserting_before(reader):
             new = fx.add_constant(self.graph, old.name, values.detach().requires_grad_(fx.stored(old).requires_grad))
         inherit(new, old)
+        mark_changed(new)
         if isinstance(operand, Node):
             reader.replace_input_with(old, new)
         else:

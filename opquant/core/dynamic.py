@@ -1,6 +1,7 @@
 """Activations whose scales are computed at run time, per tensor or per token."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,3 +53,11 @@ def round_trip(module: GraphModule, source: Node, format: Format, clip: float = 
         result = call(_ops.dequantize_per_tensor.tensor, (codes, scale, zero, *limits))
     result.meta["val"] = value(source)
     return result
+
+
+def clip_of(quantize: Node, format: Format) -> float:
+    """The `clip` with which `round_trip` wrote a quantize node."""
+    if not (format.dynamic and format.symmetric):
+        return 1.0
+    factor: Any = quantize.all_input_nodes[1].all_input_nodes[0].args[1]
+    return min(factor * format.qmax, 1.0)

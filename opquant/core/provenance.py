@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+_CHANGED = "opquant_changed"
 _ORIGIN = "opquant_origin"
 # Export and lowering copy node.meta["custom"] to the nodes that they derive, and saving keeps it.
 _CUSTOM = "custom"
@@ -38,6 +39,15 @@ def module_path(node: Node) -> str:
     """The innermost module around `node`; "" is the model itself."""
     around = modules(node)
     return around[-1][0] if around else ""
+
+
+def mark_changed(constant: Node) -> None:
+    constant.meta[_CHANGED] = True
+
+
+def is_changed(constant: Node) -> bool:
+    """Whether an algorithm has given it other values than the model has."""
+    return _CHANGED in constant.meta
 
 
 def keep_off_chip(node: Node) -> None:

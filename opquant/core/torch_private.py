@@ -34,6 +34,7 @@ __all__ = [
     "decomposition_table",
     "enable_python_dispatcher",
     "flat_arguments",
+    "int_mm",
     "pytree",
     "same_storage",
     "schema",
@@ -74,6 +75,11 @@ class Signature(NamedTuple):
         ]
         specs = map(pytree.tree_structure, ((kept(args), kept(kwargs)), results))
         module.graph._codegen.pytree_info = type(self.info)(names, *specs)  # type: ignore[attr-defined]
+
+
+def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The only product of int8 matrices that accumulates in int32."""
+    return torch._int_mm(a, b)
 
 
 def without_overrides() -> Any:

@@ -32,7 +32,7 @@ class Target:
     whether lowering honours a bare `q, dq, q, dq` between a tensor and its reader; where not, a cast carries it.
     Without `marks_fused`, no q and dq stand inside a fusion. A backend that `runs_float` as well as integers takes
     the ops that have no rule whole, and loses nothing by that. `skip_advice` tells scripts that lower by themselves
-    how to keep a node off the chip.
+    how to keep a node off the chip. `kronecker_sizes` splits a width, where the backend can transform a 4-bit input.
     """
 
     name: str
@@ -44,6 +44,7 @@ class Target:
     fusions: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
     marks_fused: bool = field(default=True, repr=False)
     runs_float: bool = field(default=False, repr=False)
+    kronecker_sizes: Callable[[int], tuple[int, int] | None] | None = field(default=None, repr=False)
     rewrites: Sequence[Rewrite] = field(default=(), repr=False)
     lowering: Lowering | None = field(default=None, repr=False)
     keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)

@@ -1,0 +1,66 @@
+"""Reading one quantized layer of a converted graph, in the terms of Ascend's operators."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+import opquant.ops  # noqa: F401  (registers the operators)
+from opquant.core import dynamic
+from opquant.core import graph as fx
+from opquant.core.formats import Encoding
+from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
+
+TRANSFORM = torch.ops.opquant.kronecker_transform.default
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """`source` is the float input, before the `factors` of a Kronecker transform if there is one."""
+
+    node: Node
+    source: Node
+    input: Encoding
+    clip: float
+    factors: tuple[Tensor, Tensor] | None
+    codes: Tensor
+    weight: Encoding
+    bias: Tensor | None
+
+    @classmethod
+    def read(cls, node: Node) -> "QuantizedLayer | None":
+        data, weight, bias = list(fx.arguments(node).values())[:3]
+        if not (is_dequantize(data) and is_quantize(quantize := data.args[0]) and is_dequantize(weight)):
+            return None
+        if not holds_constant(weight) or not (bias is None or holds_constant(bias)):
+            return None
+        source, factors = quantize.all_input_nodes[0], None
+        if source.target is TRANSFORM and read_encoding(data).format.bits == 4:
+            source, left, right = source.all_input_nodes[0], *torch.fx.map_arg(source.args[1:], _constant)
+            factors = (left, right)
+        codes, clip = fx.stored(weight.all_input_nodes[0]), dynamic.clip_of(quantize, read_encoding(data).format)
+        return cls(
+            node, source, read_encoding(data), clip, factors, codes, read_encoding(weight), bias and _constant(bias)
+        )
+
+    @property
+    def weight_scale(self) -> Tensor:
+        return self.weight.scale.to(self.codes.device).expand(len(self.codes)).contiguous()
+
+    @property
+    def accumulator_step(self) -> Tensor:
+        """Under a static input."""
+        return self.weight_scale * float(self.input.scale)
+
+    @property
+    def integer_bias(self) -> Tensor:
+        """The operators know no zero point, so the bias takes its share of the accumulator off."""
+        steps = 0 if self.bias is None else (self.bias.double() / self.accumulator_step).round()
+        return (steps - self.input.zero_point * self.codes.flatten(1).sum(1)).int()
+
+
+def _constant(node: Node) -> Tensor:
+    if is_dequantize(node):
+        return read_encoding(node).dequantize(fx.stored(node.all_input_nodes[0]))
+    return fx.stored(node).detach()

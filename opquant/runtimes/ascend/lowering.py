@@ -1,0 +1,139 @@
+"""Rewriting each quantized layer to Ascend's operators."""
+
+import copy
+import functools
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core import graph as fx
+from opquant.core.errors import QuantizationError
+from opquant.core.files import write_atomically
+from opquant.core.inputs import Inputs
+from opquant.core.provenance import module_path
+from opquant.core.torch_private import OpOverload, pytree
+from opquant.ops import packing
+from opquant.ops.library import HALVES
+from opquant.rewrites.splice import Call, splice
+from opquant.rules import Registry
+from opquant.runtimes.ascend.layer import QuantizedLayer
+from opquant.runtimes.program import Fallback, Program
+from opquant.validators import Table, plan_checks, scale_checks
+
+ops = torch.ops.opquant
+
+
+@dataclass(frozen=True)
+class AscendLowering:
+    rules: Registry
+    table: Table
+
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        """`dtype` is the 16-bit float type in which layers with dynamic inputs read and write."""
+        if options.keys() - {"dtype"} or (dtype := options.get("dtype", torch.float16)) not in HALVES:
+            raise QuantizationError(f"Lowering for Ascend takes dtype=torch.float16 or bfloat16 alone, not {options}.")
+        lowered, fallbacks = GraphModule(module, copy.deepcopy(module.graph)), []
+        for node in [node for node in lowered.graph.nodes if node.target in self.rules]:
+            layer = QuantizedLayer.read(node)
+            if reason := self._refusal(node, layer):
+                fallbacks.append(Fallback(node.name, str(node.target), module_path(node), reason))
+            elif layer is not None:
+                splice(lowered, node, _dynamic(layer, dtype) if layer.input.format.dynamic else _static(layer))
+        fx.tidy(lowered)
+        return AscendProgram(lowered, example, fallbacks)
+
+    def _refusal(self, node: Node, layer: QuantizedLayer | None) -> str:
+        """Why no operator can take a layer. One that the user left in float has no reason."""
+        rule = self.rules[node.target]
+        demand, rows = rule.annotate_fn(node), list(self.table.rows(rule.backend_op))
+        if layer is not None:
+            given = {"input": layer.input, "weight": layer.weight}
+            rows = [row for row in rows if all(scale_checks.fits(row.ports[n].format, e) for n, e in given.items())]
+        reasons = [next(plan_checks.shape_violations(row, node, demand), "") for row in rows]
+        if layer is not None and not rows:
+            return f"{rule.backend_op} takes no {layer.input.format} input with {layer.weight.format} weights"
+        return reasons[0] if all(reasons) else ""
+
+
+def _static(layer: QuantizedLayer) -> Call:
+    device = layer.codes.device
+    scale, zero_point = layer.input.scale.reshape(1).to(device), torch.tensor([layer.input.zero_point], device=device)
+    words = ops.npu_trans_quant_param(layer.accumulator_step.cpu()).to(device)
+    named = fx.arguments(layer.node)
+
+    def run(x: Tensor, scale: Tensor, zero_point: Tensor, weight: Tensor, words: Tensor, bias: Tensor) -> Tensor:
+        codes = ops.npu_quantize(x, scale, zero_point, torch.qint8, -1)
+        if weight.dim() == 2:
+            result = ops.npu_quant_matmul(
+                codes.reshape(-1, len(weight)), weight, words, bias=bias, output_dtype=torch.float16
+            )
+            return result.float().reshape(*x.shape[:-1], weight.shape[1])
+        settings = (fx.per_axis(named[name], 2) for name in ("stride", "padding", "dilation"))
+        return ops.npu_quant_conv2d(
+            codes, weight, words, *settings, 1, layer.input.zero_point, "rint", torch.float16, bias
+        ).float()
+
+    weight = layer.codes.T if layer.codes.dim() == 2 else layer.codes
+    return Call(run, layer.source, scale, zero_point.int(), weight, words, layer.integer_bias)
+
+
+def _dynamic(layer: QuantizedLayer, dtype: torch.dtype) -> Call:
+    is_int4, (outputs, inputs) = layer.input.format.bits == 4, layer.codes.shape
+
+    def run(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
+        if factors:
+            tokens = x.to(dtype).reshape(-1, *map(len, factors))
+            codes, per_token = ops.npu_kronecker_quant(tokens, *factors, layer.clip, torch.int32)
+        else:
+            kind = torch.quint4x2 if is_int4 else torch.int8
+            codes, per_token = ops.npu_dynamic_quant(x.to(dtype).reshape(-1, inputs), dst_type=kind)
+        result = ops.npu_quant_matmul(
+            codes.flatten(1), weight.t(), scale, pertoken_scale=per_token, bias=bias, output_dtype=dtype
+        )
+        return result.float().reshape(*x.shape[:-1], outputs)
+
+    weight, factors = packing.pack(layer.codes) if is_int4 else layer.codes, layer.factors or ()
+    return Call(run, layer.source, weight, layer.weight_scale, layer.bias, *(factor.to(dtype) for factor in factors))
+
+
+class AscendProgram:
+    """The result of `opquant.lower` for Ascend. `module` calls `torch.ops.opquant`; open sizes stay open."""
+
+    delegates = 1
+
+    def __init__(self, module: GraphModule, example: Inputs, fallbacks: list[Fallback]) -> None:
+        self.module, self.fallbacks, self._example = module, fallbacks, example
+
+    @torch.no_grad()
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """On `torch_npu`'s operators if `module` is on an NPU, and otherwise on the reference ones."""
+        outputs = (self._for_npu if _is_on_npu(self.module) else self.module)(*args, **kwargs)
+        if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)):
+            raise QuantizationError(
+                "The result holds NaN. If the float model's does not, a layer has passed float16's limit of 65504: "
+                "lower a dynamic scheme with dtype=torch.bfloat16, or leave that layer in float."
+            )
+        return outputs
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.pt2` file, atomically. Loading it takes `import opquant.ops`."""
+        torch.export.save(torch.export.export(self.module, *self._example), file := io.BytesIO())
+        write_atomically(path, file.getvalue())
+
+    @functools.cached_property
+    def _for_npu(self) -> GraphModule:
+        graph = copy.deepcopy(self.module.graph)
+        for node in graph.nodes:
+            if isinstance(node.target, OpOverload) and node.target.__name__.startswith("npu_"):
+                node.target = getattr(torch.ops.npu, node.target.overloadpacket.__name__).default
+        return GraphModule(self.module, graph)
+
+
+def _is_on_npu(module: GraphModule) -> bool:
+    return any(buffer.device.type == "npu" for buffer in module.buffers())
