@@ -1,38 +1,22 @@
 """A PT2E quantizer built from per-op rules and backend constraint tables."""
 
-from opquant.accuracy import Tuner
-from opquant.api import Result, for_lowering, lower, prepare, quantize
-from opquant.core.diagnostics import Diagnostic
-from opquant.core.errors import QuantizationError, QuantizationWarning
-from opquant.core.schemes import Scheme
-from opquant.observers.methods import Percentile
-from opquant.quantizer import OpQuantizer
-from opquant.quantizer.calibration import calibrate
-from opquant.quantizer.validation import validate
-from opquant.rewrites.norms import fold_norms
-from opquant.runtimes.ascend.checkpoint import save_for_vllm
-from opquant.targets import Target
-from opquant.training import freeze_norms, freeze_ranges, parameter_groups
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Diagnostic",
-    "OpQuantizer",
-    "Percentile",
-    "QuantizationError",
-    "QuantizationWarning",
-    "Result",
-    "Scheme",
-    "Target",
-    "Tuner",
-    "calibrate",
-    "fold_norms",
-    "for_lowering",
-    "freeze_norms",
-    "freeze_ranges",
-    "lower",
-    "parameter_groups",
-    "prepare",
-    "quantize",
-    "save_for_vllm",
-    "validate",
-]
+if TYPE_CHECKING:
+    from opquant._public import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """The names load on first use, since torch takes seconds to import and the command's help needs none of it."""
+    if not name.startswith("__") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    public = importlib.import_module(f"{__name__}._public") if name == "__all__" or name[0] != "_" else None
+    if public is None or name not in ("__all__", *public.__all__):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(public, name)
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")

@@ -2,51 +2,51 @@
 
 import copy
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
-from opquant.accuracy.tuned import Tuned
-from opquant.accuracy.tuner import SPARE_BITS, Tuner
+from opquant.accuracy import plans
+from opquant.accuracy.tuned import FLOAT_GRAPH, FloatGraph, Tuned
+from opquant.accuracy.tuner import Tuner
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
-from opquant.core.errors import QuantizationError, QuantizationWarning, require_number, suggest
+from opquant.core.errors import QuantizationError, QuantizationWarning, require_number
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_dequantize
-from opquant.core.report import Report
 from opquant.observers import methods
 from opquant.observers.base import is_prepared
 from opquant.quantizer import OpQuantizer, capture
+from opquant.quantizer import recipe as recipes
 from opquant.quantizer.calibration import Batches
+from opquant.quantizer.recipe import Overrides, Recipe
 from opquant.quantizer.validation import validate
+from opquant.report import Report
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
 from opquant.runtimes import Lowering, Program
 from opquant.targets import Target, get_target
 from opquant.training.control import switch_together
 
-_EFFORTS = ("low", "default", "high")
-
-_PROMISING = 0.3  # decibels
-
-Overrides = Mapping[Any, str | None]
-
 
 @dataclass(frozen=True)
 class Result:
-    """An ordinary converted graph, with the diagnostics of its plan and of its scales, and the steps that made it."""
+    """An ordinary converted graph, with what was found on the way and the recipe that makes it again."""
 
     module: GraphModule
     diagnostics: list[Diagnostic]
-    report: Report = field(default_factory=Report)
-    _tuned: Tuned | None = field(default=None, repr=False, compare=False)
+    report: Report
+    recipe: Recipe
+    _tuned: Tuned = field(repr=False, compare=False)
 
 
 def prepare(
@@ -89,7 +89,7 @@ def quantize(
     model: nn.Module | ExportedProgram,
     batches: Iterable[Any],
     *,
-    target: str | Target,
+    target: str | Target | None = None,
     scheme: str | None = "8a8w",
     promote: float = 0.0,
     inputs: Callable[[Any], Any] | None = None,
@@ -105,6 +105,7 @@ def quantize(
     tolerance: float | None = None,
     seed: int = 0,
     distributed: bool = True,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
 ) -> Result:
     """Calibrate on `batches`, keep each of `Tuner`'s steps that helps, convert and validate. `model` stays as it is.
 
@@ -122,15 +123,13 @@ def quantize(
         seed: with the same seed and the same batches, in any order, the result is the same.
         distributed: share the work among the processes of `torch.distributed`, which must all make this call. They
             pass the same batches or a shard each, and all get the result that one process would.
+        recipe: a `Recipe` or its file, in place of the target, scheme, overrides and the algorithms' settings.
     """
-    require_number("promote", promote, 0, 1)
-    spare_bits = require_number("spare_bits", SPARE_BITS * (not strict) if spare_bits is None else spare_bits, 0, 8)
-    if effort not in _EFFORTS:
-        raise QuantizationError(f"Unknown effort {effort!r}. {suggest(str(effort), _EFFORTS)}")
     if (metric is None) != (tolerance is None) or not (metric is None or callable(metric)):
         raise QuantizationError("metric and tolerance go together: a function of a model, and the loss you accept.")
-    quantizer = _overridden(OpQuantizer(target, scheme, rules=rules, strict=strict, observer=observer), overrides)
     module = _eval_module(model)
+    settings = {"strict": strict, "promote": promote, "effort": effort, "spare_bits": spare_bits, "seed": seed}
+    recipe, quantizer = _settled(module, recipe, target, scheme, overrides, observer, rules, settings)
     data = Batches(batches, inputs, module, distributed)
     example, open_sizes = capture.varying_shapes(module, data.first)
     if metric is not None:
@@ -143,41 +142,39 @@ def quantize(
         torch.random.fork_rng(),
     ):
         graph = capture.export(module, example, open_sizes if dynamic_shapes is None else dynamic_shapes)
-        tuner = Tuner(graph, quantizer, data, seed=seed, progress=progress)
-        _tune(tuner, effort, spare_bits, 0 if metric else promote)
+        tuner = Tuner(graph, quantizer, data, seed=recipe.seed, progress=progress)
+        plans.tune(tuner, recipe, promotes=metric is None)
         if metric is not None:
-            tuner.promote_until(metric, goal, promote or 1)
-        report, tuned = Report(tuner.steps), tuner._bench.tuned
+            tuner.promote_until(metric, goal, recipe.promote or 1)
+        steps, measured, tuned = tuple(tuner.steps), tuner._measured(), tuner._bench.tuned
+        recipe = recipe.model_copy(update={"steps": tuner._decisions})
         del tuner  # and its samples
         converted = convert_pt2e(_switchable(prepare_pt2e(tuned.copy(), quantizer), quantizer))
+    converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph)
     found = quantizer.diagnostics + validate(converted, quantizer.target, rules=quantizer.rules)
-    if strict and departures(found):
+    if recipe.strict and departures(found):
         raise QuantizationError(f"With strict=True, {summary(departures(found), 'a run without it')}")
-    warn(found, "result.diagnostics")
-    return Result(converted, found, report, tuned)
+    warn(found, "result.report")
+    return Result(converted, found, replace(quantizer._report(found, measured), steps=steps), recipe, tuned)
 
 
-def _tune(tuner: Tuner, effort: str, spare_bits: float, promote: float) -> None:
-    if effort != "low":
-        tuner.rotate()
-        tuner.equalize()
-        if tuner._bench.quantizer.target.kronecker_sizes:
-            tuner.flatten()
-        tuner.widen_weights(spare_bits)
-    if promote:
-        tuner.promote(promote)
-    if effort != "low":
-        # Each of these costs more than the last, and pays only where that one has shown that the ranges matter.
-        if tuner.weigh_ranges().gain > _PROMISING:
-            tuner.search_ranges()
-            tuner.learn_ranges()
-        tuner.round_weights()
-    if effort == "high":
-        tuner.round_weights(refit=True)
-    if effort != "low":
-        tuner.correct_biases()
-    if effort == "high":
-        tuner.learn_rounding()
+def check(
+    model: nn.Module | ExportedProgram,
+    example: Any,
+    *,
+    target: str | Target | None = None,
+    scheme: str | None = "8a8w",
+    rules: Registry | Iterable[OpQuantRule] = (),
+    overrides: Overrides | None = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+) -> Report:
+    """Plan the model without data. It will run whole on the target if the report has no `fallbacks`."""
+    module = _eval_module(model)
+    _, quantizer = _settled(module, recipe, target, scheme, overrides, methods.LEAST_ERROR, rules, {})
+    quantizer.strict = False
+    with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
+        quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, Inputs.of(example), None)))
+    return quantizer.report
 
 
 def lower(module: nn.Module | ExportedProgram, example: Any, *, target: str | Target, **options: Any) -> Program:
@@ -223,6 +220,32 @@ def _planned(module: nn.Module, example: Inputs, target: Target) -> GraphModule:
     return quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None)))
 
 
+def _settled(
+    model: nn.Module,
+    recipe: Recipe | str | os.PathLike[str] | None,
+    target: str | Target | None,
+    scheme: str | None,
+    overrides: Overrides | None,
+    observer: methods.Method,
+    rules: Registry | Iterable[OpQuantRule],
+    settings: Mapping[str, Any],
+) -> tuple[Recipe, OpQuantizer]:
+    """The recipe that was given or that the arguments make, and its quantizer."""
+    if recipe is None and target is None:
+        raise QuantizationError("Name a target, as in target='htp:SM8650', or pass a recipe.")
+    method, name = methods.resolve(observer), get_target(target).name if target else ""
+    settings = {key: each.item() if isinstance(each, numpy.generic) else each for key, each in settings.items()}
+    given = recipes.from_arguments(model, name, scheme, overrides, method, **settings)
+    if recipe is None:
+        quantizer = OpQuantizer(target or "", scheme, rules=rules, strict=given.strict, observer=method)
+        return given, _overridden(quantizer, overrides)
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    for key, each in given.model_dump(exclude_defaults=True).items():
+        if each not in (getattr(recipe, key), "") and str(each).lower() != str(getattr(recipe, key)).lower():
+            raise QuantizationError(f"The call and the recipe differ in {key}. Set it in the recipe alone.")
+    return recipe, recipes.quantizer_for(recipe, target, rules, method)
+
+
 def _eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
     module = capture.as_module(model)
     capture.require_eval(module)
@@ -242,7 +265,7 @@ def _overridden(quantizer: OpQuantizer, overrides: Overrides | None) -> OpQuanti
 
 def _resumed(result: Result, example: Inputs, target: Target, training: Mapping[str, bool]) -> GraphModule:
     tuned = result._tuned
-    if tuned is None or not training["qat"] or tuned.quantizer.target.name != target.name:
+    if not training["qat"] or tuned.quantizer.target.name != target.name:
         raise QuantizationError("A result of quantize is prepared only to train. Pass qat=True and the same target.")
     capture.require_fit(tuned.graph, example)
     quantizer = copy.copy(tuned.quantizer)

@@ -25,6 +25,7 @@ from opquant.quantizer.plan import Slot
 from opquant.training.rounding import rounded
 
 _ELEMENTS = 2e9
+_MOST_AS_ONE = 5e7  # activation elements in one sample
 _ONE_CHECK_IN = 6
 _ROWS_PER_UPDATE = 256
 # How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
@@ -39,8 +40,13 @@ class Block:
     results: list[Node]
 
 
-def learn(bench: Workbench, updates: int, with_weights: bool) -> str | None:
-    chosen = [block for block in blocks(bench) if with_weights or _within(bench, block)]
+def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = False) -> str | None:
+    """With `as_one`, the whole graph is one block, if its activations fit the memory."""
+    found = list(blocks(bench))
+    if as_one and found:
+        whole = Block([layer for block in found for layer in block.layers], found[-1].stop, found[-1].results)
+        found = [whole] if sum(bench.sizes.values()) <= _MOST_AS_ONE else []
+    chosen = [block for block in found if with_weights or _within(bench, block)]
     if not chosen:
         return None
     streams = Streams(bench, [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5))

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Node
@@ -19,6 +20,7 @@ from opquant.quantizer.plan import Group, Plan, Slot, tensor_of
 _ELEMENTS = 2e8
 _NARROW, _WIDE = 8, 16
 _FURTHER_TRIES = 16
+_MEASURED, _MEASURED_ELEMENTS = 32, 3e7
 
 Metric = Callable[[nn.Module], float]
 Move = dict[Node, Scheme]
@@ -163,4 +165,21 @@ def _errors(bench: Workbench) -> dict[Group, float]:
     errors: dict[Group, float] = defaultdict(float)
     for slot, error in sensitivity.summed(bench, entries, reduce, _ELEMENTS).items():
         errors[entries[slot]] += float(error)
-    return dict(errors)
+    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED]
+    return dict(errors) | _measured(bench, worst)
+
+
+def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:
+    """The error with each group alone rounded. Gradients overrate what clipping costs."""
+    simulation, samples = bench.simulation, bench.affordable(_MEASURED_ELEMENTS)
+    reference = bench.reference_on(samples)
+
+    def alone(group: Group) -> float:
+        slots = set(group.slots)
+
+        def treat(slot: Slot, value: Any) -> Any:
+            return simulation.quantized(slot, value) if slot in slots else value
+
+        return reference.error(lambda index: simulation.outputs(samples[index], treat))
+
+    return {group: alone(group) for group in bench.progress(groups, "Measuring ranges", unit="range")}

@@ -69,7 +69,7 @@ def weigh(
 def summed(
     bench: Workbench, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], elements: float
 ) -> dict[Slot, Tensor]:
-    """The sum of `weigh` over as many samples as make about so many activation elements."""
+    """The mean of `weigh` over as many samples as make about so many activation elements."""
     samples, position = bench.affordable(elements), bench.simulation.position
 
     def by_name(sample: Sample) -> dict[tuple[int, ...], Tensor]:  # a node cannot be sent to another process
@@ -81,7 +81,7 @@ def summed(
         for places, outcome in outcomes.items():
             nodes = [bench.simulation.nodes[place] for place in places]
             slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
-            sums[slot] = outcome.cpu() + sums.get(slot, 0)
+            sums[slot] = outcome.cpu() / len(samples) + sums.get(slot, 0)
     return sums
 
 

@@ -15,6 +15,21 @@ from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.draft import Draft
 
+FLOAT_GRAPH = "opquant_float_graph"  # in a converted module's meta
+
+
+@dataclass(frozen=True)
+class FloatGraph:
+    """The float graph that was tuned, for `diagnose`. Copies of the module share it, and pickles leave it out."""
+
+    graph: GraphModule | None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "FloatGraph":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[None]]:
+        return FloatGraph, (None,)
+
 
 @dataclass(frozen=True)
 class Tuned:

@@ -3,21 +3,34 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from opquant.accuracy import biases, equalization, flattening, learning, promotion, ranges, rotation, rounding, widening
+from opquant.accuracy import (
+    biases,
+    equalization,
+    flattening,
+    learning,
+    profile,
+    promotion,
+    ranges,
+    rotation,
+    rounding,
+    widening,
+)
 from opquant.accuracy.measure import decibels
 from opquant.accuracy.workbench import Workbench
 from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.errors import QuantizationError, require_number
-from opquant.core.report import Step
+from opquant.core.errors import QuantizationError, require_number, suggest
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.calibration import Batches
+from opquant.quantizer.recipe import Decision
+from opquant.quantizer.reporting import Measured
+from opquant.report.data import Step
 
 _WORTHWHILE = 0.99
 SPARE_BITS = 0.25
@@ -52,6 +65,7 @@ class Tuner:
             raise QuantizationError("Tuner works before training. Pass quantize's result to prepare, with qat=True.")
         self.steps: list[Step] = []
         self._seed = int(require_number("seed", seed, 0, 2**63 - 1, whole=True))
+        self._decisions: list[Decision] = []
         self._error: float | None = None
         self._shortfall: list[Diagnostic] = []
         with self._isolated():
@@ -79,11 +93,6 @@ class Tuner:
         require_number("spare_bits", spare_bits, 0, 8)
         return self._try("widen_weights", lambda bench: widening.widen_weights(bench, spare_bits))
 
-    def promote(self, share: float) -> Step:
-        """Widen to 16 bits the activations that gain most per element, up to `share` of all elements."""
-        require_number("promote", share, 0, 1)
-        return self._try("promote", lambda bench: promotion.promote(bench, share), learns=False)
-
     def weigh_ranges(self) -> Step:
         """Choose each 8-bit range by the effect of its values on the outputs."""
         return self._try("weigh_ranges", ranges.weigh_ranges)
@@ -92,10 +101,20 @@ class Tuner:
         """Try narrower ranges for the tensors whose rounding costs most."""
         return self._try("search_ranges", ranges.search_ranges)
 
+    def promote(self, share: float) -> Step:
+        """Widen to 16 bits the activations that gain most per element, up to `share` of all elements."""
+        require_number("promote", share, 0, 1)
+        return self._try("promote", lambda bench: promotion.promote(bench, share), learns=False)
+
     def learn_ranges(self, updates: int = 50) -> Step:
         """Train the ranges and biases block by block."""
         require_number("updates", updates, 1, math.inf, whole=True)
         return self._try("learn_ranges", lambda bench: learning.learn(bench, updates, with_weights=False))
+
+    def refine_ranges(self, updates: int = 60) -> Step:
+        """Train the ranges and biases of a small model all at once, on the error of its outputs."""
+        require_number("updates", updates, 1, math.inf, whole=True)
+        return self._try("refine_ranges", lambda bench: learning.learn(bench, updates, with_weights=False, as_one=True))
 
     def round_weights(self, refit: bool = False) -> Step:
         """Round each weight so that its errors make up for each other, on its quantized inputs.
@@ -133,12 +152,31 @@ class Tuner:
 
         return self._try("promote_until", search, learns=False, judged=False)
 
+    def _widen(self, name: str, schemes: Mapping[str, str]) -> Step:
+        """Repeat a step that has widened these nodes."""
+
+        def widen(bench: Workbench) -> str:
+            nodes = {node.name: node for node in bench.draft.plan.ops}
+            for missing in schemes.keys() - nodes.keys():
+                raise QuantizationError(
+                    f"The recipe's step {name!r} widens the node {missing!r}, which this graph lacks. "
+                    f"{suggest(missing, nodes)} For another model, remove the steps."
+                )
+            open_to_it = {node: scheme for node, scheme in schemes.items() if bench.scheme_of(nodes[node])}
+            bench.widened |= {nodes[node]: bench.quantizer.target.scheme(scheme) for node, scheme in open_to_it.items()}
+            bench.redraft(keep_tuned=True)
+            return f"{len(open_to_it)} nodes, as the recipe says"
+
+        return self._try(name, widen, learns=False, judged=False)
+
     def _try(
         self, name: str, algorithm: Callable[[Workbench], str | None], *, learns: bool = True, judged: bool = True
     ) -> Step:
         bench, started = self._bench, time.perf_counter()
         if bench.quantizer._has_annotated(bench.graph):
             raise QuantizationError("The graph is prepared already. Call the Tuner's steps before prepare_pt2e.")
+        bench.generator.manual_seed(self._seed)  # so that a step does not depend on those that were dropped
+        widened = dict(bench.widened)
         with self._isolated():
             before = after = self._error = bench.error() if self._error is None else self._error
             detail: str | None = "needs a second batch, to check the result on"
@@ -150,10 +188,17 @@ class Tuner:
                         if kept := after < before * _WORTHWHILE or not judged:
                             keep()
                             self._error = after
+        if kept:
+            nodes = {node.name: scheme.name for node, scheme in bench.widened.items() if widened.get(node) != scheme}
+            self._decisions.append(Decision.model_validate({"name": name, "nodes": nodes}))
         seconds = time.perf_counter() - started
         self.steps.append(Step(name, kept, decibels(before), decibels(after), seconds, detail or "nothing to do"))
         self._hand_over()
         return self.steps[-1]
+
+    def _measured(self) -> dict[str, Measured]:
+        with self._isolated():
+            return profile.measure(self._bench)
 
     def _hand_over(self) -> None:
         bench, remedy = self._bench, "To keep to the scheme, pass promote=0 and spare_bits=0"

@@ -11,6 +11,7 @@ from opquant.quantizer.plan import Slot
 
 _ELEMENTS = 2e8
 _WIDEST = 8
+_FEWEST_ROWS = 16
 _LEAST_LEFT = 0.2
 
 
@@ -80,7 +81,10 @@ def _errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
         layer = found[slot[1]]
         error = layer.apply(values, bench.simulation.constant(layer.weight_observer, layer.values) - layer.values)
         error, weights = (x.movedim(layer.channel_axis, -1).flatten(0, -2) for x in (error, pending.pop(layer.node)))
-        return ((error - error.mean(0) if layer.bias else error).square() * weights).sum()
+        # The mean of a few rows says little about that of all.
+        return (
+            (error - error.mean(0) if layer.bias and len(error) >= _FEWEST_ROWS else error).square() * weights
+        ).sum()
 
     sums = sensitivity.summed(
         bench, {*found, *((layer.input, node) for node, layer in found.items())}, reduce, _ELEMENTS

@@ -18,6 +18,7 @@ from opquant.observers import methods
 from opquant.quantizer import annotate
 from opquant.quantizer.quantizer import OpQuantizer, is_body
 from opquant.quantizer.selectors import Request, Selection
+from opquant.report import Report
 from opquant.rewrites import layers
 from opquant.rewrites.engine import replaces
 from opquant.targets import Target, get_target
@@ -35,7 +36,7 @@ class _ByName(Selection):
 
 
 class QnnQuantizer(Quantizer):
-    """Takes the calls of ExecuTorch's class of this name. `diagnostics` is opquant's addition.
+    """Takes the calls of ExecuTorch's class of this name. `diagnostics` and `report` are opquant's additions.
 
     With `strict`, a format that the SoC does not offer raises. Several SoCs get the formats of the oldest.
     """
@@ -61,6 +62,11 @@ class QnnQuantizer(Quantizer):
         self._recipe: Any = None
         self._linear_as_conv = False
         self._run: _Run | None = None
+        self._last = OpQuantizer(self._target)
+
+    @property
+    def report(self) -> Report:
+        return self._last.report
 
     @property
     def recipe(self) -> Any:
@@ -120,7 +126,7 @@ class QnnQuantizer(Quantizer):
             return model
         run, self._run = self._run or _Run(self, model), None
         run.annotate(model)
-        self.diagnostics = run.diagnostics
+        self.diagnostics, self._last = run.diagnostics, run
         return model
 
     def validate(self, model: GraphModule) -> None:

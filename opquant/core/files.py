@@ -1,8 +1,10 @@
-"""Writing files."""
+"""Reading and writing files."""
 
 import os
 import tempfile
 from pathlib import Path
+
+from opquant.core.errors import QuantizationError
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -13,3 +15,16 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         draft = Path(scratch, target.name)
         draft.write_bytes(data)
         draft.replace(target)
+
+
+def require_size(path: str | os.PathLike[str], most: int) -> None:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise QuantizationError(f"There is no file {str(path)!r}. Check the path.")
+    if file.stat().st_size > most:
+        raise QuantizationError(f"{path} is larger than {most / 2**20:,.0f} MiB, which is the limit for such a file.")
+
+
+def read_bytes(path: str | os.PathLike[str], most: int) -> bytes:
+    require_size(path, most)
+    return Path(path).expanduser().read_bytes()

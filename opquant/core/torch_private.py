@@ -54,12 +54,20 @@ class Signature(NamedTuple):
     def of(cls, module: torch.fx.GraphModule) -> "Signature":
         return cls(module.graph._codegen.pytree_info)  # type: ignore[attr-defined]
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.info.orig_args)
+
+    def arguments(self, flat: Any) -> Any:
+        """The positional arguments and the keywords."""
+        return pytree.tree_unflatten(flat, self.info.in_spec)
+
     def results(self, flat: Any) -> Any:
         return pytree.tree_unflatten(flat, self.info.out_spec)
 
     def write(self, module: torch.fx.GraphModule, results: Any, dropped: Container[torch.fx.Node]) -> None:
         """Nest the results as `results` does, and take no argument for the `dropped` placeholders."""
-        args, kwargs = pytree.tree_unflatten(module.graph.find_nodes(op="placeholder"), self.info.in_spec)
+        args, kwargs = self.arguments(module.graph.find_nodes(op="placeholder"))
 
         def kept(entry: Any) -> Any:
             if isinstance(entry, dict):

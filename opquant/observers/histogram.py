@@ -72,3 +72,11 @@ def percentile_range(counts: Tensor, low: float, high: float, percentile: float)
 
     below, above = (bound(*side) for side in _sides(counts, low, high))
     return -below, above
+
+
+def linear(counts: Tensor, low: float, high: float, bins: int) -> tuple[int, ...]:
+    """The counts in equal bins from `low` to `high`."""
+    middles = ((torch.arange(BINS) << _DROPPED_BITS) + 2 ** (_DROPPED_BITS - 1)).int().view(torch.float32).double()
+    inside = (middles >= low * 1.04) & (middles <= high * 1.04)
+    places = ((middles[inside] - low) / (high - low or 1) * bins).long().clamp(0, bins - 1)
+    return tuple(torch.zeros(bins, dtype=torch.int64).index_add_(0, places, counts[inside].long()).tolist())

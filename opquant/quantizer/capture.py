@@ -36,10 +36,14 @@ def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
 
 
 def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
-    """A graph of `model` that can be edited without touching it."""
+    """A graph of the float `model` that can be edited without touching it."""
     for module in model.modules():
         if isinstance(module, GraphModule):
             require_float32_graph(module)
+    return exported(model, example, dynamic_shapes).module()
+
+
+def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     try:
         bound = inspect.signature(model.forward).bind(*example.args, **example.kwargs)
     except TypeError as error:
@@ -52,7 +56,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
         args, kwargs = example.map(torch.clone)
         # The graph's parameters follow the order of the keywords, which should be that of the model's own.
         kwargs = {name: kwargs[name] for name in bound.arguments if name in kwargs} | kwargs
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes).module()
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise QuantizationError(
             f"The model cannot be exported with the inputs {example}: {first_line(error)}. Check that the float model "

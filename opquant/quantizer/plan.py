@@ -7,6 +7,7 @@ from torch.fx import Node
 from opquant.core.demand import PlannedOp
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.formats import Encoding, Format
+from opquant.quantizer.selectors import Request
 
 # Where an encoding can stand: on a node's result, or on the edge from a tensor to one of its readers.
 Slot = Node | tuple[Node, Node]
@@ -35,3 +36,5 @@ class Plan:
     groups: dict[Slot, Group]
     off_chip: list[Node]
     diagnostics: list[Diagnostic]
+    requests: dict[Node, Request]  # of all ops, quantized or not, in the graph's order
+    constants: list[tuple[Node, Node]]  # each op with each constant that it reads

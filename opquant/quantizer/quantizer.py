@@ -19,9 +19,10 @@ from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
 from opquant.observers import methods
 from opquant.observers.base import is_prepared
-from opquant.quantizer import annotate, selectors, solver
+from opquant.quantizer import annotate, reporting, selectors, solver
 from opquant.quantizer.draft import Draft
 from opquant.quantizer.plan import Plan
+from opquant.report import Report
 from opquant.rewrites.norms import freeze_norms
 from opquant.rewrites.patterns import spell_out
 from opquant.rewrites.pipeline import rewrite
@@ -89,8 +90,14 @@ class OpQuantizer(Quantizer):
         self.rules = self.target.rules.extended([_DROPOUT] if qat else []).extended(rules)
         self.strict = strict
         self.diagnostics: list[Diagnostic] = []
+        self._annotated: Draft | None = None
         self._method = methods.resolve(observer)
         self._selection = selectors.Selection(self._scheme(scheme))
+
+    @property
+    def report(self) -> Report:
+        """Of the graph that was prepared last. Ranges show once it is calibrated, and their findings once converted."""
+        return self._report([], {})
 
     def set_global(self, scheme: str | None) -> Self:
         """Replace the default scheme."""
@@ -101,8 +108,8 @@ class OpQuantizer(Quantizer):
         """Select everything inside the modules whose path matches the glob `pattern`."""
         return self._select(selectors.by_module_name(pattern, self._scheme(scheme)))
 
-    def set_module_type(self, kind: type[nn.Module], scheme: str | None) -> Self:
-        """Select everything inside the modules of a class or its subclasses."""
+    def set_module_type(self, kind: type[nn.Module] | str, scheme: str | None) -> Self:
+        """Select everything inside the modules of a class or its subclasses, or of the class with this name."""
         return self._select(selectors.by_module_type(kind, self._scheme(scheme)))
 
     def set_op(self, op: OpOverload | OpOverloadPacket, scheme: str | None) -> Self:
@@ -130,6 +137,7 @@ class OpQuantizer(Quantizer):
         draft = progress.draft or self._draft(model)
         self.diagnostics = progress.notes + draft.plan.diagnostics
         self._enforce(self.diagnostics)
+        self._annotated = draft
         if self.qat:
             scaffold = Scaffold(model, draft.observers, progress.norms, self.learn_scales, self.distributed)
             annotate.write(draft, scaffold.standins)
@@ -145,6 +153,14 @@ class OpQuantizer(Quantizer):
 
     def validate(self, model: GraphModule) -> None:
         """`annotate` has checked the plan already, because `ComposableQuantizer` does not forward this call."""
+
+    def _report(self, more: list[Diagnostic], measured: Mapping[str, reporting.Measured]) -> Report:
+        if self._annotated is None:
+            raise QuantizationError("There is no report before prepare_pt2e. For one without it, call opquant.check.")
+        observers = dict.fromkeys(self._annotated.observers.values())
+        late = [found for observer in observers if observer._settled for found in observer.findings()]
+        scheme = str(self._selection.default or "float")
+        return reporting.report(self._annotated, self.target, scheme, self.diagnostics + late + more, measured)
 
     def _for_training(self, model: GraphModule) -> Progress:
         own_tensors(model)

@@ -66,20 +66,32 @@ def by_module_name(pattern: str, scheme: Scheme | None) -> Selector:
     return Selector("set_module_name", pattern, Precedence.MODULE_NAME, scheme, match, paths)
 
 
-def by_module_type(kind: type[nn.Module], scheme: Scheme | None) -> Selector:
-    _expect(kind, type, "set_module_type takes a module's class")
-    family = [kind]
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def by_module_type(kind: type[nn.Module] | str, scheme: Scheme | None) -> Selector:
+    _expect(kind, type | str, "set_module_type takes a module's class")
+    family = [] if isinstance(kind, str) else [kind]
     for member in family:
         family += member.__subclasses__()
-    names = {f"{member.__module__}.{member.__qualname__}" for member in family}
+    names = set(map(class_name, family)) or {str(kind)}
 
     def match(node: Node) -> int | None:
-        return max((depth for depth, (_, name) in enumerate(modules(node)) if name in names), default=None)
+        around = enumerate(modules(node))
+        return max((depth for depth, (_, name) in around if names & {name, name.rpartition(".")[2]}), default=None)
 
     def choices(node: Node) -> list[str]:
         return [name.rpartition(".")[2] for _, name in modules(node)]
 
-    return Selector("set_module_type", kind.__name__, Precedence.MODULE_TYPE, scheme, match, choices)
+    return Selector(
+        "set_module_type",
+        kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__,
+        Precedence.MODULE_TYPE,
+        scheme,
+        match,
+        choices,
+    )
 
 
 def by_op(op: OpOverload | OpOverloadPacket, scheme: Scheme | None) -> Selector:

@@ -41,6 +41,7 @@ def solve(
     entries: dict[Node, _Entry] = {}
     found: dict[Node, Diagnostic] = {}
     off_chip: list[Node] = []
+    requests: dict[Node, Request] = {}
 
     def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
         off_chip.append(node)
@@ -50,6 +51,7 @@ def solve(
         if not makes_tensors(node) or is_annotated(node) or skip(node):
             continue
         request, rule = request_of(node), rules.get(node.target)
+        requests[node] = request
         if request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
@@ -93,7 +95,8 @@ def solve(
     if not any(map(makes_tensors, graph.nodes)):
         reason = "the model only returns its inputs or constants, so there is nothing to quantize"
         found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
-    return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found])
+    constants = [(node, operand) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
+    return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found], requests, constants)
 
 
 def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _Entry:

@@ -42,7 +42,7 @@ def spell_out(module: GraphModule) -> None:
     for whole in [node for node in module.graph.nodes if isinstance(node.target, Pattern)]:
         before, annotation = whole.prev, whole.meta.get(fx.ANNOTATION)
         with module.graph.inserting_before(whole):
-            last = (emit(module, Call(whole.target, *whole.args), whole) or [])[0]  # type: ignore[arg-type]
+            last = (emit(module, Call(whole.target, *whole.args), whole) or [])[0]
         while (before := before.next) is not whole:
             if is_off_chip(whole):
                 keep_off_chip(before)

@@ -131,12 +131,12 @@ def test_spare_bits_go_to_a_small_layer_with_a_note():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"promote": 15}, "promote must be a number from 0 to 1"),
-        ({"promote": float("nan")}, "promote must be"),
+        ({"promote": 15}, "promote.*less than or equal to 1"),
+        ({"promote": float("nan")}, "promote"),
         ({"effort": "hihg"}, "Did you mean 'high'"),
         ({"metric": lambda module: 1.0}, "go together"),
         ({"metric": lambda module: 1.0, "tolerance": -1}, "tolerance must be"),
-        ({"seed": 0.5}, "seed must be a whole number"),
+        ({"seed": 0.5}, "seed.*valid integer"),
     ],
 )
 def test_bad_settings(settings, message):

@@ -37,8 +37,8 @@ class QuantizedLayer:
             return None
         source, factors = quantize.all_input_nodes[0], None
         if source.target is TRANSFORM and read_encoding(data).format.bits == 4:
-            source, left, right = source.all_input_nodes[0], *torch.fx.map_arg(source.args[1:], _constant)
-            factors = (left, right)
+            source, left, right = source.all_input_nodes
+            factors = (_constant(left), _constant(right))
         codes, clip = fx.stored(weight.all_input_nodes[0]), dynamic.clip_of(quantize, read_encoding(data).format)
         return cls(
             node, source, read_encoding(data), clip, factors, codes, read_encoding(weight), bias and _constant(bias)

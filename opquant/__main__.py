@@ -1,0 +1,3 @@
+from opquant.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,46 @@
+"""The names that `opquant` offers."""
+
+from opquant.accuracy import Tuner
+from opquant.api import Result, check, for_lowering, lower, prepare, quantize
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.errors import QuantizationError, QuantizationWarning
+from opquant.core.schemes import Scheme
+from opquant.diagnosis import Diagnosis, diagnose
+from opquant.observers.methods import Percentile
+from opquant.quantizer import OpQuantizer
+from opquant.quantizer.calibration import calibrate
+from opquant.quantizer.recipe import Recipe
+from opquant.quantizer.validation import validate
+from opquant.report import Report
+from opquant.rewrites.norms import fold_norms
+from opquant.runtimes.ascend.checkpoint import save_for_vllm
+from opquant.targets import Target
+from opquant.training import freeze_norms, freeze_ranges, parameter_groups
+
+__all__ = [
+    "Diagnosis",
+    "Diagnostic",
+    "OpQuantizer",
+    "Percentile",
+    "QuantizationError",
+    "QuantizationWarning",
+    "Recipe",
+    "Report",
+    "Result",
+    "Scheme",
+    "Target",
+    "Tuner",
+    "calibrate",
+    "check",
+    "diagnose",
+    "fold_norms",
+    "for_lowering",
+    "freeze_norms",
+    "freeze_ranges",
+    "lower",
+    "parameter_groups",
+    "prepare",
+    "quantize",
+    "save_for_vllm",
+    "validate",
+]

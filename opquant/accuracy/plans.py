@@ -1,0 +1,49 @@
+"""Which steps `quantize` takes."""
+
+from collections.abc import Callable
+
+from opquant.accuracy.tuner import SPARE_BITS, Tuner
+from opquant.quantizer.recipe import Decision, Recipe
+from opquant.report.data import Step
+
+_PROMISING = 0.3  # decibels
+
+
+def tune(tuner: Tuner, recipe: Recipe, promotes: bool) -> None:
+    if recipe.steps is not None:
+        for decision in recipe.steps:
+            _repeat(tuner, decision)
+        return
+    if recipe.effort != "low":
+        tuner.rotate()
+        tuner.equalize()
+        if tuner._bench.quantizer.target.kronecker_sizes:
+            tuner.flatten()
+        tuner.widen_weights(SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits)
+    # The later steps on ranges cost more, and pay only where the first shows that the ranges matter.
+    ranges_matter = recipe.effort != "low" and tuner.weigh_ranges().gain > _PROMISING
+    if ranges_matter:
+        tuner.search_ranges()
+    # After those, so that the wide formats go where no range helps.
+    promoted = promotes and recipe.promote > 0 and tuner.promote(recipe.promote).kept
+    if recipe.effort == "low":
+        return
+    if ranges_matter:
+        tuner.learn_ranges()
+    if ranges_matter and (promoted or recipe.effort == "high"):
+        tuner.refine_ranges()
+    tuner.round_weights()
+    if recipe.effort == "high":
+        tuner.round_weights(refit=True)
+    tuner.correct_biases()
+    if recipe.effort == "high":
+        tuner.learn_rounding()
+
+
+def _repeat(tuner: Tuner, decision: Decision) -> Step:
+    if decision.name in ("widen_weights", "promote", "promote_until"):
+        return tuner._widen(decision.name, decision.nodes)
+    if decision.name == "refit_weights":
+        return tuner.round_weights(refit=True)
+    step: Callable[[], Step] = getattr(tuner, decision.name)
+    return step()

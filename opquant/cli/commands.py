@@ -1,0 +1,120 @@
+"""What each command does. Each returns its text and its exit status."""
+
+import io
+import json
+import os
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from opquant import api
+from opquant.cli import files
+from opquant.core.errors import QuantizationError
+from opquant.core.files import write_atomically
+from opquant.diagnosis import diagnose as diagnosed
+from opquant.quantizer import capture
+from opquant.quantizer.recipe import Recipe, with_settings
+from opquant.report import Report
+from opquant.targets import get_target, target_names
+
+Outcome = tuple[str, int]
+
+_REPORTS = (".html", ".htm", ".json")
+
+
+def quantize(args: Namespace) -> Outcome:
+    recipe = _recipe(args, effort=args.effort, promote=args.promote, seed=args.seed)
+    target = get_target(recipe.target)
+    is_program = args.output.suffix.lower() == ".pte"
+    if is_program and not target.name.startswith(("htp:", "xnnpack")):
+        raise QuantizationError(f"{target.name} has no .pte form. Write a .pt2, and lower that with its own tools.")
+    outputs = {args.output: (".pt2", ".pte")} | ({args.save_recipe: (".toml",)} if args.save_recipe else {})
+    _require_writable(outputs | dict.fromkeys(args.report, _REPORTS), [args.model, args.data])
+    model = files.read_model(args.model)
+    batches = files.read_batches(args.data, model)
+    result = api.quantize(model, batches, recipe=recipe)
+    if is_program:
+        program = api.lower(result.module, files.example_of(model), target=target)
+        program.save(args.output)
+    else:
+        torch.export.save(
+            capture.exported(result.module, *capture.varying_shapes(result.module, batches)), file := io.BytesIO()
+        )
+        write_atomically(args.output, file.getvalue())
+    if args.save_recipe:
+        result.recipe.save(args.save_recipe)
+    return _shown(result.report, args), 0
+
+
+def check(args: Namespace) -> Outcome:
+    recipe = _recipe(args)
+    _require_writable(dict.fromkeys(args.report, _REPORTS), [args.model])
+    model = files.read_model(args.model)
+    report = api.check(model, files.example_of(model), recipe=recipe)
+    return _shown(report, args), int(bool(report.fallbacks))
+
+
+def diagnose(args: Namespace) -> Outcome:
+    if args.lower and not args.target:
+        raise QuantizationError("--lower needs --target.")
+    model, converted = files.read_model(args.model), files.read_model(args.quantized)
+    batches = files.read_batches(args.data, model)
+    program = api.lower(converted, batches[0], target=args.target) if args.lower else None
+    found = diagnosed(model, converted, batches, target=args.target, program=program)
+    return found.to_json() if args.json else str(found), 0
+
+
+def targets(args: Namespace) -> Outcome:
+    schemes = {name: [scheme.name for scheme in get_target(name).schemes] for name in target_names()}
+    return json.dumps(schemes, indent=1) if args.json else "\n".join(
+        f"{name:<16}{' '.join(own)}" for name, own in schemes.items()
+    ), 0
+
+
+def ops(args: Namespace) -> Outcome:
+    target = get_target(args.target)
+    listed = [
+        {
+            "op": rule.backend_op,
+            "aten": list(map(str, rule.aten_ops)),
+            "formats": [
+                ", ".join(f"{name} {port.format or 'float'}" for name, port in row.ports.items())
+                for row in target.rows(rule.backend_op)
+                if row.since <= target.version
+            ],
+        }
+        for rule in dict.fromkeys(target.rules.values())
+    ]
+    lines = ("\n    ".join([f"{each['op']}: {', '.join(each['aten'])}", *each["formats"]]) for each in listed)
+    return json.dumps(listed, indent=1) if args.json else "\n".join(lines), 0
+
+
+def _recipe(args: Namespace, **more: object) -> Recipe:
+    if args.recipe is None and args.target is None:
+        raise QuantizationError("Name a target with --target, or give a --recipe. `opquant targets` lists them.")
+    given = {
+        key: each for key, each in {"target": args.target, "scheme": args.scheme, **more}.items() if each is not None
+    }
+    recipe = with_settings(Recipe.load(args.recipe) if args.recipe else None, given)
+    get_target(recipe.target)
+    return recipe
+
+
+def _require_writable(outputs: dict[Path, tuple[str, ...]], inputs: list[Path]) -> None:
+    """Before the work, so that none is lost to a mistyped path."""
+    for path, suffixes in outputs.items():
+        whole = path.expanduser().resolve()
+        if path.suffix.lower() not in suffixes:
+            raise QuantizationError(f"{path} must end in {' or '.join(suffixes)}.")
+        if whole in [each.resolve() for each in inputs]:
+            raise QuantizationError(f"{path} is an input, and would be lost. Name another output.")
+        folder = next(parent for parent in whole.parents if parent.exists())
+        if whole.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise QuantizationError(f"{path} cannot be written. Name a file in a folder that you may write to.")
+
+
+def _shown(report: Report, args: Namespace) -> str:
+    for path in args.report:
+        report.save(path)
+    return report.to_json() if args.json else str(report)

@@ -1,0 +1,150 @@
+"""The command's input files."""
+
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+import opquant.ops  # noqa: F401  (a saved graph may call these)
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.files import require_size
+from opquant.core.graph import is_tensor, value
+from opquant.core.inputs import Inputs
+from opquant.core.torch_private import Signature
+
+MOST_MODEL_BYTES, MOST_DATA_BYTES, MOST_NODES = 2**36, 2**34, 200_000
+_OPEN_BATCH = 8
+
+
+def read_model(path: Path) -> GraphModule:
+    _require_size(path, MOST_MODEL_BYTES)
+    try:
+        with path.open("rb") as file:
+            program: ExportedProgram = torch.export.load(file)
+    except Exception as error:
+        raise QuantizationError(
+            f"{path} is not a whole exported program ({first_line(error)}). If it was cut short, copy it again; "
+            "otherwise write it with torch.export.save."
+        ) from error
+    if len(program.graph.nodes) > MOST_NODES:
+        raise QuantizationError(f"{path} has more than {MOST_NODES} nodes, which is the limit. Export it in parts.")
+    return program.module()
+
+
+def example_of(model: GraphModule) -> Inputs:
+    """Zeros of the shapes that the model was exported with."""
+
+    def zeros(fake: Any) -> Any:
+        return (
+            torch.zeros([_usual(size) for size in fake.shape], dtype=fake.dtype) if isinstance(fake, Tensor) else fake
+        )
+
+    return _nested(model, [zeros(value(node)) for node in model.graph.find_nodes(op="placeholder")])
+
+
+def read_batches(path: Path, model: GraphModule) -> list[Inputs]:
+    placeholders = model.graph.find_nodes(op="placeholder")
+    wanted = {node.name: value(node) for node in placeholders if is_tensor(node)}
+    # Export renames an input whose name Python has taken, as in `input_1`.
+    spelled = (
+        dict(zip(Signature.of(model).names, wanted, strict=False))
+        if len(Signature.of(model).names) == len(placeholders) == len(wanted)
+        else {}
+    )
+    tensors = _by_input(path, _read_tensors(path), spelled or {name: name for name in wanted})
+    parts = {name: _split(path, name, tensors[name], fake) for name, fake in wanted.items()}
+    if len({len(each) for each in parts.values()}) > 1:
+        counts = ", ".join(f"{name!r} has {len(tensors[name])}" for name in parts)
+        raise QuantizationError(f"The tensors in {path} differ in their number of samples: {counts}.")
+    each = (dict(zip(parts, batch, strict=True)) for batch in zip(*parts.values(), strict=True))
+    return [_nested(model, [batch.get(node.name, value(node)) for node in placeholders]) for batch in each]
+
+
+def _nested(model: GraphModule, flat: list[Any]) -> Inputs:
+    return Inputs(*Signature.of(model).arguments(flat))
+
+
+def _usual(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def _require_size(path: Path, most: int) -> None:
+    require_size(path, most)
+    if zipfile.is_zipfile(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                unpacked = sum(entry.file_size for entry in archive.infolist())
+        except zipfile.BadZipFile:
+            return  # its reader says what is wrong
+        if unpacked > most:
+            raise QuantizationError(f"{path} unpacks to more than {most / 2**30:g} GiB, which is the limit.")
+
+
+def _read_tensors(path: Path) -> Any:
+    readers = {
+        ".npz": lambda: {name: torch.from_numpy(array) for name, array in numpy.load(path).items()},
+        ".safetensors": lambda: safetensors.torch.load_file(path),
+        ".pt": lambda: torch.load(path, "cpu", weights_only=True),
+    }
+    if path.suffix.lower() not in readers:
+        raise QuantizationError(f"Data comes as {', '.join(readers)}, and {path} is none of them.")
+    _require_size(path, MOST_DATA_BYTES)
+    try:
+        return readers[path.suffix.lower()]()
+    except Exception as error:
+        raise QuantizationError(
+            f"{path} is not a whole {path.suffix} file of plain tensors ({type(error).__name__}). If it was cut short, "
+            "copy it again; otherwise save one numeric tensor per input, and no other objects."
+        ) from error
+
+
+def _by_input(path: Path, held: Any, names: Mapping[str, str]) -> dict[str, Tensor]:
+    """`names` maps a key to its placeholder. Tensors without names, and numpy's `arr_0`, go by position."""
+    if isinstance(held, Mapping) and held and list(held) == [f"arr_{index}" for index in range(len(held))]:
+        held = list(held.values())
+    if not isinstance(held, Mapping):
+        parts = list(held) if isinstance(held, list | tuple) else [held]
+        if len(parts) != len(names):
+            raise QuantizationError(
+                f"{path} holds {len(parts)} tensors, and the model takes {', '.join(names)}. Stack the samples."
+            )
+        held = dict(zip(names, parts, strict=True))
+    for name in names:
+        if not isinstance(held.get(name), Tensor):
+            has = ", ".join(map(repr, held)) or "nothing"
+            raise QuantizationError(
+                f"{path} has no tensor {name!r}, which the model takes. It holds {has}; rename one."
+            )
+    return {placeholder: held[name] for name, placeholder in names.items()}
+
+
+def _split(path: Path, name: str, tensor: Tensor, fake: Tensor) -> list[Tensor]:
+    if tensor.dtype != fake.dtype:
+        raise QuantizationError(
+            f"{name!r} in {path} is {tensor.dtype}, and the model takes {fake.dtype}. Convert it before saving."
+        )
+    is_stacked = tensor.dim() == fake.dim() + 1  # whole batches, one after another
+    given, taken = tensor.shape[1:], fake.shape if is_stacked else fake.shape[1:]
+    fits = len(given) == len(taken) and all(not isinstance(b, int) or a == b for a, b in zip(given, taken, strict=True))
+    fixed = fake.shape[0] if not is_stacked and fake.dim() and isinstance(fake.shape[0], int) else None
+    if not fits or not tensor.dim() or len(tensor) < (fixed or 1):
+        shape = [size if isinstance(size, int) else "any" for size in fake.shape]
+        raise QuantizationError(
+            f"{name!r} in {path} has the shape {list(tensor.shape)}, and the model takes batches of {shape}. "
+            "Save one such batch at least, joined along the first axis."
+        )
+    if is_stacked:
+        return list(tensor)
+    if fixed is None:  # export takes an open size to be 2 or more
+        return list(tensor.tensor_split(max(len(tensor) // min(_OPEN_BATCH, max(_usual(fake.shape[0]), 2)), 1)))
+    if spare := len(tensor) % fixed:
+        print(f"opquant: the last {spare} samples of {name!r} do not fill a batch, and are left out", file=sys.stderr)
+    return list(tensor[: len(tensor) - spare].split(fixed))

@@ -1,0 +1,230 @@
+"""`diagnose` and its result."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from opquant.core import diagnostics
+from opquant.core.errors import QuantizationError
+from opquant.core.graph import readers
+from opquant.core.inputs import Inputs
+from opquant.core.metrics import powers, to_decibels
+from opquant.core.provenance import module_path, origin
+from opquant.core.qdq import is_dequantize, read_encoding
+from opquant.core.torch_private import pytree
+from opquant.diagnosis import departure, layers
+from opquant.diagnosis.layers import Unit
+from opquant.diagnosis.twin import Twin, is_op
+from opquant.quantizer import capture
+from opquant.quantizer.calibration import Batches, explaining
+from opquant.quantizer.recipe import FLOAT
+from opquant.runtimes import Program
+from opquant.targets import Target, get_target
+
+_MOST_BATCHES = 8
+_TRIED, _SUGGESTED, _SHOWN = 6, 3, 8
+_WORTHWHILE = 0.1  # decibels
+_FAITHFUL = 10.0  # decibels by which the float twin must be closer to the model than the converted graph is
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One op. The errors are SQNRs in decibels, so lower is worse.
+
+    `own` is that of its result from exact inputs, and `weights` and `activations` are its two parts. `accumulated` is
+    that in the quantized model. `clipped` is the share of values beyond its ranges, and `share` estimates its part of
+    the outputs' error.
+    """
+
+    node: str
+    module: str
+    own: float
+    weights: float
+    activations: float
+    accumulated: float
+    clipped: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """A scheme for some nodes. `gain` is what the outputs win, in decibels, without the rounding that it refines."""
+
+    layer: Layer
+    nodes: dict[str, str]
+    gain: float
+
+
+@pydantic.with_config(ser_json_inf_nan="strings")
+@dataclass(frozen=True)
+class Diagnosis:
+    """`decibels` is the outputs' SQNR. `layers` has the costliest first.
+
+    `departure` names the first op at which the program differs from the graph, if one was given and does.
+    """
+
+    decibels: float
+    layers: tuple[Layer, ...]
+    changes: tuple[Change, ...]
+    departure: tuple[str, str] | None = None  # the node and the module
+    notes: tuple[str, ...] = ()
+
+    @property
+    def recipe_lines(self) -> str:
+        """The changes, as a recipe's table of nodes."""
+        lines: dict[str, str] = {}
+        for change in self.changes:
+            why = f"{json.dumps(change.layer.module or change.layer.node)} gains up to {change.gain:.1f} dB"
+            for node, scheme in change.nodes.items():
+                lines.setdefault(node, f'{json.dumps(node)} = "{scheme}"  # {why}')
+        return "\n".join(["[nodes]", *lines.values()]) if lines else ""
+
+    def to_json(self) -> str:
+        return pydantic.TypeAdapter(Diagnosis).dump_json(self, indent=1).decode()
+
+    def __str__(self) -> str:
+        lines = (
+            [f"The program first departs from the graph at {diagnostics.place(*self.departure)}."]
+            if self.departure
+            else []
+        )
+        lines += [f"The outputs are {self.decibels:.1f} dB from float.", *self.notes]
+        lines.append("share     own  weights   activ.   accum.  clipped  (dB; lower is worse)")
+        for each in self.layers[:_SHOWN]:
+            levels = "".join(f"{level:9.1f}" for level in (each.own, each.weights, each.activations, each.accumulated))
+            lines.append(f"{each.share:4.0%}{levels}{each.clipped:9.2%}  {diagnostics.place(each.node, each.module)}")
+        return "\n".join([*lines, *(["For the recipe:", self.recipe_lines] if self.changes else [])])
+
+    __repr__ = __str__
+
+
+def diagnose(
+    model: nn.Module | ExportedProgram,
+    converted: nn.Module | ExportedProgram,
+    batches: Iterable[Any],
+    *,
+    inputs: Callable[[Any], Any] | None = None,
+    target: str | Target | None = None,
+    program: Program | None = None,
+) -> Diagnosis:
+    """Compare a converted graph, from any PT2E quantizer, with its float model on the first eight of `batches`.
+
+    With `target`, only its schemes are suggested. With `program` too, which must take the first batch, the graph is
+    lowered in parts to find where the backend departs from it.
+    """
+    module, graph = capture.as_module(model), capture.as_module(converted)
+    capture.require_eval(module)
+    chip = None if target is None else get_target(target)
+    if not isinstance(graph, GraphModule) or not (twin := Twin(graph)).points:
+        raise QuantizationError("diagnose takes the float model, then what convert_pt2e returns, then some batches.")
+    if program is not None and (chip is None or chip.lowering is None):
+        raise QuantizationError("To search a program, diagnose lowers parts of the graph. Pass target= too.")
+    data = [
+        batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(False), _MOST_BATCHES)
+    ]
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
+        return _diagnosed(module, twin, data, chip, program)
+
+
+def _diagnosed(
+    model: nn.Module, twin: Twin, data: list[Inputs], target: Target | None, program: Program | None
+) -> Diagnosis:
+    expected = []
+    for index, batch in enumerate(data):
+        with explaining(index, batch, data[0]):
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}  # the model may write them
+            result = torch.func.functional_call(model, buffers, *batch.map(torch.clone))
+            expected.append([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
+            if [each.shape for each in twin.outputs(twin.run(batch))] != [each.shape for each in expected[-1]]:
+                raise QuantizationError(
+                    "The graph's results have other shapes than the model's. Pass the model it came from."
+                )
+
+    def closeness(exact: Any, count: int = len(data)) -> float:
+        """Each output counts alike."""
+        pairs = zip(expected[:count], (twin.outputs(twin.run(batch, exact)) for batch in data), strict=False)
+        sums = torch.stack([torch.stack(list(map(powers, *pair))) for pair in pairs]).sum(0)
+        return to_decibels(torch.stack((torch.ones(()), (sums[:, 1] / sums[:, 0].clamp_min(1e-30)).mean())))
+
+    decibels, notes = closeness(()), []
+    for floats in twin.candidates(model, data[0]):
+        twin.floats = floats
+        if closeness(twin.points, 1) >= min(closeness((), 1) + _FAITHFUL, 80):
+            break
+    else:
+        twin.floats = {}
+        notes.append(
+            "The graph's weights are not the model's own, rounded, so the table leaves their errors out. "
+            f"With those alone the outputs are {closeness(twin.points):.1f} dB from float."
+        )
+
+    found, generator = layers.units(twin), torch.Generator().manual_seed(0)
+    for batch in data:
+        layers.measure(twin, found, batch, generator)
+    total = sum(float(unit.costs.sum()) for unit in found) or 1.0
+    found.sort(key=lambda unit: -float(unit.costs.sum()))
+    described = [_layer(unit, total) for unit in found]
+    changes = []
+    for unit, layer in zip(found[:_TRIED], described, strict=False):
+        points, nodes = _refinement(unit, target)
+        changes.append(Change(layer, nodes, closeness(set(points)) - decibels))
+    best = sorted((change for change in changes if change.gain >= _WORTHWHILE), key=lambda change: -change.gain)
+    op = departure.first(twin, program, target.lowering, data[0]) if program and target and target.lowering else None
+    notes += ["The program agrees with the graph."] if program and op is None else []
+    return Diagnosis(
+        decibels, tuple(described), tuple(best[:_SUGGESTED]), (op.name, module_path(op)) if op else None, tuple(notes)
+    )
+
+
+def _layer(unit: Unit, total: float) -> Layer:
+    levels = (to_decibels(unit.sums[name]) for name in ("own", "weights", "activations", "total"))
+    clipped, node = float(unit.clipped[0] / unit.clipped[1].clamp_min(1)), unit.ops[0]
+    own, weights, activations, accumulated = levels
+    return Layer(
+        node.name, module_path(node), own, weights, activations, accumulated, clipped, float(unit.costs.sum()) / total
+    )
+
+
+def _refinement(unit: Unit, target: Target | None) -> tuple[list[Node], dict[str, str]]:
+    """The points that a wider scheme refines, and that scheme for each node concerned."""
+    if unit.costs[0] > unit.costs[1]:
+        return unit.weights, {origin(unit.ops[0]).name: _scheme(unit.ops[0], True, target)}
+    # A wide result is of use only if its readers are wide too, and those behind any op that passes it on.
+    points, ops = list(unit.activations), unit.ops[:1]
+    for reader in (pending := list(_readers(unit.ops[-1])) if unit.results else []):
+        ops.append(reader)
+        same = [
+            point
+            for point in layers.rounded_as(reader)
+            if read_encoding(point).matches(read_encoding(unit.results[-1]))
+        ]
+        points += same
+        pending += _readers(reader) if same else []
+    return points, {origin(op).name: _scheme(op, False, target) for op in ops}
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    for user in readers(node):
+        yield from [user] if is_op(user) else _readers(user)
+
+
+def _scheme(op: Node, wider_weights: bool, target: Target | None) -> str:
+    formats = [read_encoding(each).format for each in op.all_input_nodes if is_dequantize(each)]
+    data = formats[0] if formats else None
+    is_layer = any(word in str(op.target) for word in ("conv", "linear", "addmm"))
+    weight = min(format.bits for format in formats[1:] or formats) if is_layer and formats else 8
+    if wider_weights and is_layer:
+        activation, weight = (data.bits if data else 8, 8) if weight < 8 else (16, 16)
+    else:
+        activation = 16
+    name = f"{activation}a{weight}w{'_dynamic' if data and data.dynamic else ''}"
+    offered: Sequence[str] = [scheme.name for scheme in (target or get_target("htp:SM8650")).schemes]
+    return name if name in offered and not (data and data.bits == 16 and not wider_weights) else FLOAT

@@ -1,0 +1,152 @@
+"""Each op's own error, and what it adds to that of the outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.accuracy.simulation import Values, evaluate
+from opquant.core.graph import readers
+from opquant.core.inputs import Inputs
+from opquant.core.metrics import powers
+from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.diagnosis.twin import Twin, is_float, is_op, source_of
+from opquant.observers.masks import MASK_THRESHOLD
+
+aten = torch.ops.aten
+
+_CLAMPS = (aten.relu.default, aten.relu_.default, aten.hardtanh.default, aten.hardtanh_.default, aten.clamp.default)
+
+
+def _pair() -> Tensor:
+    return torch.zeros(2, dtype=torch.float64)
+
+
+@dataclass(eq=False)
+class Unit:
+    """An op with the clamp after it, if any, and the rounding that it answers for.
+
+    That is its constants, the inputs that no op has rounded for it, and its result. Each sum holds signal and noise
+    power; `costs` holds what the weights and the activations add to the outputs' error.
+    """
+
+    ops: list[Node]
+    weights: list[Node]
+    inputs: list[Node]
+    results: list[Node]
+    sums: dict[str, Tensor] = field(
+        default_factory=lambda: {k: _pair() for k in ("own", "total", "weights", "activations")}
+    )
+    costs: Tensor = field(default_factory=_pair)
+    clipped: Tensor = field(default_factory=_pair)  # and all values
+
+    @property
+    def activations(self) -> list[Node]:
+        return [*self.inputs, *self.results]
+
+
+def units(twin: Twin) -> list[Unit]:
+    found, taken = [], set()
+    for node in filter(is_op, twin.module.graph.nodes):
+        if node in taken:
+            continue
+        after = [reader for point in rounded_as(node) or [node] for reader in readers(point)]
+        ops = [node, after[0]] if len(after) == 1 and after[0].target in _CLAMPS and is_op(after[0]) else [node]
+        taken.update(ops)
+        points = [operand for operand in node.all_input_nodes if operand in twin.points]
+        weights = [point for point in points if point in twin.constants]
+        inputs = [
+            p
+            for p in points
+            if p not in weights
+            and (read_encoding(p).format.dynamic or not is_op(source_of(p)) or not _rounds_own(source_of(p)))
+        ]
+        results = [point for op in ops for point in rounded_as(op) if _rounds_own(op)]
+        passes_on = (
+            len(points) == 1 and not inputs and all(read_encoding(p).matches(read_encoding(points[0])) for p in results)
+        )
+        if weights or ((inputs or results) and not passes_on):
+            found.append(Unit(ops, weights, inputs, results))
+    return found
+
+
+def rounded_as(node: Node) -> list[Node]:
+    """The points that round a result under a static encoding."""
+    quantizers = [user for user in node.users if is_quantize(user) and not read_encoding(user).format.dynamic]
+    return [point for user in quantizers for point in user.users]
+
+
+def _rounds_own(op: Node) -> bool:
+    """Whether `op` is quantized, so that the rounding of its result is its own and not its readers'."""
+    operands = op.all_input_nodes[0].all_input_nodes if op.target in _CLAMPS and is_op(op.all_input_nodes[0]) else []
+    return any(map(is_dequantize, (*op.all_input_nodes, *operands)))
+
+
+def measure(twin: Twin, found: Sequence[Unit], batch: Inputs, generator: torch.Generator) -> None:
+    exact, rounded = twin.run(batch, twin.points, traced=True), twin.run(batch)
+    _project(twin.outputs(exact), generator)
+    for unit in found:
+        last = unit.ops[-1]
+        wanted, gradient = exact[last].detach(), exact[last].grad
+        # Clipping a mask is no error.
+        counts = wanted.abs() < MASK_THRESHOLD if wanted.min() <= -MASK_THRESHOLD else None
+
+        tried = {
+            "weights": _alone(twin, unit, exact, unit.weights),
+            "activations": _alone(twin, unit, exact, unit.activations),
+            "own": _alone(twin, unit, exact, [*unit.weights, *unit.activations]),
+            "total": rounded[next(iter(rounded_as(last)), last)],
+        }
+        for name, values in tried.items():
+            if values.shape == wanted.shape:
+                pair = (wanted, values) if counts is None else (wanted.where(counts, 0), values.where(counts, 0))
+                unit.sums[name] += powers(*pair)
+                if name in ("weights", "activations") and gradient is not None:
+                    unit.costs[int(name == "activations")] += float(((pair[1] - pair[0]) * gradient).square().nansum())
+        for point in [*unit.inputs, *rounded_as(last)[:1]]:
+            encoding, values = read_encoding(point), exact[source_of(point)].detach()
+            if not encoding.format.dynamic and not encoding.scale.dim():
+                low, high = (
+                    bound + side * float(encoding.scale) for bound, side in zip(encoding.bounds, (-1, 1), strict=True)
+                )
+                beyond = ((values < low) & (values > -MASK_THRESHOLD)) | (values > high)
+                unit.clipped += torch.tensor([int(beyond.sum()), values.numel()])
+
+
+@torch.enable_grad()
+def _project(outputs: list[Tensor], generator: torch.Generator) -> None:
+    """On random signs, so that each squared gradient estimates the effect of an error there."""
+    terms = [
+        (output * (torch.randint(2, output.shape, generator=generator) * 2 - 1).to(output)).sum()
+        / output.detach().norm()
+        for output in outputs
+        if is_float(output) and output.requires_grad and output.any()
+    ]
+    if terms:
+        torch.stack(terms).sum().backward()
+
+
+def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:
+    """The unit's result from exact inputs, with rounding at `points` only."""
+    values: Values = {}
+
+    def value_of(node: Node) -> Tensor:
+        if node in values:
+            return values[node]
+        if node in twin.constants:
+            return twin.constants[node] if node in points else exact[node]
+        if node in twin.points and node not in points:
+            return value_of(source_of(node)) if source_of(node) in unit.ops else exact[node]
+        is_chosen = node.op == "call_function" and (node in points or is_quantize(node) or "val" not in node.meta)
+        if node not in unit.ops and not is_chosen:
+            return exact[node]
+        operands = {operand: value_of(operand) for operand in node.all_input_nodes}
+        values[node] = evaluate(
+            node, {k: v.clone() if node in unit.ops and is_float(v) else v for k, v in operands.items()}
+        )
+        return values[node]
+
+    last = unit.ops[-1]
+    return value_of(next((point for point in rounded_as(last) if point in points), last)).detach()

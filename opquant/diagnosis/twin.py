@@ -1,0 +1,96 @@
+"""Running a converted graph, whichever quantizer made it, with any part of its rounding left out."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from opquant.accuracy.samples import arguments, state
+from opquant.accuracy.simulation import Values, evaluate
+from opquant.accuracy.tuned import FLOAT_GRAPH
+from opquant.core import graph as fx
+from opquant.core.inputs import Inputs
+from opquant.core.metrics import sqnr
+from opquant.core.provenance import module_path
+from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
+from opquant.quantizer import capture
+from opquant.rewrites.norms import fold_norms
+
+_RECOGNISABLE = 10.0  # decibels
+
+
+class Twin:
+    """`points` are the nodes that dequantize. `floats` holds what those of constants stood for, where that is known."""
+
+    def __init__(self, converted: GraphModule) -> None:
+        self.module = converted
+        self.points = dict.fromkeys(filter(is_dequantize, converted.graph.nodes))
+        self.constants: dict[Node, Tensor] = {}
+        self.floats: Mapping[Node, Tensor] = {}
+        for point in self.points:
+            if fx.is_constant(source_of(point)):
+                self.constants[point] = _value_of(point)
+
+    def run(self, batch: Inputs, exact: Container[Node] = (), traced: bool = False) -> Values:
+        """Every node's value, with no rounding at the `exact` points. If `traced`, results keep their gradients."""
+        values = arguments(self.module, batch.map(torch.clone)) | state(self.module)
+        for node in self.module.graph.nodes:
+            if node in self.constants:
+                values[node] = self.floats.get(node, self.constants[node]) if node in exact else self.constants[node]
+            elif node in self.points and node in exact:
+                values[node] = values[source_of(node)]
+            elif node not in values:
+                with torch.set_grad_enabled(traced and not (is_quantize(node) or is_dequantize(node))):
+                    values[node] = evaluate(node, values)
+            result = values[node]
+            if traced and node.op == "call_function" and node not in self.points and is_float(result):
+                result.retain_grad() if result.requires_grad else result.requires_grad_()
+        return values
+
+    def outputs(self, values: Values) -> list[Tensor]:
+        return [leaf for leaf in values[self.module.graph.output_node()] if isinstance(leaf, Tensor)]
+
+    def candidates(self, model: nn.Module, example: Inputs) -> Iterator[dict[Node, Tensor]]:
+        """Guesses at `floats`. `quantize` may have rescaled the model's weights, and then leaves its own."""
+        if (known := self.module.meta.get(FLOAT_GRAPH)) is not None and known.graph is not None:
+            yield self._matched(known.graph)
+        yield self._matched(fold_norms(capture.export(model, example, None)))
+
+    def _matched(self, graph: GraphModule) -> dict[Node, Tensor]:
+        """Each constant's likest among the float ones of the same module."""
+        pool: dict[tuple[str, int], dict[Tensor, None]] = defaultdict(dict)
+        for node in graph.graph.find_nodes(op="get_attr"):
+            for reader in node.users if fx.is_constant(node) and fx.is_float(node) else ():
+                pool[module_path(reader), fx.stored(node).numel()][fx.stored(node)] = None
+        matched = {}
+        for point, rounded in self.constants.items():
+            own = [each.detach() for reader in point.users for each in pool[module_path(reader), rounded.numel()]]
+            forms = [each.reshape(rounded.shape) for each in (*own, *(each.T for each in own if each.dim() == 2))]
+            best = max(forms, key=lambda form: sqnr(form, rounded), default=None)
+            is_only_weight = len(set(map(Tensor.data_ptr, own))) == 1 and rounded.numel() > 1
+            if best is not None and (is_only_weight or sqnr(best, rounded) > _RECOGNISABLE):
+                matched[point] = best if best.isfinite().all() else rounded
+        return matched
+
+
+def source_of(point: Node) -> Node:
+    """What a dequantize node rounds: the operand of its quantize node, or else the stored codes."""
+    codes = point.all_input_nodes[0]
+    return codes.all_input_nodes[0] if is_quantize(codes) else codes
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def is_op(node: Node) -> bool:
+    """One of the model's own. The nodes that choose a dynamic scale carry no value."""
+    plumbing = is_quantize(node) or is_dequantize(node) or is_requantizing_cast(node)
+    return node.op == "call_function" and fx.is_float(node) and not plumbing and not fx.is_state_write(node)
+
+
+def _value_of(node: Node) -> Any:
+    return evaluate(node, {operand: _value_of(operand) for operand in node.all_input_nodes})

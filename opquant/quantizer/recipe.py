@@ -1,0 +1,157 @@
+"""Recipes: the settings of `quantize`, and what a run of it decided, as one TOML file."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+import tomlkit
+import torch
+from torch import nn
+
+from opquant.core.documents import explained, validated
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.files import read_bytes, write_atomically
+from opquant.observers import methods
+from opquant.quantizer import selectors
+from opquant.quantizer.quantizer import OpQuantizer
+from opquant.rules import OpQuantRule, Registry
+from opquant.targets import Target
+
+FORMAT_VERSION = 1
+FLOAT = "float"  # TOML has no null
+OWN_OBSERVER = "own"
+_MOST_BYTES = 2**24
+
+Overrides = Mapping[Any, str | None]
+_Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Decision(_Record):
+    """A step that was kept, with the scheme of each node that it widened."""
+
+    name: Literal[
+        "rotate", "equalize", "flatten", "widen_weights", "promote", "weigh_ranges", "search_ranges", "learn_ranges",
+        "refine_ranges", "round_weights", "refit_weights", "correct_biases", "learn_rounding", "promote_until",
+    ]  # fmt: skip
+    nodes: dict[str, str] = {}
+
+
+class Recipe(_Record):
+    """The fields are `quantize`'s arguments, with one table of overrides per kind of selector.
+
+    With `steps`, just those run, in place of all that `effort`, `promote` and `spare_bits` would try.
+    """
+
+    format_version: Literal[1]
+    target: str
+    scheme: str = "8a8w"
+    observer: Literal["mse", "minmax", "percentile", "own"] = "mse"
+    percentile: Annotated[float, pydantic.Field(gt=50, le=100)] = methods.Percentile().percentile
+    strict: bool = False
+    effort: Literal["low", "default", "high"] = "default"
+    promote: _Share = 0.0
+    spare_bits: Annotated[float, pydantic.Field(ge=0, le=8)] | None = None
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**63)] = 0
+    ops: dict[str, str] = {}
+    module_types: dict[str, str] = {}
+    modules: dict[str, str] = {}
+    nodes: dict[str, str] = {}
+    steps: list[Decision] | None = None
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Recipe":
+        return validated(_ADAPTER, read_bytes(path, _MOST_BYTES), "toml", FORMAT_VERSION, f"The recipe {str(path)!r}")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as TOML, atomically."""
+        write_atomically(path, str(self).encode())
+
+    def __str__(self) -> str:
+        fields = self.model_dump(exclude_none=True, exclude={"percentile"} if self.observer != "percentile" else None)
+        for step in fields.get("steps", ()):
+            if not step["nodes"]:
+                del step["nodes"]
+        return tomlkit.dumps({key: entry for key, entry in fields.items() if entry != {}})
+
+
+_ADAPTER = pydantic.TypeAdapter(Recipe)
+
+
+def from_arguments(
+    model: nn.Module,
+    target: str,
+    scheme: str | None,
+    overrides: Overrides | None,
+    method: methods.Method,
+    **settings: Any,
+) -> Recipe:
+    tables: dict[str, dict[str, str]] = {"modules": {}, "module_types": {}, "ops": {}}
+    for key, chosen in (overrides or {}).items():
+        if isinstance(key, type):
+            found = dict.fromkeys(type(module) for module in model.modules() if isinstance(module, key)) or [key]
+            table, names = "module_types", [selectors.class_name(kind) for kind in found]
+        else:
+            table, names = "modules" if isinstance(key, str) else "ops", [str(key)]
+        for name in names:
+            tables[table].pop(name, None)  # the later one wins, so it must stand later
+            tables[table][name] = chosen or FLOAT
+    if isinstance(method, methods.Percentile):
+        settings |= {"observer": "percentile", "percentile": method.percentile}
+    else:
+        settings["observer"] = method if isinstance(method, str) else OWN_OBSERVER
+    return with_settings(None, {"target": target, "scheme": scheme or FLOAT, **tables, **settings})
+
+
+def with_settings(recipe: Recipe | None, settings: Mapping[str, Any]) -> Recipe:
+    """A recipe's steps were decided under its own settings, and go if one of those changes."""
+    known = recipe.model_dump() if recipe else {"format_version": FORMAT_VERSION}
+    stale = {"steps": None} if any(known.get(key) != each for key, each in settings.items()) else {}
+    try:
+        return Recipe.model_validate({**known, **stale, **settings})
+    except pydantic.ValidationError as error:
+        raise explained(error, _ADAPTER, "A setting") from None
+
+
+def quantizer_for(
+    recipe: Recipe, target: Target | str | None, rules: Registry | Iterable[OpQuantRule], own_observer: methods.Method
+) -> OpQuantizer:
+    if recipe.observer == OWN_OBSERVER and isinstance(own_observer, str):
+        raise QuantizationError(
+            "The recipe was made with an observer class, which no file holds. Pass it as observer=."
+        )
+    special = {OWN_OBSERVER: own_observer, "percentile": methods.Percentile(recipe.percentile)}
+    method = special.get(recipe.observer, recipe.observer)
+    quantizer = OpQuantizer(
+        target or recipe.target, _scheme(recipe.scheme), rules=rules, strict=recipe.strict, observer=method
+    )
+    for name, scheme in recipe.ops.items():
+        quantizer.set_op(_operator(name), _scheme(scheme))
+    for table, select in (
+        (recipe.module_types, quantizer.set_module_type),
+        (recipe.modules, quantizer.set_module_name),
+        (recipe.nodes, quantizer.set_node),
+    ):
+        for name, scheme in table.items():
+            select(name, _scheme(scheme))
+    return quantizer
+
+
+def _scheme(name: str) -> str | None:
+    return None if name.lower() == FLOAT else name
+
+
+def _operator(name: str) -> Any:
+    name = name.removeprefix("torch.ops.")
+    try:
+        return operator.attrgetter(name)(torch.ops)
+    except (AttributeError, RuntimeError):
+        known = (f"aten.{each}" for each in dir(torch.ops.aten) if not each.startswith("_"))
+        raise QuantizationError(
+            f"The recipe's ops name {name!r}, which is no operator. {suggest(name, known)}"
+        ) from None

@@ -1,0 +1,67 @@
+"""The records that a report holds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Step:
+    """One algorithm's try. `before` and `after` are the outputs' SQNR in decibels, on batches held out from it.
+
+    A step that was not `kept` has left no trace. `detail` says what it changed, or why it had nothing to do.
+    """
+
+    name: str
+    kept: bool
+    before: float
+    after: float
+    seconds: float
+    detail: str
+
+    @property
+    def gain(self) -> float:
+        """In decibels."""
+        return 0.0 if self.after == self.before else self.after - self.before
+
+    def __str__(self) -> str:
+        verdict = "kept" if self.kept else "dropped" if self.gain else "idle"
+        return f"{self.name:<16} {verdict:<8}{self.gain:+6.2f} dB {self.seconds:6.1f} s  {self.detail}"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A tensor's values. `counts` are of equal bins from `low` to `high`, if known. `range` is the chosen one."""
+
+    low: float
+    high: float
+    range: tuple[float, float]
+    counts: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operator. `formats` is by port, and empty if the op is in float; `reason` says why that or they differ.
+
+    `rule` is the backend op, and `setting` what chose the scheme. `decibels` is the SQNR of its result in the quantized
+    model, where that was measured.
+    """
+
+    node: str
+    module: str
+    op: str
+    rule: str
+    setting: str
+    formats: dict[str, str]
+    reason: str
+    on_cpu: bool
+    spread: Spread | None = None
+    decibels: float | None = None
+
+
+@dataclass(frozen=True)
+class Requantization:
+    """A tensor that one reader gets in another encoding than it was made in."""
+
+    tensor: str
+    reader: str
+    made: str
+    read: str

@@ -1,0 +1,90 @@
+"""The report, and its files."""
+
+import html
+import importlib.resources
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.documents import validated
+from opquant.core.errors import QuantizationError
+from opquant.core.files import read_bytes, write_atomically
+from opquant.report.data import Op, Requantization, Step
+
+FORMAT_VERSION = 1
+_MOST_BYTES = 2**30
+_FINDINGS_SHOWN = 8
+_WORST_FIRST = (Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
+
+
+@pydantic.with_config(ser_json_inf_nan="strings", extra="forbid")
+@dataclass(frozen=True)
+class Report:
+    """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes."""
+
+    target: str
+    scheme: str
+    float_bytes: int
+    quantized_bytes: int
+    diagnostics: tuple[Diagnostic, ...]
+    ops: tuple[Op, ...]
+    requantizations: tuple[Requantization, ...]
+    steps: tuple[Step, ...] = ()
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda found: _WORST_FIRST.index(found.kind))
+        object.__setattr__(self, "diagnostics", tuple(ordered))
+
+    @property
+    def fallbacks(self) -> list[Op]:
+        """The ops that are expected on the CPU, outside the backend."""
+        return [op for op in self.ops if op.on_cpu]
+
+    def to_json(self) -> str:
+        return _ADAPTER.dump_json(self, indent=1).decode()
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        page = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        return page.replace("REPORT_JSON", _ADAPTER.dump_json(self).decode().replace("<", "\\u003c"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON or HTML, by the suffix, and atomically."""
+        views = {".json": self.to_json, ".html": self.to_html, ".htm": self.to_html}
+        if (view := views.get(Path(path).suffix.lower())) is None:
+            raise QuantizationError(f"A report is saved as .json or .html, and {str(path)!r} is neither.")
+        write_atomically(path, view().encode())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        """Read what `save` wrote as JSON."""
+        return validated(_ADAPTER, read_bytes(path, _MOST_BYTES), "json", FORMAT_VERSION, f"The report {str(path)!r}")
+
+    def __str__(self) -> str:
+        quantized = sum(bool(op.formats) for op in self.ops)
+        lines = [
+            f"{self.target} at {self.scheme}: {quantized} of {len(self.ops)} ops quantized, "
+            f"{len(self.fallbacks)} on the CPU, {len(self.requantizations)} requantizations",
+            f"Constants: {_size(self.float_bytes)} in float, {_size(self.quantized_bytes)} now",
+            *(f"{found.kind:<9}{found}" for found in self.diagnostics[:_FINDINGS_SHOWN]),
+        ]
+        if (more := len(self.diagnostics) - _FINDINGS_SHOWN) > 0:
+            lines.append(f"... and {more} more, none worse than these")
+        return "\n".join([*lines, *(str(step) for step in self.steps if step.kept or step.gain)])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+
+_ADAPTER = pydantic.TypeAdapter(Report)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

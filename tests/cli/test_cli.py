@@ -1,0 +1,145 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from opquant import Report
+from opquant.cli import files, main
+from tests.helpers import TARGET, decibels
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.out = nn.Linear(8, 16), nn.Linear(16, 4)
+
+    def forward(self, input, gate):
+        return self.out(self.fc(input).relu() * gate)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = {"input": torch.randn(42, 8), "gate": torch.rand(42, 1)}
+    torch.export.save(torch.export.export(Model().eval(), (data["input"][:4], data["gate"][:4])), "model.pt2")
+    numpy.savez("data.npz", **data)
+    numpy.savez("positional.npz", *data.values())
+    safetensors.torch.save_file(data, "data.safetensors")
+    torch.save(data, "data.pt")
+    return tmp_path
+
+
+def run(capsys, line):
+    status = main(line.split())
+    return status, *capsys.readouterr()
+
+
+def test_help_imports_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from opquant.cli import main; main(['quantize', '--help'])"
+    assert "trust" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+def test_from_float_to_a_diagnosis_and_a_program(folder, capsys):
+    line = f"quantize model.pt2 data.npz --target {TARGET} --scheme 8a4w -o q.pt2 --report r.html --report r.json"
+    status, out, err = run(capsys, f"{line} --save-recipe r.toml --json")
+    assert (status, json.loads(out)["scheme"], len(Report.load("r.json").ops)) == (0, "8a4w", 4)
+    assert "Calibrating" in err and "last 2 samples" in err
+    example, (model, first) = (
+        (torch.randn(4, 8), torch.rand(4, 1)),
+        (torch.export.load(f"{n}.pt2").module() for n in ("model", "q")),
+    )
+    assert decibels(model, first, example) > 15
+    for data in ("positional.npz", "data.safetensors", "data.pt"):
+        assert run(capsys, f"quantize model.pt2 {data} --recipe r.toml -o again.pt2")[0] == 0
+        assert torch.equal(torch.export.load("again.pt2").module()(*example), first(*example))
+    status, out, _ = run(capsys, "diagnose model.pt2 q.pt2 data.pt --json")
+    assert (status, len(json.loads(out)["layers"])) == (0, 3)
+    assert run(capsys, "quantize model.pt2 data.pt --recipe r.toml -o out/model.pte")[0] == 0
+    assert (folder / "out/model.pte").read_bytes()[4:6] == b"ET"
+
+
+def test_an_open_batch_size_stays_open(folder, capsys):
+    program = torch.export.export(
+        Model().eval(), (torch.ones(4, 8), torch.ones(4, 1)), dynamic_shapes=[{0: torch.export.Dim.AUTO}] * 2
+    )
+    torch.export.save(program, "open.pt2")
+    assert run(capsys, "quantize open.pt2 data.pt --target xnnpack -o q.pt2")[0] == 0
+    assert decibels(program.module(), torch.export.load("q.pt2").module(), (torch.randn(9, 8), torch.rand(9, 1))) > 25
+
+
+def test_check_has_an_exit_status_for_ci(folder, capsys):
+    assert run(capsys, f"check model.pt2 --target {TARGET}")[0] == 0
+    status, out, _ = run(capsys, "check model.pt2 --target htp:SA8295 --scheme fp16")
+    assert status == 1 and "from v69 on" in out
+
+
+def test_lists(capsys):
+    assert "8a4w_dynamic" in json.loads(run(capsys, "targets --json")[1])["xnnpack"]
+    assert "QuantConv2d: aten.conv2d.default" in run(capsys, "ops ascend:910b")[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"inputs": torch.ones(8, 8), "gate": torch.ones(8, 1)}, "no tensor 'input'.*'inputs'"),
+        ({"input": torch.ones(8, 8).double(), "gate": torch.ones(8, 1)}, "is torch.float64"),
+        ({"input": torch.ones(8, 7), "gate": torch.ones(8, 1)}, r"shape \[8, 7\].*\[4, 8\]"),
+        ({"input": torch.ones(8, 8), "gate": torch.ones(4, 1)}, "number of samples"),
+        ({"input": torch.ones(8, 8) / 0, "gate": torch.ones(8, 1)}, "infinite"),
+        ({"input": nn.ReLU()}, "plain tensors"),
+    ],
+)
+def test_wrong_data_is_named(folder, capsys, data, message):
+    torch.save(data, "bad.pt")
+    status, _, err = run(capsys, f"quantize model.pt2 bad.pt --target {TARGET} -o q.pt2")
+    assert status == 2 and re.search(message, err)
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "data.npz", "data.safetensors", "data.pt"])
+def test_a_truncated_file_is_named(folder, capsys, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:900])
+    status, _, err = run(
+        capsys, f"quantize model.pt2 {name if 'data' in name else 'data.pt'} --target {TARGET} -o q.pt2"
+    )
+    assert status == 2 and f"{name} is not a whole" in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize model.pt2 data.pt -o q.pt2", "--target"),
+        ("quantize model.pt2 data.pt --target xnnpack -o model.pt2", "is an input"),
+        ("quantize model.pt2 data.pt --target xnnpack -o q.onnx", "must end in"),
+        ("quantize model.pt2 data.pt --target xnnpack -o data.pt/q.pte", "cannot be written"),
+        ("quantize model.pt2 data.pt --target xnnpack -o q.pte --promote 15", "promote"),
+        ("check absent.pt2 --target xnnpack", "no file"),
+        ("ops xnpack", "Did you mean 'xnnpack'"),
+    ],
+)
+def test_mistakes(folder, capsys, line, message):
+    status, _, err = run(capsys, line)
+    assert status == 2 and message in err
+
+
+@pytest.mark.parametrize("limit", ["MOST_MODEL_BYTES", "MOST_DATA_BYTES", "MOST_NODES"])
+def test_limits(folder, capsys, monkeypatch, limit):
+    monkeypatch.setattr(files, limit, 5)
+    assert "the limit" in run(capsys, "quantize model.pt2 data.pt --target xnnpack -o q.pt2")[2]
+
+
+def test_an_interrupted_run_keeps_the_older_output(folder, capsys, monkeypatch):
+    def interrupted(path, data):
+        path.write_text("half")
+        raise KeyboardInterrupt
+
+    (folder / "q.pt2").write_text("older")
+    before = set(folder.iterdir())
+    monkeypatch.setattr(type(folder), "write_bytes", interrupted)
+    assert run(capsys, "quantize model.pt2 data.pt --target xnnpack --effort low -o q.pt2")[0] == 130
+    assert (set(folder.iterdir()), (folder / "q.pt2").read_text()) == (before, "older")
