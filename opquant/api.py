@@ -38,6 +38,13 @@ from opquant.targets import Target, get_target
 from opquant.training.control import switch_together
 
 
+class _Default(str):
+    """Tells a default from the same text in a call."""
+
+
+_UNNAMED = _Default("8a8w")
+
+
 @dataclass(frozen=True)
 class Result:
     """An ordinary converted graph, with what was found on the way and the recipe that makes it again."""
@@ -81,7 +88,13 @@ def prepare(
     if not qat:
         graph = fold_norms(capture.export(_eval_module(model), Inputs.of(example), dynamic_shapes))
         return _switchable(prepare_pt2e(graph, quantizer), quantizer)
-    graph = capture.export_to_train(capture.as_module(model), Inputs.of(example), dynamic_shapes)
+    module = capture.as_module(model)
+    if not module.training and any(
+        "Dropout" in name or "BatchNorm" in name for name in (type(part).__name__ for part in module.modules())
+    ):
+        advice = "In eval mode the model trains without dropout and with frozen norms. Call model.train() first."
+        warnings.warn(advice, QuantizationWarning, stacklevel=2)
+    graph = capture.export_to_train(module, Inputs.of(example), dynamic_shapes)
     return _switchable(prepare_qat_pt2e(graph, quantizer), quantizer)
 
 
@@ -90,7 +103,7 @@ def quantize(
     batches: Iterable[Any],
     *,
     target: str | Target | None = None,
-    scheme: str | None = "8a8w",
+    scheme: str | None = _UNNAMED,
     promote: float = 0.0,
     inputs: Callable[[Any], Any] | None = None,
     dynamic_shapes: Any = None,
@@ -163,7 +176,7 @@ def check(
     example: Any,
     *,
     target: str | Target | None = None,
-    scheme: str | None = "8a8w",
+    scheme: str | None = _UNNAMED,
     rules: Registry | Iterable[OpQuantRule] = (),
     overrides: Overrides | None = None,
     recipe: Recipe | str | os.PathLike[str] | None = None,
@@ -240,7 +253,8 @@ def _settled(
         quantizer = OpQuantizer(target or "", scheme, rules=rules, strict=given.strict, observer=method)
         return given, _overridden(quantizer, overrides)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    for key, each in given.model_dump(exclude_defaults=True).items():
+    named = {} if scheme is _UNNAMED else {"scheme": given.scheme}
+    for key, each in (given.model_dump(exclude_defaults=True) | named).items():
         if each not in (getattr(recipe, key), "") and str(each).lower() != str(getattr(recipe, key)).lower():
             raise QuantizationError(f"The call and the recipe differ in {key}. Set it in the recipe alone.")
     return recipe, recipes.quantizer_for(recipe, target, rules, method)

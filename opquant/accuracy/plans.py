@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from opquant.accuracy import ranges
 from opquant.accuracy.tuner import SPARE_BITS, Tuner
 from opquant.quantizer.recipe import Decision, Recipe
 from opquant.report.data import Step
@@ -20,22 +21,23 @@ def tune(tuner: Tuner, recipe: Recipe, promotes: bool) -> None:
         if tuner._bench.quantizer.target.kronecker_sizes:
             tuner.flatten()
         tuner.widen_weights(SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits)
-    # The later steps on ranges cost more, and pay only where the first shows that the ranges matter.
+    # The later steps on ranges cost more, and pay only where the ranges show that they matter.
     ranges_matter = recipe.effort != "low" and tuner.weigh_ranges().gain > _PROMISING
-    if ranges_matter:
-        tuner.search_ranges()
+    if ranges_matter or (recipe.effort != "low" and ranges.has_outliers(tuner._bench)):
+        ranges_matter |= tuner.search_ranges().gain > _PROMISING
     # After those, so that the wide formats go where no range helps.
-    promoted = promotes and recipe.promote > 0 and tuner.promote(recipe.promote).kept
+    if promotes and recipe.promote:
+        tuner.promote(recipe.promote)
     if recipe.effort == "low":
         return
-    if ranges_matter:
-        tuner.learn_ranges()
-    if ranges_matter and (promoted or recipe.effort == "high"):
-        tuner.refine_ranges()
     tuner.round_weights()
     if recipe.effort == "high":
         tuner.round_weights(refit=True)
-    tuner.correct_biases()
+    if ranges_matter:
+        tuner.learn_ranges()
+        tuner.refine_ranges()
+    else:
+        tuner.correct_biases()
     if recipe.effort == "high":
         tuner.learn_rounding()
 

@@ -24,6 +24,7 @@ _SEARCHED_ELEMENTS = 1e8
 _SEARCHED_RANGES = 14
 _SHRINK = 0.75
 _MOST_SHRINKS = 12
+_FEW_STEPS = 8
 _WORTHWHILE = 0.99
 
 
@@ -63,6 +64,17 @@ def search_ranges(bench: Workbench) -> str | None:
         search.advance(firsts[shared])
         narrowed += search.narrow(shared)
     return f"{narrowed} ranges narrowed" if narrowed else None
+
+
+def has_outliers(bench: Workbench) -> bool:
+    """Whether some range leaves nine tenths of its values only a few steps."""
+    for shared in dict.fromkeys(tunable(bench).values()):
+        counts = torch.stack([source.counts for source in shared.sources]).sum(0)
+        counts[0] = 0  # zeros need no steps
+        low, high = histogram.percentile_range(counts, *shared.extremes(), 90)
+        if 0 < high - low < _FEW_STEPS * float(shared.choose().scale):
+            return True
+    return False
 
 
 class _Search:

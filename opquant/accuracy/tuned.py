@@ -54,7 +54,9 @@ class Tuned:
                 if observer not in replaced:
                     values = encoding.dequantize(observer.codes(encoding, observer.values))
                     with graph.graph.inserting_after(old):
-                        replaced[observer] = fx.add_constant(graph, old.name, values.requires_grad_())
+                        replaced[observer] = fx.add_constant(
+                            graph, old.name, values.requires_grad_(fx.stored(old).requires_grad)
+                        )
                 slot = (replaced[observer], reader)
                 reader.replace_input_with(old, slot[0])
             observers[slot] = observer

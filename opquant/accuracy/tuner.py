@@ -106,16 +106,6 @@ class Tuner:
         require_number("promote", share, 0, 1)
         return self._try("promote", lambda bench: promotion.promote(bench, share), learns=False)
 
-    def learn_ranges(self, updates: int = 50) -> Step:
-        """Train the ranges and biases block by block."""
-        require_number("updates", updates, 1, math.inf, whole=True)
-        return self._try("learn_ranges", lambda bench: learning.learn(bench, updates, with_weights=False))
-
-    def refine_ranges(self, updates: int = 60) -> Step:
-        """Train the ranges and biases of a small model all at once, on the error of its outputs."""
-        require_number("updates", updates, 1, math.inf, whole=True)
-        return self._try("refine_ranges", lambda bench: learning.learn(bench, updates, with_weights=False, as_one=True))
-
     def round_weights(self, refit: bool = False) -> Step:
         """Round each weight so that its errors make up for each other, on its quantized inputs.
 
@@ -128,6 +118,16 @@ class Tuner:
     def correct_biases(self) -> Step:
         """Give each layer's result the mean that it has in float."""
         return self._try("correct_biases", biases.correct_biases)
+
+    def learn_ranges(self, updates: int = 50) -> Step:
+        """Train the ranges and biases block by block."""
+        require_number("updates", updates, 1, math.inf, whole=True)
+        return self._try("learn_ranges", lambda bench: learning.learn(bench, updates, with_weights=False))
+
+    def refine_ranges(self, updates: int = 60) -> Step:
+        """Train the ranges and biases of a small model all at once, on the error of its outputs."""
+        require_number("updates", updates, 1, math.inf, whole=True)
+        return self._try("refine_ranges", lambda bench: learning.learn(bench, updates, with_weights=False, as_one=True))
 
     def learn_rounding(self, updates: int = 200) -> Step:
         """Train the codes, scales, biases and ranges block by block, on the model's device."""

@@ -25,6 +25,8 @@ def _parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary, epilog=_TRUST if takes_model else None)
         if takes_model:
             own.add_argument("model", type=Path, help="the float model, saved with torch.export.save as .pt2")
+            needs = "a module that registers operators or result types of the model"
+            own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=needs)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         return own
 

@@ -31,7 +31,7 @@ def quantize(args: Namespace) -> Outcome:
         raise QuantizationError(f"{target.name} has no .pte form. Write a .pt2, and lower that with its own tools.")
     outputs = {args.output: (".pt2", ".pte")} | ({args.save_recipe: (".toml",)} if args.save_recipe else {})
     _require_writable(outputs | dict.fromkeys(args.report, _REPORTS), [args.model, args.data])
-    model = files.read_model(args.model)
+    model = files.read_model(args.model, args.imports)
     batches = files.read_batches(args.data, model)
     result = api.quantize(model, batches, recipe=recipe)
     if is_program:
@@ -50,7 +50,7 @@ def quantize(args: Namespace) -> Outcome:
 def check(args: Namespace) -> Outcome:
     recipe = _recipe(args)
     _require_writable(dict.fromkeys(args.report, _REPORTS), [args.model])
-    model = files.read_model(args.model)
+    model = files.read_model(args.model, args.imports)
     report = api.check(model, files.example_of(model), recipe=recipe)
     return _shown(report, args), int(bool(report.fallbacks))
 
@@ -58,7 +58,7 @@ def check(args: Namespace) -> Outcome:
 def diagnose(args: Namespace) -> Outcome:
     if args.lower and not args.target:
         raise QuantizationError("--lower needs --target.")
-    model, converted = files.read_model(args.model), files.read_model(args.quantized)
+    model, converted = files.read_model(args.model, args.imports), files.read_model(args.quantized, args.imports)
     batches = files.read_batches(args.data, model)
     program = api.lower(converted, batches[0], target=args.target) if args.lower else None
     found = diagnosed(model, converted, batches, target=args.target, program=program)

@@ -1,8 +1,9 @@
 """The command's input files."""
 
+import importlib
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,22 @@ MOST_MODEL_BYTES, MOST_DATA_BYTES, MOST_NODES = 2**36, 2**34, 200_000
 _OPEN_BATCH = 8
 
 
-def read_model(path: Path) -> GraphModule:
+def read_model(path: Path, imports: Sequence[str]) -> GraphModule:
+    for name in imports:
+        try:
+            importlib.import_module(name)
+        except (ImportError, TypeError, ValueError) as error:
+            raise QuantizationError(f"--import {name} failed: {first_line(error)}. Install its package.") from error
     _require_size(path, MOST_MODEL_BYTES)
     try:
         with path.open("rb") as file:
             program: ExportedProgram = torch.export.load(file)
     except Exception as error:
+        if not zipfile.is_zipfile(path):
+            raise QuantizationError(f"{path} is not a whole .pt2 file. If it was cut short, copy it again.") from error
         raise QuantizationError(
-            f"{path} is not a whole exported program ({first_line(error)}). If it was cut short, copy it again; "
-            "otherwise write it with torch.export.save."
+            f"{path} cannot be loaded. It must come from torch.export.save. If the model has operators or result types "
+            "of another package, name their module, as in --import transformers.modeling_outputs."
         ) from error
     if len(program.graph.nodes) > MOST_NODES:
         raise QuantizationError(f"{path} has more than {MOST_NODES} nodes, which is the limit. Export it in parts.")

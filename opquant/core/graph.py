@@ -194,6 +194,13 @@ def replace_operand(user: Node, old: Node, new: Node) -> None:
         specs[new] = specs.pop(old)
 
 
+def replace_with_number(node: Node, number: float) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = torch.fx.map_arg(
+            (user.args, user.kwargs), lambda each: number if each is node else each
+        )
+
+
 def is_annotated(node: Node) -> bool:
     """Whether a quantizer has claimed `node`."""
     annotation = node.meta.get(ANNOTATION)

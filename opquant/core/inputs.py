@@ -1,14 +1,16 @@
 """A model's arguments, however the user spells them."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from opquant.core.errors import QuantizationError
-from opquant.core.torch_private import pytree
+from opquant.core.torch_private import flat_arguments, pytree
 
 
 class Inputs(NamedTuple):
@@ -36,6 +38,24 @@ class Inputs(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
+
+    def open_axes(self, module: nn.Module) -> dict[Tensor, list[int]]:
+        """Per tensor, the sizes that an exported graph leaves open."""
+        if not isinstance(module, GraphModule) or not hasattr(module, "_in_spec"):
+            return {}
+        given = inspect.signature(module.forward).bind(*self.args, **self.kwargs).arguments.values()
+        pairs = zip(flat_arguments(module, list(given)), module.graph.find_nodes(op="placeholder"), strict=True)
+        return {
+            tensor: [
+                axis
+                for axis, size in enumerate(node.meta["val"].shape)
+                if not isinstance(size, int) and tensor.shape[axis] > 1
+            ]
+            for tensor, node in pairs
+            if isinstance(tensor, Tensor)
+            and isinstance(node.meta.get("val"), Tensor)
+            and tensor.dim() == node.meta["val"].dim()
+        }
 
     def digest(self) -> int:
         return digest((self.args, sorted(self.kwargs.items())), "")

@@ -140,6 +140,8 @@ def _diagnosed(
     expected = []
     for index, batch in enumerate(data):
         with explaining(index, batch, data[0]):
+            if any(tensor.isnan().any() for tensor in batch.tensors()):
+                raise QuantizationError("It holds NaN. Remove or repair that batch.")
             buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}  # the model may write them
             result = torch.func.functional_call(model, buffers, *batch.map(torch.clone))
             expected.append([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
@@ -155,9 +157,11 @@ def _diagnosed(
         return to_decibels(torch.stack((torch.ones(()), (sums[:, 1] / sums[:, 0].clamp_min(1e-30)).mean())))
 
     decibels, notes = closeness(()), []
-    for floats in twin.candidates(model, data[0]):
+    for floats, is_sure in twin.candidates(model, data[0]):
         twin.floats = floats
-        if closeness(twin.points, 1) >= min(closeness((), 1) + _FAITHFUL, 80):
+        # Rescaled weights compute the same together, and show in that one of them alone does more harm than all.
+        level, others = closeness((), 1), twin.points.keys() - ([] if is_sure else twin.least_alike())
+        if closeness(twin.points, 1) >= min(level + _FAITHFUL, 80) and closeness(others, 1) >= level - _FAITHFUL / 2:
             break
     else:
         twin.floats = {}

@@ -53,11 +53,16 @@ class Twin:
     def outputs(self, values: Values) -> list[Tensor]:
         return [leaf for leaf in values[self.module.graph.output_node()] if isinstance(leaf, Tensor)]
 
-    def candidates(self, model: nn.Module, example: Inputs) -> Iterator[dict[Node, Tensor]]:
-        """Guesses at `floats`. `quantize` may have rescaled the model's weights, and then leaves its own."""
+    def candidates(self, model: nn.Module, example: Inputs) -> Iterator[tuple[dict[Node, Tensor], bool]]:
+        """Guesses at `floats`, and whether each is sure. `quantize` may rescale the weights, and leaves its own."""
         if (known := self.module.meta.get(FLOAT_GRAPH)) is not None and known.graph is not None:
-            yield self._matched(known.graph)
-        yield self._matched(fold_norms(capture.export(model, example, None)))
+            yield self._matched(known.graph), True
+        yield self._matched(fold_norms(capture.export(model, example, None))), False
+
+    def least_alike(self) -> list[Node]:
+        """The weight, if any, that is furthest from its float one."""
+        weights = [point for point, values in self.floats.items() if values.dim() > 1]
+        return sorted(weights, key=lambda point: sqnr(self.floats[point], self.constants[point]))[:1]
 
     def _matched(self, graph: GraphModule) -> dict[Node, Tensor]:
         """Each constant's likest among the float ones of the same module."""

@@ -60,7 +60,7 @@ def need(holds: Any, requirement: str, *given: object) -> None:
 
 def need_vector(name: str, vector: Tensor | None, lengths: tuple[Any, ...], *dtypes: torch.dtype) -> None:
     if vector is not None:
-        fits = vector.dim() == 1 and any(len(vector) == length for length in lengths) and vector.dtype in dtypes
+        fits = vector.dim() == 1 and any(vector.shape[0] == length for length in lengths) and vector.dtype in dtypes
         need(fits, f"a {name} of length {' or '.join(map(str, lengths))} and of a type in {dtypes}", vector)
 
 

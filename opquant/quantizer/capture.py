@@ -65,19 +65,20 @@ def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Exported
 
 
 def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs, Any]:
-    """An example and `dynamic_shapes` that leave open the batch size and whatever differs among `batches`."""
+    """An example, and shapes that leave open the batch size, what differs among `batches` and what was open."""
     # Export fixes any size that is 1 in the example.
     example = max(batches, key=lambda batch: sum(size > 1 for tensor in batch.tensors() for size in tensor.shape))
     example = example.map(torch.clone)
     shapes = torch.export.ShapesCollection()
     alike = [batch.tensors() for batch in batches if len(batch.tensors()) == len(example.tensors())]
-    for tensor, *others in zip(example.tensors(), *alike, strict=True):
-        sizes = zip(*(other.shape for other in others if other.dim() == tensor.dim()), strict=True)
-        open_axes = [axis for axis, seen in enumerate(sizes) if (axis == 0 or len(set(seen)) > 1) and max(seen) > 1]
-        shapes[tensor] = dict.fromkeys(open_axes, Dim.AUTO)
     try:
+        known = example.open_axes(model)
+        for tensor, *others in zip(example.tensors(), *alike, strict=True):
+            sizes = zip(*(other.shape for other in others if other.dim() == tensor.dim()), strict=True)
+            axes = [axis for axis, seen in enumerate(sizes) if (axis == 0 or len(set(seen)) > 1) and max(seen) > 1]
+            shapes[tensor] = dict.fromkeys([*axes, *known.get(tensor, ())], Dim.AUTO)
         return example, shapes.dynamic_shapes(model, example.args, example.kwargs)
-    except TypeError:
+    except (TypeError, ValueError, KeyError, IndexError):
         return example, None  # the batch does not fit the signature, which `export` explains
 
 

@@ -105,7 +105,7 @@ def from_arguments(
         settings |= {"observer": "percentile", "percentile": method.percentile}
     else:
         settings["observer"] = method if isinstance(method, str) else OWN_OBSERVER
-    return with_settings(None, {"target": target, "scheme": scheme or FLOAT, **tables, **settings})
+    return with_settings(None, {"target": target, "scheme": str(scheme or FLOAT), **tables, **settings})
 
 
 def with_settings(recipe: Recipe | None, settings: Mapping[str, Any]) -> Recipe:

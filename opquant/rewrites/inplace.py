@@ -139,6 +139,9 @@ class _Functionalizer:
                 )
             return
         inherit(node, node)
+        for spec in schema(pure).arguments[1:]:  # the pure form may lack a default that export relied on
+            if not spec.has_default_value() and not spec.kwarg_only:
+                fx.set_argument(node, spec.name, fx.arguments(node)[spec.name])
         node.target = pure
         if torch.Tag.inplace_view in origin(node).target.tags or pure is aten.detach.default:
             return

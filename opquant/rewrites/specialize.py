@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Container, Iterable
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -59,15 +58,10 @@ def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
     for node in list(module.graph.nodes):
         node.meta.pop(fx.ANNOTATION, None)
         if node.op == "call_function" and isinstance(number := fx.value(node), int | float):
-            for user in list(node.users):
-                user.args, user.kwargs = _with_number((user.args, user.kwargs), node, number)
+            fx.replace_with_number(node, number)
     for node in list(module.graph.nodes):
         if node.target in _ARITHMETIC and isinstance(node.args[1], int | float):
             _quantize_size_operand(module, node, node.args[1])
-
-
-def _with_number(arguments: Any, node: Node, number: float) -> Any:
-    return torch.fx.map_arg(arguments, lambda operand: number if operand is node else operand)
 
 
 def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> None:

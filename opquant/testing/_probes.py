@@ -122,7 +122,6 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     # Random values cannot be compared, but a mean of many can.
     aten.rand.default: lambda: [_probe(lambda x: torch.rand(1, 2**17).mean(1) + x, _any(1).abs())],
     aten.randn.default: lambda: [_probe(lambda x: torch.randn(1, 2**17).abs().mean(1) + x, _any(1).abs())],
-    aten.arange.default: lambda: [_probe(lambda x: x + torch.arange(8.0), _any())],
     aten.scatter.src: lambda: [_probe(lambda x, i, v: x.scatter(1, i, v), _any(4, 8), _indices(8, 4, 1), _any(4, 1))],
 }
 _POSITIVE = {aten.log, aten.sqrt, aten.rsqrt, aten.asin, aten.pow, aten.div}

@@ -14,9 +14,9 @@ from opquant.core.demand import OUTPUT, Demand, Operand, Role
 from opquant.core.diagnostics import Kind
 from opquant.core.errors import first_line
 from opquant.core.metrics import sqnr
-from opquant.core.torch_private import pytree
+from opquant.core.torch_private import pytree, schema
 from opquant.quantizer.validation import validate
-from opquant.rules import OpQuantRule
+from opquant.rules import OpQuantRule, Pattern
 from opquant.targets import Target
 from opquant.testing._cases import Subject, row_for
 from opquant.validators.plan_checks import has_ports, shape_violations
@@ -27,7 +27,9 @@ _FLOOR = 10.0  # decibels; at 8 bits only a wrong annotation is further from flo
 def faults(target: Target, rule: OpQuantRule, found: list[Subject], convert: bool = True) -> Iterator[str]:
     """Each says what to change."""
     if not found:
-        yield f"no graph can be generated for {rule.aten_ops[0]}; pass examples={{op: (its, arguments)}}"
+        # An operator that reads no tensor becomes a constant before any rule sees it.
+        if any(isinstance(op, Pattern) or "Tensor" in str(schema(op)).partition("->")[0] for op in rule.aten_ops):
+            yield f"no graph can be generated for {rule.aten_ops[0]}; pass examples={{op: (its, arguments)}}"
         return
     first = found[0]
     if not isinstance(first.demand, Demand):

@@ -20,7 +20,7 @@ from opquant.observers.masks import SoftmaxInput
 from opquant.observers.merging import merge
 from opquant.training import losses
 from opquant.training.activations import ActivationStandin
-from opquant.training.dropout import Dropout
+from opquant.training.dropout import Dropout, InnerDropout
 from opquant.training.grids import ActivationGrid, Grid, Mode
 from opquant.training.layers import Constants, LiveNorm
 
@@ -134,7 +134,9 @@ class Control(FakeQuantizeBase):
                 _settle(model, each, module)
             elif isinstance(module, LiveNorm | Dropout):
                 each.replace_all_uses_with(each.all_input_nodes[0])
-            if isinstance(module, Constants | LiveNorm | Dropout | EndOfStep) or module is self:
+            elif isinstance(module, InnerDropout):
+                fx.replace_with_number(each, module.off)
+            if isinstance(module, Constants | LiveNorm | Dropout | InnerDropout | EndOfStep) or module is self:
                 model.graph.erase_node(each)
         losses.remove(model)
 

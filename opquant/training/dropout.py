@@ -15,3 +15,14 @@ class Dropout(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return getattr(torch, self.function)(values, self.p, self.mode.training)
+
+
+class InnerDropout(nn.Module):
+    """Gives attention or a recurrent layer that stays whole the argument that turns its own dropout on."""
+
+    def __init__(self, setting: float | bool, mode: Mode) -> None:
+        super().__init__()
+        self.on, self.off, self.mode = setting, type(setting)(0), mode
+
+    def forward(self) -> float | bool:
+        return self.on if self.mode.training else self.off

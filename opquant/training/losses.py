@@ -37,7 +37,7 @@ def mark(module: GraphModule) -> list[Node]:
         return []
     kept = [node for node in output.all_input_nodes if node not in found]
     if not kept:  # then the model's result is what it hands to the loss
-        kept = [node.all_input_nodes[0] for node in module.graph.nodes if _is_loss_op(node)]
+        kept = [max(node.all_input_nodes, key=_is_prediction) for node in module.graph.nodes if _is_loss_op(node)]
     for node in _ancestors(found) - _ancestors(kept):
         node.meta[_IN_LOSS] = True
     return found
@@ -50,7 +50,9 @@ def remove(module: GraphModule) -> None:
     signature = Signature.of(module)
     results = _without_losses(signature.results(output.args[0]))
     if not pytree.tree_leaves(results):
-        predictions = [node.all_input_nodes[0] for node in graph.nodes if _is_loss_op(node) and is_part(node)]
+        predictions = [
+            each for node in filter(_is_loss_op, graph.nodes) for each in node.all_input_nodes if not is_part(each)
+        ]
         results = predictions[0] if len(predictions) == 1 else tuple(predictions)
     output.args = (tuple(pytree.tree_leaves(results)),)
     for guard in filter(fx.is_guard, list(graph.nodes)):
@@ -66,6 +68,11 @@ def remove(module: GraphModule) -> None:
 def _is_loss_op(node: Node) -> bool:
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
     return any(part in name for part in ("_loss", "cross_entropy", "kl_div"))
+
+
+def _is_prediction(operand: Node) -> bool:
+    """Labels hang on no parameter, and class weights on no input."""
+    return {"get_attr", "placeholder"} <= {node.op for node in _ancestors([operand])}
 
 
 def _skip_idle_broadcasts(module: GraphModule) -> None:

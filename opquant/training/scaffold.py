@@ -13,7 +13,7 @@ from torchao.quantization.pt2e import ObserverBase
 from opquant.core import graph as fx
 from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, origin
-from opquant.core.torch_private import EXPORTED_MODE
+from opquant.core.torch_private import EXPORTED_MODE, OpOverload
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
 from opquant.observers.shared_range import SharedRange
@@ -23,7 +23,7 @@ from opquant.rewrites.patterns import hand_over
 from opquant.training import norms
 from opquant.training.activations import ActivationStandin, Standin
 from opquant.training.control import Control, EndOfStep
-from opquant.training.dropout import Dropout
+from opquant.training.dropout import Dropout, InnerDropout
 from opquant.training.grids import ActivationGrid, Mode, WeightGrid
 from opquant.training.layers import Constants, Folding, LiveNorm, Rounding
 
@@ -79,6 +79,11 @@ class Scaffold:
             source, rate, _ = fx.arguments(node).values()
             self.module.add_module(f"_{node.name}", Dropout(node.target.overloadpacket.__name__, rate, self._mode))
             node.op, node.target, node.args, node.kwargs = "call_module", f"_{node.name}", (source,), {}
+        for node in [node for node in graph.nodes if isinstance(node.target, OpOverload)]:
+            named = fx.arguments(node)
+            if name := "dropout_p" if named.get("dropout_p") else "train" if named.get("dropout") else None:
+                with graph.inserting_before(node):
+                    fx.set_argument(node, name, self._call(f"_{node.name}_mode", InnerDropout(named[name], self._mode)))
         with graph.inserting_before(graph.output_node()):
             self._call(
                 "_end_of_step", EndOfStep(self._control), *{each.target: each for each in statistics if each}.values()

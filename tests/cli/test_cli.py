@@ -64,13 +64,13 @@ def test_from_float_to_a_diagnosis_and_a_program(folder, capsys):
     assert (folder / "out/model.pte").read_bytes()[4:6] == b"ET"
 
 
-def test_an_open_batch_size_stays_open(folder, capsys):
-    program = torch.export.export(
-        Model().eval(), (torch.ones(4, 8), torch.ones(4, 1)), dynamic_shapes=[{0: torch.export.Dim.AUTO}] * 2
-    )
-    torch.export.save(program, "open.pt2")
-    assert run(capsys, "quantize open.pt2 data.pt --target xnnpack -o q.pt2")[0] == 0
-    assert decibels(program.module(), torch.export.load("q.pt2").module(), (torch.randn(9, 8), torch.rand(9, 1))) > 25
+def test_open_sizes_stay_open(folder, capsys):
+    example, sizes = (torch.ones(4, 5, 8), torch.ones(4, 5, 1)), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2
+    torch.export.save(program := torch.export.export(Model().eval(), example, dynamic_shapes=sizes), "open.pt2")
+    torch.save([torch.randn(20, 5, 8), torch.rand(20, 5, 1)], "tokens.pt")
+    assert run(capsys, "quantize open.pt2 tokens.pt --target xnnpack -o q.pt2")[0] == 0
+    longer = (torch.randn(9, 7, 8), torch.rand(9, 7, 1))
+    assert decibels(program.module(), torch.export.load("q.pt2").module(), longer) > 25
 
 
 def test_check_has_an_exit_status_for_ci(folder, capsys):
@@ -118,6 +118,8 @@ def test_a_truncated_file_is_named(folder, capsys, name):
         ("quantize model.pt2 data.pt --target xnnpack -o q.onnx", "must end in"),
         ("quantize model.pt2 data.pt --target xnnpack -o data.pt/q.pte", "cannot be written"),
         ("quantize model.pt2 data.pt --target xnnpack -o q.pte --promote 15", "promote"),
+        ("check data.pt --target xnnpack", "--import transformers"),
+        ("check model.pt2 --target xnnpack --import no_such", "--import no_such failed"),
         ("check absent.pt2 --target xnnpack", "no file"),
         ("ops xnpack", "Did you mean 'xnnpack'"),
     ],

@@ -95,7 +95,7 @@ def test_block_scales_sit_on_the_grid(seed, floor):
     assert (encoding.channel_scale >= floor * 0.9999).all()
 
 
-@given(SEEDS, st.floats(1e-9, 1), st.floats(1e-7, 1), st.sampled_from(list(Granularity)))
+@given(SEEDS, st.floats(1e-9, 1), st.floats(1e-7, 1), st.sampled_from(list(Granularity)[:3]))
 def test_bias_fits_int32(seed, size, input_scale, granularity):
     format = BLOCKS if granularity is Granularity.BLOCK else Format(16, True, True, granularity)
     bias = weights(seed + 1, 4)

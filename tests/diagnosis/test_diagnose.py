@@ -91,3 +91,18 @@ def test_swapped_or_unrelated_arguments():
     with pytest.raises(opquant.QuantizationError, match="the float model, then"):
         opquant.diagnose(converted, model, data)
     assert "not the model's own" in opquant.diagnose(network()[0], converted, data).notes[0]
+    with pytest.raises(opquant.QuantizationError, match="NaN"):
+        opquant.diagnose(model, converted, [data[0][0] * torch.nan])
+
+
+def test_equalised_weights_are_not_taken_for_bad_ones():
+    model, data = network()
+    with torch.no_grad():
+        model[3].weight[0] *= 30
+        model[5].weight[:, 0] /= 30
+    converted = quantized(model, data).module
+    assert opquant.diagnose(model, converted, data).notes == ()
+    converted.meta.clear()  # as saving does
+    found = opquant.diagnose(model, converted, data)
+    assert "not the model's own" in found.notes[0]
+    assert all(layer.own > 25 for layer in found.layers)

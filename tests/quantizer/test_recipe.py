@@ -94,4 +94,6 @@ def test_what_a_recipe_cannot_hold_or_already_says():
     with pytest.raises(QuantizationError, match="Pass it as observer="):
         opquant.quantize(model, data, recipe=recipe)
     with pytest.raises(QuantizationError, match="differ in scheme"):
+        opquant.check(model, data[0], recipe=Recipe(format_version=1, target=TARGET, scheme="16a8w"), scheme="8a8w")
+    with pytest.raises(QuantizationError, match="differ in scheme"):
         opquant.quantize(model, data, recipe=recipe, scheme="16a8w", observer=MinMaxObserver)

@@ -135,3 +135,10 @@ def test_operands_with_far_coarser_steps_than_the_result():
     clamped = {"relu": case(torch.relu, spiky), "clamp": case(lambda x: x.clamp(-1, 1), spiky.clone())}
     scores = on_simulator(cast | clamped, "16a8w")
     assert below({name: scores[name] for name in cast}, 45) == below(scores, 24) == {}
+
+
+def test_norms_over_many_planes():
+    norms = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
+    shapes = [(32, 8, 16), (9, 3, 48), (12, 2, 3, 16), (1, 12, 3, 16)]
+    cases = {f"{name} {s}": (seq(norm(s[-1])), (torch.randn(s),)) for name, norm in norms.items() for s in shapes}
+    assert below(on_simulator(cases, "8a8w"), 30) == {}

@@ -247,6 +247,7 @@ class WithLoss(nn.Module):
     "finish",
     [
         functional.cross_entropy,
+        lambda logits, labels: functional.l1_loss(labels.float()[:, None].expand(-1, 4), logits),
         lambda logits, labels: (functional.mse_loss(logits, labels.float()[:, None].expand(-1, 4)), logits),
         lambda logits, labels: {"logits": logits, "error": (logits[:, 0] - labels).square().mean()},
     ],
@@ -327,7 +328,7 @@ def test_stock_flow_lowers():
 
 
 def test_randomness_that_cannot_be_switched_off_is_reported():
-    model = Net(lambda s, x: s.fc(x) * x.new_empty(x.shape[0], 1).bernoulli_(0.9), fc=nn.Linear(4, 4))
+    model = Net(lambda s, x: s.fc(x) * x.new_empty(x.shape[0], 1).bernoulli_(0.5), fc=nn.Linear(4, 4))
     assert any("random" in found.reason for found in prepared_for(model, torch.randn(2, 4)).meta["diagnostics"])
 
 
@@ -337,3 +338,24 @@ def test_converting_before_any_step_leaves_the_model_usable():
         convert_pt2e(prepared)
     prepared(x)
     assert_converts_to_what_it_computes(prepared, x)
+
+
+@pytest.mark.parametrize("target", [TARGET, "xnnpack"])
+def test_dropout_inside_attention_follows_the_mode(target):
+    model = Net(lambda s, x: functional.scaled_dot_product_attention(s.fc(x), x, x, dropout_p=0.3), fc=nn.Linear(8, 8))
+    prepared = opquant.prepare(model.train(), x := torch.randn(2, 2, 6, 8), target=target, qat=True)
+    prepared(x)
+    assert not torch.equal(prepared(x), prepared(x))
+    expected = prepared.eval()(x)
+    assert decibels(lambda _: expected, convert_pt2e(prepared), (x,)) > 45
+
+
+def test_an_eval_mode_model_warns_and_frozen_layers_stay_frozen():
+    model, data = network().eval(), batches(IMAGE)
+    with pytest.warns(opquant.QuantizationWarning, match=r"model\.train\(\)"):
+        prepared_for(model, data[0])
+    model[5].requires_grad_(False)
+    trained = [
+        tuple(each.shape) for each in prepared_for(quantized(model, data), data[0]).parameters() if each.requires_grad
+    ]
+    assert sorted(trained) == [(32,), (32, 4, 3, 3)]

@@ -123,7 +123,11 @@ class AscendProgram:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.pt2` file, atomically. Loading it takes `import opquant.ops`."""
-        torch.export.save(torch.export.export(self.module, *self._example), file := io.BytesIO())
+        example, shapes = self._example.map(torch.clone), torch.export.ShapesCollection()
+        for tensor, axes in example.open_axes(self.module).items():
+            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+        open_sizes = shapes.dynamic_shapes(self.module, *example)
+        torch.export.save(torch.export.export(self.module, *example, dynamic_shapes=open_sizes), file := io.BytesIO())
         write_atomically(path, file.getvalue())
 
     @functools.cached_property

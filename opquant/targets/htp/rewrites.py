@@ -99,6 +99,21 @@ def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
     return source.target in movement.PERMUTES and any(fx.value(result).dim() > 4 for result in results)
 
 
+def _has_several_planes(node: Node, scheme: Scheme) -> bool:
+    planes = math.prod(fx.value(node).shape[:-2])
+    return (
+        scheme.activation_bits == 8
+        and len(fx.arguments(node)["normalized_shape"]) == 1
+        and not (isinstance(planes, int) and planes == 1)
+    )
+
+
+@replaces(aten.rms_norm.default, when=_has_several_planes)
+def _rms_norm_on_one_plane(x: Tensor, *settings: Any) -> Tensor:
+    """At 8 bits this op compiles, and gives zeros beyond the eighth entry of the first of three axes."""
+    return torch.rms_norm(x.reshape(1, -1, x.shape[-1]), *settings).reshape(x.shape)
+
+
 def _max_rank(node: Node, scheme: Scheme) -> int:
     rows = table.TABLE.rows(rules.BACKEND_OPS.get(node.target, ""))
     return min((row.ports["input"].max_rank or table.MAX_RANK for row in rows), default=table.MAX_RANK)
@@ -116,6 +131,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
         *integers.REWRITES,
         *reductions.REWRITES,
+        _rms_norm_on_one_plane,
         *elementwise.REWRITES,
         *layers.REWRITES,
         *movement.REWRITES,
