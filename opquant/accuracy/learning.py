@@ -22,12 +22,13 @@ from opquant.observers.activation import ActivationObserver
 from opquant.observers.shared_range import SharedRange
 from opquant.observers.weight import Rounded
 from opquant.quantizer.plan import Slot
-from opquant.training.rounding import rounded
+from opquant.training.rounding import rounded, rounded_within
 
 _ELEMENTS = 2e9
 _MOST_AS_ONE = 5e7  # activation elements in one sample
 _ONE_CHECK_IN = 6
 _ROWS_PER_UPDATE = 256
+_PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 6e11, 50, 200
 # How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
 _CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
 _WIDEST_LEARNED = 8
@@ -55,6 +56,22 @@ def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = Fal
         streams.advance(block.layers[0].node)
         improved += _learn(bench, streams, block, updates, with_weights)
     return f"{improved} of {len(chosen)} blocks" if improved else None
+
+
+def affordable_updates(bench: Workbench) -> int:
+    """How often the whole graph can be updated for a fixed amount of arithmetic."""
+    found = list(layers(bench.draft).values())
+    per_sample = sum(layer.values.numel() * _rows(bench, layer) for layer in found)
+    per_update = per_sample * _samples_per_update(bench, found) if found else 0
+    return min(max(int(_PRODUCTS / max(per_update, 1)), _FEWEST_UPDATES), _MOST_UPDATES)
+
+
+def _rows(bench: Workbench, layer: Layer) -> int:
+    return bench.sizes[layer.node] // fx.value(layer.node).shape[layer.channel_axis]
+
+
+def _samples_per_update(bench: Workbench, among: list[Layer]) -> int:
+    return max(_ROWS_PER_UPDATE // max(1, *(_rows(bench, layer) for layer in among)), 1)
 
 
 def blocks(bench: Workbench, shared_too: bool = False) -> Iterator[Block]:
@@ -91,10 +108,7 @@ class _Range:
 
     def __call__(self, values: Tensor) -> Tensor:
         low, high = self._bounds * self.stretch.exp()
-        scale = (high - low) / (self._shared.format.qmax - self._shared.format.qmin)
-        clipped = values.clamp(low, high)
-        steps = (clipped / scale).detach()
-        return clipped + (steps.round() - steps) * scale
+        return rounded_within(values, low, high, self._shared.format.qmax - self._shared.format.qmin)
 
     def settle(self) -> None:
         low, high = (self._bounds * self.stretch.exp()).tolist()
@@ -186,8 +200,7 @@ def descend(
     indices = range(len(streams.samples))
     checks = indices[::_ONE_CHECK_IN]
     fits = [index for index in indices if index not in checks] or list(checks)
-    rows = bench.sizes[last.node] // fx.value(last.node).shape[last.channel_axis]
-    at_once = min(max(_ROWS_PER_UPDATE // max(rows, 1), 1), len(fits))
+    at_once = _samples_per_update(bench, block.layers)
     starts = {tensor.requires_grad_(): tensor.detach().clone() for tensor in travels}
     wanted: dict[int, Values] = {}
 

@@ -124,8 +124,13 @@ class Tuner:
         require_number("updates", updates, 1, math.inf, whole=True)
         return self._try("learn_ranges", lambda bench: learning.learn(bench, updates, with_weights=False))
 
-    def refine_ranges(self, updates: int = 60) -> Step:
-        """Train the ranges and biases of a small model all at once, on the error of its outputs."""
+    def refine_ranges(self, updates: int | None = None) -> Step:
+        """Train the ranges and biases of a small model all at once, on the error of its outputs.
+
+        By default, the less an update costs, the more there are: from 50 to 200.
+        """
+        with self._isolated():
+            updates = learning.affordable_updates(self._bench) if updates is None else updates
         require_number("updates", updates, 1, math.inf, whole=True)
         return self._try("refine_ranges", lambda bench: learning.learn(bench, updates, with_weights=False, as_one=True))
 

@@ -46,8 +46,8 @@ def _problem(problem: Any, schema: dict[str, Any]) -> str:
         return f"The key {key!r} is unknown. {suggest(str(problem['loc'][-1]), _keys(parts))}"
     if problem["type"] == "missing":
         return f"The key {key!r} is missing."
-    if problem["type"] == "literal_error" and isinstance(problem["input"], str):
-        choices = problem["ctx"]["expected"].split("'")[1::2]
+    choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
+    if choices and isinstance(problem["input"], str):
         return f"The key {key!r} cannot be {problem['input']!r}. {suggest(problem['input'], choices)}"
     dotted = " Put a name with dots in quotes." if isinstance(problem["input"], dict) and key.count(".") else ""
     return f"The key {key!r} has {str(problem['input'])[:60]!r}: {problem['msg'].lower()}.{dotted}"

@@ -14,6 +14,11 @@ def rounded(values: Tensor, scale: Tensor, lowest: Tensor | float, highest: Tens
     return _Round.apply(values.float(), scale, lowest, highest, clips)
 
 
+def rounded_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
+    """`values` clipped to a range of so many steps and rounded, with a gradient for each bound."""
+    return _RoundWithin.apply(values, low, high, steps)
+
+
 class _Round(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, scale: Tensor, lowest: Any, highest: Any, clips: bool) -> Tensor:
@@ -32,3 +37,25 @@ class _Round(torch.autograd.Function):
         inside, slope = ctx.saved_tensors
         of_scale = None if slope is None else (gradient * slope).sum_to_size(ctx.scale_shape)
         return gradient if inside is None else torch.where(inside, gradient, 0), of_scale, None, None, None
+
+
+class _RoundWithin(torch.autograd.Function):
+    """Autograd's own way through `clamp` with tensor bounds costs more than the layers between."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
+        scale, clipped = float(high - low) / steps, values.clamp(float(low), float(high))
+        side, exact = (values - clipped).sign_(), clipped.div_(scale)
+        codes = exact.round()
+        ctx.save_for_backward(side, exact.sub_(codes))
+        ctx.steps = steps
+        return codes.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        side, excess = ctx.saved_tensors
+        signed = gradient * side
+        outside = signed * side
+        both, difference = outside.sum(), signed.sum()
+        of_width = -(gradient * excess).sum() / ctx.steps
+        return gradient - outside, (both - difference) / 2 - of_width, (both + difference) / 2 + of_width, None

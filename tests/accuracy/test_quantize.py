@@ -7,6 +7,7 @@ import opquant
 from benchmarks.quantizers import spending
 from opquant import QuantizationError
 from opquant.accuracy import samples
+from opquant.accuracy.streams import Streams
 from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq
 
 
@@ -150,3 +151,13 @@ def test_steps_come_before_prepare():
     prepare_pt2e(graph, quantizer)
     with pytest.raises(QuantizationError, match="before prepare_pt2e"):
         tuner.round_weights()
+
+
+def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
+    model = seq(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+    data = [(torch.randn(1, 3, 16, 16),) for _ in range(30)]
+    tuner = opquant.Tuner(torch.export.export(model, data[0]).module(), opquant.OpQuantizer(TARGET), data)
+    passes, run = [], Streams.map
+    monkeypatch.setattr(Streams, "map", lambda s, work, picks: passes.append(len(picks)) or run(s, work, picks))
+    tuner.refine_ranges(updates=5)
+    assert passes[1:-1] == [1] * 5

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.scales import bias_floor, fixed_encoding, range_encoding, weight_codes, weight_encoding
+from opquant.training.rounding import rounded_within
 
 ACTIVATIONS = st.sampled_from([Format(8), Format(16), Format(16, True, True), Format(8, True)])
 MAGNITUDES = st.one_of(st.just(0.0), st.floats(1e-8, 1e8))
@@ -110,6 +111,19 @@ def test_errors_of_a_kernel_cancel(seed, bits):
     errors = weight_codes(encoding, weight) - encoding.in_steps(weight).clamp(format.qmin, format.qmax)
     assert errors.sum((2, 3)).abs().max() <= 0.5001
     assert errors.abs().max() < 1
+
+
+@given(SEEDS, st.floats(-3, 0), st.floats(0.1, 3))
+def test_learned_bounds_get_the_gradients_of_the_plain_formula(seed, low, high):
+    leaves = [each.double().requires_grad_() for each in (weights(seed, 64), torch.tensor(low), torch.tensor(high))]
+    values, low, high = leaves
+    clipped, scale = values.clamp(low, high), (high - low) / 15
+    steps = (clipped / scale).detach()
+    plain, fused = clipped + (steps.round() - steps) * scale, rounded_within(*leaves, 15)
+    torch.testing.assert_close(fused, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, leaves, weights(seed + 1, 64).double()) for y in (fused, plain))
+    )
 
 
 def test_failed_write_keeps_the_older_file(tmp_path):

@@ -79,6 +79,7 @@ def test_a_file_from_notepad_reads_the_same(tmp_path):
         (HEAD + 'scheme = "8a8"', "Did you mean '8a8w'"),
         (HEAD + "scheme = 8a8w", "not TOML.*line 3"),
         (HEAD.replace("1", "2", 1) + "novel = 1", "format_version 2.*Upgrade"),
+        (HEAD.replace("1", '"1"', 1), "'format_version' has '1': input should be 1"),
         ("", "'format_version' is missing"),
     ],
 )
