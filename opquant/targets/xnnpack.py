@@ -21,13 +21,14 @@ _RUNTIME = "ExecuTorch 1.6 runtime on x86-64"
 _USER = "assumed for a user's rule; not confirmed"
 _INT8 = Format(8, signed=True)
 _DATA = Port(_INT8, max_rank=6)
-_GROUP_SIZES = (64, 32)
+_GROUP_SIZES = (192, 128, 64, 32)  # the largest that fits, as small groups slow the kernels
 _BFLOAT16 = 8  # significant bits of a group's scale
 
 _SCHEMES = (
     Scheme("8a8w", 8, 8),
     Scheme("8a8w_dynamic", 8, 8, dynamic=True),
     Scheme("8a4w_dynamic", 8, 4, Granularity.BLOCK, dynamic=True),
+    Scheme("8a4w_dynamic_g32", 8, 4, Granularity.BLOCK, block_size=32, dynamic=True),
 )
 _RULES = by_name(
     {

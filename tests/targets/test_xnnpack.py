@@ -75,13 +75,16 @@ def test_a_static_model_fuses_and_saves(tmp_path):
         program.run(data[0][0][:1])
 
 
-@pytest.mark.parametrize(("scheme", "floor"), [("8a8w_dynamic", 38), ("8a4w_dynamic", 20)])
-def test_dynamic_activations_follow_each_token(scheme, floor):
+@pytest.mark.parametrize(
+    ("scheme", "floor", "groups"),
+    [("8a8w_dynamic", 38, [None] * 3), ("8a4w_dynamic", 20, [128, 32, None]), ("8a4w_dynamic_g32", 20, [32, 32, None])],
+)
+def test_dynamic_activations_follow_each_token(scheme, floor, groups):
     model, data = mlp(), batches((4, 16, 128), count=6)
     result = quantized(model, data, scheme, "xnnpack", spare_bits=0)
     assert {found.kind for found in result.diagnostics} == {"note"}
     blocks = [incoming(node, 1).format.block_size for node in nodes(result.module, aten.linear.default)]
-    assert blocks == ([64, 32, None] if "4w" in scheme else [None] * 3)
+    assert blocks == groups
     loud = (data[0][0] * torch.logspace(-1, 2, 16)[:, None],)
     assert decibels(result.module, run(result.module, loud), loud) > 45
     assert decibels(model, result.module, data[0]) > floor
