@@ -2,7 +2,7 @@
 
 import bisect
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -90,10 +90,11 @@ def pooled(own: list[Sample], start: list[Node], team: Team) -> list[Sample]:
     return drawn(received(*each) for member in everyone for each in member)
 
 
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Those to fit on and those held out. A few large batches are cut up first."""
+def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[list[Sample], list[Sample]]:
+    """Those to fit on and those held out. A few large batches are cut up first, if the graph `runs` on the pieces."""
     if len(samples) < _ONE_IN:
-        samples = [piece for sample in samples for piece in _pieces(sample)]
+        pieces = [piece for sample in samples for piece in _pieces(sample)]
+        samples = pieces if len(pieces) > len(samples) and all(map(runs, pieces)) else samples
     shuffled = sorted(samples, key=lambda sample: sample.key)
     held_out = max(len(samples) // _ONE_IN, len(samples) > 1)
     return shuffled[held_out:], shuffled[:held_out]

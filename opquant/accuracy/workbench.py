@@ -55,7 +55,7 @@ class Workbench:
         start = [*graph.graph.find_nodes(op="placeholder"), *samples.state(graph)]
         self._samples = samples.pooled(samples.drawn(self._first_calibration(batches, seed)), start, self.team)
         self._merge()
-        self.fit, held_out = samples.split(self._samples)
+        self.fit, held_out = samples.split(self._samples, self._runs)
         self.holds_out = bool(held_out)
         self.held_out = self.affordable(_HELD_OUT_ELEMENTS, held_out) if held_out else self.fit
 
@@ -192,6 +192,14 @@ class Workbench:
                 self.simulation.run(sample, noting)
             sample.key = digest(list(sample.values()), seed)
             yield sample
+
+    def _runs(self, sample: Sample) -> bool:
+        """Export may have put conditions on an open size."""
+        try:
+            self.simulation.run(sample, in_float)
+        except (AssertionError, RuntimeError):
+            return False
+        return True
 
     def _merge(self) -> None:
         merge((part for observer in self.draft.observers.values() for part in observer.modules()), self.team)

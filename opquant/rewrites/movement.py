@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
-from opquant.rewrites.cleanup import RESHAPES
+from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
@@ -147,13 +147,14 @@ def plain_cat(node: Node, scheme: Scheme) -> Call | Node | None:
 @replaces(aten.slice_scatter.default)
 def slice_scatter(x: Tensor, part: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     size = x.shape[dim]
+    if same_shape(x, part):
+        return part
+    if step == 1:
+        head = aten.slice.Tensor(x, dim, 0, 0 if start is None else start)
+        return torch.cat([head, part, aten.slice.Tensor(x, dim, head.shape[dim] + part.shape[dim])], dim)
     if not is_static(size, start or 0, end or 0):
         return NotImplemented
     places = range(size)[start:end:step]
-    if step == 1:
-        return torch.cat(
-            [x.narrow(dim, 0, places.start), part, aten.slice.Tensor(x, dim, places.start + len(places))], dim
-        )
     order = [size + places.index(place) if place in places else place for place in range(size)]
     return torch.cat([x, part], dim).index_select(dim, torch.tensor(order, dtype=torch.int32, device=x.device))
 
@@ -212,17 +213,24 @@ def by_lookup(node: Node, scheme: Scheme) -> Call | None:
     x, *settings = node.args
     op: Any = node.target
     source = fx.value(node.all_input_nodes[0])
-    if len(node.all_input_nodes) > 1 or not is_static(*source.shape):
+    result = fx.value(node)
+    # An open batch axis that the operator leaves alone stays out of the lookup.
+    outer = int(not is_static(*source.shape[:1]) and op is not aten.as_strided.default)
+    if len(node.all_input_nodes) > 1 or not is_static(*source.shape[outer:], *result.shape[outer:]):
+        return None
+    if outer and not (result.dim() > 1 and statically_known_true(result.shape[0] == source.shape[0])):
         return None
     if op is aten.as_strided.default and (not source.is_contiguous() or source.storage_offset()):
         return None
     # Position 0 stands for padding.
-    positions = torch.arange(1, source.numel() + 1, dtype=torch.float64, device=source.device).view(source.shape)
+    shape = (1,) * outer + source.shape[outer:]
+    positions = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=source.device).view(shape)
     places = op(positions, *settings, **node.kwargs).int()
 
     def looked_up(x: Tensor, places: Tensor, padded: bool) -> Tensor:
-        values = aten.constant_pad_nd.default(x.flatten(), [1, 0]) if padded else x.flatten()
-        return values.index_select(0, (places if padded else places - 1).flatten()).reshape(places.shape)
+        values = aten.constant_pad_nd.default(x.flatten(outer), [1, 0]) if padded else x.flatten(outer)
+        found = values.index_select(outer, (places if padded else places - 1).flatten())
+        return found.reshape((-1,) * outer + places.shape[outer:])
 
     return Call(looked_up, x, places, not places.all())
 

@@ -10,6 +10,7 @@ from opquant.rewrites import cleanup, engine, patterns
 from opquant.rewrites.inplace import copy_what_is_overwritten, remove_writes
 from opquant.rewrites.norms import remove_norms
 from opquant.rewrites.regions import inline_regions
+from opquant.rewrites.sizes import drop_what_is_only_measured
 
 
 @torch.enable_grad()
@@ -29,4 +30,5 @@ def rewrite(
     remove_writes(module)
     patterns.collapse(module, has_rule)
     engine.apply(module, cleanup.REWRITES, rewrites, lambda op: decomposes and op not in has_rule, scheme_of)
+    drop_what_is_only_measured(module)
     copy_what_is_overwritten(module)

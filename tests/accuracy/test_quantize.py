@@ -161,3 +161,8 @@ def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
     monkeypatch.setattr(Streams, "map", lambda s, work, picks: passes.append(len(picks)) or run(s, work, picks))
     tuner.refine_ranges(updates=5)
     assert passes[1:-1] == [1] * 5
+
+
+def test_a_batch_stays_whole_if_the_graph_refuses_its_pieces():
+    model, data = Net(lambda s, x: s.fc(x[3:]), fc=nn.Linear(8, 8)), batches((6, 8), count=1)
+    assert decibels(model, quantized(model, data).module, data[0]) > 30

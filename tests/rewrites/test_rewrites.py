@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
@@ -32,9 +32,26 @@ def test_rewrite_is_exact_and_leaves_only_ops_of_the_table(name):
 def test_rewrite_holds_for_another_batch_size(name):
     model, inputs = CASES[name]
     batched = [x.dim() > 2 and len(x) == 2 for x in inputs]
-    graph, _ = rewritten(model, inputs, dynamic_shapes=open_batch(inputs, batched))
+    graph, findings = rewritten(model, inputs, dynamic_shapes=open_batch(inputs, batched))
+    assert findings == [] or name == "reductions: median"  # which ranks the whole batch
     other = tuple(torch.cat([x, x[:1] * 2]) if grows else x for x, grows in zip(inputs, batched, strict=True))
     assert decibels(model, graph, other) > 100
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 1), st.none() | st.integers(-3, 3), st.none() | st.integers(-3, 3))
+def test_any_write_to_a_slice_with_an_open_batch(dim, start, end):
+    def body(x):
+        y = x + 1
+        y.narrow(1, 0, 5)[(slice(None),) * dim + (slice(start, end),)].mul_(3)
+        return y
+
+    assume(range(6 - dim)[start:end])
+    model, inputs = fn(body), (torch.randn(6, 7),)
+    graph, findings = rewritten(model, inputs, dynamic_shapes=open_batch(inputs, [True]))
+    assert findings == []
+    other = (torch.randn(6 if dim == 0 else 9, 7),)
+    assert torch.equal(graph(*other), model(*other))
 
 
 def open_batch(inputs, batched):
@@ -103,6 +120,14 @@ def test_regions_that_stay_in_float_are_reported(body):
     quantizer = opquant.OpQuantizer(TARGET).set_module_name("first", "16a8w")
     assert decibels(model, stock(model, data, quantizer), data[0]) > 30
     assert sum("layers inside" in found.reason for found in quantizer.diagnostics) == 1
+
+
+@pytest.mark.parametrize("body", [branching, looping])
+def test_lowering_names_control_flow(body):
+    model, data = Net(body, fc=nn.Linear(8, 8)), batches((4, 8))
+    assert "cannot lower" in str(opquant.check(model, data[0], target=TARGET).diagnostics)
+    with pytest.raises(opquant.QuantizationError, match="control flow for HTP, and the node"):
+        opquant.lower(model, data[0], target=TARGET)
 
 
 def test_padding_leaves_the_batch_size_open():

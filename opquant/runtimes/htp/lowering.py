@@ -28,6 +28,7 @@ class HtpLowering:
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Options other than `integer_io` go to ExecuTorch by name."""
+        _refuse_control_flow(module)
         options = {"use_fp16": not any(map(is_quantize, module.graph.nodes)), **options}
         integer_io = options.pop("integer_io", False)
         with self._running() as output:
@@ -39,6 +40,7 @@ class HtpLowering:
             return HtpProgram(compiled, self.soc, inputs, names, output())
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
+        _refuse_control_flow(module)
         with self._running():
             from opquant.runtimes.htp import compiler
 
@@ -61,3 +63,11 @@ class HtpLowering:
                     "diagnostics, and leave the op concerned in float."
                     + "".join(f"\n  {line}" for line in errors[:_LOG_LINES])
                 ) from error
+
+
+def _refuse_control_flow(module: GraphModule) -> None:
+    for node in filter(quirks.is_control_flow, module.graph.nodes):
+        raise QuantizationError(
+            f"{quirks.NO_CONTROL_FLOW}, and the node '{node}' is a {node.target}. Move it out of the exported model, "
+            "or compute both branches and join them with torch.where."
+        )

@@ -31,6 +31,14 @@ _STEADY_READERS = _overloads("""
 """)
 
 
+_CONTROL_FLOW = ("cond", "scan", "while_loop", "map_impl")
+NO_CONTROL_FLOW = "ExecuTorch 1.6 cannot lower a graph with control flow for HTP"
+
+
+def is_control_flow(node: Node) -> bool:
+    return getattr(node.target, "namespace", "") == "higher_order" and str(node.target) in _CONTROL_FLOW
+
+
 def keeps_requantizing(tensor: Node, reader: Node) -> bool:
     is_custom = isinstance(reader.target, OpOverload) and reader.target.namespace != "aten"
     steady = reader.target in _STEADY_READERS or is_custom
@@ -39,6 +47,8 @@ def keeps_requantizing(tensor: Node, reader: Node) -> bool:
 
 def skip_advice(node: Node) -> str:
     """Between quantized neighbours, ExecuTorch would delegate a float op as if it were quantized."""
+    if is_control_flow(node):
+        return NO_CONTROL_FLOW
     exact = "opquant.lower keeps it off the chip; a script that lowers by itself passes"
     if node.target in KEPT_WHOLE or not isinstance(node.target, OpOverload):
         return f"{exact} the program and the skip_node_id_set from opquant.for_lowering"
