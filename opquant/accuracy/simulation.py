@@ -113,7 +113,14 @@ def evaluate(node: Node, operands: Values) -> Any:
     return (fx.stored(node) if node.op == "call_module" else node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
+def is_rounded_shift(observer: EncodingObserver) -> bool:
+    """Such a constant stays float here, since the biases will absorb its rounding."""
+    return isinstance(observer, ActivationObserver) and observer.shared.steps_of is not None
+
+
 def _rounds_at(draft: Draft, slot: Slot) -> bool:
+    if is_rounded_shift(draft.observers[slot]):
+        return False
     if isinstance(slot, Node):
         return draft.rounds_result(slot)
     return draft.observers.get(slot[0]) is not draft.observers[slot] or not draft.rounds_result(slot[0])

@@ -19,6 +19,7 @@ from opquant.accuracy import (
     ranges,
     rotation,
     rounding,
+    shifts,
     widening,
 )
 from opquant.accuracy.measure import decibels
@@ -71,6 +72,7 @@ class Tuner:
         with self._isolated():
             data = batches if isinstance(batches, Batches) else Batches(batches, inputs, graph, distributed)
             self._bench = Workbench(graph, quantizer, data, seed, progress)
+        self._restore_biases = shifts.absorb_rounding(self._bench.draft)
         self._progress = quantizer._progress(graph)
         self._notes = self._progress.notes
         self._hand_over()
@@ -129,7 +131,7 @@ class Tuner:
 
         By default, the less an update costs, the more there are: from 50 to 200.
         """
-        with self._isolated():
+        with self._working():
             updates = learning.affordable_updates(self._bench) if updates is None else updates
         require_number("updates", updates, 1, math.inf, whole=True)
         return self._try("refine_ranges", lambda bench: learning.learn(bench, updates, with_weights=False, as_one=True))
@@ -182,7 +184,7 @@ class Tuner:
             raise QuantizationError("The graph is prepared already. Call the Tuner's steps before prepare_pt2e.")
         bench.generator.manual_seed(self._seed)  # so that a step does not depend on those that were dropped
         widened = dict(bench.widened)
-        with self._isolated():
+        with self._working():
             before = after = self._error = bench.error() if self._error is None else self._error
             detail: str | None = "needs a second batch, to check the result on"
             kept = False
@@ -202,7 +204,7 @@ class Tuner:
         return self.steps[-1]
 
     def _measured(self) -> dict[str, Measured]:
-        with self._isolated():
+        with self._working():
             return profile.measure(self._bench)
 
     def _hand_over(self) -> None:
@@ -214,6 +216,16 @@ class Tuner:
             for node, scheme in bench.widened.items()
             if not bench.draft.plan.ops[node].demand.shared
         ]
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """Between steps the biases are ready to convert, and within one they are as the simulation expects."""
+        with self._isolated():
+            self._restore_biases()
+            try:
+                yield
+            finally:
+                self._restore_biases = shifts.absorb_rounding(self._bench.draft)
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from opquant.accuracy import samples
 from opquant.accuracy.measure import Reference
 from opquant.accuracy.samples import Sample
+from opquant.accuracy.shifts import absorb_rounding
 from opquant.accuracy.simulation import Simulation, in_float
 from opquant.accuracy.tuned import Tuned
 from opquant.core import graph as fx
@@ -149,7 +150,8 @@ class Workbench:
 
     def converted(self) -> GraphModule:
         """A converted copy of the graph as it stands."""
-        with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
+        with warnings.catch_warnings(action="ignore", category=QuantizationWarning), contextlib.ExitStack() as stack:
+            stack.callback(absorb_rounding(self.draft))
             return convert_pt2e(prepare_pt2e(self.tuned.copy(), self.quantizer))
 
     @contextlib.contextmanager

@@ -45,6 +45,7 @@ class SharedRange:
         self.exact = exact
         self.sources: list[ActivationObserver] = []
         self.floors: list[tuple[SharedRange, float]] = []  # the scale is at least theirs times the factor
+        self.steps_of: SharedRange | None = None  # its scale is taken, if the values fit that
         self.tuned: tuple[float, float] | None = None  # the range that an algorithm chose
         self.pinned: Encoding | None = None  # the encoding that training ended with
         self.mask: MaskPath | None = None
@@ -83,6 +84,8 @@ class SharedRange:
             return self.pinned
         own = self._unconstrained()
         floor = max((float(other._unconstrained().scale) * factor for other, factor in self.floors), default=0.0)
+        if self.steps_of is not None:
+            floor = max(floor, float(self.steps_of.choose().scale))
         return own if self.fixed is not None or floor <= own.scale else replace(own, scale=torch.tensor(floor))
 
     def _unconstrained(self) -> Encoding:

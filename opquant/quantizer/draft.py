@@ -70,6 +70,7 @@ def _activation_observers(
     }
     for group, shared in ranges.items():
         shared.floors = [(ranges[other], factor) for other, factor in group.floors]
+        shared.steps_of = ranges[group.steps_of] if group.steps_of else None
     softmaxes = masks.attach(module.graph, plan, ranges)
     observers: dict[Slot, FollowingObserver] = {}
     for slot in sorted(plan.groups, key=lambda slot: not isinstance(slot, Node)):

@@ -28,6 +28,7 @@ class Group:
     min_scale: float = 0.0
     exact: bool = False
     floors: list[tuple["Group", float]] = field(default_factory=list)  # its scale is at least theirs times the factor
+    steps_of: "Group | None" = None  # the group whose scale it takes
 
 
 @dataclass

@@ -92,6 +92,9 @@ def share(
         if node in groups and (limit := rows[node].ports[OUTPUT].max_refinement):
             operands = (groups[operand.node, node] for operand in op.demand.inputs if not is_constant(operand.node))
             groups[node].floors += [(other, 1 / limit) for other in operands if other is not groups[node]]
+        for operand in op.demand.inputs:
+            if rows[node].ports[operand.port].in_output_steps and (operand.node, node) in groups:
+                groups[operand.node, node].steps_of = groups.get(node)
     return groups
 
 

@@ -65,6 +65,7 @@ class ActivationGrid(Grid):
         learns = learn and is_free and varies and shared.format.bits <= _WIDEST_LEARNED
         super().__init__(mode, torch.Size() if learns else None, device)
         self.shared, self.format = shared, shared.format
+        self.steps_of: tuple[ActivationGrid, ...] = ()  # in a tuple, so that it does not become a submodule
         self.register_buffer("scale", torch.ones((), device=device))
         self.register_buffer("zero_point", torch.zeros((), device=device))
 
@@ -75,7 +76,7 @@ class ActivationGrid(Grid):
         return rounded(values, scale, self.format.qmin - self.zero_point, self.format.qmax - self.zero_point, clips)
 
     def step(self) -> Tensor:
-        return self.format.snapped(self.stretched(self.scale))
+        return self.format.snapped(self._scale())
 
     def fit(self) -> None:
         encoding = self.shared.choose()
@@ -83,7 +84,10 @@ class ActivationGrid(Grid):
         self.scale, self.zero_point = (self.scale.new_tensor(x) for x in (float(encoding.scale), encoding.zero_point))
 
     def encoding(self) -> Encoding:
-        return Encoding(self.format, self.stretched(self.scale).detach().cpu(), int(self.zero_point))
+        return Encoding(self.format, self._scale().detach().cpu(), int(self.zero_point))
+
+    def _scale(self) -> Tensor:
+        return self.steps_of[0].step().detach() if self.steps_of else self.stretched(self.scale)
 
 
 class WeightGrid(Grid):

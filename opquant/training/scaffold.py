@@ -62,6 +62,8 @@ class Scaffold:
                 self._grids[observer.shared] = control.grids[name] = grid
             self.standins[observer] = standin = ActivationStandin(observer, self._grids[observer.shared], self._mode)
             control.sources += [(standin, observer)] if isinstance(observer, ActivationObserver) else []
+        for shared, grid in self._grids.items():
+            grid.steps_of = (self._grids[shared.steps_of],) if shared.steps_of else ()
 
     def erect(self, calibrated: bool) -> None:
         graph = self.module.graph

@@ -14,7 +14,8 @@ class Port:
 
     `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds
     each dimension. A `constant` port takes no tensor that depends on the model's inputs. A result's scale is at most
-    `max_refinement` times finer than any operand's.
+    `max_refinement` times finer than any operand's. The backend rounds a constant that is `in_output_steps` to whole
+    steps of the result, so the graph does too.
     """
 
     format: Format | None
@@ -24,6 +25,7 @@ class Port:
     max_size: int | None = None
     constant: bool = False
     max_refinement: float | None = None
+    in_output_steps: bool = False
 
 
 @dataclass(frozen=True)

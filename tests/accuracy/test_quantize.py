@@ -8,7 +8,7 @@ from benchmarks.quantizers import spending
 from opquant import QuantizationError
 from opquant.accuracy import samples
 from opquant.accuracy.streams import Streams
-from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq
+from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq, stock
 
 
 def with_outliers(matter):
@@ -166,3 +166,17 @@ def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
 def test_a_batch_stays_whole_if_the_graph_refuses_its_pieces():
     model, data = Net(lambda s, x: s.fc(x[3:]), fc=nn.Linear(8, 8)), batches((6, 8), count=1)
     assert decibels(model, quantized(model, data).module, data[0]) > 30
+
+
+def test_biases_absorb_the_rounding_of_a_norms_shift():
+    def body(s, x):
+        h = s.norm(x)
+        return h + s.fc(h)
+
+    model, data = Net(body, norm=nn.LayerNorm(64), fc=nn.Linear(64, 64)), batches((512, 64), count=2)
+    nn.init.normal_(model.norm.bias)
+    plain, absorbed = (
+        (module(*data[0]) - model(*data[0])).mean(0).square().mean().sqrt()
+        for module in (stock(model, data, "8a8w"), quantized(model, data, effort="low").module)
+    )
+    assert absorbed < plain / 2

@@ -126,11 +126,12 @@ def test_constants_of_a_dynamic_size_are_folded_by_lowering():
 
 
 def test_operands_with_far_coarser_steps_than_the_result():
-    counts, spiky = torch.randint(3, (4, 16)), normal(4, 16)
+    counts, spiky = torch.randint(3, (4, 16)), torch.randn(4, 16)
     spiky[0, 0] = -1e4
     partners = {"max": torch.maximum, "where": lambda x, n: torch.where(x > 0, x, n), "product": lambda x, n: x @ n.T}
     cast = {
-        name: case(lambda x, n, op=op: op(x, n.float()), normal(4, 16) / 3, counts) for name, op in partners.items()
+        name: case(lambda x, n, op=op: op(x, n.float()), torch.randn(4, 16) / 3, counts)
+        for name, op in partners.items()
     }
     clamped = {"relu": case(torch.relu, spiky), "clamp": case(lambda x: x.clamp(-1, 1), spiky.clone())}
     scores = on_simulator(cast | clamped, "16a8w")
@@ -142,3 +143,12 @@ def test_norms_over_many_planes():
     shapes = [(32, 8, 16), (9, 3, 48), (12, 2, 3, 16), (1, 12, 3, 16)]
     cases = {f"{name} {s}": (seq(norm(s[-1])), (torch.randn(s),)) for name, norm in norms.items() for s in shapes}
     assert below(on_simulator(cases, "8a8w"), 30) == {}
+
+
+def test_a_layer_norm_has_no_offset_that_the_graph_lacks():
+    model, inputs = seq(nn.LayerNorm(64)), (torch.randn(1, 256, 64),)
+    nn.init.normal_(model[0].bias, std=0.2)
+    converted = stock(model, [inputs], "8a8w")
+    graph = converted(*inputs)
+    steps = (lowered_whole(converted, inputs).run(*inputs) - graph) / graph.unique().diff().min()
+    assert steps.mean((0, 1)).std() < 0.1  # a shift that the chip alone rounds gives 0.29

@@ -22,11 +22,15 @@ from tests.helpers import (
     batches,
     decibels,
     export,
+    incoming,
     lowered_whole,
     nodes,
+    only,
+    outgoing,
     quantized,
     randomized,
     requantizations,
+    seq,
 )
 
 IMAGE = (16, 4, 4, 4)
@@ -359,3 +363,14 @@ def test_an_eval_mode_model_warns_and_frozen_layers_stay_frozen():
         tuple(each.shape) for each in prepared_for(quantized(model, data), data[0]).parameters() if each.requires_grad
     ]
     assert sorted(trained) == [(32,), (32, 4, 3, 3)]
+
+
+def test_a_norms_shift_follows_the_learned_step_of_its_result():
+    model, data = seq(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), batches((16, 8), count=16)
+    nn.init.normal_(model[1].bias)
+    prepared = prepared_for(model.train(), data[0], learn_scales=True)
+    train(prepared, data)
+    expected, converted = prepared.eval()(*data[0]), convert_pt2e(prepared)
+    norm = only(converted, aten.layer_norm.default)
+    assert incoming(norm, 3).scale == outgoing(norm).scale
+    torch.testing.assert_close(converted(*data[0]), expected)

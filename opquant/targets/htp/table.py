@@ -123,7 +123,8 @@ def _norm(op: str) -> Iterator[Row]:
         (None, None, FLOAT16_SINCE),
     ):
         data = Port(activation, max_rank=4)
-        constants = {"gain": Port(gain, constant=True), "shift": Port(activation and INT32, constant=True)}
+        shift = Port(activation and INT32, constant=True, in_output_steps=bool(activation) and op == "LayerNorm")
+        constants = {"gain": Port(gain, constant=True), "shift": shift}
         yield Row(op, {"input": data, **constants, "output": data}, COMPILER, since=since)
 
 
