@@ -13,5 +13,5 @@ def test_code_runs_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, str(page), "exec"), {})
-    links = re.findall(r"\]\(([^)#]+)", text)
+    links = re.findall(r"\]\((?!https://)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
