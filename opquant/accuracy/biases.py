@@ -33,7 +33,7 @@ def _correct(bench: Workbench, streams: Streams, layer: Layer) -> None:
         exact = evaluate(layer.node, operands(layer.node, stream.exact, in_float))
         rounded = evaluate(layer.node, operands(layer.node, stream.rounded, bench.simulation.quantized))
         exact, rounded = (each.movedim(layer.channel_axis, -1).flatten(0, -2) for each in (exact, rounded))
-        weights = stream.emphasis.get(layer.node, exact.new_ones(len(exact)))
+        weights = stream.weights(layer.node, exact.new_ones(len(exact)))
         counted = (exact + rounded > 0).float() if _is_rectified(layer.node) else torch.ones_like(exact)
         return weights @ ((exact - rounded) * counted), weights @ counted
 

@@ -49,7 +49,7 @@ def flatten(bench: Workbench, updates: int) -> str | None:
         for block in learning.blocks(bench, shared_too=True)
         if any(each.input in readers for each in block.layers)
     ]
-    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS)
+    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS, weighed=learning.results_of(blocks))
     flats: list[_Flat] = []
     for block in bench.progress(blocks, "Flattening", unit="block"):
         streams.advance(block.layers[0].node)

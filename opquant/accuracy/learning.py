@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from opquant.accuracy.layers import Layer, by_weight, layers
 from opquant.accuracy.ranges import tunable
+from opquant.accuracy.sensitivity import Emphasis, as_rows
 from opquant.accuracy.simulation import Simulation, Treatment, Values, in_float
 from opquant.accuracy.streams import Stream, Streams
 from opquant.accuracy.workbench import Workbench
@@ -40,6 +41,13 @@ class Block:
     stop: int
     results: list[Node]
 
+    @property
+    def axes(self) -> dict[Node, int]:
+        """Where the channels of each result lie."""
+        last = self.layers[-1]
+        rank = fx.value(last.node).dim()
+        return {each: last.channel_axis if fx.value(each).dim() == rank else -1 for each in self.results}
+
 
 def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = False) -> str | None:
     """With `as_one`, the whole graph is one block, if its activations fit the memory."""
@@ -50,12 +58,17 @@ def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = Fal
     chosen = [block for block in found if with_weights or _within(bench, block)]
     if not chosen:
         return None
-    streams = Streams(bench, [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5))
+    stops, elements = [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5)
+    streams = Streams(bench, stops, elements, weighed=results_of(chosen))
     improved = 0
     for block in bench.progress(chosen, "Learning", unit="block"):
         streams.advance(block.layers[0].node)
         improved += _learn(bench, streams, block, updates, with_weights)
     return f"{improved} of {len(chosen)} blocks" if improved else None
+
+
+def results_of(chosen: list[Block]) -> dict[Node, int]:
+    return {node: axis for block in chosen for node, axis in block.axes.items()}
 
 
 def affordable_updates(bench: Workbench) -> int:
@@ -196,7 +209,7 @@ def descend(
 
     `treat` applies them, after `refresh` has taken note of their values.
     """
-    simulation, last = bench.simulation, block.layers[-1]
+    simulation, axes = bench.simulation, block.axes
     indices = range(len(streams.samples))
     checks = indices[::_ONE_CHECK_IN]
     fits = [index for index in indices if index not in checks] or list(checks)
@@ -211,7 +224,10 @@ def descend(
             wanted[id(stream)] = {each: exact[each] for each in block.results}
         got = simulation.run(stream.rounded, treat, stream.at, block.stop)
         return torch.stack(
-            [_distance(each, got[node], last, stream) for node, each in wanted[id(stream)].items()]
+            [
+                _distance(each, got[node], axes[node], stream.emphasis.get(node))
+                for node, each in wanted[id(stream)].items()
+            ]
         ).sum()
 
     def checked() -> float:
@@ -251,12 +267,7 @@ def _within(bench: Workbench, block: Block) -> list[SharedRange]:
     return [shared for shared in inside if inside[shared]]
 
 
-def _distance(wanted: Tensor, got: Tensor, last: Layer, stream: Stream) -> Tensor:
-    """The squared error. Where the result has the last layer's positions, each counts as much as it matters there."""
+def _distance(wanted: Tensor, got: Tensor, axis: int, emphasis: Emphasis | None) -> Tensor:
+    """The squared error, with each position and channel counting as much as it matters to the model's outputs."""
     errors = torch.where(wanted.isfinite(), got - wanted, 0).square()
-    weights = stream.emphasis.get(last.node)
-    channels = fx.value(last.node).shape[last.channel_axis]
-    axis = last.channel_axis if errors.dim() == fx.value(last.node).dim() else -1
-    if weights is None or errors.numel() != len(weights) * channels or errors.shape[axis] != channels:
-        return errors.sum()
-    return errors.sum(axis).flatten() @ weights
+    return errors.sum() if emphasis is None else emphasis.positions @ as_rows(errors, axis) @ emphasis.channels

@@ -34,10 +34,13 @@ class Reference:
         return total / max(len(self._powers), 1) if math.isfinite(total) else math.inf
 
     def emphasis(self, sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor | float]:
-        """The root of what a unit of squared error in each output adds to `error`, were all samples like this one."""
+        """The root of what a unit of squared error in each output adds to `error`, were all samples like this one.
+
+        `outputs` may be only the first of those that are compared.
+        """
         return [
             _emphasis(sample, output) * math.sqrt(len(self._samples) / (power * len(self._powers) * _stride(output)))
-            for output, power in zip(outputs, self._powers, strict=True)
+            for output, power in zip(outputs, self._powers, strict=False)
         ]
 
 

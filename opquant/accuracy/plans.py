@@ -35,7 +35,9 @@ def tune(tuner: Tuner, recipe: Recipe, promotes: bool) -> None:
         tuner.round_weights(refit=True)
     if ranges_matter:
         tuner.learn_ranges()
-        tuner.refine_ranges()
+        # Fitted to a few confident scores, a model loses on the inputs that are hard to decide.
+        if not tuner._bench.has_few_outputs:
+            tuner.refine_ranges()
     else:
         tuner.correct_biases()
     if recipe.effort == "high":

@@ -180,6 +180,6 @@ def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:
         def treat(slot: Slot, value: Any) -> Any:
             return simulation.quantized(slot, value) if slot in slots else value
 
-        return reference.error(lambda index: simulation.outputs(samples[index], treat))
+        return reference.error(lambda index: bench.judged(samples[index], treat))
 
     return {group: alone(group) for group in bench.progress(groups, "Measuring ranges", unit="range")}

@@ -82,13 +82,15 @@ class _Search:
 
     def __init__(self, bench: Workbench) -> None:
         samples = bench.affordable(_SEARCHED_ELEMENTS)
-        self._simulation = bench.simulation
+        self._simulation, self._judged = bench.simulation, bench.judged
+        self._furthest = bench.simulation.position[bench.head.node if bench.head else bench.simulation.output]
         self._reference = bench.reference_on(samples)
         self._values: dict[int, Values] = {index: each for index, each in enumerate(samples) if bench.team.owns(index)}
         self._at = 0
         self._least = self._error()
 
     def advance(self, position: int) -> None:
+        position = min(position, self._furthest)
         for index, values in self._values.items():
             self._values[index] = self._simulation.run(values, self._simulation.quantized, self._at, position)
         self._at = position
@@ -109,8 +111,7 @@ class _Search:
         self._simulation.forget(shared.sources)
 
     def _error(self) -> float:
-        simulation = self._simulation
-        return self._reference.error(lambda i: simulation.outputs(self._values[i], simulation.quantized, self._at))
+        return self._reference.error(lambda i: self._judged(self._values[i], self._simulation.quantized, self._at))
 
 
 def tunable(bench: Workbench) -> dict[Slot, SharedRange]:

@@ -91,7 +91,7 @@ class Rows(NamedTuple):
 def _rows(bench: Workbench, layer: Layer, stream: Stream, most: int) -> Rows:
     windows = layer.windows(bench.simulation.quantized((layer.input, layer.node), stream.rounded[layer.input]))
     count = layer.positions(windows).numel()
-    weights = stream.emphasis.get(layer.node, windows.new_ones(count))
+    weights = stream.weights(layer.node, windows.new_ones(count))
     picks = torch.randperm(count, generator=stream.sample.generator(layer.node.name)).to(windows.device)
     picks = picks[weights[picks] > _NEGLIGIBLE][:most]
     inputs = layer.rows(windows, picks)

@@ -8,13 +8,12 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.accuracy.layers import Layer
 from opquant.accuracy.samples import Sample
 from opquant.accuracy.simulation import Values, in_float
 from opquant.accuracy.workbench import Workbench
@@ -23,8 +22,6 @@ from opquant.core.torch_private import pytree
 from opquant.quantizer.plan import Slot, tensor_of
 
 Outcome = TypeVar("Outcome")
-
-_HEAVIEST = 2.0
 
 
 def weigh(
@@ -85,18 +82,26 @@ def summed(
     return sums
 
 
-def by_position(bench: Workbench, sample: Sample, layers: Mapping[Node, Layer]) -> dict[Slot, Tensor]:
-    """Per layer, how much each position of its result matters; about 1 for most.
+class Emphasis(NamedTuple):
+    """How much each position and each channel of a tensor matters in one sample. Both have a mean of 1."""
 
-    A token that a norm scales down, or padding, must not steer a layer's statistics. The cap keeps a few positions from
-    crowding out the rest.
-    """
+    positions: Tensor
+    channels: Tensor
 
-    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
-        sums = weights.sum(layers[tensor_of(slot)].channel_axis).flatten()
-        return (sums / sums.mean()).nan_to_num_(1.0).clamp_max_(_HEAVIEST)
 
-    return weigh(bench, sample, layers, reduce)
+def emphasis(bench: Workbench, sample: Sample, axes: Mapping[Node, int]) -> dict[Slot, Emphasis]:
+    """For the tensors of `axes`, which says where the channels of each lie."""
+
+    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Emphasis:
+        rows = as_rows(weights, axes[tensor_of(slot)])
+        return Emphasis(*((sums / sums.mean()).nan_to_num_(1.0) for sums in (rows.sum(1), rows.sum(0))))
+
+    return weigh(bench, sample, axes, reduce)
+
+
+def as_rows(values: Tensor, channel_axis: int) -> Tensor:
+    """One row per position."""
+    return values[None, None].movedim(channel_axis + 2 * (channel_axis >= 0), -1).flatten(0, -2)
 
 
 def _leaf(node: Node) -> Callable[[Any], Any]:

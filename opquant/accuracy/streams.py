@@ -1,6 +1,6 @@
 """Samples on their way through the float and the quantized graph, side by side."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,21 +18,31 @@ from opquant.quantizer.plan import Slot
 Outcome = TypeVar("Outcome")
 
 _CACHE_BYTES = 2**31
+_HEAVIEST = 2.0
 
 
 class Streams:
     """Holds only what is alive at one position, and only this process's share of it.
 
-    Samples that would not fit the cache at some stop are left out.
+    Samples that would not fit the cache at some stop are left out. `weighed` names the tensors that get an emphasis,
+    each with its channel axis; the default is the layers' results.
     """
 
-    def __init__(self, bench: Workbench, stops: list[Node], most_elements: float, with_float: bool = True) -> None:
+    def __init__(
+        self,
+        bench: Workbench,
+        stops: list[Node],
+        most_elements: float,
+        with_float: bool = True,
+        weighed: Mapping[Node, int] | None = None,
+    ) -> None:
         self._simulation, self._team = bench.simulation, bench.team
         self.treat: Treatment = bench.simulation.quantized
         self.samples = bench.affordable(min(most_elements, _passes_that_fit(bench, stops) * sum(bench.sizes.values())))
-        found, own = layers(bench.draft), [each for index, each in enumerate(self.samples) if bench.team.owns(index)]
+        axes = weighed or {node: layer.channel_axis for node, layer in layers(bench.draft).items()}
+        own = [each for index, each in enumerate(self.samples) if bench.team.owns(index)]
         self._own = [
-            Stream(sample, sensitivity.by_position(bench, sample, found), sample if with_float else {}, sample)
+            Stream(sample, sensitivity.emphasis(bench, sample, axes), sample if with_float else {}, sample)
             for sample in bench.progress(own, "Weighing")
         ]
 
@@ -59,13 +69,21 @@ class Streams:
 
 @dataclass(frozen=True)
 class Stream:
-    """One sample before the node at position `at`. `emphasis` weighs the positions of each layer's result."""
+    """One sample before the node at position `at`."""
 
     sample: Sample
-    emphasis: dict[Slot, Tensor]
+    emphasis: dict[Slot, sensitivity.Emphasis]
     exact: Values
     rounded: Values
     at: int = 0
+
+    def weights(self, tensor: Node, default: Tensor) -> Tensor:
+        """Of a tensor's positions, in a layer's statistics.
+
+        A token that a norm scales down, or padding, must not steer those. The cap keeps a few positions from crowding
+        out the rest.
+        """
+        return self.emphasis[tensor].positions.clamp_max(_HEAVIEST) if tensor in self.emphasis else default
 
 
 def _passes_that_fit(bench: Workbench, stops: list[Node]) -> float:

@@ -13,10 +13,11 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from tqdm.auto import tqdm
 
 from opquant.accuracy import samples
+from opquant.accuracy.layers import Layer, layers
 from opquant.accuracy.measure import Reference
 from opquant.accuracy.samples import Sample
 from opquant.accuracy.shifts import absorb_rounding
-from opquant.accuracy.simulation import Simulation, in_float
+from opquant.accuracy.simulation import Simulation, Treatment, Values, in_float
 from opquant.accuracy.tuned import Tuned
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Kind
@@ -39,6 +40,7 @@ Item = TypeVar("Item")
 
 
 _HELD_OUT_ELEMENTS = 1e9
+_FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
 
 
 class Workbench:
@@ -59,6 +61,7 @@ class Workbench:
         self.fit, held_out = samples.split(self._samples, self._runs)
         self.holds_out = bool(held_out)
         self.held_out = self.affordable(_HELD_OUT_ELEMENTS, held_out) if held_out else self.fit
+        self._reference: tuple[Simulation, Reference] | None = None
 
     @property
     def draft(self) -> Draft:
@@ -77,16 +80,42 @@ class Workbench:
         return sizes
 
     @functools.cached_property
+    def has_few_outputs(self) -> bool:
+        """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
+        count = sum(output.numel() for output in self.simulation.outputs(self.held_out[0], in_float))
+        return count * len(self.held_out) < _FEWEST_JUDGED
+
+    @property
+    def head(self) -> Layer | None:
+        """The last layer, if its input is judged beside the outputs."""
+        return next(reversed(layers(self.draft).values()), None) if self.has_few_outputs else None
+
+    @property
     def reference(self) -> Reference:
-        return self.reference_on(self.held_out)
+        # A step that keeps the float outputs may still rotate the head's input.
+        if self._reference is None or (self.has_few_outputs and self._reference[0] is not self.simulation):
+            self._reference = self.simulation, self.reference_on(self.held_out)
+        return self._reference[1]
+
+    def judged(self, values: Values, treat: Treatment, start: int = 0) -> list[Tensor]:
+        """The outputs, then the head's input with each channel as loud as the head hears it. Start before the head."""
+        head, heard = self.head, []
+
+        def noting(slot: Slot, value: Any) -> Any:
+            value = treat(slot, value)
+            if head and slot == (head.input, head.node):
+                gains = head.by_input(head.values).square().sum((1, 3)).flatten().sqrt()
+                heard.append(value.movedim(head.channel_axis, -1) * gains)
+            return value
+
+        return self.simulation.outputs(values, noting if head else treat, start) + heard
 
     def reference_on(self, chosen: Sequence[Sample]) -> Reference:
-        return Reference(chosen, lambda sample: self.simulation.outputs(sample, in_float), self.team)
+        return Reference(chosen, lambda sample: self.judged(sample, in_float), self.team)
 
     def error(self) -> float:
         """That of the quantized model, on the held-out samples."""
-        simulation = self.simulation
-        return self.reference.error(lambda index: simulation.outputs(self.held_out[index], simulation.quantized))
+        return self.reference.error(lambda index: self.judged(self.held_out[index], self.simulation.quantized))
 
     def affordable(self, elements: float, among: Sequence[Sample] = ()) -> list[Sample]:
         """As many samples to fit on as make about so many activation elements in one pass, and at least one."""
