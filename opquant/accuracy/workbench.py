@@ -61,7 +61,6 @@ class Workbench:
         self.fit, held_out = samples.split(self._samples, self._runs)
         self.holds_out = bool(held_out)
         self.held_out = self.affordable(_HELD_OUT_ELEMENTS, held_out) if held_out else self.fit
-        self._reference: tuple[Simulation, Reference] | None = None
 
     @property
     def draft(self) -> Draft:
@@ -90,12 +89,9 @@ class Workbench:
         """The last layer, if its input is judged beside the outputs."""
         return next(reversed(layers(self.draft).values()), None) if self.has_few_outputs else None
 
-    @property
+    @functools.cached_property
     def reference(self) -> Reference:
-        # A step that keeps the float outputs may still rotate the head's input.
-        if self._reference is None or (self.has_few_outputs and self._reference[0] is not self.simulation):
-            self._reference = self.simulation, self.reference_on(self.held_out)
-        return self._reference[1]
+        return self.reference_on(self.held_out)
 
     def judged(self, values: Values, treat: Treatment, start: int = 0) -> list[Tensor]:
         """The outputs, then the head's input with each channel as loud as the head hears it. Start before the head."""
@@ -115,7 +111,10 @@ class Workbench:
 
     def error(self) -> float:
         """That of the quantized model, on the held-out samples."""
-        return self.reference.error(lambda index: self.judged(self.held_out[index], self.simulation.quantized))
+        reference = self.reference
+        if self.head:  # a step that keeps the float outputs may still have rotated its input
+            reference = self.reference_on(self.held_out)
+        return reference.error(lambda index: self.judged(self.held_out[index], self.simulation.quantized))
 
     def affordable(self, elements: float, among: Sequence[Sample] = ()) -> list[Sample]:
         """As many samples to fit on as make about so many activation elements in one pass, and at least one."""
