@@ -7,6 +7,7 @@ import opquant
 from benchmarks.quantizers import spending
 from opquant import QuantizationError
 from opquant.accuracy import samples
+from opquant.accuracy.simulation import in_float
 from opquant.accuracy.streams import Streams
 from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq, stock
 
@@ -180,3 +181,50 @@ def test_biases_absorb_the_rounding_of_a_norms_shift():
         for module in (stock(model, data, "8a8w"), quantized(model, data, effort="low").module)
     )
     assert absorbed < plain / 2
+
+
+def tuner_for(model, data):
+    graph = torch.export.export(model, data[0]).module()
+    return opquant.Tuner(graph, opquant.OpQuantizer(TARGET), data, progress=False)
+
+
+def test_learning_gives_up_a_loud_channel_that_the_outputs_hardly_read():
+    model = seq(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 16))
+    model[0].weight.data[0] *= 30
+    model[2].weight.data[:, 0] /= 1000
+    assert tuner_for(model, batches((64, 16), count=15)).learn_ranges().gain > 6
+
+
+def test_few_outputs_are_judged_with_the_input_of_the_last_layer():
+    model = seq(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    few, many = (tuner_for(model, batches((rows, 64), count=10))._bench for rows in (1, 128))
+    assert [len(bench.judged(bench.fit[0], in_float)) for bench in (few, many)] == [2, 1]
+
+
+def test_an_outlier_that_a_small_head_ignores_is_still_clipped():
+    model = Net(
+        lambda s, x, rare: s.b(s.a(x).tanh() + rare * s.spike),
+        spike=torch.eye(16)[0] * 100,
+        a=nn.Linear(16, 16),
+        b=nn.Linear(16, 1),
+    )
+    model.b.weight.data[:, 0] = 0
+    tuned, plain = (decibels(model, quantized(model, DATA, effort=each).module, NEW) for each in ("default", "low"))
+    assert tuned > plain + 4
+
+
+def test_rotating_the_input_of_a_small_head_is_no_error():
+    def body(s, x):
+        h = s.first(x)
+        return s.head(s.norm(h + s.inner(s.early(h))))
+
+    model = Net(
+        body,
+        head=nn.Linear(32, 1),
+        **{name: nn.Linear(32, 32) for name in ("first", "inner")},
+        **{name: nn.LayerNorm(32) for name in ("early", "norm")},
+    )
+    model.first.weight.data[0] *= 30
+    tuner = tuner_for(model, batches((16, 32), count=10))
+    assert tuner._bench.head
+    assert tuner.rotate().gain > 1
