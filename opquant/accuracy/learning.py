@@ -4,7 +4,8 @@ A block ends where a single tensor carries all that the layers before it have co
 quantized result is fitted to the float one, on inputs from the blocks that are already quantized.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ _PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 6e11, 50, 200
 # How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
 _CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
 _WIDEST_LEARNED = 8
+_EARLY_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_
 
     travels = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
     travels |= {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
-    if not descend(bench, streams, block, travels, refresh, treat, updates):
+    if not descend(bench, streams, block, travels, refresh, treat, updates, {each.stretch for each in ranges.values()}):
         return False
     for trainee in trainees:
         trainee.settle()
@@ -204,6 +206,7 @@ def descend(
     refresh: Callable[[], None],
     treat: Treatment,
     updates: int,
+    early: Container[Tensor] = (),
 ) -> bool:
     """Train the tensors of `travels`, and put them back unless that lowers the error on samples kept from it.
 
@@ -242,8 +245,10 @@ def descend(
         return torch.autograd.grad(error, list(travels), materialize_grads=True)
 
     before = checked()
-    optimizer = torch.optim.Adam([{"params": [each], "lr": 2 * travels[each] / updates} for each in travels], eps=1e-20)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
+    spans = [updates * (_EARLY_SHARE if each in early else 1) for each in travels]
+    groups = [{"params": [each], "lr": 2 * travels[each] / span} for each, span in zip(travels, spans, strict=True)]
+    optimizer = torch.optim.Adam(groups, eps=1e-20)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [functools.partial(_fading, span) for span in spans])
     for _ in range(updates):
         picks = [fits[index] for index in torch.randperm(len(fits), generator=bench.generator)[:at_once]]
         for parameter, parts in zip(travels, zip(*streams.map(gradients, picks), strict=True), strict=True):
@@ -255,6 +260,10 @@ def descend(
     for tensor, start in starts.items():
         tensor.copy_(start)
     return False
+
+
+def _fading(span: float, update: int) -> float:
+    return max(1 - update / span, 0)
 
 
 def _within(bench: Workbench, block: Block) -> list[SharedRange]:

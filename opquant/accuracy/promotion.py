@@ -1,10 +1,11 @@
 """Mixed precision: wider activations where they gain most per element."""
 
 import bisect
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import Node
@@ -24,6 +25,13 @@ _MEASURED, _MEASURED_ELEMENTS = 32, 3e7
 
 Metric = Callable[[nn.Module], float]
 Move = dict[Node, Scheme]
+
+
+class _Path(NamedTuple):
+    """The way from the writers of one encoding to one of its readers, such as a shortcut's add."""
+
+    group: Group
+    other_readers: frozenset[Node]
 
 
 def promote(bench: Workbench, share: float) -> str | None:
@@ -84,7 +92,7 @@ def _within(bench: Workbench, moves: list[Move], share: float) -> list[Move]:
 
 
 def _moves(bench: Workbench) -> list[Move]:
-    """Each move widens the ops around one encoding. The best gain per element comes first, given the moves before."""
+    """Each move widens the ops along one path. The best gain per element comes first, given the moves before."""
     plan, errors = bench.draft.plan, _errors(bench)
     offers = {node: offer for node in plan.ops if (offer := _offer(bench, node))}
     around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read it
@@ -101,31 +109,41 @@ def _moves(bench: Workbench) -> list[Move]:
             around[group].add(node)
             whole = sum(bench.sizes.get(each, 0) for each in group.slots if isinstance(each, Node))
             touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
-    wanting = {
-        group: set(nodes) for group, nodes in around.items() if nodes <= offers.keys() and errors.get(group, 0) > 0
+    # The ops that must be wide for one reader to get the tensor unspoiled, less those that are so by now.
+    needs = {
+        path: nodes
+        for path, error in errors.items()
+        if error > 0 and (nodes := around[path.group] - path.other_readers) and nodes <= offers.keys()
     }
+    wanting = {path: set(nodes) for path, nodes in needs.items()}
+    paths: dict[Group, list[_Path]] = defaultdict(list)
+    for path in needs:
+        paths[path.group].append(path)
     paid: dict[Group, int] = defaultdict(int)
 
-    def worth(group: Group) -> float:
-        near = {other: size for node in wanting[group] for other, size in touched[node].items()}
-        gain = sum(errors[other] for other in near if other in wanting and wanting[other] <= wanting[group])
-        sizes = (max(touched[node].get(other, 0) for node in wanting[group]) - paid[other] for other in near)
+    def open_paths(groups: Iterable[Group]) -> list[_Path]:
+        return [path for group in groups for path in paths[group] if path in wanting]
+
+    def worth(path: _Path) -> float:
+        near = {other: None for node in wanting[path] for other in touched[node]}
+        gain = math.fsum(errors[other] for other in open_paths(near) if wanting[other] <= wanting[path])
+        sizes = (max(touched[node].get(other, 0) for node in wanting[path]) - paid[other] for other in near)
         return gain / (1 + sum(max(size, 0) for size in sizes))
 
-    worths, moves = {group: worth(group) for group in wanting}, []
+    worths, moves = {path: worth(path) for path in wanting}, []
     while worths:
         best = max(worths, key=worths.__getitem__)
         # Each move stands alone, so that a later one can be taken without it.
-        moves.append({node: offers[node] for node in sorted(around[best], key=bench.simulation.position.__getitem__)})
+        moves.append({node: offers[node] for node in sorted(needs[best], key=bench.simulation.position.__getitem__)})
         near = {group: None for node in moves[-1] for group in touched[node]}
         for group in near:
             paid[group] = max(paid[group], *(touched[node].get(group, 0) for node in moves[-1]))
-            if group in wanting:
-                wanting[group] -= moves[-1].keys()
-                if not wanting[group]:
-                    del wanting[group], worths[group]
-        for group in {other for each in near for node in around[each] for other in touched[node]} & wanting.keys():
-            worths[group] = worth(group)
+        for path in open_paths(near):
+            wanting[path] -= moves[-1].keys()
+            if not wanting[path]:
+                del wanting[path], worths[path]
+        for path in open_paths({other for each in near for node in around[each] for other in touched[node]}):
+            worths[path] = worth(path)
     return moves
 
 
@@ -138,8 +156,8 @@ def _offer(bench: Workbench, node: Node) -> Scheme | None:
     return next((each for each in same if bench.accepts(node, each)), None)
 
 
-def _errors(bench: Workbench) -> dict[Group, float]:
-    """What the rounding and clipping under each narrow encoding adds to the outputs' error."""
+def _errors(bench: Workbench) -> dict[_Path, float]:
+    """What the rounding and clipping under each narrow encoding adds to the outputs' error, along each path."""
     plan = bench.draft.plan
     entries = {
         slot: group
@@ -153,6 +171,13 @@ def _errors(bench: Workbench) -> dict[Group, float]:
         if plan.groups.get(slot) is group
     }
 
+    exits = {
+        slot: group
+        for slot, group in plan.groups.items()
+        if not isinstance(slot, Node) and plan.groups.get(slot[0]) is group is not plan.groups.get(slot[1])
+        if group.format.bits <= _NARROW and slot in bench.draft.observers and not fx.is_constant(slot[0])
+    }
+
     def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
         observer = bench.draft.observers[slot]
         assert isinstance(observer, FollowingObserver)
@@ -163,10 +188,21 @@ def _errors(bench: Workbench) -> dict[Group, float]:
         return ((steps.round().clamp(lowest, highest) - steps).square().nan_to_num(0, 0) * weights).sum() * scale**2
 
     errors: dict[Group, float] = defaultdict(float)
-    for slot, error in sensitivity.summed(bench, entries, reduce, _ELEMENTS).items():
-        errors[entries[slot]] += float(error)
-    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED]
-    return dict(errors) | _measured(bench, worst)
+    by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
+    for slot, error in sensitivity.summed(bench, entries | exits, reduce, _ELEMENTS).items():
+        if slot in entries:
+            errors[entries[slot]] += float(error)
+        elif not isinstance(slot, Node):
+            by_reader[exits[slot]][slot[1]] += float(error)
+    errors |= _measured(bench, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    found: dict[_Path, float] = {}
+    for group, whole in errors.items():
+        parts = by_reader[group]
+        if total := sum(parts.values()):
+            found |= {_Path(group, frozenset(parts) - {reader}): whole * part / total for reader, part in parts.items()}
+        else:
+            found[_Path(group, frozenset())] = whole
+    return found
 
 
 def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:

@@ -83,7 +83,7 @@ class _Search:
     def __init__(self, bench: Workbench) -> None:
         samples = bench.affordable(_SEARCHED_ELEMENTS)
         self._simulation, self._judged = bench.simulation, bench.judged
-        self._furthest = bench.simulation.position[bench.head.node if bench.head else bench.simulation.output]
+        self._furthest = bench.simulation.position[bench.head[0].node if bench.head else bench.simulation.output]
         self._reference = bench.reference_on(samples)
         self._values: dict[int, Values] = {index: each for index, each in enumerate(samples) if bench.team.owns(index)}
         self._at = 0

@@ -40,6 +40,7 @@ Item = TypeVar("Item")
 
 
 _HELD_OUT_ELEMENTS = 1e9
+_HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
 _FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
 
 
@@ -85,23 +86,24 @@ class Workbench:
         return count * len(self.held_out) < _FEWEST_JUDGED
 
     @property
-    def head(self) -> Layer | None:
-        """The last layer, if its input is judged beside the outputs."""
-        return next(reversed(layers(self.draft).values()), None) if self.has_few_outputs else None
+    def head(self) -> list[Layer]:
+        """The last layers, if their inputs are judged beside the outputs."""
+        return list(layers(self.draft).values())[-_HEAD_LAYERS:] if self.has_few_outputs else []
 
     @functools.cached_property
     def reference(self) -> Reference:
         return self.reference_on(self.held_out)
 
     def judged(self, values: Values, treat: Treatment, start: int = 0) -> list[Tensor]:
-        """The outputs, then the head's input with each channel as loud as the head hears it. Start before the head."""
-        head, heard = self.head, []
+        """The outputs, then the head's inputs, each channel as loud as its layer hears it. Start before the head."""
+        head: dict[Slot, Layer] = {(layer.input, layer.node): layer for layer in self.head}
+        heard = []
 
         def noting(slot: Slot, value: Any) -> Any:
             value = treat(slot, value)
-            if head and slot == (head.input, head.node):
-                gains = head.by_input(head.values).square().sum((1, 3)).flatten().sqrt()
-                heard.append(value.movedim(head.channel_axis, -1) * gains)
+            if layer := head.get(slot):
+                gains = layer.by_input(layer.values).square().sum((1, 3)).flatten().sqrt()
+                heard.append(value.movedim(layer.channel_axis, -1) * gains)
             return value
 
         return self.simulation.outputs(values, noting if head else treat, start) + heard
@@ -112,7 +114,7 @@ class Workbench:
     def error(self) -> float:
         """That of the quantized model, on the held-out samples."""
         reference = self.reference
-        if self.head:  # a step that keeps the float outputs may still have rotated its input
+        if self.head:  # a step that keeps the float outputs may still have rotated its inputs
             reference = self.reference_on(self.held_out)
         return reference.error(lambda index: self.judged(self.held_out[index], self.simulation.quantized))
 

@@ -195,10 +195,10 @@ def test_learning_gives_up_a_loud_channel_that_the_outputs_hardly_read():
     assert tuner_for(model, batches((64, 16), count=15)).learn_ranges().gain > 6
 
 
-def test_few_outputs_are_judged_with_the_input_of_the_last_layer():
+def test_few_outputs_are_judged_with_the_inputs_of_the_last_layers():
     model = seq(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
     few, many = (tuner_for(model, batches((rows, 64), count=10))._bench for rows in (1, 128))
-    assert [len(bench.judged(bench.fit[0], in_float)) for bench in (few, many)] == [2, 1]
+    assert [len(bench.judged(bench.fit[0], in_float)) for bench in (few, many)] == [3, 1]
 
 
 def test_an_outlier_that_a_small_head_ignores_is_still_clipped():
