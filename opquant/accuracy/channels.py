@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.layers import NORMS, Layer, layers
 from opquant.accuracy.simulation import Values, evaluate
 from opquant.accuracy.workbench import Workbench
 from opquant.core import graph as fx
@@ -20,7 +20,6 @@ from opquant.rewrites.cleanup import RESHAPES
 
 aten = torch.ops.aten
 
-NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 # These commute with a positive factor on each channel, as long as they do not mix channels.
 _PIECEWISE_LINEAR = (aten.relu.default, aten.prelu.default, aten.neg.default)
 _SPATIAL = (

@@ -14,6 +14,7 @@ from torch.fx import Node
 from opquant.accuracy import channels, equalization, learning, rotation
 from opquant.accuracy.channels import Site
 from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.sensitivity import as_rows
 from opquant.accuracy.simulation import Treatment
 from opquant.accuracy.streams import Stream, Streams
 from opquant.accuracy.workbench import Workbench
@@ -49,7 +50,7 @@ def flatten(bench: Workbench, updates: int) -> str | None:
         for block in learning.blocks(bench, shared_too=True)
         if any(each.input in readers for each in block.layers)
     ]
-    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS, weighed=learning.results_of(blocks))
+    streams = Streams(bench, [block.layers[0].node for block in blocks], _ELEMENTS)
     flats: list[_Flat] = []
     for block in bench.progress(blocks, "Flattening", unit="block"):
         streams.advance(block.layers[0].node)
@@ -199,7 +200,14 @@ def _train(
             return latest[flat][1]
         return weights[slot] if slot in weights else bench.simulation.quantized(slot, value)
 
+    def cost(stream: Stream, result: Node, errors: Tensor) -> Tensor:
+        """Positions count as in the last layer's statistics. Transforms fitted to the full emphasis do worse."""
+        last, squares = block.layers[-1], as_rows(errors.square(), -1).sum(1)
+        weights = stream.weights(last.node, torch.ones_like(squares))
+        fits = len(weights) == len(squares) and errors.shape[-1:] == last.values.shape[:1]
+        return squares @ weights if fits else squares.sum()
+
     travels = {tensor: far for flat in fresh for tensor, far in flat.travels.items() if tensor.numel()}
-    if not (updates and travels) or not learning.descend(bench, streams, block, travels, refresh, treat, updates):
+    if not (updates and travels) or not learning.descend(bench, streams, block, travels, refresh, treat, cost, updates):
         refresh()
     return treat

@@ -15,6 +15,7 @@ from opquant.quantizer.draft import Draft
 
 aten = torch.ops.aten
 
+NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _CONVS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.accuracy.layers import Layer, by_weight, layers
+from opquant.accuracy.measure import stressed
 from opquant.accuracy.ranges import tunable
-from opquant.accuracy.sensitivity import Emphasis, as_rows
+from opquant.accuracy.sensitivity import as_rows
 from opquant.accuracy.simulation import Simulation, Treatment, Values, in_float
 from opquant.accuracy.streams import Stream, Streams
 from opquant.accuracy.workbench import Workbench
@@ -61,16 +62,14 @@ def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = Fal
     if not chosen:
         return None
     stops, elements = [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5)
-    streams = Streams(bench, stops, elements, weighed=results_of(chosen))
+    streams = Streams(
+        bench, stops, elements, weighed={node: axis for each in chosen for node, axis in each.axes.items()}
+    )
     improved = 0
     for block in bench.progress(chosen, "Learning", unit="block"):
         streams.advance(block.layers[0].node)
         improved += _learn(bench, streams, block, updates, with_weights)
     return f"{improved} of {len(chosen)} blocks" if improved else None
-
-
-def results_of(chosen: list[Block]) -> dict[Node, int]:
-    return {node: axis for block in chosen for node, axis in block.axes.items()}
 
 
 def affordable_updates(bench: Workbench) -> int:
@@ -167,7 +166,7 @@ class _Trainee:
 
 
 def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_weights: bool) -> bool:
-    simulation = bench.simulation
+    simulation, axes = bench.simulation, block.axes
     trainees = [_Trainee(layer, simulation, with_weights) for layer in block.layers]
     ranges = {shared: _Range(shared, block.layers[0].values.device) for shared in _within(bench, block)}
     operands: dict[Slot, Tensor] = {}
@@ -186,9 +185,18 @@ def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_
         scale, lowest, highest = simulation.grid(observer)
         return rounded(value, value.new_tensor(scale), lowest, highest, clips=True)
 
+    def cost(stream: Stream, result: Node, errors: Tensor) -> Tensor:
+        """Each position and channel counts as much as it matters to the model's outputs."""
+        emphasis = stream.emphasis.get(result)
+        if emphasis is None or result in bench.poolable:
+            return stressed(stream.sample, errors, result in bench.poolable).square().sum()
+        return emphasis.positions @ as_rows(errors.square(), axes[result]) @ emphasis.channels
+
     travels = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
     travels |= {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
-    if not descend(bench, streams, block, travels, refresh, treat, updates, {each.stretch for each in ranges.values()}):
+    # Any move of a range rounds each value anew, so the biases need updates on ranges that stand still.
+    early = {each.stretch for each in ranges.values()}
+    if not descend(bench, streams, block, travels, refresh, treat, cost, updates, early):
         return False
     for trainee in trainees:
         trainee.settle()
@@ -205,14 +213,16 @@ def descend(
     travels: Mapping[Tensor, float],
     refresh: Callable[[], None],
     treat: Treatment,
+    cost: Callable[[Stream, Node, Tensor], Tensor],
     updates: int,
     early: Container[Tensor] = (),
 ) -> bool:
     """Train the tensors of `travels`, and put them back unless that lowers the error on samples kept from it.
 
-    `treat` applies them, after `refresh` has taken note of their values.
+    `treat` applies them, after `refresh` has taken note of their values. `cost` prices the error in one result. Those
+    in `early` come to rest before the others.
     """
-    simulation, axes = bench.simulation, block.axes
+    simulation = bench.simulation
     indices = range(len(streams.samples))
     checks = indices[::_ONE_CHECK_IN]
     fits = [index for index in indices if index not in checks] or list(checks)
@@ -228,7 +238,7 @@ def descend(
         got = simulation.run(stream.rounded, treat, stream.at, block.stop)
         return torch.stack(
             [
-                _distance(each, got[node], axes[node], stream.emphasis.get(node))
+                cost(stream, node, torch.where(each.isfinite(), got[node] - each, 0))
                 for node, each in wanted[id(stream)].items()
             ]
         ).sum()
@@ -274,9 +284,3 @@ def _within(bench: Workbench, block: Block) -> list[SharedRange]:
         position = bench.simulation.position[slot if isinstance(slot, Node) else slot[1]]
         inside[shared] = inside.get(shared, True) and start <= position < stop
     return [shared for shared in inside if inside[shared]]
-
-
-def _distance(wanted: Tensor, got: Tensor, axis: int, emphasis: Emphasis | None) -> Tensor:
-    """The squared error, with each position and channel counting as much as it matters to the model's outputs."""
-    errors = torch.where(wanted.isfinite(), got - wanted, 0).square()
-    return errors.sum() if emphasis is None else emphasis.positions @ as_rows(errors, axis) @ emphasis.channels

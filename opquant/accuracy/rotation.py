@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.accuracy.channels import NORMS
-from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.layers import NORMS, Layer, layers
 from opquant.accuracy.workbench import Workbench
 from opquant.core import graph as fx
 from opquant.quantizer.sharing import DisjointSets

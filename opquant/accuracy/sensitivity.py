@@ -113,11 +113,6 @@ def _leaf(node: Node) -> Callable[[Any], Any]:
 
 
 def _projection(bench: Workbench, sample: Sample, end: Values) -> list[Tensor | None]:
-    leaves, generator = pytree.tree_leaves(end), sample.generator("projection")
-    weights = iter(bench.reference.emphasis(sample, [leaf for leaf in leaves if isinstance(leaf, Tensor)]))
-
-    def signs(output: Tensor, weight: Tensor | float) -> Tensor | None:
-        coins = torch.randint(2, output.shape, generator=generator, dtype=torch.int8)
-        return (2 * coins - 1).to(output) * weight if output.is_floating_point() else None
-
-    return [signs(leaf, next(weights)) if isinstance(leaf, Tensor) else None for leaf in leaves]
+    leaves = pytree.tree_leaves(end)
+    directions = iter(bench.reference.projection(sample, [leaf for leaf in leaves if isinstance(leaf, Tensor)]))
+    return [next(directions) if isinstance(leaf, Tensor) else None for leaf in leaves]

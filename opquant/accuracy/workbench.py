@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from tqdm.auto import tqdm
 
 from opquant.accuracy import samples
-from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.layers import NORMS, Layer, layers
 from opquant.accuracy.measure import Reference
 from opquant.accuracy.samples import Sample
 from opquant.accuracy.shifts import absorb_rounding
@@ -25,6 +25,7 @@ from opquant.core.errors import QuantizationWarning
 from opquant.core.inputs import digest
 from opquant.core.provenance import inherit, mark_changed
 from opquant.core.schemes import Scheme
+from opquant.core.torch_private import pytree
 from opquant.observers.activation import ActivationObserver, FollowingObserver
 from opquant.observers.base import EncodingObserver
 from opquant.observers.dynamic import DynamicObserver
@@ -80,6 +81,12 @@ class Workbench:
         return sizes
 
     @functools.cached_property
+    def poolable(self) -> dict[Node, int]:
+        """The outputs that come straight from a norm, as hidden states do and scores do not, with their indices."""
+        outputs = [leaf for leaf in pytree.tree_leaves(self.simulation.output.args) if fx.is_tensor(leaf)]
+        return {output: index for index, output in enumerate(outputs) if output.target in NORMS}
+
+    @functools.cached_property
     def has_few_outputs(self) -> bool:
         """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
         count = sum(output.numel() for output in self.simulation.outputs(self.held_out[0], in_float))
@@ -109,7 +116,7 @@ class Workbench:
         return self.simulation.outputs(values, noting if head else treat, start) + heard
 
     def reference_on(self, chosen: Sequence[Sample]) -> Reference:
-        return Reference(chosen, lambda sample: self.judged(sample, in_float), self.team)
+        return Reference(chosen, lambda sample: self.judged(sample, in_float), self.team, self.poolable.values())
 
     def error(self) -> float:
         """That of the quantized model, on the held-out samples."""
