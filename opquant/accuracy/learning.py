@@ -187,9 +187,9 @@ def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_
 
     def cost(stream: Stream, result: Node, errors: Tensor) -> Tensor:
         """Each position and channel counts as much as it matters to the model's outputs."""
-        emphasis = stream.emphasis.get(result)
-        if emphasis is None or result in bench.poolable:
-            return stressed(stream.sample, errors, result in bench.poolable).square().sum()
+        emphasis, poolable = stream.emphasis.get(result), result in bench.poolable.values()
+        if emphasis is None or poolable:
+            return stressed(stream.sample, errors, poolable).square().sum()
         return emphasis.positions @ as_rows(errors.square(), axes[result]) @ emphasis.channels
 
     travels = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}

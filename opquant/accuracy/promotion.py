@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -174,7 +175,8 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
     exits = {
         slot: group
         for slot, group in plan.groups.items()
-        if not isinstance(slot, Node) and plan.groups.get(slot[0]) is group is not plan.groups.get(slot[1])
+        if not isinstance(slot, Node) and slot[1] in plan.ops and plan.groups.get(slot[0]) is group
+        if not any(plan.groups.get(result) is group for result in plan.ops[slot[1]].demand.outputs)
         if group.format.bits <= _NARROW and slot in bench.draft.observers and not fx.is_constant(slot[0])
     }
 
@@ -194,7 +196,11 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
             errors[entries[slot]] += float(error)
         elif not isinstance(slot, Node):
             by_reader[exits[slot]][slot[1]] += float(error)
-    errors |= _measured(bench, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    measured = _measured(bench, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    if bench.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
+        # The gradients see the outputs alone, and the measurements the head too.
+        errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
+    errors |= measured
     found: dict[_Path, float] = {}
     for group, whole in errors.items():
         parts = by_reader[group]

@@ -42,6 +42,7 @@ class Tuner:
 
     The graph is changed in place; pass it and the quantizer to `prepare_pt2e` and `convert_pt2e` afterwards, with no
     calibration in between. A step is kept only if it lowers the outputs' error on batches that are held out from it.
+    Where those hold few values, the error at the inputs of the last two layers counts too.
     `rotate`, `equalize` and `flatten` change the weights and so undo the other steps: call the methods in the order in
     which they stand here. The other arguments are those of `quantize`.
     """

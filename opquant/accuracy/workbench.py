@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -81,16 +82,16 @@ class Workbench:
         return sizes
 
     @functools.cached_property
-    def poolable(self) -> dict[Node, int]:
-        """The outputs that come straight from a norm, as hidden states do and scores do not, with their indices."""
+    def poolable(self) -> dict[int, Node]:
+        """The outputs that come straight from a norm, as hidden states do and scores do not, by index."""
         outputs = [leaf for leaf in pytree.tree_leaves(self.simulation.output.args) if fx.is_tensor(leaf)]
-        return {output: index for index, output in enumerate(outputs) if output.target in NORMS}
+        return {index: output for index, output in enumerate(outputs) if output.target in NORMS}
 
     @functools.cached_property
     def has_few_outputs(self) -> bool:
         """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
-        count = sum(output.numel() for output in self.simulation.outputs(self.held_out[0], in_float))
-        return count * len(self.held_out) < _FEWEST_JUDGED
+        sizes = (output.numel() for sample in self.held_out for output in self.simulation.outputs(sample, in_float))
+        return all(count < _FEWEST_JUDGED for count in itertools.accumulate(sizes))
 
     @property
     def head(self) -> list[Layer]:
@@ -110,13 +111,15 @@ class Workbench:
             value = treat(slot, value)
             if layer := head.get(slot):
                 gains = layer.by_input(layer.values).square().sum((1, 3)).flatten().sqrt()
-                heard.append(value.movedim(layer.channel_axis, -1) * gains)
+                # A pooled input has no tokens, though its channels may be as many as those of the padding.
+                louder = value.movedim(layer.channel_axis, -1) * gains
+                heard.append(louder if louder.dim() > 2 else louder.flatten())
             return value
 
         return self.simulation.outputs(values, noting if head else treat, start) + heard
 
     def reference_on(self, chosen: Sequence[Sample]) -> Reference:
-        return Reference(chosen, lambda sample: self.judged(sample, in_float), self.team, self.poolable.values())
+        return Reference(chosen, lambda sample: self.judged(sample, in_float), self.team, self.poolable)
 
     def error(self) -> float:
         """That of the quantized model, on the held-out samples."""

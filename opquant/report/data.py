@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Step:
     """One algorithm's try. `before` and `after` are the outputs' SQNR in decibels, on batches held out from it.
 
+    Where those outputs hold few values, the figures also cover the inputs of the last two layers.
     A step that was not `kept` has left no trace. `detail` says what it changed, or why it had nothing to do.
     """
 

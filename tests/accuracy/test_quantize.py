@@ -6,7 +6,7 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 import opquant
 from benchmarks.quantizers import spending
 from opquant import QuantizationError
-from opquant.accuracy import samples
+from opquant.accuracy import promotion, samples
 from opquant.accuracy.simulation import in_float
 from opquant.accuracy.streams import Streams
 from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, same_graph, seq, stock
@@ -183,6 +183,25 @@ def test_biases_absorb_the_rounding_of_a_norms_shift():
     assert absorbed < plain / 2
 
 
+def test_promotion_widens_a_shortcut_without_the_wide_layer_beside_it():
+    def body(s, x):
+        h = s.first(x)
+        return s.last(h + s.down(s.up(h).relu()) * 0.1)
+
+    sizes = {"first": (16, 16), "up": (16, 256), "down": (256, 16), "last": (16, 16)}
+    model = Net(body, **{name: nn.Linear(*size) for name, size in sizes.items()})
+    model.first.weight.data[0] *= 30
+    model.last.weight.data[:, 0] /= 30
+    data = batches((64, 16), count=6)
+    result = quantized(model, data, promote=0.3, effort="low")
+    assert "first" in {found.module for found in result.diagnostics}
+    assert "up" not in {found.module for found in result.diagnostics}
+    assert (
+        decibels(model, result.module, data[0])
+        > decibels(model, quantized(model, data, effort="low").module, data[0]) + 6
+    )
+
+
 def tuner_for(model, data):
     graph = torch.export.export(model, data[0]).module()
     return opquant.Tuner(graph, opquant.OpQuantizer(TARGET), data, progress=False)
@@ -228,3 +247,9 @@ def test_rotating_the_input_of_a_small_head_is_no_error():
     tuner = tuner_for(model, batches((16, 32), count=10))
     assert tuner._bench.head
     assert tuner.rotate().gain > 1
+
+
+def test_an_op_that_passes_an_encoding_on_is_promoted_with_both_its_neighbours():
+    model = Net(lambda s, x: s.b(s.a(x).topk(8).values), a=nn.Linear(16, 16), b=nn.Linear(8, 16))
+    moves = promotion._moves(tuner_for(model, batches((64, 16), count=6))._bench)
+    assert ["linear", "topk", "linear_1"] in [[node.name for node in move] for move in moves]

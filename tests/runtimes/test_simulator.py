@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import opquant
-from tests.cases import FAMILIES, case, normal
+from tests.cases import FAMILIES, GENERATOR, case, normal
 from tests.helpers import TARGET, V68, Net, batches, below, decibels, fn, lowered_whole, on_simulator, seq, stock
 
 FLOORS = {
@@ -19,6 +19,11 @@ FLOORS = {
     "fp16a8w": 42,
     "fp16": 55,
 }
+
+
+@pytest.fixture(autouse=True)
+def same_inputs_in_any_order():
+    GENERATOR.manual_seed(0)
 
 
 @pytest.mark.parametrize("scheme", FLOORS)

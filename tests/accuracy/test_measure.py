@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch import nn
+
+import opquant
+from opquant.accuracy.measure import Reference
+from opquant.accuracy.samples import Sample
+from opquant.core.team import Team
+from tests.helpers import TARGET, Net, batches, export
+
+PADDING = torch.tensor([[False, False, False, False, True, True]])
+
+
+def padded(key=0):
+    sample = Sample()
+    sample.padding, sample.key = PADDING, key
+    return sample
+
+
+def reference_for(output, poolable):
+    return Reference([padded()], lambda sample: [output], Team(), [0] * poolable)
+
+
+@pytest.mark.parametrize(("poolable", "factor"), [(False, 1), (True, 4)])
+def test_an_error_that_the_tokens_share_counts_more_where_they_may_be_pooled(poolable, factor):
+    output = torch.randn(1, 6, 8)
+    reference = reference_for(output, poolable)
+    shared, own, at_padding = (
+        reference.error(lambda _, signs=signs: [output + torch.tensor(signs)[:, None]])
+        for signs in ([1, 1, 1, 1, 0, 0], [1, -1, 1, -1, 0, 0], [0, 0, 0, 0, 2, 0])
+    )
+    assert shared == pytest.approx(factor * own, rel=1e-4)
+    assert at_padding == pytest.approx(own / 100, rel=1e-4)
+
+
+@pytest.mark.parametrize("poolable", [False, True])
+def test_projections_estimate_the_error(poolable):
+    output, noise = torch.randn(1, 6, 8), torch.randn(1, 6, 8) + 1
+    reference = reference_for(output, poolable)
+    along = torch.stack([(reference.projection(padded(key), [output])[0] * noise).sum() for key in range(2000)])
+    assert float(along.square().mean()) == pytest.approx(reference.error(lambda _: [output + noise]), rel=0.1)
+
+
+def test_hidden_states_may_be_pooled_and_scores_may_not():
+    model = Net(lambda s, x: (s.head(h := s.norm(x)), h, h), norm=nn.LayerNorm(8), head=nn.Linear(8, 8))
+    data = batches((2, 6, 8))
+    tuner = opquant.Tuner(export(model, data[0]), opquant.OpQuantizer(TARGET), data, progress=False)
+    assert list(tuner._bench.poolable) == [1, 2]
