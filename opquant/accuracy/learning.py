@@ -61,7 +61,9 @@ def learn(bench: Workbench, updates: int, with_weights: bool, as_one: bool = Fal
     chosen = [block for block in found if with_weights or _within(bench, block)]
     if not chosen:
         return None
-    stops, elements = [block.layers[0].node for block in chosen], _ELEMENTS / (1 if with_weights else 5)
+    # With few outputs no refinement follows, which leaves time for more samples.
+    elements = _ELEMENTS / (1 if with_weights else 2 if bench.has_few_outputs else 5)
+    stops = [block.layers[0].node for block in chosen]
     streams = Streams(
         bench, stops, elements, weighed={node: axis for each in chosen for node, axis in each.axes.items()}
     )
