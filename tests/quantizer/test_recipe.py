@@ -30,9 +30,8 @@ def test_a_saved_recipe_makes_the_same_model(with_metric, tmp_path):
     result = quantized(
         model, data, "8a4w", promote=0.6, seed=3, overrides=overrides, observer=opquant.Percentile(99.9), **settings
     )
-    assert [step.name for step in result.recipe.steps if step.nodes] == ["widen_weights", "promote_until"][
-        : 1 + with_metric
-    ]
+    promoting = "promote_until" if with_metric else "promote"
+    assert [step.name for step in result.recipe.steps if step.nodes] == ["widen_weights", promoting]
     result.recipe.save(tmp_path / "recipe.toml")
     again = opquant.quantize(model, data, recipe=tmp_path / "recipe.toml", progress=False)
     assert same_graph(again.module, result.module)
