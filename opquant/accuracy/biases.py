@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.accuracy.layers import Layer, layers
+from opquant.accuracy.sensitivity import as_rows
 from opquant.accuracy.simulation import evaluate, in_float, operands
 from opquant.accuracy.streams import Stream, Streams
 from opquant.accuracy.workbench import Workbench
@@ -32,7 +33,7 @@ def _correct(bench: Workbench, streams: Streams, layer: Layer) -> None:
     def sums(stream: Stream) -> tuple[Tensor, Tensor]:
         exact = evaluate(layer.node, operands(layer.node, stream.exact, in_float))
         rounded = evaluate(layer.node, operands(layer.node, stream.rounded, bench.simulation.quantized))
-        exact, rounded = (each.movedim(layer.channel_axis, -1).flatten(0, -2) for each in (exact, rounded))
+        exact, rounded = (as_rows(each, layer.channel_axis) for each in (exact, rounded))
         weights = stream.weights(layer.node, exact.new_ones(len(exact)))
         counted = (exact + rounded > 0).float() if _is_rectified(layer.node) else torch.ones_like(exact)
         return weights @ ((exact - rounded) * counted), weights @ counted

@@ -80,7 +80,7 @@ def _errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
             return weights.new_zeros(())
         layer = found[slot[1]]
         error = layer.apply(values, bench.simulation.constant(layer.weight_observer, layer.values) - layer.values)
-        error, weights = (x.movedim(layer.channel_axis, -1).flatten(0, -2) for x in (error, pending.pop(layer.node)))
+        error, weights = (sensitivity.as_rows(x, layer.channel_axis) for x in (error, pending.pop(layer.node)))
         # The mean of a few rows says little about that of all.
         return (
             (error - error.mean(0) if layer.bias and len(error) >= _FEWEST_ROWS else error).square() * weights
