@@ -41,6 +41,12 @@ class Layer:
         return fx.arguments(self.node).get("groups", 1)
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each position of the result reads one of the input, and never padding."""
+        padding = fx.per_axis(fx.arguments(self.node).get("padding", 0), self.values.dim() - 2)
+        return self.node.target not in _TRANSPOSED and self.values.shape[2:].numel() == 1 and not any(padding)
+
+    @property
     def values(self) -> Tensor:
         return fx.stored(self.weight).detach()
 

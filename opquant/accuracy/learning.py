@@ -171,6 +171,7 @@ def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_
     simulation, axes = bench.simulation, block.axes
     trainees = [_Trainee(layer, simulation, with_weights) for layer in block.layers]
     ranges = {shared: _Range(shared, block.layers[0].values.device) for shared in _within(bench, block)}
+    pooled = [bench.outputs[index] for index in bench.poolable]
     operands: dict[Slot, Tensor] = {}
 
     def refresh() -> None:
@@ -189,7 +190,7 @@ def _learn(bench: Workbench, streams: Streams, block: Block, updates: int, with_
 
     def cost(stream: Stream, result: Node, errors: Tensor) -> Tensor:
         """Each position and channel counts as much as it matters to the model's outputs."""
-        emphasis, poolable = stream.emphasis.get(result), result in bench.poolable.values()
+        emphasis, poolable = stream.emphasis.get(result), result in pooled
         if emphasis is None or poolable:
             return stressed(stream.sample, errors, poolable).square().sum()
         return emphasis.positions @ as_rows(errors.square(), axes[result]) @ emphasis.channels

@@ -11,16 +11,18 @@ _PROMISING = 0.3  # decibels
 
 
 def tune(tuner: Tuner, recipe: Recipe, promotes: bool) -> None:
+    spare_bits = SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits
     if recipe.steps is not None:
         for decision in recipe.steps:
-            _repeat(tuner, decision)
+            _repeat(tuner, decision, spare_bits)
         return
     if recipe.effort != "low":
         tuner.rotate()
+        tuner.rotate_shortcuts(spare_bits)
         tuner.equalize()
         if tuner._bench.quantizer.target.kronecker_sizes:
             tuner.flatten()
-        tuner.widen_weights(SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits)
+        tuner.widen_weights(spare_bits)
     # The later steps on ranges cost more, and pay only where the ranges show that they matter.
     ranges_matter = recipe.effort != "low" and tuner.weigh_ranges().gain > _PROMISING
     if ranges_matter or (recipe.effort != "low" and ranges.has_outliers(tuner._bench)):
@@ -44,9 +46,11 @@ def tune(tuner: Tuner, recipe: Recipe, promotes: bool) -> None:
         tuner.learn_rounding()
 
 
-def _repeat(tuner: Tuner, decision: Decision) -> Step:
+def _repeat(tuner: Tuner, decision: Decision, spare_bits: float) -> Step:
     if decision.name in ("widen_weights", "promote", "promote_until"):
         return tuner._widen(decision.name, decision.nodes)
+    if decision.name == "rotate_shortcuts":
+        return tuner.rotate_shortcuts(spare_bits)
     if decision.name == "refit_weights":
         return tuner.round_weights(refit=True)
     step: Callable[[], Step] = getattr(tuner, decision.name)

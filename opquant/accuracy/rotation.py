@@ -5,11 +5,12 @@ rotation to keep each vector's mean.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from opquant.accuracy.layers import NORMS, Layer, layers
 from opquant.accuracy.workbench import Workbench
@@ -21,21 +22,30 @@ aten = torch.ops.aten
 
 
 @dataclass
-class _Stream:
+class Residual:
     width: int
     writers: list[Layer] = field(default_factory=list)
     constants: list[tuple[Node, Node, int]] = field(default_factory=list)  # the reader, the constant, its axis
     norms: list[Node] = field(default_factory=list)
     readers: list[tuple[Layer, Node | None]] = field(default_factory=list)  # each with the norm before it
 
+    @property
+    def layers(self) -> list[Layer]:
+        return self.writers + [layer for layer, _ in self.readers]
+
 
 def rotate(bench: Workbench) -> str | None:
-    streams = _Finder(bench).streams()
-    for stream in streams:
-        _rotate(bench, stream, orthogonal(stream.width, bench.generator))
-    if streams:
+    found = streams(bench.graph, {node: layer for node, layer in layers(bench.draft).items() if layer.groups == 1})
+    for stream in found:
+        turn(bench, stream, orthogonal(stream.width, bench.generator))
+    if found:
         bench.redraft()
-    return f"streams of width {', '.join(str(stream.width) for stream in streams)}" if streams else None
+    return f"streams of width {', '.join(str(stream.width) for stream in found)}" if found else None
+
+
+def streams(graph: GraphModule, foldable: Mapping[Node, Layer]) -> list[Residual]:
+    """Those that only norms and the `foldable` layers read."""
+    return _Finder(graph, foldable).streams()
 
 
 def spreading(width: int, generator: torch.Generator) -> Tensor:
@@ -55,13 +65,13 @@ def orthogonal(width: int, generator: torch.Generator) -> Tensor:
 class _Finder:
     """Joins the tensors that hold one stream. `axes` says where their channels lie, counted from the end."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._layers = {node: layer for node, layer in layers(bench.draft).items() if layer.groups == 1}
-        self._sets = DisjointSets(bench.graph.graph.nodes)
+    def __init__(self, graph: GraphModule, foldable: Mapping[Node, Layer]) -> None:
+        self._layers = foldable
+        self._sets = DisjointSets(graph.graph.nodes)
         self._axes: dict[Node, int] = {}
         self._behind: dict[Node, Node] = {}  # the norm whose gain a tensor holds
         self._spoiled: list[Node] = []
-        for node in bench.graph.graph.nodes:
+        for node in graph.graph.nodes:
             members = [tensor for tensor in node.all_input_nodes if tensor in self._axes and node in fx.readers(tensor)]
             if members and not self._takes(node, members):
                 self._spoiled += members
@@ -70,10 +80,10 @@ class _Finder:
             elif node.target in (aten.embedding.default, aten.expand.default) and _is_table(node):
                 self._axes[node] = -1
 
-    def streams(self) -> list[_Stream]:
-        found: dict[object, _Stream] = {}
+    def streams(self) -> list[Residual]:
+        found: dict[object, Residual] = {}
         for tensor, axis in self._axes.items():
-            stream = found.setdefault(self._sets.find(tensor), _Stream(fx.value(tensor).shape[axis]))
+            stream = found.setdefault(self._sets.find(tensor), Residual(fx.value(tensor).shape[axis]))
             if tensor in self._layers:
                 stream.writers.append(self._layers[tensor])
             elif tensor.target in NORMS:
@@ -101,7 +111,7 @@ class _Finder:
         elif node.target is aten.mul.Tensor:
             moved = axis if norm is None and any(fx.scalar(operand) is not None for operand in node.args) else None
         else:
-            moved = _moved(node, axis) if members == [node.args[0]] else None
+            moved = moved_axis(node, axis) if members == [node.args[0]] else None
         if moved is None:
             return False
         self._axes[node] = moved
@@ -134,7 +144,7 @@ def _from_end(tensor: Node, axis: int) -> int:
     return axis % fx.value(tensor).dim() - fx.value(tensor).dim()
 
 
-def _moved(node: Node, axis: int) -> int | None:
+def moved_axis(node: Node, axis: int) -> int | None:
     """Where the channels lie after an op that treats each position's vector as a whole."""
     source = node.all_input_nodes[0]
     if node.target in RESHAPES:
@@ -153,28 +163,32 @@ def _moved(node: Node, axis: int) -> int | None:
     return None
 
 
-def _rotate(bench: Workbench, stream: _Stream, rotation: Tensor) -> None:
+def turn(bench: Workbench, stream: Residual, rotation: Tensor) -> None:
+    """The rotation must not mix channels that one of the layers has in different groups."""
+
     def turned(values: Tensor, axis: int) -> Tensor:
         return (values.movedim(axis, -1) @ rotation.to(values)).movedim(-1, axis)
+
+    def turned_groups(matrices: Tensor, axis: int) -> Tensor:
+        joined = torch.cat(tuple(matrices), axis - 1)
+        return torch.stack(turned(joined, axis - 1).chunk(len(matrices), axis - 1))
 
     def current(node: Node, name: str) -> Tensor:
         return fx.stored(fx.arguments(node)[name]).detach()
 
-    # A norm's shift moves into its readers' biases, unless one has none or is a conv, which may pad.
+    # A norm's shift moves into its readers' biases, unless one has none or may pad.
     shifted = {norm for norm in stream.norms if fx.arguments(norm).get("bias") is not None}
-    stays = {
-        norm for layer, norm in stream.readers if layer.bias is None or layer.node.target is not aten.linear.default
-    }
+    stays = {norm for layer, norm in stream.readers if layer.bias is None or not layer.is_pointwise}
     for layer, norm in stream.readers:
         matrices = layer.by_input(current(layer.node, "weight"))
         if norm is not None:
             if norm in shifted - stays:
-                shift = matrices[0, ..., 0] @ current(norm, "bias")
+                shift = (matrices[..., 0] @ current(norm, "bias").view(layer.groups, -1, 1)).flatten()
                 bench.replace_constant(layer.node, "bias", current(layer.node, "bias") + shift)
-            matrices = matrices * current(norm, "weight")[:, None]
-        bench.replace_constant(layer.node, "weight", layer.from_matrices(turned(matrices, 2).flatten(2)))
+            matrices = matrices * current(norm, "weight").view(layer.groups, 1, -1, 1)
+        bench.replace_constant(layer.node, "weight", layer.from_matrices(turned_groups(matrices, 2).flatten(2)))
     for layer in stream.writers:
-        matrices = turned(layer.matrices(current(layer.node, "weight")), 1)
+        matrices = turned_groups(layer.matrices(current(layer.node, "weight")), 1)
         bench.replace_constant(layer.node, "weight", layer.from_matrices(matrices))
         if layer.bias is not None:
             bench.replace_constant(layer.node, "bias", turned(current(layer.node, "bias"), 0))

@@ -20,8 +20,10 @@ from opquant.accuracy import (
     rotation,
     rounding,
     shifts,
+    shortcuts,
     widening,
 )
+from opquant.accuracy.layers import layers
 from opquant.accuracy.measure import decibels
 from opquant.accuracy.workbench import Workbench
 from opquant.core import diagnostics
@@ -34,6 +36,7 @@ from opquant.quantizer.reporting import Measured
 from opquant.report.data import Step
 
 _WORTHWHILE = 0.99
+_WORTH_MORE_OPS = 0.5
 SPARE_BITS = 0.25
 
 
@@ -43,7 +46,7 @@ class Tuner:
     The graph is changed in place; pass it and the quantizer to `prepare_pt2e` and `convert_pt2e` afterwards, with no
     calibration in between. A step is kept only if it lowers the outputs' error on batches that are held out from it.
     Where those hold few values, the error at the inputs of the last two layers counts too.
-    `rotate`, `equalize` and `flatten` change the weights and so undo the other steps: call the methods in the order in
+    The steps up to `flatten` change the weights and so undo the other steps: call the methods in the order in
     which they stand here. The other arguments are those of `quantize`.
     """
 
@@ -81,6 +84,16 @@ class Tuner:
     def rotate(self) -> Step:
         """Rotate each residual stream that only layers and norms read, to spread its outliers."""
         return self._try("rotate", rotation.rotate)
+
+    def rotate_shortcuts(self, spare_bits: float = SPARE_BITS) -> Step:
+        """Rotate an 8-bit stream whose norms lie on the shortcuts, as in BERT, by adding a small layer to each.
+
+        Those take at most `spare_bits` per weight of the model, and are kept only if they halve the error.
+        """
+        require_number("spare_bits", spare_bits, 0, 8)
+        return self._try(
+            "rotate_shortcuts", lambda bench: shortcuts.rotate_shortcuts(bench, spare_bits), share=_WORTH_MORE_OPS
+        )
 
     def equalize(self) -> Step:
         """Move scale between a layer or norm and the layers that read it, channel by channel."""
@@ -178,8 +191,15 @@ class Tuner:
         return self._try(name, widen, learns=False, judged=False)
 
     def _try(
-        self, name: str, algorithm: Callable[[Workbench], str | None], *, learns: bool = True, judged: bool = True
+        self,
+        name: str,
+        algorithm: Callable[[Workbench], str | None],
+        *,
+        learns: bool = True,
+        judged: bool = True,
+        share: float = _WORTHWHILE,
     ) -> Step:
+        """If `judged`, the step is kept only if it leaves less than `share` of the error."""
         bench, started = self._bench, time.perf_counter()
         if bench.quantizer._has_annotated(bench.graph):
             raise QuantizationError("The graph is prepared already. Call the Tuner's steps before prepare_pt2e.")
@@ -193,7 +213,7 @@ class Tuner:
                 with bench.trial() as keep:
                     if (detail := algorithm(bench)) is not None:
                         after = bench.error()
-                        if kept := after < before * _WORTHWHILE or not judged:
+                        if kept := after < before * share or not judged:
                             keep()
                             self._error = after
         if kept:
@@ -217,6 +237,9 @@ class Tuner:
             for node, scheme in bench.widened.items()
             if not bench.draft.plan.ops[node].demand.shared
         ]
+        reason = "this small layer was added, so that the stream around it can be rotated"
+        added = [node for node in layers(bench.draft) if node not in bench.own_layers]
+        self._progress.notes += [diagnostics.at(node, Kind.NOTE, reason, remedy) for node in added]
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

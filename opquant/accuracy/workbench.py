@@ -57,6 +57,7 @@ class Workbench:
         self.shows_progress = progress and not self.team.rank
         self.widened: dict[Node, Scheme] = {}
         self.simulation = Simulation(graph, quantizer._draft(graph))
+        self.own_layers = set(layers(self.draft))
         quantizer._enforce(self.draft.plan.diagnostics)
         start = [*graph.graph.find_nodes(op="placeholder"), *samples.state(graph)]
         self._samples = samples.pooled(samples.drawn(self._first_calibration(batches, seed)), start, self.team)
@@ -81,11 +82,14 @@ class Workbench:
         self.simulation.run(self.fit[0], noting)
         return sizes
 
+    @property
+    def outputs(self) -> list[Node]:
+        return [leaf for leaf in pytree.tree_leaves(self.simulation.output.args) if fx.is_tensor(leaf)]
+
     @functools.cached_property
-    def poolable(self) -> dict[int, Node]:
-        """The outputs that come straight from a norm, as hidden states do and scores do not, by index."""
-        outputs = [leaf for leaf in pytree.tree_leaves(self.simulation.output.args) if fx.is_tensor(leaf)]
-        return {index: output for index, output in enumerate(outputs) if output.target in NORMS}
+    def poolable(self) -> list[int]:
+        """The indices of the outputs that the model takes straight from a norm: hidden states, and not scores."""
+        return [index for index, output in enumerate(self.outputs) if output.target in NORMS]
 
     @functools.cached_property
     def has_few_outputs(self) -> bool:
@@ -95,8 +99,9 @@ class Workbench:
 
     @property
     def head(self) -> list[Layer]:
-        """The last layers, if their inputs are judged beside the outputs."""
-        return list(layers(self.draft).values())[-_HEAD_LAYERS:] if self.has_few_outputs else []
+        """The model's own last layers, if their inputs are judged beside the outputs."""
+        own = [layer for node, layer in layers(self.draft).items() if node in self.own_layers]
+        return own[-_HEAD_LAYERS:] if self.has_few_outputs else []
 
     @functools.cached_property
     def reference(self) -> Reference:
@@ -213,6 +218,7 @@ class Workbench:
             if len(self.graph.graph.nodes) != len(arguments):
                 fx.tidy(self.graph)
                 self.simulation = Simulation(self.graph, self.draft if kept else draft)
+                vars(self).pop("sizes", None)
             elif not kept and (changed or draft is not self.draft):
                 self.simulation = Simulation(self.graph, draft)
 

@@ -38,6 +38,7 @@ class Decision(_Record):
     name: Literal[
         "rotate", "equalize", "flatten", "widen_weights", "promote", "weigh_ranges", "search_ranges", "learn_ranges",
         "refine_ranges", "round_weights", "refit_weights", "correct_biases", "learn_rounding", "promote_until",
+        "rotate_shortcuts",
     ]  # fmt: skip
     nodes: dict[str, str] = {}
 

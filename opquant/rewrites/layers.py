@@ -75,9 +75,13 @@ def plain_linear(node: Node, scheme: Scheme) -> Call | None:
 
 
 def linear_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A 1x1 conv over the rows. The transposes cancel against those of a backend that keeps channels last."""
+    return conv_over_rows(x, weight[..., None, None], bias)
+
+
+def conv_over_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, groups: int = 1) -> Tensor:
+    """With a 1x1 kernel. The transposes cancel against those of a backend that keeps channels last."""
     image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
-    return torch.conv2d(image, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+    return torch.conv2d(image, kernel, bias, groups=groups).permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(kernel))
 
 
 def conv1d_as_conv2d(

@@ -1,0 +1,106 @@
+"""Rotating the residual stream of a model that has its norms behind the sums, as BERT does.
+
+There a norm's gain lies on the shortcut, and no rotation commutes with a gain. A small layer on each shortcut takes
+the gain in, which cuts the stream into pieces that `rotation` can turn. The rotations mix channels only within
+groups, so that layer is a grouped convolution, with a few hundredths of a block's weights.
+"""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from opquant.accuracy import rotation
+from opquant.accuracy.layers import NORMS, by_weight, layers
+from opquant.accuracy.workbench import Workbench
+from opquant.core import graph as fx
+from opquant.core.diagnostics import departures
+from opquant.rewrites.layers import conv_over_rows
+from opquant.rewrites.splice import Call, emit
+
+aten = torch.ops.aten
+
+_BITS = 8  # of the added weights, and at most of the sums
+_SMALLEST_GROUP = 8
+
+
+class _Cut(NamedTuple):
+    """The edge from a norm to a reader that cannot take its gain in."""
+
+    norm: Node
+    reader: Node
+
+    @property
+    def width(self) -> int:
+        return fx.value(self.norm).shape[-1]
+
+
+def rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
+    weights = by_weight(layers(bench.draft))
+    # A weight with several calls would need a copy for each.
+    dense = {layer.node for layer, *others in weights if layer.groups == 1 and not others}
+    cuts, total = _cuts(bench, dense), sum(calls[0].values.numel() for calls in weights)
+    largest = int(spare_bits * total / _BITS / max(sum(cut.width for cut in cuts), 1))
+    added = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
+    if not added:
+        return None
+    draft = bench.quantizer._draft(bench.graph, bench.quantizer._solve(bench.graph, bench.widened))
+    found = {node: layer for node, layer in layers(draft).items() if node in dense or node in added}
+    streams = [
+        (stream, sizes[0])
+        for stream in rotation.streams(bench.graph, found)
+        if (sizes := [added[layer.node] for layer in stream.layers if layer.node in added])
+    ]
+    if not streams or len(departures(draft.plan.diagnostics)) > len(departures(bench.draft.plan.diagnostics)):
+        return None
+    for stream, size in streams:
+        blocks = [rotation.orthogonal(size, bench.generator) for _ in range(stream.width // size)]
+        rotation.turn(bench, stream, torch.block_diag(*blocks))
+    bench.redraft()
+    share = sum(fx.value(fx.arguments(node)["weight"]).numel() for node in added) / total
+    return f"{len(added)} layers added, with {share:.1%} more weights"
+
+
+def _cuts(bench: Workbench, dense: Container[Node]) -> list[_Cut]:
+    """Those behind the norms at both ends of each shortcut that leads through a narrow sum."""
+    plan = bench.draft.plan
+    norms = [
+        node
+        for node in plan.ops
+        if node.target in NORMS and len(fx.arguments(node)["normalized_shape"]) == 1 and bench.scheme_of(node)
+    ]
+    ends = {_Cut(norm, reader): list(_ends(reader, -1, dense)) for norm in norms for reader in fx.readers(norm)}
+    chained = set()
+    for cut, end in ((cut, end) for cut in ends for end in ends[cut] if end.target is aten.add.Tensor):
+        following, group = fx.readers(end), plan.groups.get(end)
+        if len(following) == 1 and following[0] in norms and group and group.format.bits <= _BITS:
+            chained |= {cut.norm, following[0]}
+    return [cut for cut in ends if ends[cut] and cut.norm in chained]
+
+
+def _ends(node: Node, axis: int, dense: Container[Node]) -> Iterator[Node]:
+    """The ops other than layers that get what `node` reads, once it has been moved about."""
+    if (moved := rotation.moved_axis(node, axis)) is not None:
+        for reader in fx.readers(node):
+            yield from _ends(reader, moved, dense)
+    elif node not in dense:
+        yield node
+
+
+def _group_size(width: int, largest: int) -> int | None:
+    return next((size for size in range(min(largest, width), _SMALLEST_GROUP - 1, -1) if not width % size), None)
+
+
+def _insert(bench: Workbench, cut: _Cut, size: int) -> Node:
+    """Put a layer that changes nothing yet on the edge."""
+    groups = cut.width // size
+    kernel = torch.eye(size, device=fx.value(cut.norm).device).repeat(groups, 1)[..., None, None]
+    call = Call(conv_over_rows, cut.norm, kernel, kernel.new_zeros(cut.width), groups)
+    with bench.graph.graph.inserting_before(cut.norm.next):
+        results = emit(bench.graph, call, cut.norm)
+    assert results is not None
+    cut.reader.replace_input_with(cut.norm, node := results[0])
+    while node.target is not aten.conv2d.default:
+        node = node.args[0]
+    return node
