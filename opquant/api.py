@@ -129,8 +129,8 @@ def quantize(
     Args:
         promote: the largest share of activation elements that may be widened to 16 bits.
         effort: "low" only calibrates, and "high" also learns the rounding.
-        spare_bits: by how much the weights' mean width may grow under a scheme with weights below 8 bits. The
-            default is a quarter of a bit, or none with `strict`.
+        spare_bits: the storage that may be added per weight, to widen weights below 8 bits or for small layers on a
+            transformer's shortcuts. The default is a quarter of a bit, or none with `strict`.
         metric: scores a model; higher is better. As few activations are widened as keep the score within `tolerance`
             of the float model's. A `promote` above 0 limits their share.
         seed: with the same seed and the same batches, in any order, the result is the same.

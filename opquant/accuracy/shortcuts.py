@@ -5,7 +5,7 @@ the gain in, which cuts the stream into pieces that `rotation` can turn. The rot
 groups, so that layer is a grouped convolution, with a few hundredths of a block's weights.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from opquant.accuracy.layers import NORMS, by_weight, layers
 from opquant.accuracy.workbench import Workbench
 from opquant.core import graph as fx
 from opquant.core.diagnostics import departures
+from opquant.core.schemes import Scheme
 from opquant.rewrites.layers import conv_over_rows
 from opquant.rewrites.splice import Call, emit
 
@@ -45,6 +46,7 @@ def rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
     added = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
     if not added:
         return None
+    bench.widened |= {node: scheme for node in added if (scheme := _wider(bench, node))}
     draft = bench.quantizer._draft(bench.graph, bench.quantizer._solve(bench.graph, bench.widened))
     found = {node: layer for node, layer in layers(draft).items() if node in dense or node in added}
     streams = [
@@ -62,34 +64,44 @@ def rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
     return f"{len(added)} layers added, with {share:.1%} more weights"
 
 
-def _cuts(bench: Workbench, dense: Container[Node]) -> list[_Cut]:
-    """Those behind the norms at both ends of each shortcut that leads through a narrow sum."""
+def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
+    """Those behind the norms at both ends of each shortcut that is added to a layer's result, in few bits."""
     plan = bench.draft.plan
     norms = [
         node
         for node in plan.ops
         if node.target in NORMS and len(fx.arguments(node)["normalized_shape"]) == 1 and bench.scheme_of(node)
     ]
-    ends = {_Cut(norm, reader): list(_ends(reader, -1, dense)) for norm in norms for reader in fx.readers(norm)}
+    sums = {end for layer in dense for end in _ends(fx.readers(layer)) if end.target is aten.add.Tensor}
     chained = set()
-    for cut, end in ((cut, end) for cut in ends for end in ends[cut] if end.target is aten.add.Tensor):
-        following, group = fx.readers(end), plan.groups.get(end)
-        if len(following) == 1 and following[0] in norms and group and group.format.bits <= _BITS:
-            chained |= {cut.norm, following[0]}
-    return [cut for cut in ends if ends[cut] and cut.norm in chained]
+    for norm in norms:
+        for end in sums.intersection(_ends(fx.readers(norm))):
+            following, group = list(_ends(fx.readers(end))), plan.groups.get(end)
+            if len(following) == 1 and following[0] in norms and group and group.format.bits <= _BITS:
+                chained |= {norm, following[0]}
+    cuts = (_Cut(norm, reader) for norm in norms if norm in chained for reader in fx.readers(norm))
+    return [cut for cut in cuts if any(end not in dense for end in _ends([cut.reader]))]
 
 
-def _ends(node: Node, axis: int, dense: Container[Node]) -> Iterator[Node]:
-    """The ops other than layers that get what `node` reads, once it has been moved about."""
-    if (moved := rotation.moved_axis(node, axis)) is not None:
-        for reader in fx.readers(node):
-            yield from _ends(reader, moved, dense)
-    elif node not in dense:
-        yield node
+def _ends(readers: list[Node], axis: int = -1) -> Iterator[Node]:
+    """The ops that compute with a tensor, once those that only move it are passed."""
+    for node in readers:
+        moved = rotation.moved_axis(node, axis)
+        yield from [node] if moved is None else _ends(fx.readers(node), moved)
 
 
 def _group_size(width: int, largest: int) -> int | None:
     return next((size for size in range(min(largest, width), _SMALLEST_GROUP - 1, -1) if not width % size), None)
+
+
+def _wider(bench: Workbench, node: Node) -> Scheme | None:
+    """The whole stream passes an added layer, so narrow weights would spoil it."""
+    own = bench.scheme_of(node)
+    if own is None or (own.weight_bits or _BITS) >= _BITS:
+        return None
+    wanted = (own.activation_bits, own.dynamic, _BITS)
+    schemes = bench.quantizer.target.schemes
+    return next((each for each in schemes if (each.activation_bits, each.dynamic, each.weight_bits) == wanted), None)
 
 
 def _insert(bench: Workbench, cut: _Cut, size: int) -> Node:

@@ -46,8 +46,8 @@ class Tuner:
     The graph is changed in place; pass it and the quantizer to `prepare_pt2e` and `convert_pt2e` afterwards, with no
     calibration in between. A step is kept only if it lowers the outputs' error on batches that are held out from it.
     Where those hold few values, the error at the inputs of the last two layers counts too.
-    The steps up to `flatten` change the weights and so undo the other steps: call the methods in the order in
-    which they stand here. The other arguments are those of `quantize`.
+    The steps up to `flatten` change the weights and so undo the other steps: call the methods in the order in which
+    they stand here. The other arguments are those of `quantize`.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Tuner:
         return self._try("flatten", lambda bench: flattening.flatten(bench, updates))
 
     def widen_weights(self, spare_bits: float = SPARE_BITS) -> Step:
-        """Widen the weights below 8 bits that gain most, until the mean of all has grown by `spare_bits` at most."""
+        """Widen the weights below 8 bits that gain most, by `spare_bits` per weight less what added layers take."""
         require_number("spare_bits", spare_bits, 0, 8)
         return self._try("widen_weights", lambda bench: widening.widen_weights(bench, spare_bits))
 

@@ -18,7 +18,11 @@ _LEAST_LEFT = 0.2
 def widen_weights(bench: Workbench, spare_bits: float) -> str | None:
     every = by_weight(layers(bench.draft))
     offers = {calls[0]: offer for calls in every if (offer := _offer(bench, calls))}
-    budget = spare_bits * sum(calls[0].values.numel() for calls in every)
+    # Layers that were added to the model have used a part of the budget.
+    budget = sum(
+        first.values.numel() * (spare_bits if first.node in bench.own_layers else -first.weight_observer.format.bits)
+        for first, *_ in every
+    )
     costs = {
         first: first.values.numel() * ((offer[first.node].weight_bits or 0) - first.weight_observer.format.bits)
         for first, offer in offers.items()
