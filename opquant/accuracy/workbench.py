@@ -225,6 +225,7 @@ class Workbench:
     def _first_calibration(self, batches: Batches, seed: int) -> Iterator[Sample]:
         """Each sample holds the buffers as the batches before it left them."""
         state = samples.state(self.graph)
+        widths = {layer.matrices(layer.values).shape[:2].numel() for layer in layers(self.draft).values()}
 
         def noting(slot: Slot, value: Any) -> Any:
             if isinstance(slot, Node) and isinstance(value, Tensor):
@@ -237,7 +238,11 @@ class Workbench:
         for index, batch in batches.numbered(self.shows_progress):
             with explaining(index, batch, batches.first[0]):
                 sample, observing = Sample(samples.arguments(self.graph, batch) | state), self._observing()
-                self.simulation.run(sample, noting)
+                outputs = self.simulation.outputs(sample, noting)
+            # An output of the padding's shape may hold a pooled vector's channels, and none of those may be given up.
+            vectors = [output for output in outputs if output.dim() == 2 and output.shape[1] in widths]
+            if any(sample.padding_in(output.shape) is not None for output in vectors):
+                sample.padding = None
             sample.key = digest(list(sample.values()), seed)
             yield sample
 

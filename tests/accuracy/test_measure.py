@@ -46,3 +46,16 @@ def test_hidden_states_may_be_pooled_and_scores_may_not():
     data = batches((2, 6, 8))
     tuner = opquant.Tuner(export(model, data[0]), opquant.OpQuantizer(TARGET), data, progress=False)
     assert list(tuner._bench.poolable) == [1, 2]
+
+
+@pytest.mark.parametrize(("width", "pooled", "sees_padding"), [(8, True, True), (8, False, True), (6, True, False)])
+def test_a_pooled_vector_as_wide_as_the_tokens_are_many_is_not_taken_for_them(width, pooled, sees_padding):
+    def attend(s, x, mask):
+        tokens = torch.softmax(x @ x.mT + mask, -1) @ s.value(x)
+        return tokens.mean(1 if pooled else 2)
+
+    mask = torch.where(PADDING, -1e4, 0.0)[:, None]
+    data = [(x, mask) for (x,) in batches((1, 6, 8))]
+    graph = export(Net(attend, value=nn.Linear(8, width)), data[0])
+    tuner = opquant.Tuner(graph, opquant.OpQuantizer(TARGET), data, progress=False)
+    assert (tuner._bench.fit[0].padding is not None) == sees_padding
