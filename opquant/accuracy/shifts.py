@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opquant.accuracy.layers import Layer, layers
 from opquant.accuracy.simulation import is_rounded_shift
@@ -46,7 +47,7 @@ def _excesses(tensor: Node, error: Tensor, linear: dict[Node, Layer]) -> Iterato
     for reader in fx.readers(tensor):
         if not fx.is_tensor(reader):
             continue
-        keeps_channels = fx.value(reader).shape[-1:] == error.shape
+        keeps_channels = any(statically_known_true(size == len(error)) for size in fx.value(reader).shape[-1:])
         if reader in linear and linear[reader].input is tensor:
             yield linear[reader], linear[reader].values @ error
         elif reader.target in RESHAPES and keeps_channels:
