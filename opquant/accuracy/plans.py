@@ -50,7 +50,7 @@ def _repeat(tuner: Tuner, decision: Decision, spare_bits: float) -> Step:
     if decision.name in ("widen_weights", "promote", "promote_until"):
         return tuner._widen(decision.name, decision.nodes)
     if decision.name == "rotate_shortcuts":
-        return tuner.rotate_shortcuts(spare_bits)
+        return tuner._add_shortcuts(spare_bits)
     if decision.name == "refit_weights":
         return tuner.round_weights(refit=True)
     step: Callable[[], Step] = getattr(tuner, decision.name)

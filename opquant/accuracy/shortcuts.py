@@ -5,6 +5,7 @@ the gain in, which cuts the stream into pieces that `rotation` can turn. The rot
 groups, so that layer is a grouped convolution, with a few hundredths of a block's weights.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -65,19 +66,23 @@ def rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
 
 
 def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
-    """Those behind the norms at both ends of each shortcut that is added to a layer's result, in few bits."""
-    plan = bench.draft.plan
+    """Those behind the norms at both ends of each shortcut that is added to a layer's result, in few bits.
+
+    Under a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
+    """
+    plan, selection = bench.draft.plan, bench.quantizer._selection
+    narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= _BITS
     norms = [
         node
         for node in plan.ops
-        if node.target in NORMS and len(fx.arguments(node)["normalized_shape"]) == 1 and bench.scheme_of(node)
+        if node.target in NORMS and len(fx.arguments(node)["normalized_shape"]) == 1 and selection.request(node).scheme
     ]
     sums = {end for layer in dense for end in _ends(fx.readers(layer)) if end.target is aten.add.Tensor}
     chained = set()
     for norm in norms:
         for end in sums.intersection(_ends(fx.readers(norm))):
             following, group = list(_ends(fx.readers(end))), plan.groups.get(end)
-            if len(following) == 1 and following[0] in norms and group and group.format.bits <= _BITS:
+            if len(following) == 1 and following[0] in norms and group and (narrow or group.format.bits <= _BITS):
                 chained |= {norm, following[0]}
     cuts = (_Cut(norm, reader) for norm in norms if norm in chained for reader in fx.readers(norm))
     return [cut for cut in cuts if any(end not in dense for end in _ends([cut.reader]))]
@@ -96,7 +101,7 @@ def _group_size(width: int, largest: int) -> int | None:
 
 def _wider(bench: Workbench, node: Node) -> Scheme | None:
     """The whole stream passes an added layer, so narrow weights would spoil it."""
-    own = bench.scheme_of(node)
+    own = bench.quantizer._selection.request(node).scheme
     if own is None or (own.weight_bits or _BITS) >= _BITS:
         return None
     wanted = (own.activation_bits, own.dynamic, _BITS)

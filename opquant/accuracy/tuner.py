@@ -173,6 +173,12 @@ class Tuner:
 
         return self._try("promote_until", search, learns=False, judged=False)
 
+    def _add_shortcuts(self, spare_bits: float) -> Step:
+        """Repeat `rotate_shortcuts` whatever it gains, since later steps may name the nodes that it adds."""
+        return self._try(
+            "rotate_shortcuts", lambda bench: shortcuts.rotate_shortcuts(bench, spare_bits), learns=False, judged=False
+        )
+
     def _widen(self, name: str, schemes: Mapping[str, str]) -> Step:
         """Repeat a step that has widened these nodes."""
 
@@ -181,7 +187,7 @@ class Tuner:
             for missing in schemes.keys() - nodes.keys():
                 raise QuantizationError(
                     f"The recipe's step {name!r} widens the node {missing!r}, which this graph lacks. "
-                    f"{suggest(missing, nodes)} For another model, remove the steps."
+                    f"{suggest(missing, nodes)} For another model or other overrides, remove the steps."
                 )
             open_to_it = {node: scheme for node, scheme in schemes.items() if bench.scheme_of(nodes[node])}
             bench.widened |= {nodes[node]: bench.quantizer.target.scheme(scheme) for node, scheme in open_to_it.items()}
@@ -232,13 +238,13 @@ class Tuner:
         bench, remedy = self._bench, "To keep to the scheme, pass promote=0 and spare_bits=0"
         self._progress.draft = bench.draft
         self._progress.notes = self._notes + self._shortfall
+        added = [node for node in layers(bench.draft) if node not in bench.own_layers]
         self._progress.notes += [
             diagnostics.at(node, Kind.NOTE, f"it gains much from more bits, so it runs at {scheme}", remedy)
             for node, scheme in bench.widened.items()
-            if not bench.draft.plan.ops[node].demand.shared
+            if not bench.draft.plan.ops[node].demand.shared and node not in added
         ]
         reason = "this small layer was added, so that the stream around it can be rotated"
-        added = [node for node in layers(bench.draft) if node not in bench.own_layers]
         self._progress.notes += [diagnostics.at(node, Kind.NOTE, reason, remedy) for node in added]
 
     @contextlib.contextmanager

@@ -46,7 +46,8 @@ class Decision(_Record):
 class Recipe(_Record):
     """The fields are `quantize`'s arguments, with one table of overrides per kind of selector.
 
-    With `steps`, just those run, in place of all that `effort`, `promote` and `spare_bits` would try.
+    With `steps`, just those run, in place of all that `effort` and `promote` would try. `spare_bits` then only sizes
+    the layers that `rotate_shortcuts` adds.
     """
 
     format_version: Literal[1]

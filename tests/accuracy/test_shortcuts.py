@@ -107,7 +107,7 @@ def test_the_added_weights_keep_to_the_budget(spare_bits):
     ("build", "quantizer"),
     [
         (lambda: stack(block()), lambda: opquant.OpQuantizer(TARGET, "16a8w")),
-        (lambda: stack(block()), lambda: opquant.OpQuantizer(TARGET).set_module_type(nn.LayerNorm, "8a8w")),
+        (lambda: stack(block()), lambda: opquant.OpQuantizer(TARGET).set_module_type(nn.LayerNorm, None)),
         (lambda: stack(block()), lambda: opquant.OpQuantizer("xnnpack", "8a8w_dynamic")),
         (lambda: stack(*[block()] * 2), lambda: None),  # shared weights would have to be copied
         (block, lambda: None),  # its shortcut comes from no norm
@@ -150,6 +150,38 @@ def test_a_recipe_and_training_keep_the_added_layers(tmp_path):
     assert decibels(model, convert_pt2e(prepared), data[1]) > decibels(model, result.module, data[1]) - 3
 
 
+def test_a_recipe_adds_the_layers_whatever_they_gain_as_its_promotions_name_them():
+    model, data = with_outliers(), batches(TOKENS, count=5)
+    result = quantized(model, data, promote=0.4)
+    count = len(nodes(result.module, aten.conv2d.default))
+    assert count
+    widened = result.recipe.model_copy(update={"nodes": {"layer_norm_2": "16a8w", "add_1": "16a8w"}})
+    for again in (
+        opquant.quantize(stack(block(), block()), data, recipe=result.recipe),
+        opquant.quantize(model, [(data[0][0][:1],)], recipe=result.recipe),
+        opquant.quantize(model, data, recipe=widened),
+    ):
+        assert len(nodes(again.module, aten.conv2d.default)) == count
+
+
+def test_the_advice_of_diagnose_adds_to_the_gain(tmp_path):
+    model, data = with_outliers(), batches((8, 6, WIDTH), count=6)
+    result = quantized(model, data[:5])
+    advice = opquant.diagnose(model, result.module, data[:5], target=TARGET).recipe_lines
+    (path := tmp_path / "recipe.toml").write_text(f"{result.recipe}\n{advice}")
+    advised = opquant.quantize(model, data[:5], recipe=path)
+    assert step_of(advised).kept
+    assert decibels(model, advised.module, data[5]) > decibels(model, result.module, data[5]) + 1
+
+
+def test_the_number_of_rows_may_depend_on_the_data():
+    model = Net(lambda s, x, chosen: s.rest(x[chosen]), rest=with_outliers())
+    *data, unseen = [(x, x[..., 0] > 0) for (x,) in batches((8, 12, WIDTH), count=6)]
+    plain, result = (quantized(model, data, spare_bits=bits) for bits in (0, 0.5))
+    assert step_of(result).kept
+    assert decibels(model, result.module, unseen) > decibels(model, plain.module, unseen) + 2
+
+
 def test_under_narrow_weights_the_added_ones_have_8_bits_from_the_same_budget(monkeypatch):
     model, data = with_outliers(), batches(TOKENS, count=5)
     graph = export(model, data[0])
@@ -158,5 +190,6 @@ def test_under_narrow_weights_the_added_ones_have_8_bits_from_the_same_budget(mo
     assert tuner.rotate_shortcuts(0.4).kept
     assert tuner.widen_weights(0.4).detail == "nothing to do"
     assert tuner.widen_weights(0.65).detail == "1 of 8 weights"
+    assert sum("more bits" in note.reason for note in tuner._progress.notes) == 1
     converted = tuner._bench.converted()
     assert {incoming(node, 1).format.bits for node in nodes(converted, aten.conv2d.default)} == {8}
