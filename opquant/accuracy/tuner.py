@@ -91,9 +91,7 @@ class Tuner:
         Those take at most `spare_bits` per weight of the model, and are kept only if they halve the error.
         """
         require_number("spare_bits", spare_bits, 0, 8)
-        return self._try(
-            "rotate_shortcuts", lambda bench: shortcuts.rotate_shortcuts(bench, spare_bits), share=_WORTH_MORE_OPS
-        )
+        return self._try("rotate_shortcuts", lambda bench: shortcuts.rotate_shortcuts(bench, spare_bits), adds_ops=True)
 
     def equalize(self) -> Step:
         """Move scale between a layer or norm and the layers that read it, channel by channel."""
@@ -203,14 +201,13 @@ class Tuner:
         *,
         learns: bool = True,
         judged: bool = True,
-        share: float = _WORTHWHILE,
+        adds_ops: bool = False,
     ) -> Step:
-        """If `judged`, the step is kept only if it leaves less than `share` of the error."""
         bench, started = self._bench, time.perf_counter()
         if bench.quantizer._has_annotated(bench.graph):
             raise QuantizationError("The graph is prepared already. Call the Tuner's steps before prepare_pt2e.")
         bench.generator.manual_seed(self._seed)  # so that a step does not depend on those that were dropped
-        widened = dict(bench.widened)
+        widened, share = dict(bench.widened), _WORTH_MORE_OPS if adds_ops else _WORTHWHILE
         with self._working():
             before = after = self._error = bench.error() if self._error is None else self._error
             detail: str | None = "needs a second batch, to check the result on"
