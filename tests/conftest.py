@@ -7,6 +7,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # pytest runs one worker per core
 
 
+def pytest_collectstart():
+    """Seed each file's import too: layers that are parameters of a test draw their weights there."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
