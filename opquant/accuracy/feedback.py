@@ -1,11 +1,14 @@
 """The arithmetic of error-compensating rounding. Every tensor's first axis holds a layer's groups."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0)
+_SEPARATIONS = (0.0, 0.5)
 _PROBES = 32
 _COLUMNS_AT_ONCE = 32
 
@@ -58,6 +61,26 @@ def damped(gram: Tensor, damping: float) -> Tensor:
     return result
 
 
+def steadied(gram: Tensor, taps: int, separation: float, damping: float, coherence: float = 0.0) -> Tensor:
+    """The Gram matrix to round a layer by, made fit for inputs beyond those that it was summed over.
+
+    A conv's is near the product of one over its channels and one over its taps, and a little data fixes those two.
+    `separation` moves it towards that product, and `damping` doubts only how the channels go together.
+    Where the errors at neighbouring places add up further down the graph, what all taps have in common counts more:
+    at a `coherence` of 1, nothing else does.
+    """
+    if taps == 1:
+        return damped(gram, damping)
+    blocks = gram.unflatten(2, (-1, taps)).unflatten(1, (-1, taps))
+    by_channel, by_tap = blocks.diagonal(0, 2, 4).sum(-1), blocks.diagonal(0, 1, 3).sum(-1)
+    by_tap /= by_tap.diagonal(0, 1, 2).sum(-1).clamp_min(1e-30)[:, None, None]
+    doubted = damped(by_channel, damping)
+    result = blocks * (1 - separation)
+    result.addcmul_((doubted - (1 - separation) * by_channel)[:, :, None, :, None], by_tap[:, None, :, None, :])
+    result.lerp_(doubted[:, :, None, :, None] / taps, coherence)
+    return damped(result.reshape_as(gram), _DAMPINGS[0])
+
+
 def factor(gram: Tensor) -> Tensor:
     """The lower Cholesky factor. A group that is too ill-conditioned for one counts as uncorrelated."""
     lower, failed = torch.linalg.cholesky_ex(gram)
@@ -66,23 +89,32 @@ def factor(gram: Tensor) -> Tensor:
     return lower
 
 
-def choose_dampings(fit: Moments, check: Moments, generator: torch.Generator) -> tuple[float | None, float]:
-    """The ridge for refitting the weights, or `None` if that does not pay, and the damping for rounding them."""
+class Caution(NamedTuple):
+    """How far a layer's moments are to be doubted."""
+
+    ridge: float | None  # for refitting the weights, if that pays
+    separation: float
+    damping: float
+
+
+def choose_caution(fit: Moments, check: Moments, taps: int, generator: torch.Generator) -> Caution:
+    """That under which the moments of `fit` do best on those of `check`."""
+    separations = _SEPARATIONS if 1 < taps < fit.gram.shape[1] else _SEPARATIONS[:1]
     if not check.count:
-        return None, _DAMPINGS[-2]
+        return Caution(None, separations[-1], _DAMPINGS[-2])
     noise = torch.randn(len(fit.gram), _PROBES, fit.gram.shape[1], generator=generator).to(fit.gram)
     refits: dict[float | None, float] = {None: 0.0}
     roundings = {}
     some = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
-    check = Moments(check.count, check.inputs, check.missed, check.gram, check.cross[:, some])
-    for damping in _DAMPINGS:
-        lower = factor(damped(fit.gram, damping))
-        if fit.cross.any():
-            refits[damping] = float(check.cost(torch.cholesky_solve(fit.cross[:, some].mT, lower).mT).sum())
+    fit, check = (replace(each, cross=each.cross[:, some]) for each in (fit, check))
+    for ridge in _DAMPINGS if fit.cross.any() else ():
+        refits[ridge] = float(check.cost(refit(fit, ridge)).sum())
+    for separation, damping in itertools.product(separations, _DAMPINGS):
+        lower = factor(steadied(fit.gram, taps, separation, damping))
         # Feedback shapes white rounding noise into this.
         shaped = torch.linalg.solve_triangular(lower, noise * lower.diagonal(0, 1, 2)[:, None], upper=False, left=False)
-        roundings[damping] = float(((shaped @ check.gram) * shaped).sum())
-    return min(refits, key=refits.__getitem__), min(roundings, key=roundings.__getitem__)
+        roundings[separation, damping] = float(((shaped @ check.gram) * shaped).sum())
+    return Caution(min(refits, key=refits.__getitem__), *min(roundings, key=roundings.__getitem__))
 
 
 def refit(moments: Moments, ridge: float) -> Tensor:

@@ -41,10 +41,14 @@ class Layer:
         return fx.arguments(self.node).get("groups", 1)
 
     @property
+    def taps(self) -> int:
+        return self.values.shape[2:].numel()
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each position of the result reads one of the input, and never padding."""
         padding = fx.per_axis(fx.arguments(self.node).get("padding", 0), self.values.dim() - 2)
-        return self.node.target not in _TRANSPOSED and self.values.shape[2:].numel() == 1 and not any(padding)
+        return self.node.target not in _TRANSPOSED and self.taps == 1 and not any(padding)
 
     @property
     def values(self) -> Tensor:
@@ -60,7 +64,7 @@ class Layer:
 
     def by_input(self, weight: Tensor) -> Tensor:
         """As (groups, outputs per group, input channels per group, taps)."""
-        return self.matrices(weight).unflatten(2, (-1, self.values.shape[2:].numel()))
+        return self.matrices(weight).unflatten(2, (-1, self.taps))
 
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         """The layer's result with another weight and no bias."""

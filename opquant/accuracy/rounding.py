@@ -53,11 +53,12 @@ def _round(bench: Workbench, streams: Streams, calls: list[Layer]) -> None:
     if not (moments.count and moments.gram.isfinite().all() and moments.cross.isfinite().all()):
         return
     fit, check = (fit.centred(), check.centred()) if bias else (fit, check)
-    ridge, damping = feedback.choose_dampings(fit, check, bench.generator)
+    ridge, separation, damping = feedback.choose_caution(fit, check, layer.taps, bench.generator)
     del fit, check
     free = moments.centred() if bias else moments
     wanted = matrices if ridge is None else matrices + feedback.refit(free, ridge)
-    layer.weight_observer.tuned = rounded = _rounded(layer, wanted, feedback.damped(free.gram, damping))
+    gram = feedback.steadied(free.gram, layer.taps, separation, damping, streams.coherence(layer.node))
+    layer.weight_observer.tuned = rounded = _rounded(layer, wanted, gram)
     if bias is not None:
         change = layer.matrices(rounded.encoding.dequantize(rounded.codes)) - matrices
         mean = origin + moments.inputs / moments.count

@@ -27,7 +27,18 @@ Outcome = TypeVar("Outcome")
 def weigh(
     bench: Workbench, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Outcome]
 ) -> dict[Slot, Outcome]:
-    """Reduce each slot's values and their weights, the last slot first. Weight times squared error is `bench.error`.
+    """Reduce each slot's values and their weights, the last slot first. Weight times squared error is `bench.error`."""
+    return _backward(bench, sample, slots, lambda slot, values, gradient: reduce(slot, values, _squared(gradient)))
+
+
+def _squared(gradient: Tensor) -> Tensor:
+    return gradient.square().nan_to_num_(0, 0)
+
+
+def _backward(
+    bench: Workbench, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Outcome]
+) -> dict[Slot, Outcome]:
+    """Reduce each slot's values and their gradient.
 
     The graph runs again stretch by stretch, from the end, so that only one stretch's tensors are held at a time.
     """
@@ -42,7 +53,7 @@ def weigh(
 
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
-                outcomes[slot] = reduce(slot, seen, gradient.square().nan_to_num_(0, 0))
+                outcomes[slot] = reduce(slot, seen, gradient)
 
         value.register_hook(note)
         return value
@@ -83,20 +94,32 @@ def summed(
 
 
 class Emphasis(NamedTuple):
-    """How much each position and each channel of a tensor matters in one sample. Both have a mean of 1."""
+    """How much each position and each channel of a tensor matters in one sample. Both have a mean of 1.
+
+    `coherence` is how alike the effects of errors at neighbouring places of a feature map are: 1 before a global mean.
+    """
 
     positions: Tensor
     channels: Tensor
+    coherence: float
 
 
 def emphasis(bench: Workbench, sample: Sample, axes: Mapping[Node, int]) -> dict[Slot, Emphasis]:
     """For the tensors of `axes`, which says where the channels of each lie."""
 
-    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Emphasis:
-        rows = as_rows(weights, axes[tensor_of(slot)])
-        return Emphasis(*((sums / sums.mean()).nan_to_num_(1.0) for sums in (rows.sum(1), rows.sum(0))))
+    def reduce(slot: Slot, values: Tensor, gradient: Tensor) -> Emphasis:
+        axis = axes[tensor_of(slot)]
+        rows = as_rows(_squared(gradient), axis)
+        positions, channels = ((sums / sums.mean()).nan_to_num_(1.0) for sums in (rows.sum(1), rows.sum(0)))
+        return Emphasis(positions, channels, _neighbours_correlation(gradient) if axis == 1 else 0.0)
 
-    return weigh(bench, sample, axes, reduce)
+    return _backward(bench, sample, axes, reduce)
+
+
+def _neighbours_correlation(maps: Tensor) -> float:
+    pairs = [maps.unfold(axis, 2, 1).unbind(-1) for axis in range(2, maps.dim()) if maps.shape[axis] > 1]
+    each = [((one * next_).sum() / (one.norm() * next_.norm())).nan_to_num(0, 0, 0) for one, next_ in pairs]
+    return min(float(sum(each)) / max(len(each), 1), 1.0)
 
 
 def as_rows(values: Tensor, channel_axis: int) -> Tensor:

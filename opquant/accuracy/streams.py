@@ -54,6 +54,11 @@ class Streams:
         parts = team.gather({index: function(self._own[index // team.size]) for index in picks if team.owns(index)})
         return (parts[index % team.size][index] for index in picks)
 
+    def coherence(self, tensor: Node) -> float:
+        """The mean over the samples; see `sensitivity.Emphasis`."""
+        each = self.map(lambda stream: stream.emphasis[tensor].coherence if tensor in stream.emphasis else 0.0)
+        return max(sum(each) / len(self.samples), 0.0)
+
     def advance(self, node: Node) -> None:
         """Run everything before `node`."""
         for index, stream in enumerate(self._own):

@@ -8,6 +8,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import opquant
 from opquant.accuracy import feedback
 from opquant.accuracy.layers import layers
+from opquant.accuracy.streams import Streams
 from tests.helpers import TARGET, Net, decibels, export, lowered_whole, seq, stock
 
 LAYERS = {
@@ -77,6 +78,43 @@ def test_a_layer_that_is_called_twice_is_rounded_once_for_both():
     tuner, convert = tuner_for(model, data, "16a4w")
     assert tuner.round_weights().detail == "1 weights"
     assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
+
+
+def test_a_conv_with_fewer_places_than_inputs_is_rounded_well_for_new_data():
+    def smooth():
+        return (nn.functional.avg_pool2d(torch.randn(1, 128, 8, 8), 5, 1),)
+
+    model, data = seq(nn.Conv2d(128, 32, 3)), [smooth() for _ in range(10)]
+    new = [smooth() for _ in range(32)]
+    tuner, convert = tuner_for(model, data, "16a4w")
+    assert tuner.round_weights().kept
+    tuned, plain = convert(), stock(model, data, "16a4w")
+    gain = sum(decibels(model, tuned, x) - decibels(model, plain, x) for x in new) / len(new)
+    assert gain > 0.5
+
+
+@pytest.mark.parametrize(("head", "expected"), [(nn.AdaptiveAvgPool2d(1), 1), (nn.AvgPool2d(2), 8 / 15), (nn.ELU(), 0)])
+def test_errors_at_neighbouring_places_cohere_as_far_as_they_are_pooled(head, expected):
+    model, data = seq(nn.Conv2d(4, 8, 3, padding=1), head), [(torch.randn(2, 4, 16, 16),) for _ in range(5)]
+    bench = tuner_for(model, data, "16a4w")[0]._bench
+    (conv,) = layers(bench.draft)
+    assert Streams(bench, [conv], 1e9).coherence(conv) == pytest.approx(expected, abs=0.03)
+
+
+@given(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
+def test_a_steadied_gram_can_be_factored(channels, taps, rows, separation, coherence, seed):
+    inputs = torch.randn(2, rows, channels * taps, generator=torch.Generator().manual_seed(seed))
+    gram = feedback.steadied(inputs.mT @ inputs, taps, separation, 0.01, coherence)
+    lower = feedback.factor(gram)
+    torch.testing.assert_close(lower @ lower.mT, gram, atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 5), st.integers(2, 9), st.floats(0, 1), st.integers(0, 99))
+def test_separation_leaves_a_product_of_channels_and_taps_as_it_is(channels, taps, separation, seed):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.kron(*(torch.randn(12, size, generator=generator) for size in (channels, taps)))[None]
+    plain, separated = (feedback.steadied(inputs.mT @ inputs, taps, share, 0.1) for share in (0, separation))
+    torch.testing.assert_close(separated, plain, atol=1e-3, rtol=1e-4)
 
 
 @given(st.integers(1, 70), st.integers(0, 99))
