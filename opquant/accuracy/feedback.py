@@ -9,6 +9,7 @@ from torch import Tensor
 
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0)
 _SEPARATIONS = (0.0, 0.5)
+_MOST_COHERENCE = 0.8  # the taps of a kernel never read quite the same, least of all on a small map
 _PROBES = 32
 _COLUMNS_AT_ONCE = 32
 
@@ -65,9 +66,9 @@ def steadied(gram: Tensor, taps: int, separation: float, damping: float, coheren
     """The Gram matrix to round a layer by, made fit for inputs beyond those that it was summed over.
 
     A conv's is near the product of one over its channels and one over its taps, and a little data fixes those two.
-    `separation` moves it towards that product, and `damping` doubts only how the channels go together.
-    Where the errors at neighbouring places add up further down the graph, what all taps have in common counts more:
-    at a `coherence` of 1, nothing else does.
+    `separation` moves it towards that product, and `damping` doubts how the channels go together, and the taps only as
+    far as few channels vouch for them. `coherence` stresses what all taps have in common, since that is what remains
+    where the errors at neighbouring places add up further down the graph.
     """
     if taps == 1:
         return damped(gram, damping)
@@ -77,8 +78,11 @@ def steadied(gram: Tensor, taps: int, separation: float, damping: float, coheren
     doubted = damped(by_channel, damping)
     result = blocks * (1 - separation)
     result.addcmul_((doubted - (1 - separation) * by_channel)[:, :, None, :, None], by_tap[:, None, :, None, :])
-    result.lerp_(doubted[:, :, None, :, None] / taps, coherence)
-    return damped(result.reshape_as(gram), _DAMPINGS[0])
+    common = torch.nn.functional.normalize(by_tap.diagonal(0, 1, 2), dim=1)  # less of a tap that reads padding
+    common = common[:, None, :, None, None] * common[:, None, None, None, :]
+    coherence = min(coherence, _MOST_COHERENCE)
+    result.mul_(1 - coherence).addcmul_(doubted[:, :, None, :, None], common, value=coherence)
+    return damped(result.reshape_as(gram), max(damping / by_channel.shape[1], _DAMPINGS[0]))
 
 
 def factor(gram: Tensor) -> Tensor:

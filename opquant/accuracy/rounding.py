@@ -57,7 +57,8 @@ def _round(bench: Workbench, streams: Streams, calls: list[Layer]) -> None:
     del fit, check
     free = moments.centred() if bias else moments
     wanted = matrices if ridge is None else matrices + feedback.refit(free, ridge)
-    gram = feedback.steadied(free.gram, layer.taps, separation, damping, streams.coherence(layer.node))
+    coherence = min(streams.coherence(call.node) for call in calls) if layer.taps > 1 else 0.0
+    gram = feedback.steadied(free.gram, layer.taps, separation, damping, coherence)
     layer.weight_observer.tuned = rounded = _rounded(layer, wanted, gram)
     if bias is not None:
         change = layer.matrices(rounded.encoding.dequantize(rounded.codes)) - matrices

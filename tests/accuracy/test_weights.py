@@ -101,6 +101,29 @@ def test_errors_at_neighbouring_places_cohere_as_far_as_they_are_pooled(head, ex
     assert Streams(bench, [conv], 1e9).coherence(conv) == pytest.approx(expected, abs=0.03)
 
 
+def test_a_long_kernel_on_one_channel_is_not_fitted_to_chance():
+    model, data = seq(nn.Conv1d(1, 16, 128, stride=64)), [(torch.randn(2, 1, 1024),) for _ in range(10)]
+    assert tuner_for(model, data, "16a4w")[0].round_weights().gain > -1.5
+
+
+def test_a_tap_that_reads_only_padding_makes_up_for_no_other():
+    inputs = torch.randn(1, 50, 4, 3) * torch.tensor([0.0, 1.0, 1.0])
+    gram = feedback.steadied(inputs.flatten(2).mT @ inputs.flatten(2), 3, 0.5, 0.1, coherence=1.0)[0]
+    assert not gram.fill_diagonal_(0)[::3].any()
+
+
+def test_a_shared_conv_is_rounded_alike_whichever_call_comes_first():
+    def pooled_first(s, x):
+        return s.conv(x).mean((2, 3)), s.conv(x * x)
+
+    def dense_first(s, x):
+        return s.conv(x * x), s.conv(x).mean((2, 3))
+
+    conv, data = nn.Conv2d(16, 16, 3, padding=1), correlated((8, 16, 8, 8))
+    steps = [tuner_for(Net(f, conv=conv), data, "16a4w")[0].round_weights() for f in (pooled_first, dense_first)]
+    assert steps[0].after == pytest.approx(steps[1].after, abs=0.2)
+
+
 @given(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
 def test_a_steadied_gram_can_be_factored(channels, taps, rows, separation, coherence, seed):
     inputs = torch.randn(2, rows, channels * taps, generator=torch.Generator().manual_seed(seed))
