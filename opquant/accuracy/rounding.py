@@ -23,6 +23,7 @@ _FEWEST_ROWS = 2**14
 _ONE_CHECK_IN = 4
 _WIDEST_SEARCHED = 4
 _STRETCHES = (1.0, 1.1, 1.2)  # feedback adds to the values that are rounded, so it may want a wider grid
+_PEAK_STRESS = 0.3
 _VALUES_AT_ONCE = 2**22
 _NEGLIGIBLE = 0.02
 _SWEEPS = 1
@@ -38,11 +39,11 @@ def round_weights(bench: Workbench, refit: bool) -> str | None:
     streams = Streams(bench, [calls[0].node for calls in weights], _ELEMENTS, with_float=refit)
     for calls in bench.progress(weights, "Rounding weights", unit="layer"):
         streams.advance(calls[0].node)
-        _round(bench, streams, calls)
+        _round(bench, streams, calls, is_head=calls is weights[-1] or calls[0].node in bench.outputs)
     return f"{len(weights)} weights"
 
 
-def _round(bench: Workbench, streams: Streams, calls: list[Layer]) -> None:
+def _round(bench: Workbench, streams: Streams, calls: list[Layer], is_head: bool) -> None:
     layer = calls[0]
     matrices = layer.matrices(layer.values)
     if matrices.shape[2] > _MOST_COLUMNS:
@@ -59,7 +60,8 @@ def _round(bench: Workbench, streams: Streams, calls: list[Layer]) -> None:
     wanted = matrices if ridge is None else matrices + feedback.refit(free, ridge)
     coherence = min(streams.coherence(call.node) for call in calls) if layer.taps > 1 else 0.0
     gram = feedback.steadied(free.gram, layer.taps, separation, damping, coherence)
-    layer.weight_observer.tuned = rounded = _rounded(layer, wanted, gram)
+    barely_seen = is_head and layer.taps == 1 and moments.count < matrices.shape[2]
+    layer.weight_observer.tuned = rounded = _rounded(layer, wanted, gram, spare_peaks=barely_seen)
     if bias is not None:
         change = layer.matrices(rounded.encoding.dequantize(rounded.codes)) - matrices
         mean = origin + moments.inputs / moments.count
@@ -120,11 +122,17 @@ def _drift(bench: Workbench, layer: Layer, exact: Values, rounded: Values, count
     return drift.reshape(count, channels) if (drift.shape[-1], drift.numel()) == (channels, count * channels) else None
 
 
-def _rounded(layer: Layer, wanted: Tensor, gram: Tensor) -> Rounded:
+def _rounded(layer: Layer, wanted: Tensor, gram: Tensor, spare_peaks: bool) -> Rounded:
+    """With `spare_peaks`, large weights are clipped less than the squared error would have it.
+
+    A classifier's few large weights are what makes a class win, also one that calibration never showed.
+    """
     observer = layer.weight_observer
     format, weight = observer.format, layer.from_matrices(wanted)
-    importance = layer.from_matrices(gram.diagonal(0, 1, 2)[:, None].expand_as(wanted))
-    encoding = weight_encoding(format, weight, observer.floor(), importance)
+    importance = gram.diagonal(0, 1, 2)[:, None].expand_as(wanted)
+    if spare_peaks:
+        importance = importance * (1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0))
+    encoding = weight_encoding(format, weight, observer.floor(), layer.from_matrices(importance))
     steps = layer.matrices(encoding.dequantize(torch.ones_like(weight)))
     rounder = feedback.Rounder(gram, format.qmin, format.qmax)
     if format.bits <= _WIDEST_SEARCHED:

@@ -6,7 +6,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
-from opquant.accuracy import feedback
+from opquant.accuracy import feedback, rounding
 from opquant.accuracy.layers import layers
 from opquant.accuracy.streams import Streams
 from tests.helpers import TARGET, Net, decibels, export, lowered_whole, seq, stock
@@ -99,6 +99,20 @@ def test_errors_at_neighbouring_places_cohere_as_far_as_they_are_pooled(head, ex
     bench = tuner_for(model, data, "16a4w")[0]._bench
     (conv,) = layers(bench.draft)
     assert Streams(bench, [conv], 1e9).coherence(conv) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_class_that_calibration_never_showed_keeps_its_score():
+    body, head = nn.Linear(16, 1024, bias=False), nn.Linear(1024, 64)
+    own = torch.arange(64)
+    head.weight.data = torch.randn(64, 1024) * 0.02
+    head.weight.data[own, own] = 0.24  # one telling feature for each class
+    model, data = seq(body, head), correlated((4, 16))
+    bench = tuner_for(model, data, "16a4w")[0]._bench
+    with torch.no_grad():
+        rounding.round_weights(bench, refit=False)
+    *_, layer = layers(bench.draft).values()
+    rounded = bench.simulation.constant(layer.weight_observer, layer.values)
+    assert rounded[own, own].mean() > 0.7 * 0.24
 
 
 def test_a_long_kernel_on_one_channel_is_not_fitted_to_chance():
