@@ -166,7 +166,7 @@ class _ErrorModel:
         steps = reach.unflatten(2, (-1, block)).amax(3) / format.qmax
         steps = steps.max().expand_as(steps) if format.granularity is Granularity.TENSOR else steps
         powers = (power / factors.square()).view(groups, 1, -1, block).sum(3)
-        return (steps.square() * powers).sum() * layer.values.shape[2:].numel() / 12
+        return (steps.square() * powers).sum() * layer.taps / 12
 
 
 def _at(values: Tensor, channels: Tensor, elsewhere: float = 1) -> Tensor:

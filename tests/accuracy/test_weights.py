@@ -101,7 +101,7 @@ def test_errors_at_neighbouring_places_cohere_as_far_as_they_are_pooled(head, ex
     assert Streams(bench, [conv], 1e9).coherence(conv) == pytest.approx(expected, abs=0.03)
 
 
-def test_a_class_that_calibration_never_showed_keeps_its_score():
+def test_a_head_that_calibration_barely_saw_keeps_most_of_its_large_weights():
     body, head = nn.Linear(16, 1024, bias=False), nn.Linear(1024, 64)
     own = torch.arange(64)
     head.weight.data = torch.randn(64, 1024) * 0.02
