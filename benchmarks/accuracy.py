@@ -45,7 +45,7 @@ def _tuned(task: Task, scheme: str, args: argparse.Namespace) -> nn.Module:
     # Rolled copies stand for more data: they cost the same, and no two are alike.
     data = (tuple(x.roll(turn, -1) for x in batch) for turn in range(args.data_times) for batch in task.calibration)
     started = time.perf_counter()
-    settings = {"promote": args.promote, "effort": args.effort, "progress": False}
+    settings = {"promote": args.promote, "effort": args.effort, "seed": args.seed, "progress": False}
     result = opquant.quantize(task.model, data, target=TARGET, scheme=scheme, **settings)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(*result.report.steps, sep="\n")
@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--quantizers", nargs="+", choices=[TUNED, *QUANTIZERS], default=[TUNED, *QUANTIZERS])
     parser.add_argument("--promote", type=float, default=0.0)
     parser.add_argument("--effort", default="default")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data-times", type=int, default=1, metavar="N", help="give quantize N times the data")
     parser.add_argument("--simulate", type=int, default=4, metavar="N", help="samples to simulate (default 4)")
     parser.add_argument("--no-score", action="store_true", help="only lower and simulate")
