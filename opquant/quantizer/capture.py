@@ -35,6 +35,12 @@ def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
     return module
 
 
+def eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
+    module = as_module(model)
+    require_eval(module)
+    return module
+
+
 def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
     """A graph of the float `model` that can be edited without touching it."""
     for module in model.modules():

@@ -1,4 +1,4 @@
-"""The calls that take a model from float to a compiled program."""
+"""The calls that take a model from float to a converted graph."""
 
 import copy
 import math
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -18,31 +17,20 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 from opquant.accuracy import plans
 from opquant.accuracy.tuned import FLOAT_GRAPH, FloatGraph, Tuned
 from opquant.accuracy.tuner import Tuner
+from opquant.api.settings import UNNAMED, overridden, settled
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError, QuantizationWarning, require_number
 from opquant.core.inputs import Inputs
-from opquant.core.provenance import is_off_chip
-from opquant.core.qdq import is_dequantize
 from opquant.observers import methods
-from opquant.observers.base import is_prepared
 from opquant.quantizer import OpQuantizer, capture
-from opquant.quantizer import recipe as recipes
 from opquant.quantizer.calibration import Batches
 from opquant.quantizer.recipe import Overrides, Recipe
 from opquant.quantizer.validation import validate
 from opquant.report import Report
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
-from opquant.runtimes import Lowering, Program
 from opquant.targets import Target, get_target
 from opquant.training.control import switch_together
-
-
-class _Default(str):
-    """Tells a default from the same text in a call."""
-
-
-_UNNAMED = _Default("8a8w")
 
 
 @dataclass(frozen=True)
@@ -84,9 +72,9 @@ def prepare(
     if isinstance(model, Result):
         return _resumed(model, Inputs.of(example), get_target(target), training)
     quantizer = OpQuantizer(target, scheme, rules=rules, strict=strict, observer=observer, **training)
-    _overridden(quantizer, overrides)
+    overridden(quantizer, overrides)
     if not qat:
-        graph = fold_norms(capture.export(_eval_module(model), Inputs.of(example), dynamic_shapes))
+        graph = fold_norms(capture.export(capture.eval_module(model), Inputs.of(example), dynamic_shapes))
         return _switchable(prepare_pt2e(graph, quantizer), quantizer)
     module = capture.as_module(model)
     if not module.training and any(
@@ -103,7 +91,7 @@ def quantize(
     batches: Iterable[Any],
     *,
     target: str | Target | None = None,
-    scheme: str | None = _UNNAMED,
+    scheme: str | None = UNNAMED,
     promote: float = 0.0,
     inputs: Callable[[Any], Any] | None = None,
     dynamic_shapes: Any = None,
@@ -140,9 +128,9 @@ def quantize(
     """
     if (metric is None) != (tolerance is None) or not (metric is None or callable(metric)):
         raise QuantizationError("metric and tolerance go together: a function of a model, and the loss you accept.")
-    module = _eval_module(model)
+    module = capture.eval_module(model)
     settings = {"strict": strict, "promote": promote, "effort": effort, "spare_bits": spare_bits, "seed": seed}
-    recipe, quantizer = _settled(module, recipe, target, scheme, overrides, observer, rules, settings)
+    recipe, quantizer = settled(module, recipe, target, scheme, overrides, observer, rules, settings)
     data = Batches(batches, inputs, module, distributed)
     example, open_sizes = capture.varying_shapes(module, data.first)
     if metric is not None:
@@ -176,105 +164,18 @@ def check(
     example: Any,
     *,
     target: str | Target | None = None,
-    scheme: str | None = _UNNAMED,
+    scheme: str | None = UNNAMED,
     rules: Registry | Iterable[OpQuantRule] = (),
     overrides: Overrides | None = None,
     recipe: Recipe | str | os.PathLike[str] | None = None,
 ) -> Report:
     """Plan the model without data. It will run whole on the target if the report has no `fallbacks`."""
-    module = _eval_module(model)
-    _, quantizer = _settled(module, recipe, target, scheme, overrides, methods.LEAST_ERROR, rules, {})
+    module = capture.eval_module(model)
+    _, quantizer = settled(module, recipe, target, scheme, overrides, methods.LEAST_ERROR, rules, {})
     quantizer.strict = False
     with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
         quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, Inputs.of(example), None)))
     return quantizer.report
-
-
-def lower(module: nn.Module | ExportedProgram, example: Any, *, target: str | Target, **options: Any) -> Program:
-    """Compile `module` for the shapes of `example`. A model that is not quantized runs in float16.
-
-    For HTP, `integer_io=True` gives the program integer inputs and outputs. Any other option goes by its name to
-    ExecuTorch's `generate_htp_compiler_spec`, `generate_qnn_executorch_compiler_spec` or
-    `to_edge_transform_and_lower_to_qnn`.
-    """
-    lowering, graph, inputs = _to_lower(module, example, get_target(target))
-    return lowering.compile(graph, inputs, options)
-
-
-def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tuple[ExportedProgram, set[str]]:
-    """For a script that calls ExecuTorch itself and has ops in float: the program and the `skip_node_id_set` to pass.
-
-    The names hold for ExecuTorch's default passes.
-    """
-    lowering, graph, inputs = _to_lower(module, example, get_target(target))
-    if not hasattr(lowering, "hand_over"):
-        raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
-    return lowering.hand_over(graph, inputs)
-
-
-def _to_lower(model: nn.Module | ExportedProgram, example: Any, target: Target) -> tuple[Lowering, GraphModule, Inputs]:
-    if target.lowering is None:
-        raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
-    if isinstance(model, Result):
-        raise QuantizationError("Lowering takes a module. Pass result.module.")
-    module, inputs = _eval_module(model), Inputs.of(example)
-    if is_prepared(module):
-        raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
-    return target.lowering, _planned(module, inputs, target), inputs
-
-
-def _planned(module: nn.Module, example: Inputs, target: Target) -> GraphModule:
-    """`module` if it is converted, or else its graph, rewritten for the target's own floating point."""
-    graphs = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
-    if any(is_dequantize(node) or is_off_chip(node) for graph in graphs for node in graph.graph.nodes):
-        return module if isinstance(module, GraphModule) else torch.export.export(module, *example).module()
-    floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]
-    quantizer = OpQuantizer(target, next(iter(floats), None))
-    return quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None)))
-
-
-def _settled(
-    model: nn.Module,
-    recipe: Recipe | str | os.PathLike[str] | None,
-    target: str | Target | None,
-    scheme: str | None,
-    overrides: Overrides | None,
-    observer: methods.Method,
-    rules: Registry | Iterable[OpQuantRule],
-    settings: Mapping[str, Any],
-) -> tuple[Recipe, OpQuantizer]:
-    """The recipe that was given or that the arguments make, and its quantizer."""
-    if recipe is None and target is None:
-        raise QuantizationError("Name a target, as in target='htp:SM8650', or pass a recipe.")
-    method, name = methods.resolve(observer), get_target(target).name if target else ""
-    settings = {key: each.item() if isinstance(each, numpy.generic) else each for key, each in settings.items()}
-    given = recipes.from_arguments(model, name, scheme, overrides, method, **settings)
-    if recipe is None:
-        quantizer = OpQuantizer(target or "", scheme, rules=rules, strict=given.strict, observer=method)
-        return given, _overridden(quantizer, overrides)
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    named = {} if scheme is _UNNAMED else {"scheme": given.scheme}
-    for key, each in (given.model_dump(exclude_defaults=True) | named).items():
-        if each not in (getattr(recipe, key), "") and str(each).lower() != str(getattr(recipe, key)).lower():
-            raise QuantizationError(f"The call and the recipe differ in {key}. Set it in the recipe alone.")
-    return recipe, recipes.quantizer_for(recipe, target, rules, method)
-
-
-def _eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
-    module = capture.as_module(model)
-    capture.require_eval(module)
-    return module
-
-
-def _overridden(quantizer: OpQuantizer, overrides: Overrides | None) -> OpQuantizer:
-    for key, scheme in (overrides or {}).items():
-        if isinstance(key, str):
-            quantizer.set_module_name(key, scheme)
-        elif isinstance(key, type):
-            quantizer.set_module_type(key, scheme)
-        else:
-            quantizer.set_op(key, scheme)
-    return quantizer
 
 
 def _resumed(result: Result, example: Inputs, target: Target, training: Mapping[str, bool]) -> GraphModule:
