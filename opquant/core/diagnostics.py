@@ -21,6 +21,8 @@ class Kind(enum.StrEnum):
     FALLBACK = "fallback"
     RANGE = "range"
     INVALID = "invalid"
+    ACCURACY = "accuracy"
+    DEPARTURE = "departure"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from opquant.report.data import Op, Requantization, Step
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**30
 _FINDINGS_SHOWN = 8
-_WORST_FIRST = (Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
+_WORST_FIRST = (Kind.DEPARTURE, Kind.ACCURACY, Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
 
 
 @pydantic.with_config(ser_json_inf_nan="strings", extra="forbid")
