@@ -88,6 +88,12 @@ def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs,
         return example, None  # the batch does not fit the signature, which `export` explains
 
 
+def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any) -> GraphModule:
+    """Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay open."""
+    example, open_sizes = varying_shapes(model, batches)
+    return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes)
+
+
 def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
     """Without `dynamic_shapes`, the batch size stays open if the model allows that."""
     if dynamic_shapes is not None or isinstance(model, GraphModule):
@@ -95,7 +101,7 @@ def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> G
     is_single = {len(tensor) for tensor in example.tensors() if tensor.dim()} == {1}
     wider = example.map(lambda tensor: torch.cat([tensor] * 2) if tensor.dim() and is_single else tensor)
     try:
-        return export(model, *varying_shapes(model, [wider]))
+        return export_open(model, [wider], None)
     except QuantizationError:
         return export(model, example, None)
 

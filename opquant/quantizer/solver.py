@@ -92,11 +92,31 @@ def solve(
 
     fused = {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops}
     groups = sharing.share(ops, rows, fused, target.marks_fused)
+    for node, setting in _without_effect(requests, ops, found):
+        reason = f"{setting} asks for {requests[node].scheme} and quantizes nothing: {found[node].reason}"
+        found[node] = diagnostics.at(
+            node, Kind.CHANGED, reason, "Remove that setting, or add an OpQuantRule for the op"
+        )
     if not any(map(makes_tensors, graph.nodes)):
         reason = "the model only returns its inputs or constants, so there is nothing to quantize"
         found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
     constants = [(node, operand) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
     return Plan(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found], requests, constants)
+
+
+def _without_effect(
+    requests: Mapping[Node, Request], ops: Mapping[Node, PlannedOp], found: Mapping[Node, Diagnostic]
+) -> list[tuple[Node, str]]:
+    """The first node of each selector that gives a scheme only to nodes which stay in float with just a note."""
+    chosen: dict[str, list[Node]] = {}
+    for node, request in requests.items():
+        if request.setting and request.scheme:
+            chosen.setdefault(request.setting, []).append(node)
+    return [
+        (nodes[0], setting)
+        for setting, nodes in chosen.items()
+        if all(node not in ops and found[node].kind is Kind.NOTE for node in nodes)
+    ]
 
 
 def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _Entry:
