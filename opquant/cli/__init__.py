@@ -8,12 +8,12 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.files import expanded
 
 _TRUST = "A .pt2 file can run code when it is loaded: open only those that you would trust as a script."
-_DATA = ".npz, .safetensors or .pt, with one tensor per input of the model and the samples along the first axis"
+_DATA = ".npz, .safetensors, .pt or .pth, with one tensor per input of the model and the samples along the first axis"
 _STATUS = "Exit status: 0 on success, 1 if check finds an op on the CPU, 2 for a mistake in the input."
 
 
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, takes_model: bool = True) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary, epilog=_TRUST if takes_model else None)
         if takes_model:
-            own.add_argument("model", type=Path, help="the float model, saved with torch.export.save as .pt2")
+            own.add_argument("model", type=expanded, help="the float model, saved with torch.export.save as .pt2")
             needs = "a module that registers operators or result types of the model"
             own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=needs)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -33,23 +33,27 @@ def _parser() -> argparse.ArgumentParser:
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
         own.add_argument("--scheme", help="activation bits, then weight bits (default: 8a8w)")
-        own.add_argument("--recipe", type=Path, help="a TOML file of settings; other options take precedence")
-        own.add_argument("--report", type=Path, action="append", default=[], help="write it as .html or .json")
+        own.add_argument("--recipe", type=expanded, help="a TOML file of settings; other options take precedence")
+        own.add_argument("--report", type=expanded, action="append", default=[], help="write it as .html or .json")
 
     quantize = command("quantize", "Quantize a model, and write it as a graph or a compiled program.")
-    quantize.add_argument("data", type=Path, help=f"calibration data: {_DATA}")
-    quantize.add_argument("-o", "--output", type=Path, required=True, help=".pt2 for the graph, .pte for the program")
+    quantize.add_argument("data", type=expanded, help=f"calibration data: {_DATA}")
+    quantize.add_argument(
+        "-o", "--output", type=expanded, required=True, help=".pt2 for the graph, .pte for the program"
+    )
     settings(quantize)
     quantize.add_argument("--effort", choices=["low", "default", "high"], help="low only calibrates")
     quantize.add_argument("--promote", type=float, metavar="SHARE", help="of activations that may get 16 bits")
     quantize.add_argument("--seed", type=int, help="default: 0")
-    quantize.add_argument("--save-recipe", type=Path, metavar="FILE", help="write what was decided, to repeat the run")
+    quantize.add_argument(
+        "--save-recipe", type=expanded, metavar="FILE", help="write what was decided, to repeat the run"
+    )
 
     settings(command("check", "Say, without data, whether a model will run whole on a target, and if not why."))
 
     diagnose = command("diagnose", "Find the layers that cost a quantized model its accuracy.")
-    diagnose.add_argument("quantized", type=Path, help="the converted graph as .pt2, from any PT2E quantizer")
-    diagnose.add_argument("data", type=Path, help=_DATA)
+    diagnose.add_argument("quantized", type=expanded, help="the converted graph as .pt2, from any PT2E quantizer")
+    diagnose.add_argument("data", type=expanded, help=_DATA)
     diagnose.add_argument("--target", help="suggest only this target's schemes")
     diagnose.add_argument("--lower", action="store_true", help="also find where the target departs from the graph")
 

@@ -35,7 +35,7 @@ def quantize(args: Namespace) -> Outcome:
     batches = files.read_batches(args.data, model)
     result = api.quantize(model, batches, recipe=recipe)
     if is_program:
-        program = api.lower(result.module, files.example_of(model), target=target)
+        program = api.lower(result.module, files.real_example(model, batches[0]), target=target)
         program.save(args.output)
     else:
         torch.export.save(
@@ -104,7 +104,7 @@ def _recipe(args: Namespace, **more: object) -> Recipe:
 def _require_writable(outputs: dict[Path, tuple[str, ...]], inputs: list[Path]) -> None:
     """Before the work, so that none is lost to a mistyped path."""
     for path, suffixes in outputs.items():
-        whole = path.expanduser().resolve()
+        whole = path.resolve()
         if path.suffix.lower() not in suffixes:
             raise QuantizationError(f"{path} must end in {' or '.join(suffixes)}.")
         if whole in [each.resolve() for each in inputs]:

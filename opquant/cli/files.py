@@ -1,9 +1,12 @@
 """The command's input files."""
 
+import functools
 import importlib
+import itertools
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +22,11 @@ from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import require_size
 from opquant.core.graph import is_tensor, value
 from opquant.core.inputs import Inputs
-from opquant.core.torch_private import Signature
+from opquant.core.torch_private import Signature, pytree
 
 MOST_MODEL_BYTES, MOST_DATA_BYTES, MOST_NODES = 2**36, 2**34, 200_000
 _OPEN_BATCH = 8
+_ZIP_START = b"PK\x03\x04"
 
 
 def read_model(path: Path, imports: Sequence[str]) -> GraphModule:
@@ -31,13 +35,13 @@ def read_model(path: Path, imports: Sequence[str]) -> GraphModule:
             importlib.import_module(name)
         except (ImportError, TypeError, ValueError) as error:
             raise QuantizationError(f"--import {name} failed: {first_line(error)}. Install its package.") from error
-    _require_size(path, MOST_MODEL_BYTES)
+    _require_intact(path, MOST_MODEL_BYTES)
     try:
         with path.open("rb") as file:
             program: ExportedProgram = torch.export.load(file)
     except Exception as error:
         if not zipfile.is_zipfile(path):
-            raise QuantizationError(f"{path} is not a whole .pt2 file. If it was cut short, copy it again.") from error
+            raise QuantizationError(f"{path} is not a whole .pt2 file. Write one with torch.export.save.") from error
         raise QuantizationError(
             f"{path} cannot be loaded. It must come from torch.export.save. If the model has operators or result types "
             "of another package, name their module, as in --import transformers.modeling_outputs."
@@ -56,6 +60,23 @@ def example_of(model: GraphModule) -> Inputs:
         )
 
     return _nested(model, [zeros(value(node)) for node in model.graph.find_nodes(op="placeholder")])
+
+
+def real_example(model: GraphModule, batch: Inputs) -> Inputs:
+    """The values of `batch`, cut or repeated to the shapes that the model was exported with."""
+
+    def resized(tensor: Tensor, like: Tensor) -> Tensor:
+        for axis, size in enumerate(like.shape):
+            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+        return tensor
+
+    return Inputs(
+        *pytree.tree_map(
+            lambda own, like: resized(own, like) if isinstance(own, Tensor) else own,
+            tuple(batch),
+            tuple(example_of(model)),
+        )
+    )
 
 
 def read_batches(path: Path, model: GraphModule) -> list[Inputs]:
@@ -84,29 +105,53 @@ def _usual(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 2
 
 
-def _require_size(path: Path, most: int) -> None:
+def _require_intact(path: Path, most: int) -> None:
+    """torch reads a zip archive without looking at its checksums."""
     require_size(path, most)
-    if zipfile.is_zipfile(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                unpacked = sum(entry.file_size for entry in archive.infolist())
-        except zipfile.BadZipFile:
-            return  # its reader says what is wrong
-        if unpacked > most:
-            raise QuantizationError(f"{path} unpacks to more than {most / 2**30:g} GiB, which is the limit.")
+    with path.open("rb") as file:
+        if file.read(len(_ZIP_START)) != _ZIP_START:
+            return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = archive.infolist()
+            # A .pt2 holds other archives, and one of those opens in its place if the end is missing.
+            if all(entry.header_offset for entry in entries):
+                raise zipfile.BadZipFile
+            if sum(entry.file_size for entry in entries) > most:
+                raise QuantizationError(f"{path} unpacks to more than {most / 2**30:g} GiB, which is the limit.")
+            # torch.save can be told to write no checksums, and then writes zeros.
+            damaged = next((entry for entry in entries if entry.CRC and not _is_sound(archive, entry)), None)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise QuantizationError(
+            f"{path} is not a whole {path.suffix} file: it was cut short, or its end is damaged. Copy it again."
+        ) from error
+    if damaged:
+        raise QuantizationError(f"{path} is damaged: {damaged.filename} has a wrong checksum. Copy it again.")
+
+
+def _is_sound(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
+    try:
+        with archive.open(entry) as member:
+            while member.read(2**20):
+                pass
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        return False
+    return True
 
 
 def _read_tensors(path: Path) -> Any:
-    readers = {
-        ".npz": lambda: {name: torch.from_numpy(array) for name, array in numpy.load(path).items()},
-        ".safetensors": lambda: safetensors.torch.load_file(path),
-        ".pt": lambda: torch.load(path, "cpu", weights_only=True),
+    pickled = functools.partial(torch.load, map_location="cpu", weights_only=True)
+    readers: dict[str, Callable[[Path], Any]] = {
+        ".npz": _read_arrays,
+        ".safetensors": safetensors.torch.load_file,
+        ".pt": pickled,
+        ".pth": pickled,
     }
     if path.suffix.lower() not in readers:
         raise QuantizationError(f"Data comes as {', '.join(readers)}, and {path} is none of them.")
-    _require_size(path, MOST_DATA_BYTES)
+    _require_intact(path, MOST_DATA_BYTES)
     try:
-        return readers[path.suffix.lower()]()
+        return readers[path.suffix.lower()](path)
     except Exception as error:
         raise QuantizationError(
             f"{path} is not a whole {path.suffix} file of plain tensors ({type(error).__name__}). If it was cut short, "
@@ -114,19 +159,35 @@ def _read_tensors(path: Path) -> Any:
         ) from error
 
 
+def _read_arrays(path: Path) -> dict[str, Tensor | None]:
+    """An array that holds no numbers, such as the samples' names, is `None`."""
+
+    def tensor(name: str) -> Tensor | None:
+        try:
+            array = numpy.asarray(arrays[name])
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+        except (TypeError, ValueError):  # text, and objects, which stay pickled
+            return None
+
+    with numpy.load(path) as arrays:
+        return {name: tensor(name) for name in arrays}
+
+
 def _by_input(path: Path, held: Any, names: Mapping[str, str]) -> dict[str, Tensor]:
     """`names` maps a key to its placeholder. Tensors without names, and numpy's `arr_0`, go by position."""
-    if isinstance(held, Mapping) and held and list(held) == [f"arr_{index}" for index in range(len(held))]:
-        held = list(held.values())
+    if isinstance(held, Mapping) and "arr_0" in held and not held.keys() >= names.keys():
+        held = [held[key] for key in itertools.takewhile(held.__contains__, map("arr_{}".format, itertools.count()))]
     if not isinstance(held, Mapping):
-        parts = list(held) if isinstance(held, list | tuple) else [held]
+        parts = [each for each in (held if isinstance(held, list | tuple) else [held]) if isinstance(each, Tensor)]
         if len(parts) != len(names):
             raise QuantizationError(
                 f"{path} holds {len(parts)} tensors, and the model takes {', '.join(names)}. Stack the samples."
             )
         held = dict(zip(names, parts, strict=True))
     for name in names:
-        if not isinstance(held.get(name), Tensor):
+        if name in held and not isinstance(held[name], Tensor):
+            raise QuantizationError(f"{name!r} in {path} is no tensor of numbers. Stack its samples into one.")
+        if name not in held:
             has = ", ".join(map(repr, held)) or "nothing"
             raise QuantizationError(
                 f"{path} has no tensor {name!r}, which the model takes. It holds {has}; rename one."

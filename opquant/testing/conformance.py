@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from opquant.core.errors import QuantizationError
-from opquant.core.files import write_atomically
+from opquant.core.files import expanded, write_atomically
 from opquant.targets import Target, get_target
 from opquant.targets.htp import table
 from opquant.testing import _cases, _matrix, _review
@@ -71,7 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="htp", help='any target; "htp" is one SoC of each version')
     parser.add_argument("--filter", default="", help='a regular expression on case names, as in "v75 Conv2d"')
-    parser.add_argument("--results", type=Path, default=Path("out/conformance.json"), help="where a run resumes from")
+    parser.add_argument(
+        "--results", type=expanded, default=Path("out/conformance.json"), help="where a run resumes from"
+    )
     parser.add_argument("--matrix", type=Path, help="write the support matrix here")
     parser.add_argument("--jobs", type=int, default=2, help="processes at a time")
     parser.add_argument("--together", type=int, default=20, help="cases that may share a process and a compile")

@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import subprocess
 import sys
+import zipfile
 
 import numpy
 import pytest
@@ -9,8 +11,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from opquant import Report
+from opquant import Recipe, Report, api
 from opquant.cli import files, main
+from opquant.core.files import write_atomically
 from tests.helpers import TARGET, decibels
 
 
@@ -145,3 +148,76 @@ def test_an_interrupted_run_keeps_the_older_output(folder, capsys, monkeypatch):
     monkeypatch.setattr(type(folder), "write_bytes", interrupted)
     assert run(capsys, "quantize model.pt2 data.pt --target xnnpack --effort low -o q.pt2")[0] == 130
     assert (set(folder.iterdir()), (folder / "q.pt2").read_text()) == (before, "older")
+
+
+def test_other_spellings_of_the_data_read_the_same(folder):
+    data, model = dict(numpy.load("data.npz")), files.read_model(folder / "model.pt2", [])
+    names = [f"photo {index}" for index in range(42)]
+    numpy.savez("text.npz", names=names, **data)
+    numpy.savez_compressed("objects.npz", names=numpy.array(names, object), **data)
+    numpy.savez("unnamed.npz", *data.values(), names, labels=numpy.arange(42))
+    numpy.savez("swapped.npz", **{key: numpy.asfortranarray(each.astype(">f4")) for key, each in data.items()})
+    torch.save(torch.load("data.pt") | {"names": names}, "data.pth")
+    expected = files.read_batches(folder / "data.pt", model)
+    for name in ("text.npz", "objects.npz", "unnamed.npz", "swapped.npz", "data.pth"):
+        torch.testing.assert_close(files.read_batches(folder / name, model), expected, rtol=0, atol=0)
+
+
+def test_text_where_the_model_takes_numbers(folder, capsys):
+    numpy.savez("text.npz", input=["a"] * 8, gate=numpy.ones((8, 1), "f"))
+    assert "no tensor of numbers" in run(capsys, "quantize model.pt2 text.npz --target xnnpack -o q.pt2")[2]
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "data.npz", "data.pt"])
+def test_one_wrong_bit_is_found(folder, capsys, name):
+    with zipfile.ZipFile(name) as archive:
+        numbers = archive.read(next(each for each in archive.namelist() if re.search("weight_0|input|data/0", each)))
+    whole = bytearray((folder / name).read_bytes())
+    whole[whole.index(numbers) + len(numbers) - 4] ^= 1
+    (folder / name).write_bytes(whole)
+    line = f"quantize model.pt2 {name if 'data' in name else 'data.pt'} --target xnnpack -o q.pt2"
+    status, _, err = run(capsys, line)
+    assert status == 2 and f"{name} is damaged" in err and "checksum" in err
+
+
+def test_a_model_cut_anywhere_is_called_cut_short(folder, capsys):
+    whole = (folder / "model.pt2").read_bytes()
+    for end in range(len(whole) - 1, 4, -len(whole) // 25):
+        (folder / "cut.pt2").write_bytes(whole[:end])
+        assert "cut short" in run(capsys, "check cut.pt2 --target xnnpack")[2]
+
+
+def test_a_tilde_is_the_home_folder(folder, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.chdir(folder.parent)
+    Recipe(format_version=1, target="xnnpack", effort="low").save("~/r.toml")
+    line = "quantize ~/model.pt2 ~/data.npz --recipe=~/r.toml --report=~/r.json --save-recipe=~/s.toml -o"
+    assert run(capsys, f"{line} ~/q.pt2")[0] == 0
+    assert (Recipe.load("~/s.toml").effort, Report.load("~/r.json").scheme) == ("low", "8a8w")
+    assert (folder / "q.pt2").exists()
+    assert "is an input" in run(capsys, f"{line} {folder}/model.pt2")[2]
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
+    file, link = tmp_path / "file", tmp_path / "link"
+    before = os.umask(0o027)
+    try:
+        write_atomically(file, b"old")
+    finally:
+        os.umask(before)
+    assert file.stat().st_mode & 0o777 == 0o640
+    file.chmod(0o600)
+    link.symlink_to(file)
+    write_atomically(link, b"new")
+    assert (link.is_symlink(), file.read_bytes(), file.stat().st_mode & 0o777) == (True, b"new", 0o600)
+
+
+def test_a_program_is_lowered_on_real_data_of_the_exported_shape(folder, capsys, monkeypatch):
+    example, sizes = (torch.ones(12, 3, 8), torch.ones(12, 3, 1)), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2
+    torch.export.save(torch.export.export(Model().eval(), example, dynamic_shapes=sizes), "open.pt2")
+    torch.save(data := [torch.randn(16, 5, 8), torch.rand(16, 5, 1)], "tokens.pt")
+    calls, lower = [], api.lower
+    monkeypatch.setattr(api, "lower", lambda *args, **kwargs: calls.append(args) or lower(*args, **kwargs))
+    assert run(capsys, "quantize open.pt2 tokens.pt --target xnnpack --effort low -o q.pte")[0] == 0
+    rows = [*range(8), *range(4)]
+    torch.testing.assert_close(calls[0][1].tensors(), [each[rows, :3] for each in data], rtol=0, atol=0)
