@@ -61,8 +61,12 @@ class Inputs(NamedTuple):
         return digest((self.args, sorted(self.kwargs.items())), "")
 
     def __str__(self) -> str:
-        described = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors())
+        described = (f"{type_name(t.dtype)}{list(t.shape)}" for t in self.tensors())
         return f"({', '.join(described)})"
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def digest(values: Any, salt: object) -> int:

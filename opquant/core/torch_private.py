@@ -11,6 +11,9 @@ from torch._decomp import decomposition_table
 # Without it, some C++ shape functions fix every dynamic size that they meet.
 from torch._dispatch.python import enable_python_dispatcher
 
+# Export notes where each input came from as one of Dynamo's sources.
+from torch._dynamo.source import get_local_source_name
+
 # The types of an FX node's target have no public alias.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -19,6 +22,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 # An exported module orders the leaves of its arguments with this.
 from torch.fx._pytree import tree_flatten_spec
+
+# It writes an exported graph's `forward`, and flattens the arguments for the interpreter.
+from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 
 # Export flattens inputs and outputs with this module; there is no public twin.
 from torch.utils import _pytree as pytree
@@ -30,9 +36,11 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "PyTreeCodeGen",
     "Signature",
     "decomposition_table",
     "enable_python_dispatcher",
+    "exported_as",
     "flat_arguments",
     "int_mm",
     "pytree",
@@ -53,6 +61,12 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, module: torch.fx.GraphModule) -> "Signature":
         return cls(module.graph._codegen.pytree_info)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def codegen(module: torch.nn.Module) -> PyTreeCodeGen | None:
+        """`None` for a module that export has not made."""
+        found = module.graph._codegen if isinstance(module, torch.fx.GraphModule) else None
+        return found if isinstance(found, PyTreeCodeGen) else None
 
     @property
     def names(self) -> list[str]:
@@ -83,6 +97,16 @@ class Signature(NamedTuple):
         ]
         specs = map(pytree.tree_structure, ((kept(args), kept(kwargs)), results))
         module.graph._codegen.pytree_info = type(self.info)(names, *specs)  # type: ignore[attr-defined]
+
+
+def exported_as(argument: Any) -> str | None:
+    """During an export, the name under which this argument was passed. Only its fake tensors' sources remember it."""
+    for leaf in pytree.tree_leaves(argument):
+        environment = leaf.fake_mode.shape_env if isinstance(leaf, FakeTensor) else None
+        for tracked in getattr(environment, "tracked_fakes", None) or ():
+            if tracked.fake is leaf:
+                return get_local_source_name(tracked.source)
+    return None
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from opquant.core import diagnostics
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import readers
 from opquant.core.inputs import Inputs
+from opquant.core.layout import Layout
 from opquant.core.metrics import powers, to_decibels
 from opquant.core.provenance import module_path, origin
 from opquant.core.qdq import is_dequantize, read_encoding
@@ -130,6 +131,7 @@ def diagnose(
     data = [
         batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(False), _MOST_BATCHES)
     ]
+    Layout(graph, data[0]).arranged(data[0])  # the graph must read the batches as the model does
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         return _diagnosed(module, twin, data, chip, program)
 

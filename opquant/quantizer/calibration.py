@@ -13,12 +13,16 @@ from tqdm.auto import tqdm
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_state_write, stored
 from opquant.core.inputs import Inputs
+from opquant.core.layout import Layout, type_advice
 from opquant.core.team import Team
+from opquant.core.torch_private import pytree
 from opquant.observers.activation import ActivationObserver
 from opquant.observers.merging import merge
 from opquant.training.control import Control
 
 _LOOK_AHEAD = 8
+# Of an iterator with no length, which may be endless. Calibration usually takes tens to hundreds of batches.
+MOST_UNCOUNTED = 10_000
 
 
 class Batches:
@@ -41,12 +45,13 @@ class Batches:
         rest = (batch.map(lambda tensor: tensor.detach().to(device, copy=True)) for batch in picked)
         own = list(itertools.islice(rest, _LOOK_AHEAD))
         everyone = team.gather(own)
-        self.first = [batch for member in everyone for batch in member]
-        if not self.first:
+        if not any(everyone):
             raise QuantizationError(
                 "There is no calibration data: batches is empty, or is an iterator that was used up. "
                 "Pass at least one batch of real inputs."
             )
+        self._layout = Layout(model, next(itertools.chain(*everyone)))
+        self.first = [self._arranged(index, batch) for member in everyone for index, batch in enumerate(member)]
         self._takes_turns = team.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
         self._own = itertools.chain(own, rest)
         try:
@@ -56,7 +61,19 @@ class Batches:
 
     def numbered(self, progress: bool) -> Iterator[tuple[int, Inputs]]:
         shown = tqdm(self._own, "Calibrating", self._count, disable=not progress or bool(self.team.rank), unit="batch")
-        return ((index, batch) for index, batch in enumerate(shown) if not self._takes_turns or self.team.owns(index))
+        for index, batch in enumerate(shown):
+            if self._count is None and index == MOST_UNCOUNTED:
+                raise QuantizationError(
+                    f"batches has no length and gave more than {MOST_UNCOUNTED:,} batches, which is the limit, since "
+                    "it may be endless. Take some with itertools.islice(batches, 100), or pass a list or a DataLoader "
+                    "with a length to use more."
+                )
+            if not self._takes_turns or self.team.owns(index):
+                yield index, self._arranged(index, batch)
+
+    def _arranged(self, index: int, batch: Inputs) -> Inputs:
+        with explaining(index, batch, batch):
+            return self._layout.arranged(batch)
 
 
 @torch.no_grad()
@@ -98,7 +115,17 @@ def explaining(index: int, batch: Inputs, first: Inputs) -> Iterator[None]:
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise QuantizationError(
             f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
-            f"The first batch has the shape {first}. Give all batches that shape and type, "
-            "or name the sizes that vary in dynamic_shapes=. A model that reads len(x) instead of x.shape[0] "
-            "fixes its batch size."
+            + _advice(batch, first, error)
         ) from error
+
+
+def _advice(batch: Inputs, first: Inputs, error: Exception) -> str:
+    for own, other in zip(pytree.tree_leaves(batch), pytree.tree_leaves(first), strict=False):
+        if isinstance(own, Tensor) and isinstance(other, Tensor) and own.dtype != other.dtype:
+            return f"It holds {own.dtype} where the first batch holds {other.dtype}. Give all batches one dtype."
+        if isinstance(own, int | float | str) and own != other:
+            return f"It has {own!r} where the first batch has {other!r}, and export fixes that. Pass it as a tensor."
+    return type_advice(batch, error) or (
+        f"The first batch has the shape {first}. Give all batches that shape, or name the sizes that vary in "
+        "dynamic_shapes=. A model that reads len(x) instead of x.shape[0] fixes its batch size."
+    )

@@ -1,5 +1,6 @@
 """Exporting the user's model."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,12 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
+from opquant.core.calling import take_arguments_as
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_tensor, value
 from opquant.core.inputs import Inputs
+from opquant.core.layout import Layout, bound, type_advice
+from opquant.core.torch_private import pytree
 from opquant.quantizer.quantizer import require_float32_graph
 
 
@@ -46,28 +50,37 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
     for module in model.modules():
         if isinstance(module, GraphModule):
             require_float32_graph(module)
-    return exported(model, example, dynamic_shapes).module()
+    program = exported(model, example, dynamic_shapes)
+    graph = program.module()
+    take_arguments_as(model, graph, len(program.example_inputs[0]))
+    return graph
 
 
 def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:
-    try:
-        bound = inspect.signature(model.forward).bind(*example.args, **example.kwargs)
-    except TypeError as error:
-        raise QuantizationError(
-            f"The model's forward cannot take the batch {example}: {error}. If a batch also holds labels, pass "
-            "quantize a function that picks the model's arguments, such as inputs=lambda batch: batch[0]."
-        ) from error
+    example = Layout(model, example).arranged(example)
+    names = bound(inspect.signature(model.forward), example)
     try:
         # One tensor passed twice would be exported as a single input.
         args, kwargs = example.map(torch.clone)
         # The graph's parameters follow the order of the keywords, which should be that of the model's own.
-        kwargs = {name: kwargs[name] for name in bound.arguments if name in kwargs} | kwargs
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        kwargs = {name: kwargs[name] for name in names if name in kwargs} | kwargs
+        return torch.export.export(_outside_inference_mode(model), args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
+        advice = "Check that the float model runs on them, and that torch.export.export accepts it."
         raise QuantizationError(
-            f"The model cannot be exported with the inputs {example}: {first_line(error)}. Check that the float model "
-            "runs on them, and that torch.export.export accepts it."
+            f"The model cannot be exported with the inputs {example}: {first_line(error)}. "
+            + (type_advice(example, error) or advice)
         ) from error
+
+
+def _outside_inference_mode(model: nn.Module) -> nn.Module:
+    """`model`, or a copy if it holds tensors that were made in inference mode, which autograd and export refuse."""
+    attributes = (each for module in model.modules() for each in pytree.tree_leaves(vars(module)))
+    tensors = [each for each in attributes if isinstance(each, torch.Tensor)]
+    if not any(tensor.is_inference() for tensor in tensors):
+        return model
+    with torch.inference_mode(False):
+        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors if not tensor.is_inference()})
 
 
 def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs, Any]:
