@@ -77,7 +77,7 @@ def prepare(
                 ignored("dynamic_shapes=", "a result is exported already, with the sizes that quantize left open")
             quantizer = resumed(model._tuned.quantizer, overrides, rules, settings)
             return _resumed(model._tuned, quantizer, Inputs.of(example), get_target(target), training)
-        quantizer = overridden(OpQuantizer(target, rules=rules, **values(settings), **training), overrides)
+        quantizer = overridden(OpQuantizer(target, rules=rules, **values(settings | training)), overrides)
         if not qat:
             graph = fold_norms(capture.export(capture.eval_module(model), Inputs.of(example), dynamic_shapes))
             return _switchable(prepare_pt2e(graph, quantizer), quantizer)

@@ -20,7 +20,7 @@ class _ByName(PyTreeCodeGen):
         super().__init__(info)
         self.positional = positional
 
-    def process_inputs(self, *given: Any) -> Any:
+    def process_inputs(self, *given: Any) -> Any:  # type: ignore[override]
         """`torch.export.export` passes a graph the bare values of its keywords, in the caller's order."""
         signature = Signature(self.pytree_info)
         if len(given) != len(signature.names):
