@@ -134,6 +134,8 @@ def test_indices_may_differ_in_width():
 
 def test_an_endless_iterator_ends(monkeypatch):
     monkeypatch.setattr(calibration, "MOST_UNCOUNTED", 12)
+    monkeypatch.setattr(calibration, "_USUAL_COUNT", 3)
+    monkeypatch.setattr(calibration, "_READ_AHEAD_BYTES", 300)
     model, x = seq(nn.Linear(8, 4)), rand()
     for call in (
         lambda data: low(model, data),
@@ -142,7 +144,8 @@ def test_an_endless_iterator_ends(monkeypatch):
     ):
         with pytest.raises(QuantizationError, match=r"more than 12 batches.*islice"):
             call(itertools.repeat(x))
-    assert same_graph(low(model, itertools.repeat(x, 12)), low(model, [x] * 12))
+    data = [rand() * size for size in range(1, 13)]
+    assert same_graph(low(model, iter(data)), low(model, data))
     assert decibels(model, low(model, [x] * 13), (x,)) > 30
 
 

@@ -1,5 +1,6 @@
 """Reading the user's batches."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -23,6 +24,8 @@ from opquant.training.control import Control
 _LOOK_AHEAD = 8
 # Of an iterator with no length, which may be endless. Calibration usually takes tens to hundreds of batches.
 MOST_UNCOUNTED = 10_000
+_USUAL_COUNT = 256  # beyond it, batches are read ahead: that reaches the limit far sooner than running them does
+_READ_AHEAD_BYTES = 2**27  # little beside the samples that tuning holds
 
 
 class Batches:
@@ -60,20 +63,33 @@ class Batches:
             self._count = None
 
     def numbered(self, progress: bool) -> Iterator[tuple[int, Inputs]]:
-        shown = tqdm(self._own, "Calibrating", self._count, disable=not progress or bool(self.team.rank), unit="batch")
+        own = _not_endless(self._own) if self._count is None else self._own
+        shown = tqdm(own, "Calibrating", self._count, disable=not progress or bool(self.team.rank), unit="batch")
         for index, batch in enumerate(shown):
-            if self._count is None and index == MOST_UNCOUNTED:
-                raise QuantizationError(
-                    f"batches has no length and gave more than {MOST_UNCOUNTED:,} batches, which is the limit, since "
-                    "it may be endless. Take some with itertools.islice(batches, 100), or pass a list or a DataLoader "
-                    "with a length to use more."
-                )
             if not self._takes_turns or self.team.owns(index):
                 yield index, self._arranged(index, batch)
 
     def _arranged(self, index: int, batch: Inputs) -> Inputs:
         with explaining(index, batch, batch):
             return self._layout.arranged(batch)
+
+
+def _not_endless(batches: Iterator[Inputs]) -> Iterator[Inputs]:
+    waiting: collections.deque[Inputs] = collections.deque()
+    size = 0
+    for index, batch in enumerate(batches):
+        if index == MOST_UNCOUNTED:
+            raise QuantizationError(
+                f"batches has no length and gave more than {MOST_UNCOUNTED:,} batches, which is the limit, since it "
+                "may be endless. Take some with itertools.islice(batches, 100), or pass a list or a DataLoader with "
+                "a length to use more."
+            )
+        waiting.append(batch)
+        size += sum(tensor.nbytes for tensor in batch.tensors())
+        while waiting and (index < _USUAL_COUNT or size > _READ_AHEAD_BYTES):
+            size -= sum(tensor.nbytes for tensor in waiting[0].tensors())
+            yield waiting.popleft()
+    yield from waiting
 
 
 @torch.no_grad()
