@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant import Scheme, Target
+from opquant import QuantizationError, Scheme, Target
 from opquant.rewrites import PLAIN_LAYERS
 from opquant.rules import OpQuantRule, Registry, binary, shared, unary, weighted
 from opquant.runtimes import Fallback
@@ -44,15 +44,16 @@ def shifted(scale: Tensor | float) -> Tensor:
     return torch.as_tensor(scale).log2().floor().exp2()
 
 
-class Chip(torch.fx.Interpreter):
-    """Stands for the vendor's simulator."""
-
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if target in (qd.quantize_per_tensor.default, qd.dequantize_per_tensor.default):
-            args = (args[0], float(shifted(args[1])), *args[2:])
-        elif target is qd.dequantize_per_channel.default:
-            args = (args[0], shifted(args[1]), *args[2:])
-        return super().call_function(target, args, kwargs)
+def on_chip(module: GraphModule) -> GraphModule:
+    """Stands for the vendor's compiler and simulator."""
+    for node in module.graph.nodes:
+        if node.target in (qd.quantize_per_tensor.default, qd.dequantize_per_tensor.default):
+            node.update_arg(1, float(shifted(node.args[1])))
+        elif node.target is qd.dequantize_per_channel.default:
+            scales = module.get_buffer(node.args[1].target)
+            scales.copy_(shifted(scales))
+    module.recompile()
+    return module
 
 
 class Program:
@@ -60,12 +61,12 @@ class Program:
 
     def __init__(self, module: GraphModule, example: Any) -> None:
         self._exported = torch.export.export(module, example.args, example.kwargs)
-        self._module = copy.deepcopy(module)
+        self._module = on_chip(copy.deepcopy(module))
         unknown = [node for node in module.graph.nodes if _is_unknown(node)]
         self.fallbacks = [Fallback(node.name, str(node.target), "", "the chip lacks it") for node in unknown]
 
-    def run(self, *args: Any) -> Any:
-        return Chip(self._module).run(*args)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module(*args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         torch.export.save(self._exported, path)
@@ -78,6 +79,8 @@ def _is_unknown(node: Node) -> bool:
 
 class Lowering:
     def compile(self, module: GraphModule, example: Any, options: Mapping[str, Any]) -> Program:
+        if options:
+            raise QuantizationError(f"The toy's lowering has no options. Leave out {', '.join(options)}.")
         return Program(module, example)
 
 

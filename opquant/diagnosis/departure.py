@@ -2,44 +2,60 @@
 
 import bisect
 import copy
-from collections.abc import Sequence
 
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.accuracy.simulation import Values
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs
-from opquant.core.metrics import sqnr
-from opquant.core.torch_private import Signature, pytree
+from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
+from opquant.core.torch_private import Signature
+from opquant.core.turns import taking_turns
 from opquant.diagnosis.layers import rounded_as
-from opquant.diagnosis.twin import Twin, is_op
-from opquant.runtimes import Lowering, Program
-
-_SAME = 45.0  # decibels from the graph, above which only the backend's own arithmetic shows
-_SLACK = 3.0  # decibels further from float than the graph is
+from opquant.diagnosis.twin import Twin
+from opquant.runtimes import Lowering, Program, verification
+from opquant.runtimes.comparison import Expectation
+from opquant.runtimes.lowered import options_of
 
 
 def first(twin: Twin, program: Program, lowering: Lowering, example: Inputs) -> Node | None:
-    """By bisection: each try lowers the graph up to one op, with all that is alive there as its results."""
-    exact, rounded = twin.run(example, twin.points), twin.run(example)
-    results = [leaf for leaf in twin.module.graph.output_node().args[0] if isinstance(leaf, Node)]  # type: ignore[union-attr]
-    if not _departs(program.run(*example.args, **example.kwargs), results, exact, rounded):
-        return None
-    ops = list(filter(is_op, twin.module.graph.nodes))
+    return first_in(twin.module, program, lowering, example)
+
+
+@taking_turns()
+def first_in(module: GraphModule, program: Program, lowering: Lowering, example: Inputs) -> Node | None:
+    """By bisection: each try lowers the graph up to one op, with all that is alive there as its results.
+
+    A try is judged as `lower` judges a program, so what that warns of is found here.
+    """
+
+    def compile(graph: GraphModule) -> Program:
+        return lowering.compile(graph, example, dict(options_of(program)))
+
+    def departs(graph: GraphModule, compiled: Program) -> bool:
+        return bool(verification.departures(compiled, graph, Expectation(graph, example), compile))
 
     def departs_by(count: int) -> bool:
-        done = set(ops[: count + 1])
-        ends = (
-            next(iter(rounded_as(op)), op)
-            for op in ops[: count + 1]
-            if not done.issuperset(_next_ops(op)) or op is ops[count]
-        )
-        alive = list(dict.fromkeys(ends))
-        part = lowering.compile(_up_to(twin.module, alive), example, {})
-        return _departs(part.run(*example.args, **example.kwargs), alive, exact, rounded)
+        part = _up_to(module, ops[: count + 1])
+        return departs(part, compile(part))
 
+    if not departs(module, program):
+        return None
+    ops = _ops(module) or [module.graph.output_node()]
     return ops[bisect.bisect_left(range(len(ops) - 1), True, key=departs_by)]
+
+
+def _ops(module: GraphModule) -> list[Node]:
+    """The model's own that depend on its inputs, whether they give floats, integers or masks."""
+    varying = set(module.graph.find_nodes(op="placeholder"))
+    for node in module.graph.nodes:
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    return [node for node in module.graph.nodes if node in varying and _is_op(node)]
+
+
+def _is_op(node: Node) -> bool:
+    """The nodes that choose a dynamic scale carry no value."""
+    return fx.makes_tensors(node) and not (is_quantize(node) or is_dequantize(node) or is_requantizing_cast(node))
 
 
 def _next_ops(node: Node) -> list[Node]:
@@ -47,26 +63,26 @@ def _next_ops(node: Node) -> list[Node]:
     return [
         each
         for user in fx.readers(node)
-        for each in ([user] if is_op(user) or user.op == "output" else _next_ops(user))
+        for each in ([user] if _is_op(user) or user.op == "output" else _next_ops(user))
     ]
 
 
-def _departs(got: object, nodes: Sequence[Node], exact: Values, rounded: Values) -> bool:
-    pairs = zip(nodes, (leaf for leaf in pytree.tree_leaves(got) if leaf is not None), strict=True)
-    return any(
-        sqnr(rounded[node], leaf) < _SAME and sqnr(exact[node], leaf) < sqnr(exact[node], rounded[node]) - _SLACK
-        for node, leaf in pairs
-        if isinstance(leaf, Tensor)
-    )
-
-
-def _up_to(module: GraphModule, results: list[Node]) -> GraphModule:
+def _up_to(module: GraphModule, ops: list[Node]) -> GraphModule:
+    """A graph of `ops` alone. It still writes the state that they compute."""
+    done = set(ops)
+    results = [result for op in ops for result in fx.results(op) if fx.is_tensor(result)]
+    alive = [each for each in results if not done.issuperset(_next_ops(each)) or each is results[-1]]
     graph = copy.deepcopy(module.graph)
     twins = dict(zip(module.graph.nodes, graph.nodes, strict=True))
     part = GraphModule(module, graph)
-    graph.output_node().args = (tuple(map(twins.__getitem__, results)),)
+    graph.output_node().args = (tuple(twins[next(iter(rounded_as(each)), each)] for each in alive),)
     Signature.of(part).write(part, graph.output_node().args[0], ())
-    for write in filter(fx.is_state_write, list(graph.nodes)):
-        graph.erase_node(write)
+    later = set(_ops(module)) - done
+    for node in module.graph.nodes:
+        if not later.isdisjoint(node.all_input_nodes) and node.op != "output":
+            later.add(node)
+    for node in reversed(module.graph.nodes):
+        if node in later and not twins[node].users:
+            graph.erase_node(twins[node])
     fx.tidy(part)
     return part

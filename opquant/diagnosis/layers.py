@@ -86,10 +86,12 @@ def _rounds_own(op: Node) -> bool:
 
 def measure(twin: Twin, found: Sequence[Unit], batch: Inputs, generator: torch.Generator) -> None:
     exact, rounded = twin.run(batch, twin.points, traced=True), twin.run(batch)
-    _project(twin.outputs(exact), generator)
+    has_gradients = _project(twin.outputs(exact), generator)
     for unit in found:
         last = unit.ops[-1]
-        wanted, gradient = exact[last].detach(), exact[last].grad
+        wanted, gradient = exact[last].detach(), exact[last].grad if has_gradients else None
+        if not has_gradients:
+            unit.costs += torch.tensor([_cost(twin, batch, exact, own) for own in (unit.weights, unit.activations)])
         # Clipping a mask is no error.
         counts = wanted.abs() < MASK_THRESHOLD if wanted.min() <= -MASK_THRESHOLD else None
 
@@ -116,16 +118,30 @@ def measure(twin: Twin, found: Sequence[Unit], batch: Inputs, generator: torch.G
 
 
 @torch.enable_grad()
-def _project(outputs: list[Tensor], generator: torch.Generator) -> None:
-    """On random signs, so that each squared gradient estimates the effect of an error there."""
+def _project(outputs: list[Tensor], generator: torch.Generator) -> bool:
+    """On random signs, so that each squared gradient estimates the effect of an error there. False if there is none."""
     terms = [
         (output * (torch.randint(2, output.shape, generator=generator) * 2 - 1).to(output)).sum()
         / output.detach().norm()
         for output in outputs
         if is_float(output) and output.requires_grad and output.any()
     ]
-    if terms:
-        torch.stack(terms).sum().backward()
+    try:
+        if terms:
+            torch.stack(terms).sum().backward()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # torch has no class of error for an op without a derivative
+        return False
+    return bool(terms)
+
+
+def _cost(twin: Twin, batch: Inputs, exact: Values, points: list[Node]) -> float:
+    """What rounding at `points` alone adds to the outputs' error, by a run of the whole graph."""
+    if not points:
+        return 0.0
+    sums = map(powers, twin.outputs(exact), twin.outputs(twin.run(batch, twin.points.keys() - points)))
+    return sum(float((noise / signal).nan_to_num()) for signal, noise in sums if signal)
 
 
 def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:

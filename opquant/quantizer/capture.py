@@ -16,6 +16,7 @@ from opquant.core.graph import is_tensor, value
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout, bound, type_advice
 from opquant.core.torch_private import pytree
+from opquant.quantizer.open_sizes import noting_assumptions
 from opquant.quantizer.quantizer import require_float32_graph
 
 
@@ -53,7 +54,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModul
     program = exported(model, example, dynamic_shapes)
     graph = program.module()
     take_arguments_as(model, graph, len(program.example_inputs[0]))
-    return graph
+    return noting_assumptions(graph, model, Inputs(*program.example_inputs))
 
 
 def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:

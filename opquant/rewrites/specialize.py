@@ -16,8 +16,8 @@ from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_quantize, quantized_constant, read_encoding
 from opquant.core.scales import range_encoding
-from opquant.core.torch_private import FakeTensorMode, OpOverload
-from opquant.rewrites import decompose, engine
+from opquant.core.torch_private import FakeTensorMode, OpOverload, flat_arguments
+from opquant.rewrites import decompose, engine, portable
 from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
@@ -31,17 +31,19 @@ def specialized(
     """Export `module` for `example`. Also returns the example as positional inputs, and their names.
 
     Float operators are taken apart, since lowering would lose track of their parts; those in `kept_whole` too.
-    With `None`, none is.
+    With `None`, only those are that ExecuTorch's runtime has no kernel for.
     """
     try:
         named = inspect.signature(module.forward).bind(*example.args, **example.kwargs).arguments
         inputs = Inputs(tuple(named.values()), {}).map(torch.clone)
         dynamic = any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
-        if dynamic or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
-            module = GraphModule(module, copy.deepcopy(module.graph))
-            if dynamic:
-                _fix_sizes(module, inputs)
-            engine.walk(module, lambda node: () if kept_whole is None else _float_parts(node, kept_whole))
+        # The copy also sheds the hook by which a loaded graph insists on its keywords.
+        module = GraphModule(module, copy.deepcopy(module.graph))
+        lacks_kernels = any(node.target in portable.SUBSTITUTES for node in module.graph.nodes)
+        if dynamic or lacks_kernels:
+            _fix_sizes(module, inputs)
+        if dynamic or lacks_kernels or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
+            engine.walk(module, lambda node: _float_parts(node, kept_whole))
         return torch.export.export(module, inputs.args), inputs, list(named)
     except Exception as error:
         raise QuantizationError(
@@ -54,7 +56,8 @@ def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
     """Make each size a number."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
-    FakeTensorProp(module, mode).propagate_dont_convert_inputs(*fakes.args)
+    flat = flat_arguments(module, list(fakes.args)) if hasattr(module, "_in_spec") else fakes.args
+    FakeTensorProp(module, mode).propagate_dont_convert_inputs(*flat)
     for node in list(module.graph.nodes):
         node.meta.pop(fx.ANNOTATION, None)
         if node.op == "call_function" and isinstance(number := fx.value(node), int | float):
@@ -73,8 +76,10 @@ def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> No
             node.update_arg(1, quantized_constant(module, node, encoding.quantize(values), encoding))
 
 
-def _float_parts(node: Node, kept_whole: Container[object]) -> Iterable[Call]:
-    if is_off_chip(node) and isinstance(node.target, OpOverload) and fx.makes_tensors(node):
+def _float_parts(node: Node, kept_whole: Container[object] | None) -> Iterable[Call]:
+    if node.target in portable.SUBSTITUTES and (kept_whole is None or is_off_chip(node)):
+        yield portable.SUBSTITUTES[node.target](node)
+    if kept_whole is not None and is_off_chip(node) and isinstance(node.target, OpOverload) and fx.makes_tensors(node):
         yield decompose.call(node, core_too=node.target in kept_whole)
 
 

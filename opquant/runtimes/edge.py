@@ -1,6 +1,8 @@
 """What the programs that ExecuTorch lowers have in common."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,17 +34,55 @@ def fallbacks(graph: Graph, refusal: str) -> list[Fallback]:
     ]
 
 
-def flat_inputs(given: Inputs, names: Sequence[str], wanted: list[Any]) -> list[Any]:
-    """The leaves of `given`, which must be like those `wanted`: a runtime checks neither shapes nor types well."""
-    named = dict(zip(names, given.args, strict=False)) | given.kwargs
-    leaves = pytree.tree_leaves([named.get(name) for name in names])
+def flat_inputs(given: Inputs, names: Sequence[str], example: Inputs) -> list[Any]:
+    """The leaves of `given` in the order of the positional `example`, matched by name and key.
 
-    def describe(leaves: list[Any]) -> list[Any]:
-        return [(leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    They must be like the example's: a runtime checks neither shapes nor types well.
+    """
+    wanted = _by_path(dict(zip(names, example.args, strict=True)))
+    leaves = _by_path(dict(zip(names, given.args, strict=False)) | given.kwargs)
+
+    def describe(leaves: dict[str, Any]) -> dict[str, Any]:
+        return {path: (leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves.items()}
 
     if len(given.args) + len(given.kwargs) != len(names) or describe(leaves) != describe(wanted):
+        odd = ", ".join(sorted(leaves.keys() ^ wanted.keys()))
         raise QuantizationError(
-            f"The program was compiled for the inputs {Inputs(tuple(wanted), {})} and got {given}. "
+            f"The program was compiled for the inputs {example} and got {given}{odd and f'; only one has {odd}'}. "
             "Pass inputs like the example, or lower again with these as the example."
         )
-    return leaves
+    return [leaves[path] for path in wanted]
+
+
+def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name + pytree.keystr(path): leaf
+        for name, argument in arguments.items()
+        for path, leaf in pytree.tree_leaves_with_path(argument)
+    }
+
+
+def keeping_first_values() -> Any:
+    """The pass without which a `.pte` file holds only the shapes of the buffers that the model writes."""
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    return InitializedMutableBufferPass([""])  # a part of every name
+
+
+def without_kernel(ops: Iterable[str]) -> list[str]:
+    """Those of `ops`, named like "aten::add", that ExecuTorch's runtime has in no overload."""
+    from executorch.runtime import Runtime
+
+    return sorted({*ops} - {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names})
+
+
+@contextlib.contextmanager
+def keeping_logging() -> Iterator[None]:
+    """Importing ExecuTorch's backends configures the root logger."""
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.handlers = handlers

@@ -1,12 +1,14 @@
 """What every backend's lowering returns."""
 
+import abc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch.fx import GraphModule
 
+from opquant.core.diagnostics import Diagnostic
 from opquant.core.inputs import Inputs
 
 
@@ -35,7 +37,17 @@ class Program(Protocol):
         """Write the program to a file, atomically."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run it with no device, on inputs shaped like the example."""
+        """Run it with no device, on inputs shaped like the example. Raises `SimulatorError` if only a device can."""
+
+
+class OwnProgram(abc.ABC):
+    """A program of one of opquant's backends, which can be tried without being changed."""
+
+    diagnostics: list[Diagnostic]
+
+    @abc.abstractmethod
+    def trial(self, calls: Sequence[Inputs]) -> list[Any]:
+        """What `calls` in a row return from the program's first state, in the types that the graph has."""
 
 
 class Lowering(Protocol):

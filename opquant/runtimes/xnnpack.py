@@ -1,9 +1,11 @@
 """Lowering to XNNPACK, and running on ExecuTorch's runtime."""
 
+import copy
 import functools
+import inspect
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +15,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule
 
-from opquant.core.errors import QuantizationError, first_line
+from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.core.files import write_atomically
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
+from opquant.core.turns import taking_turns
 from opquant.rewrites.specialize import specialized
 from opquant.runtimes import edge
-from opquant.runtimes.program import Program
+from opquant.runtimes.child import in_child
+from opquant.runtimes.program import OwnProgram, Program
+
+# The partitioner takes any keyword and hands it to its configs, which read these.
+_CONFIG_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
 
 
 @dataclass(frozen=True)
@@ -27,12 +34,13 @@ class XnnpackLowering:
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """The options go to `XnnpackPartitioner`."""
         exported, inputs, names = specialized(module, example.map(_dense), None)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), edge.keeping_logging():
             import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
             from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
             from executorch.backends.xnnpack.utils.configs import get_transform_passes
             from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
+            _require_known(options, XnnpackPartitioner)
             try:
                 partitioners, config = [XnnpackPartitioner(**options)], EdgeCompileConfig(_check_ir_validity=False)
                 lowered = to_edge_transform_and_lower(
@@ -49,25 +57,40 @@ class XnnpackLowering:
         return specialized(module, example, None)[0], set()
 
 
-class XnnpackProgram:
+def _require_known(options: Mapping[str, Any], partitioner: type) -> None:
+    known = sorted({*inspect.signature(partitioner).parameters, *_CONFIG_OPTIONS} - {"kwargs"})
+    has_own_configs = any(not config.__module__.startswith("executorch.") for config in options.get("configs") or ())
+    for name in () if has_own_configs else options:
+        if name not in known:
+            raise QuantizationError(f"XNNPACK's partitioner has no option {name!r}. {suggest(name, known)}")
+
+
+class XnnpackProgram(OwnProgram):
     """The result of `opquant.lower` for XNNPACK. Its `fallbacks` run on ExecuTorch's portable kernels."""
 
     def __init__(self, lowered: Any, example: Inputs, names: list[str]) -> None:
+        from executorch.exir import ExecutorchBackendConfig
+
         program = lowered.exported_program()
+        self.diagnostics = []
         self.delegates: int = sum(map(edge.is_delegate, program.graph.nodes))
         self.fallbacks = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner")
         self._names, self._example = names, example.map(lambda tensor: tensor.to("meta"))
         self._out_spec = program.call_spec.out_spec
         self._results = sum(spec.kind is OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs)
-        self.buffer: bytes = lowered.to_executorch().buffer
+        passes = [edge.keeping_first_values()] if program.graph_signature.buffers_to_mutate else []
+        emitted = lowered.to_executorch(ExecutorchBackendConfig(passes=passes))
+        self._ops = [op.name for plan in emitted.executorch_program.execution_plan for op in plan.operators]
+        self.buffer: bytes = emitted.buffer
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
         write_atomically(path, self.buffer)
 
+    @taking_turns()
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run on ExecuTorch's runtime. Returns what the model returns."""
-        leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, pytree.tree_leaves(self._example.args))
+        leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, self._example)
         try:
             outputs = self._method.execute(pytree.tree_map_only(Tensor, _dense, leaves))
         except RuntimeError as error:
@@ -76,10 +99,25 @@ class XnnpackProgram:
             ) from error
         return pytree.tree_unflatten(outputs[len(outputs) - self._results :], self._out_spec)
 
+    def trial(self, calls: Sequence[Inputs]) -> list[Any]:
+        self._require_kernels()
+        fresh, calls = copy.copy(self), [call.map(_dense) for call in calls]
+        vars(fresh).pop("_method", None)
+        results = in_child(lambda: [pytree.tree_leaves(fresh.run(*args, **kwargs)) for args, kwargs in calls])
+        return [pytree.tree_unflatten(leaves, self._out_spec) for leaves in results]
+
+    def _require_kernels(self) -> None:
+        if missing := edge.without_kernel(self._ops):
+            raise QuantizationError(
+                f"ExecuTorch's runtime has no kernel for {', '.join(missing)}, so the program does not load. "
+                "Compute that with other ops or outside the model, or register a kernel."
+            )
+
     @functools.cached_property
     def _method(self) -> Any:
         from executorch.runtime import Runtime
 
+        self._require_kernels()
         self._loaded = Runtime.get().load_program(self.buffer)  # the method does not keep it alive
         return self._loaded.load_method("forward")
 

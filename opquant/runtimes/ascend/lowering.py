@@ -4,7 +4,7 @@ import copy
 import functools
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,12 +18,13 @@ from opquant.core.files import write_atomically
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
 from opquant.core.torch_private import OpOverload, pytree
+from opquant.core.turns import taking_turns
 from opquant.ops import packing
 from opquant.ops.library import HALVES
 from opquant.rewrites.splice import Call, splice
 from opquant.rules import Registry
 from opquant.runtimes.ascend.layer import QuantizedLayer
-from opquant.runtimes.program import Fallback, Program
+from opquant.runtimes.program import Fallback, OwnProgram, Program
 from opquant.validators import Table, plan_checks, scale_checks
 
 ops = torch.ops.opquant
@@ -46,6 +47,7 @@ class AscendLowering:
             elif layer is not None:
                 splice(lowered, node, _dynamic(layer, dtype) if layer.input.format.dynamic else _static(layer))
         fx.tidy(lowered)
+        fx.own_tensors(lowered)  # or running it would write the buffers of `module`
         return AscendProgram(lowered, example, fallbacks)
 
     def _refusal(self, node: Node, layer: QuantizedLayer | None) -> str:
@@ -102,18 +104,21 @@ def _dynamic(layer: QuantizedLayer, dtype: torch.dtype) -> Call:
     return Call(run, layer.source, weight, layer.weight_scale, layer.bias, *(factor.to(dtype) for factor in factors))
 
 
-class AscendProgram:
+class AscendProgram(OwnProgram):
     """The result of `opquant.lower` for Ascend. `module` calls `torch.ops.opquant`; open sizes stay open."""
 
     delegates = 1
 
     def __init__(self, module: GraphModule, example: Inputs, fallbacks: list[Fallback]) -> None:
         self.module, self.fallbacks, self._example = module, fallbacks, example
+        self.diagnostics = []
+        written = {str(write.all_input_nodes[0].target) for write in module.graph.nodes if fx.is_state_write(write)}
+        self._first = {name: buffer.clone() for name, buffer in module.named_buffers() if name in written}
 
     @torch.no_grad()
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """On `torch_npu`'s operators if `module` is on an NPU, and otherwise on the reference ones."""
-        outputs = (self._for_npu if _is_on_npu(self.module) else self.module)(*args, **kwargs)
+        outputs = self._runnable(*args, **kwargs)
         if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)):
             raise QuantizationError(
                 "The result holds NaN. If the float model's does not, a layer has passed float16's limit of 65504: "
@@ -121,6 +126,13 @@ class AscendProgram:
             )
         return outputs
 
+    def trial(self, calls: Sequence[Inputs]) -> list[Any]:
+        now = dict(self.module.named_buffers())
+        buffers = {name: self._first.get(name, buffer).to(buffer.device, copy=True) for name, buffer in now.items()}
+        results = (torch.func.functional_call(self._runnable, buffers, *call) for call in calls)
+        return [pytree.tree_map_only(Tensor, torch.clone, result) for result in results]
+
+    @taking_turns()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.pt2` file, atomically. Loading it takes `import opquant.ops`."""
         example, shapes = self._example.map(torch.clone), torch.export.ShapesCollection()
@@ -129,6 +141,10 @@ class AscendProgram:
         open_sizes = shapes.dynamic_shapes(self.module, *example)
         torch.export.save(torch.export.export(self.module, *example, dynamic_shapes=open_sizes), file := io.BytesIO())
         write_atomically(path, file.getvalue())
+
+    @property
+    def _runnable(self) -> GraphModule:
+        return self._for_npu if _is_on_npu(self.module) else self.module
 
     @functools.cached_property
     def _for_npu(self) -> GraphModule:

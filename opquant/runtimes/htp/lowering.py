@@ -9,6 +9,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_quantize
@@ -29,7 +30,8 @@ class HtpLowering:
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Options other than `integer_io` go to ExecuTorch by name."""
         _refuse_control_flow(module)
-        options = {"use_fp16": not any(map(is_quantize, module.graph.nodes)), **options}
+        is_float = not any(map(is_quantize, module.graph.nodes))
+        options = {"use_fp16": is_float, "skip_mutable_buffer": _has_first_values(module), **options}
         integer_io = options.pop("integer_io", False)
         with self._running() as output:
             from opquant.runtimes.htp import compiler
@@ -63,6 +65,12 @@ class HtpLowering:
                     "diagnostics, and leave the op concerned in float."
                     + "".join(f"\n  {line}" for line in errors[:_LOG_LINES])
                 ) from error
+
+
+def _has_first_values(module: GraphModule) -> bool:
+    """A buffer that the delegate keeps starts at zero, so any other must stay with ExecuTorch."""
+    written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
+    return any(fx.stored(holder).any() for holder in written if holder.op == "get_attr")
 
 
 def _refuse_control_flow(module: GraphModule) -> None:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +15,22 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
+from opquant.core import diagnostics
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import SimulatorError
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding
-from opquant.core.graph import value
+from opquant.core.graph import makes_tensors, value
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
-from opquant.runtimes.edge import fallbacks, flat_inputs
+from opquant.core.turns import taking_turns
+from opquant.runtimes.edge import fallbacks, flat_inputs, keeping_first_values, without_kernel
 from opquant.runtimes.htp import toolchain
 from opquant.runtimes.htp.compiler import Compiled
-from opquant.runtimes.program import Fallback
+from opquant.runtimes.program import Fallback, OwnProgram
 
 
-class HtpProgram:
+class HtpProgram(OwnProgram):
     """The result of `opquant.lower` for HTP.
 
     `edge` is ExecuTorch's `EdgeProgramManager`. With `integer_io=True`, `input_encodings` and `output_encodings`
@@ -46,8 +50,15 @@ class HtpProgram:
         self._module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
         self._signature = copy.deepcopy(program.graph_signature)
         self._out_spec = program.call_spec.out_spec
-        self._stored = {**program.state_dict, **program.constants}
+        for holder in (program.state_dict, program.constants):  # the module may write its own before this is saved
+            holder.update(
+                {name: holder[name].clone() for name in {*self._signature.buffers_to_mutate.values()} & {*holder}}
+            )
+        self._first = {**program.state_dict, **program.constants}
+        self._stored = dict(self._first)
+        self._kept: dict[Node, dict[str, Any]] = {}  # the buffers inside each delegate
         self._simulators: dict[Node, Callable[..., list[Tensor]]] = {}
+        self.diagnostics = _missing_kernels(self._module)
 
     @property
     def delegates(self) -> int:
@@ -64,17 +75,19 @@ class HtpProgram:
     @functools.cached_property
     def buffer(self) -> bytes:
         """The contents of the `.pte` file."""
-        config = ExecutorchBackendConfig(passes=[BuildQuantIo()], memory_planning_pass=MemoryPlanningPass())
+        passes = [BuildQuantIo(), *([keeping_first_values()] if self._signature.buffers_to_mutate else [])]
+        config = ExecutorchBackendConfig(passes=passes, memory_planning_pass=MemoryPlanningPass())
         with toolchain.activated():
             return self.edge.to_executorch(config).buffer
 
+    @taking_turns()
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run delegates on the simulator and fallbacks in torch. Returns what the model returns."""
         given = iter(self._checked(args, kwargs))
         specs = self._signature.input_specs
         inputs = [next(given) if spec.kind is InputKind.USER_INPUT else self._stored[spec.target] for spec in specs]
         for package in ("onnx", "onnxruntime_qnn"):
-            toolchain.require(package)
+            toolchain.require(package, SimulatorError)
         with toolchain.activated(), toolchain.captured_output(), torch.no_grad():
             outputs = _Runner(self._module, self._simulator).run(*inputs, enable_io_processing=False)
         returned = []
@@ -82,22 +95,54 @@ class HtpProgram:
             if spec.kind is OutputKind.USER_OUTPUT:
                 returned.append(output)
             elif spec.kind is OutputKind.BUFFER_MUTATION:
-                self._stored[spec.target] = output
+                self._stored[spec.target] = output.clone()  # it may be an input or a result too
         return pytree.tree_unflatten(returned, self._out_spec)
 
+    def trial(self, calls: Sequence[Inputs]) -> list[Any]:
+        fresh = copy.copy(self)  # which shares the loaded simulators
+        fresh._stored, fresh._kept = dict(self._first), {}
+        results = []
+        for call in calls:
+            leaves = flat_inputs(call.map(Tensor.cpu), self._names, self._example)
+            given = pytree.tree_unflatten(leaves, pytree.tree_structure(self._example.args))
+            returned = fresh.run(*_converted(given, self.input_encodings, _codes))
+            results.append(_converted(returned, self.output_encodings, Encoding.dequantize))
+        return results
+
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        wanted = pytree.tree_leaves((self._example.args, self._example.kwargs))
-        for index, encoding in enumerate(self.input_encodings):
-            if encoding is not None:
-                wanted[index] = wanted[index].to(getattr(torch, str(encoding.format)))
-        return flat_inputs(Inputs(args, kwargs), self._names, wanted)
+        wanted = _converted(self._example.args, self.input_encodings, _codes)
+        return flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
 
     def _simulator(self, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:
         from opquant.runtimes.htp.simulator import Simulator
 
         if delegate not in self._simulators:
             self._simulators[delegate] = Simulator(lowered.processed_bytes, self._soc)
-        return self._simulators[delegate]
+        return functools.partial(self._simulators[delegate], self._kept.setdefault(delegate, {}))
+
+
+def _converted(tree: Any, encodings: list[Encoding | None], convert: Callable[[Encoding, Tensor], Tensor]) -> Any:
+    remaining = iter(encodings)
+    return pytree.tree_map(lambda leaf: convert(each, leaf) if (each := next(remaining, None)) else leaf, tree)
+
+
+def _codes(encoding: Encoding, values: Tensor) -> Tensor:
+    return encoding.quantize(values).to(getattr(torch, str(encoding.format)))
+
+
+def _missing_kernels(module: GraphModule) -> list[Diagnostic]:
+    """`run` has torch for the ops on the CPU, and a device has only ExecuTorch's kernels."""
+    names = {node: getattr(node.target, "__name__", "") for node in module.graph.nodes if makes_tensors(node)}
+    ops = {f"aten::{name.split('.')[1]}": node for node, name in names.items() if name.startswith("aten.")}
+    return [
+        diagnostics.at(
+            ops[op],
+            Kind.INVALID,
+            f"ExecuTorch's runtime has no kernel for {op}, so the saved program does not load on a device",
+            "Compute that with other ops or outside the model, or register a kernel",
+        )
+        for op in (without_kernel(ops) if ops else ())
+    ]
 
 
 class _Runner(Interpreter):

@@ -74,17 +74,21 @@ class Simulator:
             raise SimulatorError(
                 f"The simulator cannot load this program for {soc}: {first_line(error)}. Run it on a device instead."
             ) from error
-        self._state = {port.state_index: np.zeros(port.shape, port.dtype) for port in self._inputs if port.state_index}
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def __call__(self, state: dict[str, Any], *tensors: Tensor) -> list[Tensor]:
+        """`state` holds the buffers between calls, and is empty before the first."""
         plain = [port for port in self._inputs if port.state_index is None]
-        feed = {port.name: self._state[port.state_index] for port in self._inputs if port.state_index}
+        feed = {
+            port.name: state.get(port.state_index, np.zeros(port.shape, port.dtype))
+            for port in self._inputs
+            if port.state_index
+        }
         for port, tensor in zip(plain, tensors, strict=True):
             feed[port.name] = np.ascontiguousarray(tensor.numpy(force=True), port.dtype).reshape(port.shape)
         returned = []
         for port, array in zip(self._outputs, self._session.run(None, feed), strict=True):
             if port.state_index:
-                self._state[port.state_index] = array
+                state[port.state_index] = array
             else:
                 returned.append(torch.from_numpy(array))
         return returned

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import hashlib
 import importlib.util
 import logging
 import os
@@ -11,10 +10,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import platformdirs
 import torch
 
 from opquant.core.errors import QuantizationError
+from opquant.core.turns import taking_turns
+from opquant.runtimes.edge import keeping_logging
 
 _SDK_ROOT = "QNN_SDK_ROOT"
 _HOST = Path("lib", "x86_64-linux-clang")
@@ -22,11 +22,11 @@ HTP_LIBRARY = "libQnnHtp.so"
 _LIBRARIES = ("libQnnSystem.so", HTP_LIBRARY)
 
 
-def require(package: str) -> Path:
+def require(package: str, error: type[QuantizationError] = QuantizationError) -> Path:
     """The folder of a package of the `htp` extra."""
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise QuantizationError(
+        raise error(
             f"Compiling and simulating for HTP needs the package {package.replace('_', '-')}, which is missing. "
             "Install the extra opquant[htp]: in a checkout, pip install '.[htp]'."
         )
@@ -43,30 +43,27 @@ def library_folder() -> Path:
     return folder
 
 
-def _sdk_root(folder: Path) -> Path:
-    """A cache folder that has the SDK's layout and links to the wheel's libraries."""
-    root = platformdirs.user_cache_path("opquant") / f"qnn-{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
-    (root / _HOST).parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        (root / _HOST).symlink_to(folder, target_is_directory=True)
-    return root
+@contextlib.contextmanager
+def _as_sdk(folder: Path) -> Iterator[str]:
+    """A temporary folder that has the SDK's layout and links to the wheel's libraries."""
+    with tempfile.TemporaryDirectory(prefix="opquant-qnn-") as root:
+        Path(root, _HOST).parent.mkdir()
+        Path(root, _HOST).symlink_to(folder, target_is_directory=True)
+        yield root
 
 
 @contextlib.contextmanager
 def activated() -> Iterator[None]:
     """Let ExecuTorch find the libraries, which it would otherwise download, and undo what it changes globally."""
-    folder = library_folder()
-    for library in _LIBRARIES:
-        ctypes.CDLL(str(folder / library))
-    root = logging.getLogger()
-    with contextlib.ExitStack() as undo:
+    with taking_turns(), keeping_logging(), contextlib.ExitStack() as undo:
+        folder = library_folder()
+        for library in _LIBRARIES:
+            ctypes.CDLL(str(folder / library))
         if not os.environ.get(_SDK_ROOT):
-            os.environ[_SDK_ROOT] = str(_sdk_root(folder))
+            os.environ[_SDK_ROOT] = undo.enter_context(_as_sdk(folder))
             undo.callback(os.environ.pop, _SDK_ROOT)
         undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        undo.callback(root.setLevel, root.level)
-        undo.callback(setattr, root, "handlers", list(root.handlers))
-        undo.callback(logging.disable, root.manager.disable)
+        undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
         yield
 
@@ -80,7 +77,7 @@ def captured_output() -> Iterator[Callable[[], str]]:
         sys.stderr.flush()
         ctypes.CDLL(None).fflush(None)
 
-    with tempfile.NamedTemporaryFile("ab") as log, contextlib.ExitStack() as undo:
+    with taking_turns(), tempfile.NamedTemporaryFile("ab") as log, contextlib.ExitStack() as undo:
         flush()
         for descriptor in (1, 2):
             original = os.dup(descriptor)

@@ -1,0 +1,94 @@
+"""What export has assumed of the sizes that it left open.
+
+It takes each to be 2 or more, and keeps no guard for that: of `if len(x) > 1`, only one branch is in the graph.
+"""
+
+import contextlib
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from opquant.core import diagnostics
+from opquant.core import graph as fx
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.inputs import Inputs
+from opquant.core.metrics import sqnr
+from opquant.core.torch_private import pytree
+from opquant.runtimes.reference import Reference, placeholder_values
+
+_CUSTOM = "custom"  # the part of a module's meta that export copies and saving keeps
+_ASSUMED = "opquant_open_sizes"  # rows of a placeholder's name, an axis, and its least and greatest size or None
+_SAME = 80.0  # decibels; the graph calls the model's own kernels
+
+
+def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) -> GraphModule:
+    """`graph`, which was exported from `model` for `example`, with the sizes for which it stands noted in its meta."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    places, sizes = defaultdict(list), {}
+    for index, node in enumerate(inputs):
+        for axis, size in enumerate(fx.value(node).shape if fx.is_tensor(node) else ()):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                places[size.node.expr].append((index, axis))
+                sizes[size.node.expr] = size.node.shape_env.bound_sympy(size.node.expr)
+    rows = list(model.meta.get(_CUSTOM, {}).get(_ASSUMED, ())) if isinstance(model, GraphModule) else []
+    for symbol, (first, *_) in places.items():
+        least, most = int(sizes[symbol].lower), sizes[symbol].upper
+        if least <= 2:
+            least = 2 if _branches_at_one(graph, model, example, places[symbol]) else 0
+        if least or most.is_Integer:
+            rows.append([inputs[first[0]].name, first[1], least, int(most) if most.is_Integer else None])
+    if rows:
+        graph.meta[_CUSTOM] = {**graph.meta.get(_CUSTOM, {}), _ASSUMED: rows}
+    return graph
+
+
+def broken_assumptions(graph: GraphModule, example: Inputs) -> list[Diagnostic]:
+    """A finding for each size of `example` at which the model computes something else than `graph`."""
+    rows = graph.meta.get(_CUSTOM, {}).get(_ASSUMED, ())
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return [
+        diagnostics.at(
+            node,
+            Kind.DEPARTURE,
+            f"the model branches on the size of this input's axis {axis}, and the graph holds the branch for "
+            f"{least or 1} {f'to {most}' if most else 'and more'}, not that for the example's {given.shape[axis]}",
+            "Quantize with batches of the example's size",
+        )
+        for name, axis, least, most in rows
+        for node, given in zip(inputs, placeholder_values(graph, example), strict=True)
+        if node.name == name and axis < given.dim() and not least <= given.shape[axis] <= (most or given.shape[axis])
+    ]
+
+
+def _branches_at_one(graph: GraphModule, model: nn.Module, example: Inputs, places: Sequence[tuple[int, int]]) -> bool:
+    """Whether the two give the same results for the example, and others once it is cut to size 1 at `places`."""
+    if isinstance(model, GraphModule):
+        return False
+    cut = example.map(lambda tensor: tensor.detach().clone())
+    leaves = placeholder_values(graph, cut)
+    for index, axis in places:
+        leaves[index].set_(leaves[index].narrow(axis, 0, 1).clone())
+    # Whatever fails at size 1 is not silent there. A model that cannot be copied is left unchecked.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        return not _agree(graph, model, cut) and _agree(graph, model, example)
+    return False
+
+
+def _agree(graph: GraphModule, model: nn.Module, example: Inputs) -> bool:
+    scratch = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    args, kwargs = example.map(torch.clone)
+    with torch.random.fork_rng():
+        got = _tensors(Reference(graph)(example))
+    with torch.random.fork_rng():
+        wanted = _tensors(scratch(*args, **kwargs))
+    return [each.shape for each in wanted] == [each.shape for each in got] and min(map(sqnr, wanted, got)) >= _SAME
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [leaf.nan_to_num() for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
