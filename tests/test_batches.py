@@ -72,7 +72,9 @@ def test_a_positional_argument_does_not_slip_past_a_skipped_parameter():
     model, batch = Skipping(), {"x": rand(), "shift": rand()}
     both = tuple(batch.values())
     module, prepared = low(model, [batch], "xnnpack"), opquant.prepare(model, batch, target=TARGET)
+    program = opquant.lower(module, batch, target="xnnpack")
     for call in (
+        lambda: program.run(*both),
         lambda: module(*both),
         lambda: copy.deepcopy(module)(*both),
         lambda: prepared(*both),
@@ -87,7 +89,7 @@ def test_a_positional_argument_does_not_slip_past_a_skipped_parameter():
     expected = module(batch["x"], shift=batch["shift"])
     assert sqnr(model(**batch), expected) > 30
     assert torch.equal(export(module, both, strict=True)(*both), expected)
-    assert sqnr(expected, opquant.lower(module, batch, target="xnnpack").run(**batch)) > 30
+    assert sqnr(expected, program.run(**batch)) > 30
     assert "fc" in str(opquant.diagnose(model, module, [batch]))
 
 

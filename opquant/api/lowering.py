@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.api.quantizing import Result
+from opquant.core.calling import guarded, positional_limit
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
@@ -51,6 +52,8 @@ def lower(
         if verify:
             found += verification.verify(program, graph, inputs, compile, _remedy(graph, target))
         lowered = with_findings(program, found, options)
+        if positional_limit(graph) is not None:
+            vars(lowered)["run"] = guarded(program.run, graph)
         found = [each for each in lowered.diagnostics if isinstance(each, Diagnostic)]
         if strict and departures(found):
             raise QuantizationError(f"With strict=True, {summary(departures(found), 'a run without it')}")

@@ -1,8 +1,10 @@
 """What each command does. Each returns its text and its exit status."""
 
+import dataclasses
 import io
 import json
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -34,9 +36,11 @@ def quantize(args: Namespace) -> Outcome:
     model = files.read_model(args.model, args.imports)
     batches = files.read_batches(args.data, model)
     result = api.quantize(model, batches, recipe=recipe)
+    report = result.report
     if is_program:
-        program = api.lower(result.module, files.real_example(model, batches[0]), target=target)
+        program = api.lower(result.module, files.real_example(model, batches[0]), target=target, strict=recipe.strict)
         program.save(args.output)
+        report = dataclasses.replace(report, diagnostics=(*report.diagnostics, *program.diagnostics))
     else:
         torch.export.save(
             capture.exported(result.module, *capture.varying_shapes(result.module, batches)), file := io.BytesIO()
@@ -44,7 +48,7 @@ def quantize(args: Namespace) -> Outcome:
         write_atomically(args.output, file.getvalue())
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
-    return _shown(result.report, args), 0
+    return _shown(report, args), 0
 
 
 def check(args: Namespace) -> Outcome:
@@ -61,6 +65,8 @@ def diagnose(args: Namespace) -> Outcome:
     model, converted = files.read_model(args.model, args.imports), files.read_model(args.quantized, args.imports)
     batches = files.read_batches(args.data, model)
     program = api.lower(converted, batches[0], target=args.target) if args.lower else None
+    for finding in program.diagnostics if program else ():
+        print(f"opquant: {finding}", file=sys.stderr)
     found = diagnosed(model, converted, batches, target=args.target, program=program)
     return found.to_json() if args.json else str(found), 0
 

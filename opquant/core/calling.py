@@ -83,6 +83,22 @@ def by_position_at_most(limit: int) -> Callable[[Callable[..., Any]], Callable[.
     return decorated
 
 
+def guarded(run: Callable[..., Any], graph: GraphModule) -> Callable[..., Any]:
+    """`run`, which takes the arguments of `graph`, refusing the positional ones that `graph` refuses."""
+
+    @functools.wraps(run)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        require_named(names, limit, len(args))
+        return run(*args, **kwargs)
+
+    names, limit = Signature.of(graph).names, positional_limit(graph)
+    try:
+        inspect.signature(run).bind(*names[:limit], **dict.fromkeys(names[limit:]))
+    except (TypeError, ValueError):  # another team's program may take no keywords
+        return run
+    return checked
+
+
 def _sorted_like(template: Any, value: Any) -> Any:
     if isinstance(template, dict) and isinstance(value, dict) and template.keys() == value.keys():
         return [_sorted_like(template[key], value[key]) for key in template]

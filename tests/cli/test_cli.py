@@ -14,6 +14,7 @@ from torch import nn
 from opquant import Recipe, Report, api
 from opquant.cli import files, main
 from opquant.core.files import write_atomically
+from opquant.runtimes.xnnpack import XnnpackProgram
 from tests.helpers import TARGET, decibels
 
 
@@ -221,3 +222,13 @@ def test_a_program_is_lowered_on_real_data_of_the_exported_shape(folder, capsys,
     assert run(capsys, "quantize open.pt2 tokens.pt --target xnnpack --effort low -o q.pte")[0] == 0
     rows = [*range(8), *range(4)]
     torch.testing.assert_close(calls[0][1].tensors(), [each[rows, :3] for each in data], rtol=0, atol=0)
+
+
+def test_what_lowering_finds_is_shown_and_strict_refuses_it(folder, capsys, monkeypatch):
+    monkeypatch.setattr(XnnpackProgram, "run", lambda self, *args, **kwargs: torch.full((4, 4), 99.0))
+    status, out, _ = run(capsys, "quantize model.pt2 data.pt --target xnnpack --effort low -o q.pte --report r.json")
+    assert status == 0 and "departure" in out
+    assert "departure" in [found.kind for found in Report.load("r.json").diagnostics]
+    Recipe(format_version=1, target="xnnpack", effort="low", strict=True).save("r.toml")
+    status, _, err = run(capsys, "quantize model.pt2 data.pt --recipe r.toml -o strict.pte")
+    assert status == 2 and "strict=True" in err and not (folder / "strict.pte").exists()
