@@ -12,11 +12,11 @@ from opquant.core.calling import guarded, positional_limit
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
-from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_dequantize
 from opquant.core.turns import taking_turns
 from opquant.observers.base import is_prepared
-from opquant.quantizer import OpQuantizer, capture
+from opquant.quantizer import capture
+from opquant.quantizer.lowerable import lowerable
 from opquant.quantizer.open_sizes import broken_assumptions
 from opquant.runtimes import Lowering, Program, verification
 from opquant.runtimes.formats import require_known_formats
@@ -48,9 +48,10 @@ def lower(
         def compile(graph: GraphModule) -> Program:
             return lowering.compile(graph, inputs.map(torch.clone), dict(options))
 
-        program, found = compile(graph), broken_assumptions(graph, inputs)
+        original = verification.snapshot(graph)  # another team's lowering may edit what it is given
+        program, found = compile(graph), broken_assumptions(original, inputs)
         if verify:
-            found += verification.verify(program, graph, inputs, compile, _remedy(graph, target))
+            found += verification.verify(program, original, inputs, compile, _remedy(original, target))
         lowered = with_findings(program, found, options)
         if positional_limit(graph) is not None:
             vars(lowered)["run"] = guarded(program.run, graph)
@@ -93,17 +94,7 @@ def _to_lower(model: nn.Module | ExportedProgram, example: Any, target: Target) 
     module, inputs = capture.eval_module(model), Inputs.of(example)
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
-    graph = _planned(module, inputs, target)
+    graph = lowerable(module, inputs, target)
     rows = (row for rule in target.rules.values() for row in target.rows(rule.backend_op))
     require_known_formats(graph, target.name, [*target.table, *rows])
     return target.lowering, graph, inputs
-
-
-def _planned(module: nn.Module, example: Inputs, target: Target) -> GraphModule:
-    """`module` if it is converted, or else its graph, rewritten for the target's own floating point."""
-    graphs = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
-    if any(is_dequantize(node) or is_off_chip(node) for graph in graphs for node in graph.graph.nodes):
-        return module if isinstance(module, GraphModule) else torch.export.export(module, *example).module()
-    floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]
-    quantizer = OpQuantizer(target, next(iter(floats), None))
-    return quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None)))

@@ -33,7 +33,7 @@ def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) ->
     places, sizes = defaultdict(list), {}
     for index, node in enumerate(inputs):
         for axis, size in enumerate(fx.value(node).shape if fx.is_tensor(node) else ()):
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.shape_env:
                 places[size.node.expr].append((index, axis))
                 sizes[size.node.expr] = size.node.shape_env.bound_sympy(size.node.expr)
     rows = list(model.meta.get(_CUSTOM, {}).get(_ASSUMED, ())) if isinstance(model, GraphModule) else []

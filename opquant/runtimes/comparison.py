@@ -125,7 +125,7 @@ class _Output:
                 return f"{subject} departs from the graph's{when}{part}: {size}"
         # Among many near-ties the size of an error in an index says little, but where it stands does.
         flips = 0 if self._is_float else int(error[self._steady].count_nonzero())
-        if flips >= max(_FEWEST_FLIPS, self._steady.sum() / 2):
+        if flips >= max(_FEWEST_FLIPS, int(self._steady.sum()) / 2):
             return f"{subject} departs from the graph's{when}: {flips} values differ that are not near a tie"
         return ""
 

@@ -33,6 +33,8 @@ class Reference(Interpreter):
         self.beyond_float16: Node | None = None  # the first op with such a result
         self._generator = generator
         self._stored: dict[Any, Any] = {}
+        graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
+        self._may_write = any(fx.is_mutable(node) for graph in graphs for node in graph.nodes)
 
     @property
     def has_state(self) -> bool:
@@ -45,6 +47,8 @@ class Reference(Interpreter):
             return self.graph.process_outputs(pytree.tree_map_only(Tensor, torch.clone, flat))
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not self._may_write:
+            return self.fetch_attr(target)
         if target not in self._stored:
             held = self.fetch_attr(target)
             self._stored[target] = held.clone() if isinstance(held, Tensor) else held

@@ -23,6 +23,13 @@ from opquant.runtimes.program import OwnProgram, Program
 Compile = Callable[[GraphModule], Program]
 
 
+def snapshot(module: GraphModule) -> GraphModule:
+    """A copy that shares the tensors, and that edits of `module`'s graph do not reach."""
+    copied = GraphModule(module, copy.deepcopy(module.graph))
+    copied.meta.update(module.meta)
+    return copied
+
+
 def verify(program: Program, module: GraphModule, example: Inputs, compile: Compile, remedy: str) -> list[Diagnostic]:
     """A finding for each output of `program` that departs from `module`'s, or a note if there is no telling."""
     try:
@@ -65,9 +72,7 @@ def _trial(program: Program, module: GraphModule, expectation: Expectation, comp
         return program.trial(calls)
     if expectation.reference.has_state:
         # Nothing resets another team's program, and it may write the module's own buffers. A second one is spent.
-        spare = GraphModule(module, copy.deepcopy(module.graph))
-        spare.meta.update(module.meta)
-        fx.own_tensors(spare)
+        fx.own_tensors(spare := snapshot(module))
         program = compile(spare)
     return [pytree.tree_map_only(Tensor, torch.clone, _run(program, module, call)) for call in calls]
 

@@ -15,7 +15,7 @@ from opquant.core.qdq import QUANTIZE
 from opquant.runtimes import SimulatorError
 from opquant.runtimes.comparison import Expectation
 from opquant.targets import get_target
-from tests.helpers import Net, aten, batches, export, fn, quantized, seq
+from tests.helpers import Net, aten, batches, export, fn, only, quantized, seq
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -81,6 +81,19 @@ def test_each_kind_of_wrong_output_is_a_warning(head, spoil, reason):
     with pytest.warns(opquant.QuantizationWarning, match=r"opquant\.diagnose\(.*program=program"):
         (found,) = opquant.lower(*head, target=backend(spoil)).diagnostics
     assert found.kind == "departure" and reason in found.reason
+
+
+def test_a_lowering_that_edits_the_graph_is_judged_by_what_it_was_given():
+    class Careless:
+        def compile(self, module, example, options):
+            only(module, aten.tanh.default).target = aten.cos.default
+            module.recompile()
+            return Program(module, lambda outputs: outputs)
+
+    data = batches((4, 8))
+    module = converted(seq(nn.Linear(8, 8), nn.Tanh()), data)
+    (reason,) = reasons(module, data[0], dataclasses.replace(backend(), lowering=Careless()))
+    assert "departs" in reason
 
 
 def test_strict_raises_and_verify_false_runs_nothing(head):
