@@ -64,6 +64,13 @@ def test_an_op_that_stays_without_a_kernel_is_named():
     assert "no kernel for aten::logcumsumexp" in found.reason
 
 
+def test_htp_says_when_a_graph_fails_for_being_xnnpacks():
+    data = batches((4, 8))
+    module = quantized(seq(nn.Linear(8, 8)), data, target="xnnpack", effort="low").module
+    with pytest.raises(opquant.QuantizationError, match="int8, as XNNPACK's"):
+        opquant.lower(module, data[0], target=TARGET)
+
+
 def test_a_runtime_that_aborts_ends_only_its_child():
     def abort():
         os.write(2, b"assert failed\n")

@@ -14,6 +14,7 @@ from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_quantize
 from opquant.rewrites.specialize import specialized
+from opquant.runtimes.formats import activation_types
 from opquant.runtimes.htp import quirks, toolchain
 from opquant.runtimes.program import Program
 
@@ -33,7 +34,7 @@ class HtpLowering:
         is_float = not any(map(is_quantize, module.graph.nodes))
         options = {"use_fp16": is_float, "skip_mutable_buffer": _has_first_values(module), **options}
         integer_io = options.pop("integer_io", False)
-        with self._running() as output:
+        with self._running(module) as output:
             from opquant.runtimes.htp import compiler
             from opquant.runtimes.htp.program import HtpProgram
 
@@ -43,7 +44,7 @@ class HtpLowering:
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         _refuse_control_flow(module)
-        with self._running():
+        with self._running(module):
             from opquant.runtimes.htp import compiler
 
             # Lowering edits the program that it is given, so the caller gets another.
@@ -51,7 +52,7 @@ class HtpLowering:
             return exported, compiler.off_chip_names(scratch, self.soc)
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[Callable[[], str]]:
+    def _running(self, module: GraphModule) -> Iterator[Callable[[], str]]:
         with toolchain.activated(), toolchain.captured_output() as output, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
@@ -61,10 +62,18 @@ class HtpLowering:
             except Exception as error:
                 errors = [line for line in output().splitlines() if "ERROR" in line and _HARMLESS not in line]
                 raise QuantizationError(
-                    f"Lowering for {self.soc} failed: {first_line(error)}. Check opquant.validate and the quantizer's "
-                    "diagnostics, and leave the op concerned in float."
+                    f"Lowering for {self.soc} failed: {first_line(error)}. {_advice(module, self.soc)}"
                     + "".join(f"\n  {line}" for line in errors[:_LOG_LINES])
                 ) from error
+
+
+def _advice(module: GraphModule, soc: str) -> str:
+    if {storage for _, storage in activation_types(module)} == {"int8"}:  # HTP runs some such graphs, but few
+        return (
+            "The graph's activations are int8, as XNNPACK's and Ascend's are, where HTP's are unsigned. "
+            f"Quantize the float model with target='htp:{soc}'."
+        )
+    return "Check opquant.validate and the quantizer's diagnostics, and leave the op concerned in float."
 
 
 def _has_first_values(module: GraphModule) -> bool:
