@@ -63,11 +63,10 @@ def lower(
 
 
 def _remedy(graph: GraphModule, target: str | Target) -> str:
-    if not any(map(is_dequantize, graph.graph.nodes)):
-        return "Lower the model's parts one by one to find the first wrong op"
+    second = "converted" if any(map(is_dequantize, graph.graph.nodes)) else "model"
     named = repr(target) if isinstance(target, str) else "target"
     return (
-        f"opquant.diagnose(model, converted, [example], target={named}, program=program) names the first wrong op; "
+        f"opquant.diagnose(model, {second}, [example], target={named}, program=program) names the first wrong op; "
         "leave that one in float with overrides="
     )
 

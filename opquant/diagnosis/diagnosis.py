@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from opquant.diagnosis.layers import Unit
 from opquant.diagnosis.twin import Twin, is_op
 from opquant.quantizer import capture
 from opquant.quantizer.calibration import Batches, explaining
+from opquant.quantizer.lowerable import lowerable
 from opquant.quantizer.recipe import FLOAT
 from opquant.runtimes import Program
 from opquant.targets import Target, get_target
@@ -119,18 +121,24 @@ def diagnose(
     """Compare a converted graph, from any PT2E quantizer, with its float model on the first eight of `batches`.
 
     With `target`, only its schemes are suggested. With `program` too, which must take the first batch, the graph is
-    lowered in parts to find where the backend departs from it.
+    lowered in parts to find where the backend departs from it. For a program in float16, pass the model twice.
     """
     module, graph = capture.as_module(model), capture.as_module(converted)
     capture.require_eval(module)
     chip = None if target is None else get_target(target)
-    if not isinstance(graph, GraphModule) or not (twin := Twin(graph)).points:
+    twin = Twin(graph) if isinstance(graph, GraphModule) else None
+    if not (twin and twin.points) and program is None:
         raise QuantizationError("diagnose takes the float model, then what convert_pt2e returns, then some batches.")
     if program is not None and (chip is None or chip.lowering is None):
         raise QuantizationError("To search a program, diagnose lowers parts of the graph. Pass target= too.")
     data = [
         batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(False), _MOST_BATCHES)
     ]
+    if not (twin and twin.points):
+        assert chip and chip.lowering and program is not None
+        with torch.random.fork_rng():
+            op = departure.first_in(lowerable(graph, data[0], chip), program, chip.lowering, data[0])
+        return Diagnosis(math.inf, (), (), op and (op.name, module_path(op)), ("The graph is not quantized.",))
     Layout(graph, data[0]).arranged(data[0])  # the graph must read the batches as the model does
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         return _diagnosed(module, twin, data, chip, program)
