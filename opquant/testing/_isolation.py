@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import warnings
 from collections.abc import Callable, Hashable, Iterator, MutableSequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ from torch import nn
 
 from opquant import api
 from opquant.core.errors import first_line
-from opquant.targets import get_target
+from opquant.core.inputs import Inputs
+from opquant.targets import Target, get_target
 
 Job = TypeVar("Job", bound=Hashable)
 
@@ -23,15 +25,17 @@ class Crash(Exception):
     """A job raised, or its process died."""
 
 
-def warm_up(target: str) -> None:
+def warm_up(target: str | Target) -> None:
     """Pay for the toolchain's imports and caches once, before forking."""
-    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    target = get_target(target)
     model, example = nn.Sequential(nn.Linear(2, 2), nn.SiLU()).eval(), (torch.ones(1, 2),)
-    scheme = get_target(target).schemes[0].name
-    converted = api.quantize(model, [example], target=target, scheme=scheme, progress=False, effort="low").module
-    program = api.lower(converted, example, target=target)
-    if target.startswith("htp:"):  # another runtime may start threads, which would not survive the fork
-        program.run(*example)
+    with warnings.catch_warnings(action="ignore"):
+        settings: dict[str, Any] = {"scheme": target.schemes[0].name, "progress": False, "effort": "low"}
+        converted = api.quantize(model, [example], target=target, **settings).module
+        if target.lowering is not None:
+            program = target.lowering.compile(converted, Inputs.of(example), {})
+            if target.name.startswith("htp:"):  # another runtime may start threads, which would not survive the fork
+                program.run(*example)
     gc.freeze()  # or each child's collector would copy the whole heap
     atexit.register(gc.unfreeze)
 
@@ -69,6 +73,7 @@ def isolated(
 
 def _work(function: Callable[[Job], Any], job: Job, sender: Connection, seconds: int) -> None:
     signal.alarm(seconds)
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
     try:
         result = function(job)
     except Exception as error:

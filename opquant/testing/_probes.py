@@ -112,7 +112,9 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.repeat.default: lambda: [_probe(lambda x: x.repeat(1, 2, 1, 3), _any())],
     aten.pixel_shuffle.default: lambda: [_probe(nn.PixelShuffle(2), _any())],
     aten.pixel_unshuffle.default: lambda: [_probe(nn.PixelUnshuffle(2), _any())],
-    aten.constant_pad_nd.default: lambda: [_probe(lambda x: torch.constant_pad_nd(x, (1, 2, 0, 1), 5.0), _any())],
+    aten.constant_pad_nd.default: lambda: [
+        _probe(lambda x, fill=fill: torch.constant_pad_nd(x, (1, 2, 0, 1), fill), _any()) for fill in (5.0, 0.0)
+    ],
     aten.cat.default: lambda: [_probe(lambda a, b: torch.cat([a, b], 1), _any(), _any() * 2)],
     aten.embedding.default: lambda: [_probe(nn.Embedding(9, 8), _indices(9, 2, 5))],
     aten.gather.default: lambda: [_probe(lambda x, index: x.gather(1, index), _any(4, 8), _indices(8, 4, 3))],

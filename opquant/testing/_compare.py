@@ -1,0 +1,191 @@
+"""Running models in float, converted and on the backend, and saying where they differ."""
+
+import copy
+import enum
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Interpreter, Node
+
+from opquant import api
+from opquant.core.diagnostics import Diagnostic, Kind, departures
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.metrics import sqnr
+from opquant.core.qdq import is_quantize
+from opquant.core.schemes import Scheme
+from opquant.report import Report
+from opquant.runtimes import Program
+from opquant.targets import Target
+from opquant.testing._graphs import Graph
+
+_CALLS = 3  # in a row: the third reads state that was computed from state
+_DITHERS = 4  # runs, so that a rare flip of a comparison shows in one of them
+_FEWEST = 9  # values in a part; the error of fewer says little
+_MARGIN = 16.0  # of power: the backend may err by four times what dithering does, which is some three steps
+_CEILING = 1e-3  # of the signal's power, or 30 dB: a chip's 16-bit arithmetic is less exact than its grid
+_FLOAT16_STEP = 2.0**-9  # relative; dithers a graph that has no grids
+
+Calls = list[list[Tensor]]  # per model and output, stacked over the calls
+
+
+class Fault(enum.StrEnum):
+    """`GRAPH` and `BACKEND` are departures: of the converted graph from float, and of the program from that graph."""
+
+    GRAPH = "graph"
+    BACKEND = "backend"
+    FORECAST = "forecast"  # `check` and the program disagree on whether an op falls back
+    FALSE_ALARM = "false alarm"  # `lower` reports a departure, and there is none
+    REFUSAL = "refusal"  # a QuantizationError
+    CRASH = "crash"  # any other error, or the end of the process
+
+
+@dataclass(frozen=True)
+class Finding:
+    """It is `reported` if opquant told the user: by a diagnostic of the stage at fault, or by refusing."""
+
+    fault: Fault
+    detail: str
+    reported: bool = False
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(models)
+
+    def forward(self, *inputs: tuple[Tensor, ...]) -> list[list[Tensor]]:
+        return [model(*own) for model, own in zip(self.models, inputs, strict=True)]
+
+
+def compare(target: Target, graphs: Sequence[Graph]) -> list[list[Finding]]:
+    """The findings of each graph. They share a scheme and one compile, so a finding counts only for a graph alone."""
+    models, own_batches = zip(*(graph.build() for graph in graphs), strict=True)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return _compared(target, graphs, _SideBySide(models).eval(), list(zip(*own_batches, strict=True)))
+        except QuantizationError as error:
+            return [[Finding(Fault.REFUSAL, first_line(error), reported=True)] for _ in graphs]
+
+
+def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches: list[Any]) -> list[list[Finding]]:
+    scheme = target.scheme(graphs[0].scheme)
+    result = api.quantize(model, batches, target=target, scheme=scheme.name, effort="low", progress=False)
+    exact, converted = (_calls(copy.deepcopy(module), batches) for module in (model, result.module))
+    found: list[list[Finding]] = [[] for _ in graphs]
+    for index, graph in enumerate(graphs):
+        told = any(_concerns(each.module, index) for each in departures(result.diagnostics))
+        found[index] += [
+            Finding(Fault.GRAPH, text, told) for text in _poor(graph, scheme, exact[index], converted[index])
+        ]
+    if target.lowering is None:
+        return found
+
+    dithered = [_calls(_Dithered(copy.deepcopy(result.module), seed).call, batches) for seed in range(_DITHERS)]
+    forecast = api.check(model, batches[0], target=target, scheme=scheme.name)
+    program = api.lower(result.module, batches[0], target=target)
+    actual = _calls(program.run, batches)
+    said: list[Diagnostic] = departures(getattr(program, "diagnostics", []))
+    departed = [
+        list(_departures(graph, converted[index], [run[index] for run in dithered], actual[index]))
+        for index, graph in enumerate(graphs)
+    ]
+    alarms = [] if any(departed) else [each for each in said if each.kind is Kind.DEPARTURE]
+    for index, own in enumerate(found):
+        own += [Finding(Fault.BACKEND, text, bool(said)) for text in departed[index]]
+        own += [Finding(Fault.FALSE_ALARM, each.reason) for each in alarms if _concerns(each.module, index)]
+        own += [Finding(Fault.FORECAST, text) for text in _misforecast(target, forecast, program, index)]
+    return found
+
+
+def _concerns(module: str, index: int) -> bool:
+    """What names no model may concern any."""
+    return not module.startswith("models.") or module.split(".")[1] == str(index)
+
+
+@torch.no_grad()
+def _calls(run: Callable[..., Any], batches: list[Any]) -> Calls:
+    calls = [[[output.clone() for output in own] for own in run(*copy.deepcopy(batch))] for batch in batches[:_CALLS]]
+    return [[torch.stack(output).double() for output in zip(*own, strict=True)] for own in zip(*calls, strict=True)]
+
+
+def _poor(graph: Graph, scheme: Scheme, exact: list[Tensor], converted: list[Tensor]) -> Iterator[str]:
+    """Rounding alone leaves a few ops far above these floors, unless their ranges do not suit the scheme."""
+    floor = {2: 0.0, 4: 6.0}.get(scheme.weight_bits or 0, 10.0 if scheme.activation_bits == 8 else 20.0)
+    for name, want, got in zip(graph.outputs, exact, converted, strict=True):
+        if want.shape != got.shape:
+            yield f"{name} has the shape {list(got.shape[1:])}, not {list(want.shape[1:])}"
+            continue
+        scores = {part: sqnr(want[where], got[where]) for part, where in _pieces(graph, name)}
+        if not scores[worst := min(scores, key=scores.__getitem__)] >= floor:
+            yield f"{worst} is {scores[worst]:.0f} dB from float"
+
+
+def _pieces(graph: Graph, output: str) -> Iterator[tuple[str, Any]]:
+    """The whole output, and what each operand fills of one that is a concatenation."""
+    yield output, ...
+    (code,) = (step.code for step in graph.steps if step.name == output)
+    if joined := re.fullmatch(r"torch\.cat\(\[(t\d+), .*\], (-?\d)\)", code):
+        first, axis = graph.values()[joined[1]][0], int(joined[2])
+        before = (slice(None),) * (1 + axis % first.dim())
+        yield f"the first part of {output}", (*before, slice(first.shape[axis]))
+        yield f"the last part of {output}", (*before, slice(first.shape[axis], None))
+
+
+class _Dithered(Interpreter):
+    """The converted graph, with each tensor off by up to a step before it is rounded, as a sound chip's may be."""
+
+    def __init__(self, module: GraphModule, seed: int) -> None:
+        super().__init__(module)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def call(self, *inputs: Any) -> Any:
+        return self.run(*inputs)
+
+    def run_node(self, n: Node) -> Any:
+        if is_quantize(n):
+            (values, step, *rest), kwargs = self.fetch_args_kwargs_from_env(n)
+            return n.target(values + self._noise(values) * step, step, *rest, **kwargs)  # type: ignore[operator]
+        result = super().run_node(n)
+        is_input = n.op == "placeholder" and isinstance(result, Tensor) and result.is_floating_point()
+        return result * (1 + self._noise(result) * _FLOAT16_STEP) if is_input else result
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self._generator) * 2 - 1
+
+
+def _departures(
+    graph: Graph, converted: list[Tensor], dithered: list[list[Tensor]], actual: list[Tensor]
+) -> Iterator[str]:
+    """Judges each slice along each axis, the calls' included, by how far rounding can move that very slice."""
+    for name, want, got, *others in zip(graph.outputs, converted, actual, *dithered, strict=True):
+        if want.shape != got.shape:
+            yield f"{name} has the shape {list(got.shape[1:])}, not {list(want.shape[1:])}"
+            continue
+        error, noise = (got - want).square(), (torch.stack(others) - want).square().mean(0)
+        # A slice that dithering leaves at zero, as behind a ReLU, may still be a step off.
+        allowed = _MARGIN * (noise + noise.median()) / 2 + _CEILING * want.square()
+        for axis in (axis for axis in range(want.dim()) if want.numel() >= _FEWEST * want.shape[axis]):
+            sums = [each.movedim(axis, 0).flatten(1).sum(1) for each in (error, allowed)]
+            if not (within := sums[0] <= sums[1]).all():
+                place = int(within.int().argmin())
+                part = f"call {place}" if axis == 0 else f"index {place} of axis {axis - 1}"
+                score = sqnr(want.select(axis, place), got.select(axis, place))
+                yield f"{name} is {sqnr(want, got):.0f} dB from the converted graph, and {score:.0f} dB at {part}"
+                break
+
+
+def _misforecast(target: Target, forecast: Report, program: Program, index: int) -> Iterator[str]:
+    """One op may become several in lowering, so the two must agree only on whether the model runs whole."""
+    real = [each.op for each in program.fallbacks if _concerns(each.module, index) and "quantize" not in each.op]
+    planned = [op for op in forecast.ops if _concerns(op.module, index)]
+    # A backend that runs float as well promises nothing for a float op.
+    expected = [op.op for op in planned if op.on_cpu or (target.runs_float and not op.formats)]
+    if real and not expected:
+        yield f"{', '.join(dict.fromkeys(real))} fell back, which check did not foresee"
+    elif expected and not real and not target.runs_float:
+        yield f"check foresaw {', '.join(dict.fromkeys(expected))} on the CPU, and nothing fell back"
