@@ -11,6 +11,7 @@ from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, movement
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
+from opquant.targets.htp import rules
 
 aten = torch.ops.aten
 
@@ -99,4 +100,41 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
     return Call(refined, *node.args)
 
 
-REWRITES = (_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum, _cast_integers_on_a_fine_grid)
+def _casts_integers(node: Node) -> bool:
+    source = fx.value(node.args[0])
+    return fx.is_float(node) and not source.is_floating_point() and source.dtype != torch.bool
+
+
+@pattern(aten.to.dtype)
+def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
+    """HTP cannot move bytes, as in a permute of pixels, and casts them only to 8-bit codes or to int32."""
+    source, dtype = node.all_input_nodes[0], fx.value(node).dtype
+    if not _casts_integers(node) or fx.value(source).dtype != torch.uint8:
+        return None
+    if source.target in rules.MOVES:
+        move: Any = source.target
+        return Call(lambda x, *settings: move(x.to(dtype), *settings, **source.kwargs), *source.args)
+    if source.target is aten.cat.default:
+        return Call(lambda parts, dim: torch.cat([x.to(dtype) for x in parts], dim), *fx.arguments(source).values())
+    # Lowering would fuse two casts in a row.
+    return None if scheme.activation_bits == 8 else Call(lambda x: _reshaped(x.int(), dtype), source)
+
+
+@pattern(aten.to.dtype)
+def _reshape_behind_a_cast(node: Node, scheme: Scheme) -> Call | None:
+    """Lowering fuses a cast with a requantization that follows it directly, and the codes then stay as they were."""
+    is_safe = all(reader.target in _MOVES or reader.op == "output" for reader in fx.readers(node))
+    if not _casts_integers(node) or scheme.activation_bits is None or is_safe:
+        return None
+    return Call(_reshaped, node.args[0], fx.value(node).dtype)
+
+
+def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast between two reshapes."""
+    return (x.flatten() if x.dim() > 1 else x.unsqueeze(0)).to(dtype).reshape(x.shape)
+
+
+REWRITES = (
+    *(_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum),
+    *(_bytes_cast_first, _reshape_behind_a_cast, _cast_integers_on_a_fine_grid),
+)

@@ -15,7 +15,7 @@ from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
-from opquant.targets.htp import integers, rules, table
+from opquant.targets.htp import clamps, integers, layouts, rules, table
 
 aten = torch.ops.aten
 
@@ -129,6 +129,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
 
     return (
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
+        *layouts.REWRITES,
         *integers.REWRITES,
         *reductions.REWRITES,
         _rms_norm_on_one_plane,
@@ -137,6 +138,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *movement.REWRITES,
         *indexing.REWRITES,
         *pooling.REWRITES,
+        *clamps.REWRITES,
         pattern(*pooling.AVERAGE)(pooling.average_pool(_pools_correctly)),
         replaces(aten.linear.default, when=takes_blocks)(layers.linear_as_conv),
         replaces(aten.linear.default, when=_between_transpose_and_rank_5)(layers.linear_as_conv),

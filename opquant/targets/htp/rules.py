@@ -110,3 +110,5 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
 }
 RULES = by_name(_RULES)
 BACKEND_OPS: dict[object, str] = {op: rule.backend_op for rule in RULES for op in rule.aten_ops}
+_MOVING = ("Reshape", "Transpose", "StridedSlice", "Tile", "DepthToSpace", "SpaceToDepth", "Pad", "Gather")
+MOVES = {op for op, name in BACKEND_OPS.items() if name in _MOVING}  # the values of their first operand

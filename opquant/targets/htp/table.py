@@ -47,6 +47,10 @@ _INTEGER_INDICES = Condition(
     lambda node: all(value(index).dtype != torch.bool for index in arguments(node)["indices"] if index),
 )
 _FROM_INTEGERS = Condition("an integer or boolean operand", lambda node: not is_float(node.args[0]))
+_FROM_WIDE = (
+    _FROM_INTEGERS,
+    Condition("a result of 8 bits for a uint8 operand", lambda node: value(node.args[0]).dtype != torch.uint8),
+)
 
 
 def _plain(
@@ -180,7 +184,8 @@ def _rows() -> Iterator[Row]:
         _plain("Tanh", _FLOATS), lambda format: {"fixed": (2.0**-15, 2**15)} if format == UINT16 else {}
     )
     # A cast copies integers into the codes and ignores the encoding, so only this one is right.
-    yield from _with_output(_plain("Cast", _FROM_INTEGERS, formats=(UINT8, UINT16)), lambda format: {"fixed": (1.0, 0)})
+    for rows in (_plain("Cast", _FROM_INTEGERS, formats=(UINT8,)), _plain("Cast", *_FROM_WIDE, formats=(UINT16,))):
+        yield from _with_output(rows, lambda format: {"fixed": (1.0, 0)})
     yield from _plain("Cast", formats=(None,))
     # On a finer grid a 16-bit logarithm compiles and is wrong.
     yield from _with_output(_plain("ElementWiseLog", _FLOATS), lambda format: {"min_scale": 2.0**-13})
