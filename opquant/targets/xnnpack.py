@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from opquant.core.graph import arguments, is_float, is_tensor, per_axis, value
+from opquant.core.graph import arguments, is_float, is_tensor, per_axis, result_index, results, value
 from opquant.core.schemes import Scheme
-from opquant.rewrites import PLAIN_LAYERS, Call, Rewrite, elementwise, pattern
-from opquant.rules import Registry, binary, by_name, concatenation, shared, unary, weighted
+from opquant.rewrites import PLAIN_LAYERS, Call, Rewrite, elementwise, movement, pattern, pooling, reductions, replaces
+from opquant.rules import Registry, binary, by_name, concatenation, padding, shared, unary, weighted
 from opquant.runtimes.xnnpack import XnnpackLowering
 from opquant.targets.target import Target
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
@@ -46,6 +47,8 @@ _RULES = by_name(
         "Reshape": (shared, "reshape.default flatten.using_ints unflatten.int"),
         "Transpose": (shared, "permute.default transpose.int"),
         "Slice": (shared, "slice.Tensor"),
+        # Lowering quantizes a pad with zeros behind any quantized op, and the program loads only if the graph does too.
+        "Pad": (padding, "constant_pad_nd.default"),
     }
 )
 
@@ -76,6 +79,7 @@ _CONDITIONS = {
     "GlobalAveragePool": (Condition("a 4D result of 1x1", lambda node: value(node).shape[2:] == (1, 1)),),
     "Mean": (Condition("the last two of four axes, with keepdim", _is_image_mean),),
     "Slice": (Condition("a step of 1", lambda node: arguments(node)["step"] == 1),),
+    "Pad": (Condition("a fill of 0", lambda node: arguments(node)["value"] == 0),),
 }
 
 
@@ -107,7 +111,8 @@ def _rows() -> Iterator[Row]:
         yield _layer("FullyConnected", per_token, groups)
     yield _layer("FullyConnected", per_token, replace(per_channel, bits=4), _EVEN)
     yield from (_plain(op, equal=False) for op in ("Add", "Subtract", "Multiply", "GlobalAveragePool", "Mean"))
-    yield from (_plain(op, equal=True) for op in ("Clamp", "MaxPool", "Concatenate", "Reshape", "Transpose", "Slice"))
+    for op in ("Clamp", "MaxPool", "Concatenate", "Reshape", "Transpose", "Slice", "Pad"):
+        yield _plain(op, equal=True)
 
 
 def _custom_rows(op: str) -> list[Row]:
@@ -129,6 +134,31 @@ def _squeeze_as_reshape(node: Node, scheme: Scheme) -> Call:
     return Call(lambda x: x.reshape(op(x, *node.args[1:]).shape), node.args[0])
 
 
+@replaces(aten.pad.default, when=lambda node, _: arguments(node)["mode"] == "constant")
+def _constant_pad(x: Tensor, amounts: list[int], mode: str, fill: float | None) -> Tensor:
+    return aten.constant_pad_nd.default(x, amounts, fill or 0.0)
+
+
+@replaces(aten.prelu.default, when=lambda node, _: value(node).dim() != 4)
+def _prelu_on_images(x: Tensor, slopes: Tensor) -> Tensor:
+    """The partitioner takes any rank, and lowering then fails on all but 4."""
+    lead = (*x.shape, 1, 1)[:2]
+    return torch.prelu(x.reshape(*lead, -1, 1), slopes).reshape(x.shape)
+
+
+@pattern(aten.max.dim)
+def _max_without_indices(node: Node, scheme: Scheme) -> Call | Node | None:
+    """The partitioner takes this op wherever nothing reads its indices, and lowering then fails on most axes."""
+    is_taken = is_float(node.args[0]) and not any(item.users for item in results(node) if result_index(item))
+    return reductions.max_with_index.match(node, scheme) if is_taken else None
+
+
+@pattern(aten.upsample_bilinear2d.vec)
+def _bilinear_by_lookups(node: Node, scheme: Scheme) -> Call | Node | None:
+    """XNNPACK knows only the sizes, and a fractional factor may sample elsewhere."""
+    return pooling.linear_upsampling.match(node, scheme)
+
+
 def target() -> Target:
     producers = ("Convolution", "Deconvolution", "FullyConnected", "Add", "Subtract", "Multiply")
     arithmetic = (elementwise.without_alpha, elementwise.uniform_operands)
@@ -141,6 +171,11 @@ def target() -> Target:
         fusions=frozenset((producer, "Clamp") for producer in producers),
         marks_fused=False,
         runs_float=True,
-        rewrites=(*PLAIN_LAYERS, *(_for_static_floats(rewrite) for rewrite in arithmetic), _squeeze_as_reshape),
+        rewrites=(
+            *PLAIN_LAYERS,
+            *(_for_static_floats(rewrite) for rewrite in arithmetic),
+            *(_squeeze_as_reshape, _constant_pad, movement.plain_pad, movement.overwritten),
+            *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups),
+        ),
         lowering=XnnpackLowering(),
     )
