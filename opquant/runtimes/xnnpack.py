@@ -79,7 +79,8 @@ class XnnpackProgram(OwnProgram):
         self._out_spec = program.call_spec.out_spec
         self._results = sum(spec.kind is OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs)
         passes = [edge.keeping_first_values()] if program.graph_signature.buffers_to_mutate else []
-        emitted = lowered.to_executorch(ExecutorchBackendConfig(passes=passes))
+        with torch.no_grad():  # or a buffer that is given a float layer's result counts as a parameter
+            emitted = lowered.to_executorch(ExecutorchBackendConfig(passes=passes))
         self._ops = [op.name for plan in emitted.executorch_program.execution_plan for op in plan.operators]
         self.buffer: bytes = emitted.buffer
 

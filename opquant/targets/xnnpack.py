@@ -10,7 +10,18 @@ from torch.fx import Node
 
 from opquant.core.graph import arguments, is_float, is_tensor, per_axis, result_index, results, value
 from opquant.core.schemes import Scheme
-from opquant.rewrites import PLAIN_LAYERS, Call, Rewrite, elementwise, movement, pattern, pooling, reductions, replaces
+from opquant.rewrites import (
+    PLAIN_LAYERS,
+    Call,
+    Rewrite,
+    cleanup,
+    elementwise,
+    movement,
+    pattern,
+    pooling,
+    reductions,
+    replaces,
+)
 from opquant.rules import Registry, binary, by_name, concatenation, padding, shared, unary, weighted
 from opquant.runtimes.xnnpack import XnnpackLowering
 from opquant.targets.target import Target
@@ -24,6 +35,7 @@ _INT8 = Format(8, signed=True)
 _DATA = Port(_INT8, max_rank=6)
 _GROUP_SIZES = (192, 128, 64, 32)  # the largest that fits, as small groups slow the kernels
 _BFLOAT16 = 8  # significant bits of a group's scale
+_CHANNELS_LAST = ("conv", "pool", "upsample", "mean", "amax", "prelu")  # in the names of the ops that need it
 
 _SCHEMES = (
     Scheme("8a8w", 8, 8),
@@ -159,6 +171,23 @@ def _bilinear_by_lookups(node: Node, scheme: Scheme) -> Call | Node | None:
     return pooling.linear_upsampling.match(node, scheme)
 
 
+def _may_have_channels_last(tensor: Node) -> bool:
+    """Lowering keeps an image in that layout from a conv or a pool up to the next reshape or linear layer."""
+    pending = [tensor]
+    for node in pending:
+        if is_float(node) and value(node).dim() == 4 and node.target not in (*cleanup.RESHAPES, aten.linear.default):
+            if any(name in str(node.target) for name in _CHANNELS_LAST):
+                return True
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return False
+
+
+@replaces(aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.args[0]))
+def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Lowering would restore the layout between the dynamic quantization and the layer, and then fail."""
+    return torch.nn.functional.linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
+
+
 def target() -> Target:
     producers = ("Convolution", "Deconvolution", "FullyConnected", "Add", "Subtract", "Multiply")
     arithmetic = (elementwise.without_alpha, elementwise.uniform_operands)
@@ -175,7 +204,7 @@ def target() -> Target:
             *PLAIN_LAYERS,
             *(_for_static_floats(rewrite) for rewrite in arithmetic),
             *(_squeeze_as_reshape, _constant_pad, movement.plain_pad, movement.overwritten),
-            *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups),
+            *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _linear_behind_a_reshape),
         ),
         lowering=XnnpackLowering(),
     )

@@ -20,7 +20,7 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import SimulatorError
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding
-from opquant.core.graph import makes_tensors, value
+from opquant.core.graph import makes_tensors, result_index, value
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 from opquant.core.turns import taking_turns
@@ -77,7 +77,7 @@ class HtpProgram(OwnProgram):
         """The contents of the `.pte` file."""
         passes = [BuildQuantIo(), *([keeping_first_values()] if self._signature.buffers_to_mutate else [])]
         config = ExecutorchBackendConfig(passes=passes, memory_planning_pass=MemoryPlanningPass())
-        with toolchain.activated():
+        with toolchain.activated(), torch.no_grad():
             return self.edge.to_executorch(config).buffer
 
     @taking_turns()
@@ -156,6 +156,6 @@ class _Runner(Interpreter):
             return super().run_node(n)
         (lowered, *inputs), _ = self.fetch_args_kwargs_from_env(n)
         outputs = self._simulator(n, lowered)(*inputs)
-        # The binary has no rank 0, so the graph's shapes are put back. Those of kept buffers come first.
-        fakes = value(n)[len(value(n)) - len(outputs) :]
-        return [output.reshape(fake.shape) for output, fake in zip(outputs, fakes, strict=True)]
+        # The binary has no rank 0, so the graph's shapes are put back. The node's own also cover kept buffers.
+        shapes = {result_index(item): value(item).shape for item in n.users}
+        return [output.reshape(shapes.get(index, output.shape)) for index, output in enumerate(outputs)]

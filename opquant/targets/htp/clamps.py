@@ -1,6 +1,7 @@
 """Clamps on HTP. Behind a layer, sum or product the compiler drops a clamp, and leaves its work to the result's grid.
 
 That is right only while the grid ends at the clamp's bounds. A plain ReLU is right on any grid.
+An 8-bit softmax is treated alike, since it is wrong on a grid that starts below zero.
 """
 
 import math
@@ -23,6 +24,7 @@ from opquant.targets.htp import rules
 aten = torch.ops.aten
 
 _CLAMPS = (aten.clamp.default, aten.hardtanh.default)
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.index_put.default, aten.scatter.src)
 _SHARING = {
     op
@@ -63,10 +65,12 @@ def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     return Call(in_two, x)
 
 
-def _clamped(tensor: Node) -> tuple[float, float] | None:
+def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
     """The bounds of the clamp whose grid `tensor` has. Joins on the way have kept all but equal clamps apart."""
     while tensor.target in _SHARING or tensor.target is operator.getitem:
         tensor = tensor.all_input_nodes[0]
+    if tensor.target in _SOFTMAXES and scheme.activation_bits == 8:
+        return 0, 1
     return _bounds(tensor) if tensor.target in _CLAMPS and fx.is_float(tensor) else None
 
 
@@ -79,7 +83,13 @@ def _is_state(tensor: Node) -> bool:
         # What is written may lie ahead, and then is not rewritten yet.
         while contents.target in _SHARING - {*_JOINS} or getattr(contents.target, "is_view", False):
             contents = contents.all_input_nodes[0]
-        return contents.target in (*_CLAMPS, aten.relu6.default, aten.clamp_min.default, aten.clamp_max.default)
+        return contents.target in (
+            *_CLAMPS,
+            *_SOFTMAXES,
+            aten.relu6.default,
+            aten.clamp_min.default,
+            aten.clamp_max.default,
+        )
     return False
 
 
@@ -88,7 +98,7 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
     """A join gives its operands one grid. A product with one keeps a clamp out of that."""
     if not fx.is_float(node) or scheme.activation_bits is None:
         return None
-    bounds = {operand: _clamped(operand) for operand in filter(fx.is_float, node.all_input_nodes)}
+    bounds = {operand: _clamped(operand, scheme) for operand in filter(fx.is_float, node.all_input_nodes)}
     kinds = set(bounds.values())
     if node.target is aten.constant_pad_nd.default:
         (own,), fill = kinds, fx.arguments(node)["value"]

@@ -1,0 +1,108 @@
+"""Ops that are right alone, and that a backend gets wrong or refuses next to certain others."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import opquant
+from opquant.core.metrics import sqnr
+from tests.helpers import TARGET, Net, SideBySide, aten, below, decibels, export, fn, nodes, quantized
+
+
+def after_linear(body):
+    return Net(lambda m, x: body(m.fc(x), x), fc=nn.Linear(8, 8)), lambda: (torch.randn(1, 6, 8),)
+
+
+def after_conv(body):
+    return Net(lambda m, x: body(m.conv(x)), conv=nn.Conv2d(3, 4, 1)), lambda: (torch.randn(1, 3, 6, 5),)
+
+
+def of_pixels(body):
+    return fn(body), lambda: (torch.randint(256, (1, 4, 4, 3), dtype=torch.uint8),)
+
+
+def scores(cases, target, scheme, whole=True):
+    """Of the backend against float, over three calls in a row."""
+    model = SideBySide(model for model, _ in cases.values())
+    data = [tuple(draw() for _, draw in cases.values()) for _ in range(4)]
+    program = opquant.lower(quantized(model, data, scheme, target, effort="low").module, data[0], target=target)
+    assert not whole or not program.fallbacks
+    with torch.no_grad():
+        want, got = ([run(*batch) for batch in data[:3]] for run in (copy.deepcopy(model), program.run))
+    return {
+        name: sqnr(*(torch.stack([call[index] for call in calls]) for calls in (want, got)))
+        for index, name in enumerate(cases)
+    }
+
+
+def test_htp_keeps_clamps_casts_and_state():
+    cases = {
+        "relu6 into a stack": after_linear(lambda h, x: torch.stack([F.relu6(h), x])[0]),
+        "ceiling into a pad": after_linear(lambda h, x: F.pad(h.clamp(max=0.1), (1, 0), value=2.0)),
+        "floor above zero": after_linear(lambda h, x: h.clamp(min=0.4)),
+        "ceiling below zero": after_linear(lambda h, x: F.hardtanh(h, -9.0, -0.3)),
+        "cast into a cat": (
+            fn(lambda x, ids: torch.cat([x, ids[:, None].float()], 1)),
+            lambda: (torch.rand(1, 2, 8) * 9, torch.randint(30, (1, 8))),
+        ),
+        "pixels": of_pixels(lambda x: x[:, 1:].permute(0, 3, 1, 2) / 255),
+    }
+    assert below(scores(cases, TARGET, "16a8w"), 30) == {}
+
+
+def test_htp_runs_these_whole():
+    cases = {
+        "pixels": of_pixels(lambda x: x.permute(0, 3, 1, 2).float() / 255),
+        "softmax into a cat": after_linear(lambda h, x: torch.cat([(h * 4).softmax(-1), x / 4], 1)),
+        "amin": after_conv(lambda h: h.amin((2, 3))),
+        "repeat": after_conv(lambda h: h.repeat(1, 1, 2, 1)),
+        "topk": after_conv(lambda h: h.topk(2).values),
+        "hardtanh": after_conv(lambda h: F.hardtanh(h, 0.0, 1.0)),
+    }
+    assert below(scores(cases, TARGET, "8a8w"), 25) == {}
+
+
+def test_xnnpack_loads_and_computes_these():
+    cases = {
+        "pad into a float op": after_linear(lambda h, x: F.gelu(F.pad(h, (1, 1)))),
+        "prelu of rank 3": after_linear(lambda h, x: F.prelu(h, torch.linspace(0.1, 0.6, 6))),
+        "max": after_conv(lambda h: h.max(1).values),
+        "fractional upsampling": after_conv(lambda h: F.interpolate(h, scale_factor=1.5, mode="bilinear")),
+    }
+    assert below(scores(cases, "xnnpack", "8a8w", whole=False), 25) == {}
+
+
+def test_xnnpack_loads_these_around_dynamic_layers():
+    layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Linear(5, 8))
+    cases = {
+        "linear behind a conv": (layers, lambda: (torch.randn(2, 3, 6, 5),)),
+    }
+    assert below(scores(cases, "xnnpack", "8a8w_dynamic", whole=False), 25) == {}
+
+
+def rewritten(model, *inputs):
+    return opquant.OpQuantizer(TARGET).transform_for_annotation(export(model, inputs))
+
+
+BOUND = st.none() | st.floats(-2, 2, width=16)
+
+
+@settings(max_examples=20)
+@given(BOUND, BOUND)
+def test_any_clamp_stays_exact_and_holds_zero(low, high):
+    model, x = fn(lambda x: x.clamp(-3.0 if low is high is None else low, high)), torch.randn(40)
+    graph = rewritten(model, x)
+    assert torch.equal(graph(x), model(x))
+    for clamp in nodes(graph, aten.clamp.default):
+        assert (clamp.args[1] or 0) <= 0 <= ((*clamp.args, None)[2] or 0)
+
+
+def test_equal_clamps_and_a_pad_within_them_cost_no_op():
+    model, x = fn(lambda x: F.pad(torch.cat([F.relu6(x), F.relu6(x + 1)]), (1, 1))), torch.randn(2, 4)
+    graph = rewritten(model, x)
+    assert not nodes(graph, aten.mul.Tensor)
+    assert decibels(model, graph, (x,)) > 100
