@@ -8,7 +8,7 @@ unexport PHOTOS DATA
 export OPQUANT_PHOTOS := $(value PHOTOS)
 export OPQUANT_DATA := $(value DATA)
 
-.PHONY: demo test lint conformance benchmark
+.PHONY: demo test lint conformance sweep benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $${OPQUANT_PHOTOS:+-- "$$OPQUANT_PHOTOS"}
@@ -24,6 +24,9 @@ lint: $(READY)
 
 conformance: $(READY)
 	$(BIN)/python -m opquant.testing.conformance $(or $(ARGS),--matrix docs/support.md)
+
+sweep: $(READY)
+	$(BIN)/python -m opquant.testing.differential $(ARGS)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.accuracy "$${OPQUANT_DATA:?Set DATA to the folder of the benchmark data}" $(ARGS)

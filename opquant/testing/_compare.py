@@ -3,9 +3,11 @@
 import copy
 import enum
 import re
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +65,7 @@ class _SideBySide(nn.Module):
 
 
 def compare(target: Target, graphs: Sequence[Graph]) -> list[list[Finding]]:
-    """The findings of each graph. They share a scheme and one compile, so a finding counts only for a graph alone."""
+    """The findings of each graph. They share a scheme and a compile, so the backend's faults may be another's."""
     models, own_batches = zip(*(graph.build() for graph in graphs), strict=True)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -78,10 +80,11 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
     exact, converted = (_calls(copy.deepcopy(module), batches) for module in (model, result.module))
     found: list[list[Finding]] = [[] for _ in graphs]
     for index, graph in enumerate(graphs):
-        told = any(_concerns(each.module, index) for each in departures(result.diagnostics))
-        found[index] += [
-            Finding(Fault.GRAPH, text, told) for text in _poor(graph, scheme, exact[index], converted[index])
-        ]
+        poor = list(_poor(graph, scheme, exact[index], converted[index]))
+        if poor and len(graphs) > 1:  # alone, to know whose the diagnostics are; it needs no compile
+            found[index] += compare(replace(target, lowering=None), [graph])[0]
+        else:
+            found[index] += [Finding(Fault.GRAPH, text, bool(departures(result.diagnostics))) for text in poor]
     if target.lowering is None:
         return found
 
@@ -89,6 +92,8 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
     forecast = api.check(model, batches[0], target=target, scheme=scheme.name)
     program = api.lower(result.module, batches[0], target=target)
     actual = _calls(program.run, batches)
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(Path(folder, "program"))
     said: list[Diagnostic] = departures(getattr(program, "diagnostics", []))
     departed = [
         list(_departures(graph, converted[index], [run[index] for run in dithered], actual[index]))
@@ -149,7 +154,8 @@ class _Dithered(Interpreter):
     def run_node(self, n: Node) -> Any:
         if is_quantize(n):
             (values, step, *rest), kwargs = self.fetch_args_kwargs_from_env(n)
-            return n.target(values + self._noise(values) * step, step, *rest, **kwargs)  # type: ignore[operator]
+            moved = (values + self._noise(values) * step).to(values.dtype)
+            return n.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
         result = super().run_node(n)
         is_input = n.op == "placeholder" and isinstance(result, Tensor) and result.is_floating_point()
         return result * (1 + self._noise(result) * _FLOAT16_STEP) if is_input else result

@@ -98,7 +98,7 @@ def sweep(
             write_atomically(results, _KNOWN.dump_json(known))
 
     failures, shrunk = [], set[tuple[Fault, str]]()
-    for graph, finding in ((graph, finding) for graph in graphs for finding in known[key(graph)]):
+    for graph, finding in [(each, finding) for each in graphs for finding in known[key(each)]]:
         look = (finding.fault, re.sub(r"[-\d.]+", "", graph.ops[-1].member or graph.ops[-1].code))
         if not finding.reported and look not in shrunk and len(shrunk) < shrink:
             shrunk.add(look)
@@ -139,10 +139,11 @@ def _findings(
     doubts: list[tuple[set[Graph], Finding]] = []  # the suspects of a group that are not yet cleared
     for group, outcome in isolated(functools.partial(_compare, target), queue, jobs, _SECONDS):
         found = [[Finding(Fault.CRASH, str(outcome))]] * len(group) if isinstance(outcome, Crash) else outcome
-        suspects = {graph: own[0] for graph, own in zip(group, found, strict=True) if own and len(group) > 1}
+        unsure = [[each for each in own if each.fault is not Fault.GRAPH] for own in found]
+        suspects = {graph: own[0] for graph, own in zip(group, unsure, strict=True) if own and len(group) > 1}
         size = (len(group) + 1) // 2 if len(suspects) == len(group) else 1
         queue[:0] = [tuple(suspects)[at : at + size] for at in range(0, len(suspects), size)]
-        if any(found):
+        if any(unsure):
             doubts = [doubt for doubt in doubts if doubt[0].isdisjoint(group)]
         for first in list(suspects.values())[:1]:
             beside = ", ".join(str(graph.seed) for graph in group)
