@@ -182,7 +182,9 @@ def _may_have_channels_last(tensor: Node) -> bool:
     return False
 
 
-@replaces(aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.args[0]))
+@replaces(
+    aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.all_input_nodes[0])
+)
 def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Lowering would restore the layout between the dynamic quantization and the layer, and then fail."""
     return torch.nn.functional.linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
