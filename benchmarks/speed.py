@@ -21,7 +21,7 @@ import opquant
 from benchmarks.accuracy import show
 from benchmarks.quantizers import QUANTIZERS, TARGET
 from benchmarks.tasks import TASKS, Batch
-from opquant.observers.base import EncodingObserver
+from opquant.observers.observer import Observer
 from opquant.runtimes.htp import toolchain
 from opquant.training.control import Control
 
@@ -30,7 +30,7 @@ BATCHES = 16
 OWN = (
     (opquant.OpQuantizer, "transform_for_annotation"),
     (opquant.OpQuantizer, "annotate"),
-    (EncodingObserver, "convert"),
+    (Observer, "convert"),
     (Control, "convert"),
 )
 

@@ -1,15 +1,15 @@
 """The names that `opquant` offers."""
 
-from opquant.accuracy import Tuner
-from opquant.api import Result, check, for_lowering, lower, prepare, quantize
+from opquant.api import Result, check, for_lowering, load, lower, prepare, quantize
+from opquant.api.recipe import Recipe
+from opquant.api.tuner import Tuner
+from opquant.calibration.methods import Percentile
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.core.schemes import Scheme
 from opquant.diagnosis import Diagnosis, diagnose
-from opquant.observers.methods import Percentile
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.calibration import calibrate
-from opquant.quantizer.recipe import Recipe
 from opquant.quantizer.validation import validate
 from opquant.report import Report
 from opquant.rewrites.norms import fold_norms
@@ -37,6 +37,7 @@ __all__ = [
     "for_lowering",
     "freeze_norms",
     "freeze_ranges",
+    "load",
     "lower",
     "parameter_groups",
     "prepare",

@@ -8,9 +8,12 @@ from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
+from opquant.calibration.batches import Batches
 from opquant.core.graph import stored
 from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.engine.workbench import Setup, Workbench
+from opquant.quantizer.quantizer import planner_of
 
 TARGET = "htp:SM8650"
 V68 = "htp:SA8295"
@@ -72,6 +75,13 @@ def stock(model, data, quantizer="8a8w", **settings):
 
 def quantized(model, data, scheme="8a8w", target=TARGET, **settings):
     return opquant.quantize(model, data, target=target, scheme=scheme, progress=False, **settings)
+
+
+def bench_for(model, data, scheme="8a8w", target=TARGET, **setup):
+    quantizer = opquant.OpQuantizer(target, scheme)
+    graph = quantizer.transform_for_annotation(export(model, data[0]))
+    with torch.no_grad():
+        return Workbench(graph, planner_of(quantizer), Batches(data, None, graph, False), Setup(**setup))
 
 
 @torch.no_grad()

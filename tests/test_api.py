@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.core.metrics import sqnr
 from tests.helpers import (
     TARGET,
     V68,
@@ -58,7 +59,7 @@ def test_loader_with_labels_and_a_short_last_batch_lowers_at_batch_1(model, caps
     images = torch.randn(65, 3, 6, 6)
     loader = DataLoader(TensorDataset(images, torch.arange(65)), batch_size=32)
     result = opquant.quantize(model, loader, target=TARGET, inputs=lambda batch: batch[0])
-    assert "3/3" in capsys.readouterr().err
+    assert "% done" in capsys.readouterr().err
     assert result.diagnostics == []
     assert decibels(model, lowered_whole(result.module, (images[:1],)).run, (images[:1],)) > 25
 
@@ -180,9 +181,10 @@ def test_already_quantized(model):
         prepare_pt2e(export(converted, (GOOD,)), opquant.OpQuantizer(TARGET))
 
 
-def test_half_precision_model():
+def test_a_graph_that_was_exported_in_half_precision():
+    example = (torch.ones(2, 2, dtype=torch.bfloat16),)
     with pytest.raises(QuantizationError, match=r"bfloat16.*model\.float\(\)"):
-        quantized(seq(nn.Linear(2, 2)).bfloat16(), [torch.ones(2, 2, dtype=torch.bfloat16)])
+        quantized(torch.export.export(seq(nn.Linear(2, 2)).bfloat16(), example), [example])
 
 
 WITHOUT_TOOLCHAIN = """
@@ -204,3 +206,27 @@ def test_all_but_lowering_works_without_the_toolchain(monkeypatch):
     monkeypatch.delenv("QNN_SDK_ROOT", raising=False)
     done = subprocess.run([sys.executable, "-c", WITHOUT_TOOLCHAIN], capture_output=True, text=True, check=True)
     assert "opquant[htp]" in done.stdout
+
+
+@pytest.mark.parametrize("target", [TARGET, "xnnpack"])
+def test_a_result_shares_no_storage_with_the_model(target):
+    model = seq(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16))
+    x = torch.randn(8, 16)
+    result = quantized(model, [x], target=target, effort="low")
+    before = result.module(x)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert torch.equal(result.module(x), before)
+    assert sqnr(before, opquant.prepare(result, x, target=target, qat=True).eval()(x)) > 40
+
+
+def test_a_metric_leaves_the_model_alone():
+    def metric(module):
+        score = -float(module(torch.ones(8, 16)).abs().mean())
+        module.train().double()
+        return score
+
+    model = Net(lambda s, x: s.fc(x + s.state.add_(x.mean(0))), state=torch.zeros(16), fc=nn.Linear(16, 16))
+    quantized(model, [torch.randn(8, 16)] * 2, metric=metric, tolerance=10, effort="low")
+    assert not model.state.any() and not model.training
+    assert {each.dtype for each in model.state_dict().values()} == {torch.float32}

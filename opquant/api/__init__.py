@@ -1,6 +1,7 @@
 """The calls that take a model from float to a compiled program."""
 
 from opquant.api.lowering import for_lowering, lower
-from opquant.api.quantizing import Result, check, prepare, quantize
+from opquant.api.quantizing import check, prepare, quantize
+from opquant.api.result import Result, load
 
-__all__ = ["Result", "check", "for_lowering", "lower", "prepare", "quantize"]
+__all__ = ["Result", "check", "for_lowering", "load", "lower", "prepare", "quantize"]

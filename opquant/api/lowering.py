@@ -7,14 +7,16 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from opquant.api.quantizing import Result
+from opquant.api.result import Result
+from opquant.core import graph as fx
 from opquant.core.calling import guarded, positional_limit
+from opquant.core.constants import HALVES
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_dequantize
 from opquant.core.turns import taking_turns
-from opquant.observers.base import is_prepared
+from opquant.observers.observer import is_prepared
 from opquant.quantizer import capture
 from opquant.quantizer.lowerable import lowerable
 from opquant.quantizer.open_sizes import broken_assumptions
@@ -94,6 +96,10 @@ def _to_lower(model: nn.Module | ExportedProgram, example: Any, target: Target) 
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
     graph = lowerable(module, inputs, target)
+    takes_halves = any(
+        fx.value(node).dtype in HALVES for node in graph.graph.find_nodes(op="placeholder") if fx.is_tensor(node)
+    )
+    inputs = (inputs if takes_halves else capture.in_float32(inputs)).map(torch.Tensor.cpu)
     rows = (row for rule in target.rules.values() for row in target.rows(rule.backend_op))
     require_known_formats(graph, target.name, [*target.table, *rows])
     return target.lowering, graph, inputs

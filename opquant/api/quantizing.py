@@ -4,44 +4,39 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
-from opquant.accuracy import plans
-from opquant.accuracy.tuned import FLOAT_GRAPH, FloatGraph, Tuned
-from opquant.accuracy.tuner import Tuner
-from opquant.api.settings import default, ignored, overridden, resumed, settled, values
-from opquant.core.diagnostics import Diagnostic, departures, summary, warn
+from opquant.algorithms.mixed_precision import PromoteUntil
+from opquant.api import tuning
+from opquant.api.recipe import Overrides, Recipe
+from opquant.api.result import Result, tuned_of
+from opquant.api.settings import default, ignored, overridden, resumed, settled, values, working_device
+from opquant.api.tuned import Tuned
+from opquant.calibration import methods
+from opquant.calibration.batches import Batches
+from opquant.core.diagnostics import departures, summary, warn
 from opquant.core.errors import QuantizationError, QuantizationWarning, require_number
+from opquant.core.formats import Encoding
 from opquant.core.inputs import Inputs
+from opquant.core.ownership import restoring
+from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
-from opquant.observers import methods
-from opquant.quantizer import OpQuantizer, capture
-from opquant.quantizer.calibration import Batches
-from opquant.quantizer.recipe import Overrides, Recipe
-from opquant.quantizer.validation import validate
+from opquant.engine.journal import Journal
+from opquant.engine.runner import isolated
+from opquant.engine.workbench import Setup
+from opquant.quantizer import OpQuantizer, adapter, capture, reporting
+from opquant.quantizer.quantizer import planner_of
 from opquant.report import Report
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
 from opquant.targets import Target, get_target
 from opquant.training.control import switch_together
-
-
-@dataclass(frozen=True)
-class Result:
-    """An ordinary converted graph, with what was found on the way and the recipe that makes it again."""
-
-    module: GraphModule
-    diagnostics: list[Diagnostic]
-    report: Report
-    recipe: Recipe
-    _tuned: Tuned = field(repr=False, compare=False)
 
 
 def prepare(
@@ -75,8 +70,8 @@ def prepare(
         if isinstance(model, Result):
             if dynamic_shapes is not None:
                 ignored("dynamic_shapes=", "a result is exported already, with the sizes that quantize left open")
-            quantizer = resumed(model._tuned.quantizer, overrides, rules, settings)
-            return _resumed(model._tuned, quantizer, Inputs.of(example), get_target(target), training)
+            quantizer = resumed(tuned_of(model).quantizer, overrides, rules, settings)
+            return _resumed(tuned_of(model), quantizer, Inputs.of(example), get_target(target), training)
         quantizer = overridden(OpQuantizer(target, rules=rules, **values(settings | training)), overrides)
         if not qat:
             graph = fold_norms(capture.export(capture.eval_module(model), Inputs.of(example), dynamic_shapes))
@@ -112,8 +107,11 @@ def quantize(
     seed: int = default(0),
     distributed: bool = True,
     recipe: Recipe | str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    encodings: Mapping[str, Encoding] | None = None,
 ) -> Result:
-    """Calibrate on `batches`, keep each of `Tuner`'s steps that helps, convert and validate. `model` stays as it is.
+    """Calibrate on `batches`, keep each step that helps, convert, and measure the result. `model` stays as it is.
 
     A batch is a tuple of inputs, one tensor or a dict; `inputs` maps anything else, such as `(image, label)`, to one
     of those. Without `dynamic_shapes`, the batch size stays open, and so does any size that differs among the first
@@ -131,6 +129,9 @@ def quantize(
             pass the same batches or a shard each, and all get the result that one process would.
         recipe: a `Recipe` or its file, in place of the target, scheme, overrides and the algorithms' settings. An
             argument that differs from it is an error.
+        device: where to compute, one block at a time. The model and the result stay where they are.
+        work_dir: a folder for each finished block. The same call goes on from there, and gives the same model.
+        encodings: some entries of another result's `encodings`, which the tensors of those names must take.
     """
     if (metric is None) != (tolerance is None) or not (metric is None or callable(metric)):
         raise QuantizationError("metric and tolerance go together: a function of a model, and the loss you accept.")
@@ -138,35 +139,32 @@ def quantize(
         module = capture.eval_module(model)
         settings = {"strict": strict, "promote": promote, "effort": effort, "spare_bits": spare_bits, "seed": seed}
         recipe, quantizer = settled(
-            module, recipe, target, overrides, rules, scheme=scheme, observer=observer, **settings
+            module, recipe, target, overrides, rules, encodings, scheme=scheme, observer=observer, **settings
         )
         if recipe.effort == "low" and recipe.spare_bits and recipe.steps is None:
             ignored("spare_bits=", 'effort="low" only calibrates')
-        data = Batches(batches, inputs, module, distributed)
+        device, data, until = working_device(device), Batches(batches, inputs, module, distributed), None
         if metric is not None:
-            with torch.no_grad():
+            with torch.no_grad(), restoring(module):
                 goal = -require_number("tolerance", tolerance, 0, math.inf) + float(metric(module))
+            until = PromoteUntil(recipe.promote or 1.0, metric, goal)
         # One summary of the warnings follows for all steps.
         with (
             warnings.catch_warnings(action="ignore", category=QuantizationWarning),
-            torch.inference_mode(False),
-            torch.random.fork_rng(),
+            isolated(recipe.seed),
+            Progress(progress and not data.team.rank) as shown,
         ):
-            graph = capture.export_open(module, data.first, dynamic_shapes)
-            tuner = Tuner(graph, quantizer, data, seed=recipe.seed, progress=progress)
-            plans.tune(tuner, recipe, promotes=metric is None)
-            if metric is not None:
-                tuner.promote_until(metric, goal, recipe.promote or 1)
-            steps, measured, tuned = tuple(tuner.steps), tuner._measured(), tuner._bench.tuned
-            recipe = recipe.model_copy(update={"steps": tuner._decisions})
-            del tuner  # and its samples
-            converted = convert_pt2e(_switchable(prepare_pt2e(tuned.copy(), quantizer), quantizer))
-        converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph)
-        found = quantizer.diagnostics + validate(converted, quantizer.target, rules=quantizer.rules)
-        if recipe.strict and departures(found):
-            raise QuantizationError(f"With strict=True, {summary(departures(found), 'a run without it')}")
-        warn(found, "result.report")
-        return Result(converted, found, replace(quantizer._report(found, measured), steps=steps), recipe, tuned)
+            with torch.enable_grad():
+                graph = capture.export_open(module, data.first, dynamic_shapes, borrows=True)
+            setup = Setup(
+                recipe.seed, device, recipe.effort != "low", progress=shown, journal=Journal(work_dir, data.team)
+            )
+            result = tuning.run(module, graph, quantizer, data, recipe, setup, until)
+        if recipe.strict and departures(result.diagnostics):
+            worst_first = departures(result.report.diagnostics)
+            raise QuantizationError(f"With strict=True, {summary(worst_first, 'a run without it')}")
+        warn(result.report.diagnostics, "result.report")
+        return result
 
 
 @taking_turns()
@@ -187,11 +185,12 @@ def check(
     """
     module = capture.eval_module(model)
     _, quantizer = settled(module, recipe, target, overrides, rules, scheme=scheme)
-    quantizer.strict = False
+    planner = planner_of(quantizer)
     with warnings.catch_warnings(action="ignore", category=QuantizationWarning), torch.inference_mode(False):
-        graph = capture.export_open(module, [Inputs.of(example)], dynamic_shapes)
-        quantizer.annotate(quantizer.transform_for_annotation(graph))
-    return quantizer.report
+        graph = capture.export_open(module, [Inputs.of(example)], dynamic_shapes, borrows=True)
+        adapter.transform(graph, planner)
+        plan = planner.plan(graph)
+    return reporting.report(planner, plan, plan.diagnostics)
 
 
 def _resumed(
@@ -201,7 +200,7 @@ def _resumed(
         raise QuantizationError("A result of quantize is prepared only to train. Pass qat=True and the same target.")
     capture.require_fit(tuned.graph, example)
     quantizer.qat, quantizer.learn_scales, quantizer.distributed = training.values()
-    return _switchable(prepare_qat_pt2e(tuned.copy_to_train(), quantizer), quantizer)
+    return _switchable(prepare_qat_pt2e(tuned.to_train(), quantizer), quantizer)
 
 
 def _switchable(prepared: GraphModule, quantizer: OpQuantizer) -> GraphModule:

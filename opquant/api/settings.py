@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 from torch import nn
 
-from opquant.core.errors import QuantizationError, QuantizationWarning
-from opquant.observers import methods
+from opquant.api import recipe as recipes
+from opquant.api.recipe import Overrides, Recipe
+from opquant.calibration import methods
+from opquant.core.errors import QuantizationError, QuantizationWarning, first_line
+from opquant.core.formats import Encoding
 from opquant.quantizer import OpQuantizer
-from opquant.quantizer import recipe as recipes
-from opquant.quantizer.recipe import Overrides, Recipe
+from opquant.quantizer.quantizer import method_of, planner_of
 from opquant.rules import OpQuantRule, Registry
 from opquant.targets import Target, get_target
 
@@ -49,6 +52,7 @@ def settled(
     target: str | Target | None,
     overrides: Overrides | None,
     rules: Registry | Iterable[OpQuantRule],
+    encodings: Mapping[str, Encoding] | None = None,
     **arguments: Any,
 ) -> tuple[Recipe, OpQuantizer]:
     """The recipe that was given or that the arguments make, and its quantizer. `arguments` are fields of a recipe."""
@@ -60,7 +64,9 @@ def settled(
         model, get_target(target).name if target else "", scheme, overrides, method, **settings
     )
     if recipe is None:
-        quantizer = OpQuantizer(target or "", scheme, rules=rules, strict=given.strict, observer=method)
+        quantizer = OpQuantizer(
+            target or "", scheme, rules=rules, strict=given.strict, observer=method, encodings=encodings
+        )
         return given, overridden(quantizer, overrides)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     stated = [*passed(arguments), *(key for key in ("target", "modules", "module_types", "ops") if getattr(given, key))]
@@ -71,7 +77,7 @@ def settled(
                 f"The call and the recipe differ in {f'overrides ({key})' if isinstance(ours, dict) else key}: "
                 f"{ours!r} against {theirs!r}. Set it in the recipe alone."
             )
-    return recipe, recipes.quantizer_for(recipe, target, rules, method)
+    return recipe, recipes.quantizer_for(recipe, target, rules, method, encodings)
 
 
 def resumed(
@@ -82,23 +88,34 @@ def resumed(
 ) -> OpQuantizer:
     """A copy of a result's quantizer. The call may repeat what the result has settled, but cannot change it."""
     stated = passed(arguments)
-    asked = overridden(OpQuantizer(tuned.target, stated.get("scheme")), overrides)._selection
-    held = {(str(selector), selector.scheme) for selector in tuned._selection.selectors}
+    asked = planner_of(overridden(OpQuantizer(tuned.target, stated.get("scheme")), overrides)).selection
+    own, method = planner_of(tuned).selection, method_of(tuned)
+    held = {(str(selector), selector.scheme) for selector in own.selectors}
     differs = {
         "overrides": any((str(selector), selector.scheme) not in held for selector in asked.selectors),
         "rules": dict(tuned.rules.extended(rules)) != dict(tuned.rules),
-        "observer": methods.resolve(stated.get("observer", tuned._method)) != tuned._method,
+        "observer": methods.resolve(stated.get("observer", method)) != method,
     }
     if names := [f"{name}=" for name, differing in differs.items() if differing]:
         raise QuantizationError(
             f"A result's precisions and ranges are settled, so prepare cannot apply {' or '.join(names)}. "
             "Pass that to quantize, or prepare the float model."
         )
-    if "scheme" in stated and asked.default != tuned._selection.default:
-        ignored(f"scheme={stated['scheme']!r}", f"training keeps the result's {tuned._selection.default or 'float'}", 1)
+    if "scheme" in stated and asked.default != own.default:
+        ignored(f"scheme={stated['scheme']!r}", f"training keeps the result's {own.default or 'float'}", 1)
     quantizer = copy.copy(tuned)
     quantizer.strict = stated.get("strict", tuned.strict)
     return quantizer
+
+
+def working_device(device: torch.device | str | None) -> torch.device | None:
+    """With its index."""
+    try:
+        return None if device is None else torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise QuantizationError(
+            f"device={device!r} cannot be used: {first_line(error)}. Name one that this machine has, or leave it out."
+        ) from error
 
 
 def ignored(argument: str, why: str, depth: int = 0) -> None:

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from opquant import api
+from opquant.api.recipe import Recipe, with_settings
 from opquant.cli import files
 from opquant.core.errors import QuantizationError
 from opquant.core.files import write_atomically
 from opquant.diagnosis import diagnose as diagnosed
 from opquant.quantizer import capture
-from opquant.quantizer.recipe import Recipe, with_settings
 from opquant.report import Report
 from opquant.targets import get_target, target_names
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.fx import Node
 
+from opquant.calibration import methods
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Granularity
 from opquant.core.graph import arguments, value
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload
-from opquant.observers import methods
 from opquant.targets import Target
 
 

@@ -14,14 +14,17 @@ from opquant.core.diagnostics import Diagnostic, Kind, at, summary
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.provenance import origin
 from opquant.core.torch_private import OpOverload
-from opquant.observers import methods
-from opquant.quantizer import annotate
-from opquant.quantizer.quantizer import OpQuantizer, is_body
-from opquant.quantizer.selectors import Request, Selection
+from opquant.planning.planner import Planner
+from opquant.planning.selectors import Request, Selection
+from opquant.quantizer import adapter, annotations
+from opquant.quantizer.adapter import is_body
+from opquant.quantizer.handover import HANDOVER, Handover
+from opquant.quantizer.quantizer import DROPOUT
 from opquant.report import Report
 from opquant.rewrites import layers
 from opquant.rewrites.engine import replaces
 from opquant.targets import Target, get_target
+from opquant.training import losses
 
 
 class _ByName(Selection):
@@ -62,11 +65,11 @@ class QnnQuantizer(Quantizer):
         self._recipe: Any = None
         self._linear_as_conv = False
         self._run: _Run | None = None
-        self._last = OpQuantizer(self._target)
+        self._annotated: adapter.Annotated | None = None
 
     @property
     def report(self) -> Report:
-        return self._last.report
+        return adapter.report_of(self._annotated)
 
     @property
     def recipe(self) -> Any:
@@ -119,25 +122,26 @@ class QnnQuantizer(Quantizer):
         if is_body(model):
             return model
         self._run = _Run(self, model)
-        return self._run.transform_for_annotation(model)
+        adapter.transform(model, self._run.planner, self._run.training)
+        return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
         if is_body(model):
             return model
         run, self._run = self._run or _Run(self, model), None
-        run.annotate(model)
-        self.diagnostics, self._last = run.diagnostics, run
+        self._annotated = run.annotate(model)
+        self.diagnostics = self._annotated.diagnostics
         return model
 
     def validate(self, model: GraphModule) -> None:
         """`annotate` has checked the plan already."""
 
 
-class _Run(OpQuantizer):
-    """The quantizer for one graph."""
+class _Run:
+    """The settings, resolved for one graph."""
 
     def __init__(self, settings: QnnQuantizer, model: GraphModule) -> None:
-        selection, self._methods = _ByName(), {}
+        selection, methods = _ByName(), {}
         from_recipe = recipes.read(settings.recipe, model) if settings.recipe else {}
         qat = any(trains for _, _, trains in from_recipe.values())
         for node in model.graph.nodes:
@@ -151,25 +155,23 @@ class _Run(OpQuantizer):
                 (scheme, method, _), setting = from_recipe[node.name], "the recipe"
             discarded = node.name in settings.discard_nodes or node.target in settings._discard_ops
             selection.requests[node.name] = Request(None, "a discard list") if discarded else Request(scheme, setting)
-            self._methods[node.name] = method
+            methods[node.name] = method
             qat |= config.is_qat and not from_recipe
-        super().__init__(_with_convs(settings._target) if settings._linear_as_conv else settings._target, qat=qat)
-        self._selection = selection
-        self._settings = settings
-        self._norms_learn = not (settings.recipe or settings).custom_quant_annotations  # callbacks need folded layers
+        target = _with_convs(settings._target) if settings._linear_as_conv else settings._target
+        rules = target.rules.extended([DROPOUT] if qat else [])
+        self.planner = Planner(target, rules, selection, lambda node: methods[origin(node).name], losses.is_part)
+        self._settings, self._edits = settings, (settings.recipe or settings).custom_quant_annotations
+        self.training = adapter.Training(norms_learn=not self._edits) if qat else None  # callbacks need folded layers
         self._ignored = list(_ignored(settings, model.graph))
 
-    def _method_of(self, node: Node) -> methods.Method:
-        return self._methods[origin(node).name]
+    def annotate(self, model: GraphModule) -> adapter.Annotated:
+        if self._edits:
+            callbacks.claim(model, lambda: annotations.write(self.planner.plan(model), {}), self._edits)
+        handover = model.meta.get(HANDOVER, Handover())
+        model.meta[HANDOVER] = replace(handover, notes=(*handover.notes, *self._ignored))
+        return adapter.annotate(model, self.planner, self.training, self._accept)
 
-    def annotate(self, model: GraphModule) -> GraphModule:
-        settings = self._settings
-        if edits := (settings.recipe or settings).custom_quant_annotations:
-            callbacks.claim(model, lambda: annotate.write(self._draft(model), {}), edits)
-        self._progress(model).notes += self._ignored
-        return super().annotate(model)
-
-    def _enforce(self, found: list[Diagnostic]) -> None:
+    def _accept(self, found: list[Diagnostic]) -> None:
         changed = [each for each in found if each.kind is Kind.CHANGED and each not in self._ignored]
         if changed and self._settings.strict:
             raise QuantizationError(f"With strict=True, {summary(changed, 'a run with strict=False')}")

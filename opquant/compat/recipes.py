@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from opquant.calibration import methods
 from opquant.compat.config import with_block
 from opquant.core.formats import Granularity
 from opquant.core.graph import makes_tensors
 from opquant.core.schemes import Scheme
-from opquant.observers import methods
 
 
 def read(recipe: Any, model: GraphModule) -> dict[str, tuple[Scheme, methods.Method, bool]]:

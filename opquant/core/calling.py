@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from opquant.core.errors import QuantizationError
-from opquant.core.torch_private import PyTreeCodeGen, Signature, exported_as, pytree
+from opquant.core.torch_private import PyTreeCodeGen, PyTreeInfo, Signature, exported_as, pytree
 
 
 class _ByName(PyTreeCodeGen):
@@ -48,6 +48,11 @@ def take_arguments_as(model: nn.Module, graph: GraphModule, positional: int) -> 
     skips = (index for index, (name, parameter) in enumerate(places, positional) if name != parameter.name)
     graph.graph.set_codegen(_ByName(signature.info, next(skips, limit)))
     graph.recompile()
+
+
+def give_signature(graph: Graph, names: Sequence[str], inputs: Any, outputs: Any, positional: int | None) -> None:
+    """`inputs` and `outputs` are pytree specs."""
+    graph.set_codegen(_ByName(PyTreeInfo(list(names), inputs, outputs), positional))
 
 
 def positional_limit(module: nn.Module) -> int | None:

@@ -17,6 +17,8 @@ class Role(enum.Enum):
     ACTIVATION = "activation"
     WEIGHT = "weight"
     BIAS = "bias"  # added to the accumulator, so its scale is the input's times the weight's
+    TABLE = "table"  # a constant whose rows are looked up; a weight, unless it shares its result's encoding
+    CACHE = "cache"  # an activation that outlives the call, as a written buffer does; the planner finds these
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Demand:
     adds_values: bool = False
     output_range: tuple[float, float] | None = None
     ranks_values: bool = False
+
+    def is_activation(self, operand: Operand) -> bool:
+        """Whether `operand` gets a range, as opposed to the scales of a weight or a bias."""
+        return self.shared if operand.role is Role.TABLE else operand.role in (Role.ACTIVATION, Role.CACHE)
 
     def with_role(self, role: Role) -> Operand | None:
         return next((operand for operand in self.inputs if operand.role is role), None)

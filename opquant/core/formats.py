@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opquant.core.constants import row_slices
+
 
 class Granularity(enum.StrEnum):
     """How many values share one scale, from coarse to fine."""
@@ -20,7 +22,8 @@ class Granularity(enum.StrEnum):
 class Format:
     """How a tensor is stored, before calibration has given it scales.
 
-    A symmetric format is signed and has a zero point of 0. `axis` holds the channels. A block is `block_size`
+    A symmetric format is signed and has a zero point of 0; any other has one zero point for each of its scales.
+    `axis` holds the channels. A block is `block_size`
     neighbours along axis 1; with `block_steps`, each block's scale is a whole multiple of its channel's largest
     scale divided by `block_steps`. A `dynamic` activation gets its scales at run time. A scale has `scale_bits`
     significant bits at most: 1 makes it a power of two, and 8 a bfloat16. A bias that `stays_float` is stored so, and
@@ -89,32 +92,62 @@ class Format:
         return f"{name} per channel" if self.granularity is Granularity.CHANNEL else name
 
 
+@dataclass(frozen=True)
+class Float:
+    """A backend's own floating point, where that is not the CPU's float32."""
+
+    dtype: torch.dtype
+
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.dtype).max
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """A format with its scales: `value = (code - zero_point) * scale`.
 
     `scale` is float32, of shape (), (channels,) or (channels, blocks). It is rounded up to one that the format holds.
+    `zero_point` is one number for all scales, or a tensor with one for each.
     """
 
     format: Format
     scale: Tensor
-    zero_point: int = 0
+    zero_point: int | Tensor = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", self.format.snapped(self.scale))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self.format == other.format and self.matches(other)
+
+    def __hash__(self) -> int:
+        return hash(self.format)
+
     def matches(self, other: "Encoding") -> bool:
         return (
             (self.format.bits, self.format.signed) == (other.format.bits, other.format.signed)
-            and self.zero_point == other.zero_point
             and torch.equal(self.scale.cpu(), other.scale.cpu())
+            and torch.equal(self.zero_points.cpu(), other.zero_points.cpu())
         )
+
+    @property
+    def zero_points(self) -> Tensor:
+        """One for each scale."""
+        return torch.as_tensor(self.zero_point).to(self.scale.device, torch.int32).expand_as(self.scale)
+
+    def to(self, device: torch.device | str) -> "Encoding":
+        zero_point = self.zero_point if isinstance(self.zero_point, int) else self.zero_point.to(device)
+        return Encoding(self.format, self.scale.to(device), zero_point)
 
     @property
     def bounds(self) -> tuple[float, float]:
         """The lowest and highest value of a per-tensor encoding."""
-        scale = float(self.scale)
-        return (self.format.qmin - self.zero_point) * scale, (self.format.qmax - self.zero_point) * scale
+        scale, zero_point = float(self.scale), int(self.zero_point)
+        return (self.format.qmin - zero_point) * scale, (self.format.qmax - zero_point) * scale
 
     @property
     def channel_scale(self) -> Tensor:
@@ -130,23 +163,46 @@ class Encoding:
 
     def quantize(self, values: Tensor) -> Tensor:
         """Round to nearest, ties to even, and saturate."""
-        codes = self.in_steps(values).round_().add_(self.zero_point)
-        return codes.clamp_(self.format.qmin, self.format.qmax).to(self.format.dtype)
+        parts = row_slices(values.shape) if values.dim() and not self.format.axis else []
+        if len(parts) > 1:
+            codes = torch.empty_like(values, dtype=self.format.dtype)
+            for rows in parts:
+                codes[rows] = self.of_rows(rows).quantize(values[rows])
+            return codes
+        steps = self._in_steps(values).round_().add_(self._spread(self.zero_point, values))
+        return steps.clamp_(self.format.qmin, self.format.qmax).to(self.format.dtype).reshape(values.shape)
 
-    def in_steps(self, values: Tensor) -> Tensor:
-        # float32 cannot hold every code of a wider format.
-        return (values.double() if self.format.bits > 16 else values.float()) / self._scale_like(values)
+    def exact_codes(self, values: Tensor) -> Tensor:
+        """The codes before rounding and saturating."""
+        return (self._in_steps(values) + self._spread(self.zero_point, values)).reshape(values.shape)
 
     def dequantize(self, codes: Tensor) -> Tensor:
-        return (codes.float() - self.zero_point) * self._scale_like(codes)
+        steps = self._grouped(codes.to(torch.float32, copy=True)).sub_(self._spread(self.zero_point, codes))
+        scale = self._spread(self.scale, codes)
+        return (steps * scale if self.scale.requires_grad else steps.mul_(scale)).reshape(codes.shape)
 
-    def _scale_like(self, values: Tensor) -> Tensor:
-        scale = self.scale.to(values.device)
+    def of_rows(self, rows: slice | Tensor) -> "Encoding":
+        """For some entries along axis 0, which must hold the channels if there are any."""
         if self.format.granularity is Granularity.TENSOR:
-            return scale
-        shape = [1] * values.dim()
-        shape[self.format.axis] = values.shape[self.format.axis]
+            return self
+        zero_point = self.zero_point if isinstance(self.zero_point, int) else self.zero_point[rows]
+        return Encoding(self.format, self.scale[rows], zero_point)
+
+    def _in_steps(self, values: Tensor) -> Tensor:
+        # float32 cannot hold every code of a wider format.
+        wide = values.double() if self.format.bits > 16 else values.float()
+        return self._grouped(wide) / self._spread(self.scale, values)
+
+    def _grouped(self, values: Tensor) -> Tensor:
+        return values if self.format.block_size is None else values.unflatten(1, (-1, self.format.block_size))
+
+    def _spread(self, each: Tensor | int, values: Tensor) -> Tensor | int:
+        """Scales or zero points, to broadcast over the `_grouped` values."""
+        if isinstance(each, int):
+            return each
+        each = each.to(values.device)
+        if self.format.granularity is Granularity.TENSOR:
+            return each
         if self.format.block_size is not None:
-            scale = scale.repeat_interleave(self.format.block_size, dim=1)
-            shape[1] = values.shape[1]
-        return scale.reshape(shape)
+            return each.reshape(*each.shape, *[1] * (values.dim() - 1))
+        return each.reshape(-1, *[1] * (values.dim() - 1 - self.format.axis))

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
+from opquant.core.constants import HALVES, held, stored, stores_halves, to_store
 from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, enable_python_dispatcher, pytree, schema
 
 aten = torch.ops.aten
 
 ANNOTATION = "quantization_annotation"  # torchao's key in node.meta
+GUARD = "_guards_fn"  # the submodule by which an exported graph checks its inputs
+DEVICE_OF = torch.ops.prim.device.default
 DROPOUTS = (
     *(aten.dropout.default, aten.feature_dropout.default),
     *(aten.alpha_dropout.default, aten.feature_alpha_dropout.default),
@@ -85,14 +88,20 @@ def readers(node: Node) -> list[Node]:
     return [
         user
         for user in node.users
-        if user.target not in (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+        if user.target
+        not in (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default, DEVICE_OF)
         and not is_guard(user)
         and not (is_state_write(user) and user.args[1] is not node)
     ]
 
 
+def float_sources(node: Node) -> list[Node]:
+    """The operands that are float tensors, or tuples of results."""
+    return [each for each in node.all_input_nodes if is_float(each) or isinstance(value(each), tuple | list)]
+
+
 def is_guard(node: Node) -> bool:
-    return node.op == "call_module" and node.target == "_guards_fn"
+    return node.op == "call_module" and node.target == GUARD
 
 
 def other_float_type(node: Node) -> torch.dtype | None:
@@ -115,7 +124,7 @@ def is_constant(operand: object) -> TypeGuard[Node]:
     return (
         isinstance(operand, Node)
         and operand.op == "get_attr"
-        and isinstance(stored(operand), Tensor)
+        and isinstance(held(operand), Tensor)
         and not any(is_state_write(user) and user.args[0] is operand for user in operand.users)
     )
 
@@ -126,16 +135,18 @@ def owner(node: Node) -> GraphModule:
     return module
 
 
-def stored(node: Node) -> Any:
-    """What a `get_attr` node reads."""
-    return operator.attrgetter(str(node.target))(owner(node))
+def device_of(module: GraphModule) -> torch.device:
+    """Where its constants lie, or else its inputs."""
+    tensors = (held(node) for node in module.graph.find_nodes(op="get_attr"))
+    fakes = map(value, module.graph.find_nodes(op="placeholder"))
+    return next((each.device for each in (*tensors, *fakes) if isinstance(each, Tensor)), torch.device("cpu"))
 
 
 def scalar(operand: object) -> float | None:
     """The number that a literal or a one-element constant holds."""
     if isinstance(operand, bool | int | float):
         return operand
-    if is_constant(operand) and stored(operand).numel() == 1:
+    if is_constant(operand) and held(operand).numel() == 1:
         return stored(operand).item()
     return None
 
@@ -154,8 +165,8 @@ def faking(module: GraphModule) -> Iterator[None]:
         yield
 
 
-def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
-    """Store `tensor` under a fresh name and read it at the graph's insertion point.
+def add_constant(module: GraphModule, name: str, tensor: Tensor, *, as_it_is: bool = False) -> Node:
+    """Store a copy of `tensor` under a fresh name and read it at the graph's insertion point.
 
     What was computed from parameters becomes a parameter, so that it can still be trained.
     """
@@ -163,12 +174,16 @@ def add_constant(module: GraphModule, name: str, tensor: Tensor) -> Node:
     node.target = f"_{node.name}"
     while hasattr(module, node.target):
         node.target += "_"
-    data = tensor.detach().clone(memory_format=torch.contiguous_format)
+    data = tensor.detach() if as_it_is else to_store(module, tensor)
     if tensor.requires_grad:
         module.register_parameter(node.target, torch.nn.Parameter(data))
     else:
         module.register_buffer(node.target, data)
-    node.meta["val"] = fake_mode(module).from_tensor(stored(node), static_shapes=True)
+    mode = fake_mode(module)
+    node.meta["val"] = mode.from_tensor(held(node), static_shapes=True)
+    if data.dtype in HALVES and stores_halves(module) and (as_it_is or tensor.dtype == torch.float32):
+        with mode:
+            node.meta["val"] = torch.empty(data.shape, device=data.device)
     return node
 
 

@@ -41,6 +41,24 @@ def module_path(node: Node) -> str:
     return around[-1][0] if around else ""
 
 
+def to_json(node: Node) -> dict[str, Any]:
+    """Of the operator that a node came from, only the name is kept."""
+    own = {"modules": modules(node), "changed": is_changed(node), "off_chip": is_off_chip(node)}
+    own |= {"origin": (origin(node).name, str(origin(node).target))} if _ORIGIN in node.meta else {}
+    return {key: entry for key, entry in own.items() if entry}
+
+
+def from_json(node: Node, entry: dict[str, Any]) -> None:
+    if "modules" in entry:
+        node.meta["nn_module_stack"] = {path: (path, kind) for path, kind in entry["modules"]}
+    if "origin" in entry:
+        node.meta[_ORIGIN] = Origin(*entry["origin"])
+    if "changed" in entry:
+        mark_changed(node)
+    if "off_chip" in entry:
+        keep_off_chip(node)
+
+
 def mark_changed(constant: Node) -> None:
     constant.meta[_CHANGED] = True
 

@@ -1,5 +1,6 @@
 """Writing and reading the quantize and dequantize nodes of a converted graph."""
 
+import operator
 from typing import Any, TypeGuard
 
 import torch
@@ -36,6 +37,13 @@ def is_dequantize(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and _overload(node) in _DEQUANTIZERS
 
 
+def is_private_to_each_reader(node: Node) -> bool:
+    """Whether torchao would give each quantized reader a copy of this dequantize node."""
+    source = node.args[0] if node.target is _ops.dequantize_per_tensor.tensor else None
+    is_symmetric = isinstance(source, Node) and source.all_input_nodes[1].target is not operator.getitem
+    return node.target in (DEQUANTIZE, _DEQUANTIZE_CHANNELS) or is_symmetric
+
+
 def holds_constant(node: object) -> bool:
     """Whether `node` is a constant, in float or as codes that it dequantizes."""
     return is_constant(node.args[0] if is_dequantize(node) else node)
@@ -63,7 +71,7 @@ def is_requantizing_cast(node: Node) -> bool:
 def quantized_constant(module: GraphModule, source: Node, values: Tensor, encoding: Encoding) -> Node:
     """Store `values`, the codes that stand for `source`, and dequantize them at the graph's insertion point."""
     format = encoding.format
-    codes = add_constant(module, f"{source.name}_codes", values)
+    codes = add_constant(module, f"{source.name}_codes", values.contiguous(), as_it_is=True)
     call = module.graph.call_function
     if format.granularity is Granularity.TENSOR:
         return _like(call(DEQUANTIZE, (codes, *_per_tensor(encoding))), source)
@@ -72,7 +80,7 @@ def quantized_constant(module: GraphModule, source: Node, values: Tensor, encodi
     if format.granularity is Granularity.BLOCK:
         scales = scales.reshape(*scales.shape, *[1] * (values.dim() - 2))
     scale = add_constant(module, f"{source.name}_scale", scales)
-    zero = add_constant(module, f"{source.name}_zero", torch.zeros_like(scales, dtype=torch.int32))
+    zero = add_constant(module, f"{source.name}_zero", encoding.zero_points.reshape(scales.shape).to(values.device))
     if format.granularity is Granularity.CHANNEL:
         limits = (format.axis, format.qmin, format.qmax, format.dtype)
         return _like(call(_DEQUANTIZE_CHANNELS, (codes, scale, zero, *limits)), source)
@@ -102,12 +110,13 @@ def read_encoding(node: Node) -> Encoding:
         scale = scale.reshape(len(scale), -1)
     symmetric = qmin < 0 and not zero.any()
     format = Format(bits, qmin < 0, symmetric, **layout)
-    return Encoding(format, scale.float(), int(zero.flatten()[0]))
+    varies = bool((zero != zero.flatten()[0]).any())
+    return Encoding(format, scale.float(), zero.reshape(scale.shape).int() if varies else int(zero.flatten()[0]))
 
 
 def _per_tensor(encoding: Encoding) -> tuple[float, int, int, int, torch.dtype]:
     format = encoding.format
-    return float(encoding.scale), encoding.zero_point, format.qmin, format.qmax, format.dtype
+    return float(encoding.scale), int(encoding.zero_point), format.qmin, format.qmax, format.dtype
 
 
 def _like(node: Node, source: Node) -> Node:

@@ -15,7 +15,7 @@ BIAS_CODE_LIMIT = 2**30
 # Clipping a weight pays only where the grid is this coarse.
 _WIDEST_CLIPPED_WEIGHT = 4
 _CLIP_RATIOS = tuple(1 - step / 25 for step in range(18))
-_VALUES_IN_CACHE = 2**18
+_VALUES_IN_CACHE = 2**16  # with its two temporaries, a part fits the L2 cache of a CPU
 
 
 def range_encoding(format: Format, low: float, high: float) -> Encoding:
@@ -50,17 +50,24 @@ def bias_floor(bias: Tensor, input_scale: Tensor | float) -> Tensor:
 def weight_encoding(
     format: Format, weight: Tensor, floor: Tensor | None = None, importance: Tensor | None = None
 ) -> Encoding:
-    """Symmetric scales for `weight`, with no channel's accumulator step below `floor`.
+    """Scales for `weight`, with no channel's accumulator step below `floor`.
 
-    `importance`, of the weight's shape, multiplies each value's squared error.
+    `importance`, which broadcasts to the weight's shape, multiplies each value's squared error.
     """
     groups = _grouped(format, weight.float())
-    emphasis = None if importance is None else _grouped(format, importance).sqrt()
+    emphasis = None if importance is None else _grouped(format, importance.sqrt().expand_as(weight))
+    low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)
+    if format.symmetric:
+        zero, scale = None, torch.maximum(low / format.qmin, high / format.qmax)
+    else:
+        steps = format.qmax - format.qmin
+        below = (steps * low / (low - high)).nan_to_num(0).round()
+        sides = (-low / below).nan_to_num(0, 0, 0), (high / (steps - below)).nan_to_num(0, 0, 0)
+        zero, scale = format.qmin + below, torch.maximum(*sides)
 
     def least_error(candidates: list[Tensor]) -> Tensor:
-        return _least_error(format, groups, candidates, emphasis)
+        return _least_error(format, groups, zero, candidates, emphasis)
 
-    scale = torch.maximum(groups.amin(-1) / format.qmin, groups.amax(-1) / format.qmax).clamp_min(0)
     if format.bits <= _WIDEST_CLIPPED_WEIGHT:
         scale = least_error([format.snapped(scale * ratio) for ratio in _CLIP_RATIOS])
     # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
@@ -68,13 +75,14 @@ def weight_encoding(
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)
     least = scale.new_zeros(()) if floor is None else floor.to(scale.device)
     if format.granularity is Granularity.TENSOR:
-        return Encoding(format, torch.maximum(scale, least.max()).reshape(()))
+        return Encoding(format, torch.maximum(scale, least.max()).reshape(()), 0 if zero is None else int(zero))
     least = least.reshape(-1, 1)
-    if format.granularity is Granularity.CHANNEL:
-        return Encoding(format, torch.maximum(scale, least).flatten())
-    if format.block_steps is None:
-        return Encoding(format, torch.maximum(scale, least))
-    return Encoding(format, _on_block_grid(format.block_steps, scale, least, least_error))
+    if format.block_steps is not None:
+        scale = _on_block_grid(format.block_steps, scale, least, least_error)
+    else:
+        scale = torch.maximum(scale, least)
+    shape = scale.shape[:1] if format.granularity is Granularity.CHANNEL else scale.shape
+    return Encoding(format, scale.reshape(shape), 0 if zero is None else zero.int().reshape(shape))
 
 
 def weight_codes(encoding: Encoding, weight: Tensor) -> Tensor:
@@ -87,14 +95,14 @@ def weight_codes(encoding: Encoding, weight: Tensor) -> Tensor:
     if math.prod(weight.shape[2:]) == 1:
         return codes
     kernels = codes.reshape(-1, math.prod(weight.shape[2:]))
-    errors = kernels - encoding.in_steps(weight).clamp(encoding.format.qmin, encoding.format.qmax).reshape(
+    errors = kernels - encoding.exact_codes(weight).clamp(encoding.format.qmin, encoding.format.qmax).reshape(
         kernels.shape
     )
     excess = errors.sum(1).round()
     while len(rows := excess.nonzero().flatten()):
         direction = excess[rows].sign()
         taps = (errors[rows] * direction[:, None]).argmax(1)
-        kernels[rows, taps] -= direction.to(codes.dtype)
+        kernels[rows, taps] = (kernels[rows, taps] - direction).to(codes.dtype)
         errors[rows, taps] -= direction
         excess[rows] -= direction
     return kernels.reshape(weight.shape)
@@ -113,15 +121,18 @@ def _grouped(format: Format, weight: Tensor) -> Tensor:
     return rows.reshape(len(rows), blocks, -1)
 
 
-def _least_error(format: Format, groups: Tensor, candidates: list[Tensor], emphasis: Tensor | None) -> Tensor:
+def _least_error(
+    format: Format, groups: Tensor, zero: Tensor | None, candidates: list[Tensor], emphasis: Tensor | None
+) -> Tensor:
     def error(scale: Tensor, part: slice) -> Tensor:
-        exact = groups[part] / scale[part].clamp_min(MIN_SCALE).unsqueeze(-1)
+        exact = groups[part] * scale[part].clamp_min(MIN_SCALE).reciprocal().unsqueeze(-1)
+        exact = exact if zero is None else exact.add_(zero[part].unsqueeze(-1))
         missed = exact.round().clamp_(format.qmin, format.qmax).sub_(exact)
         return (
             torch.linalg.vector_norm(missed if emphasis is None else missed.mul_(emphasis[part]), dim=-1) * scale[part]
         )
 
-    rows = max(_VALUES_IN_CACHE // groups[0].numel(), 1)
+    rows = max(_VALUES_IN_CACHE // groups[0].numel(), 1) if groups.is_cpu else len(groups)
     parts = [slice(start, start + rows) for start in range(0, len(groups), rows)]
     best = torch.cat([torch.stack([error(scale, part) for scale in candidates]).argmin(0) for part in parts])
     return torch.stack(candidates).gather(0, best[None]).squeeze(0)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from opquant.core.formats import Granularity
 
+FLOAT = "float"  # stands for no scheme in a recipe, since TOML has no null
+
 
 @dataclass(frozen=True)
 class Scheme:

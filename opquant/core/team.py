@@ -2,7 +2,7 @@
 
 import datetime
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -67,6 +67,16 @@ class Team:
 
     def owns(self, index: int) -> bool:
         return index % self.size == self.rank
+
+    def spread(self, function: Callable[[Sequence[Item]], Iterable[Outcome]], items: Sequence[Item]) -> list[Outcome]:
+        """As `map`, for a function that takes all of a member's items at once."""
+        parts = self.gather(list(function(items[self.rank :: self.size])))
+        return [parts[index % self.size][index // self.size] for index in range(len(items))]
+
+    def pick(self, function: Callable[[int], Outcome], indices: Sequence[int]) -> list[Outcome]:
+        """As `map`, for some indices into a longer list."""
+        parts = self.gather({index: function(index) for index in indices if self.owns(index)})
+        return [parts[index % self.size][index] for index in indices]
 
     def map(self, function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
         """Each member computes the outcomes that it `owns` and gets all in order, so sums match to the last bit."""

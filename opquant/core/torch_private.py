@@ -25,6 +25,7 @@ from torch.fx._pytree import tree_flatten_spec
 
 # It writes an exported graph's `forward`, and flattens the arguments for the interpreter.
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
+from torch.fx.graph import _PyTreeInfo as PyTreeInfo
 
 # Export flattens inputs and outputs with this module; there is no public twin.
 from torch.utils import _pytree as pytree
@@ -37,6 +38,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "PyTreeCodeGen",
+    "PyTreeInfo",
     "Signature",
     "decomposition_table",
     "enable_python_dispatcher",

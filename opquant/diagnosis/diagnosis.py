@@ -13,23 +13,28 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from opquant.calibration.batches import Batches, explaining
 from opquant.core import diagnostics
+from opquant.core.constants import is_half
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import readers
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout
-from opquant.core.metrics import powers, to_decibels
+from opquant.core.metrics import to_decibels
 from opquant.core.provenance import module_path, origin
 from opquant.core.qdq import is_dequantize, read_encoding
+from opquant.core.schemes import FLOAT
+from opquant.core.team import Team
 from opquant.core.torch_private import pytree
 from opquant.diagnosis import departure, layers
 from opquant.diagnosis.layers import Unit
 from opquant.diagnosis.twin import Twin, is_op
+from opquant.engine import objective
+from opquant.engine.objective import Objective, Term
 from opquant.quantizer import capture
-from opquant.quantizer.calibration import Batches, explaining
 from opquant.quantizer.lowerable import lowerable
-from opquant.quantizer.recipe import FLOAT
 from opquant.runtimes import Program
+from opquant.runtimes.reference import MASK
 from opquant.targets import Target, get_target
 
 _MOST_BATCHES = 8
@@ -131,14 +136,12 @@ def diagnose(
         raise QuantizationError("diagnose takes the float model, then what convert_pt2e returns, then some batches.")
     if program is not None and (chip is None or chip.lowering is None):
         raise QuantizationError("To search a program, diagnose lowers parts of the graph. Pass target= too.")
-    data = [
-        batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(False), _MOST_BATCHES)
-    ]
+    data = [batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(), _MOST_BATCHES)]
     if not (twin and twin.points):
         assert chip and chip.lowering and program is not None
         with torch.random.fork_rng():
             op = departure.first_in(lowerable(graph, data[0], chip), program, chip.lowering, data[0])
-        return Diagnosis(math.inf, (), (), op and (op.name, module_path(op)), ("The graph is not quantized.",))
+        return Diagnosis(math.inf, (), (), (op.name, module_path(op)) if op else None, ("The graph is not quantized.",))
     Layout(graph, data[0]).arranged(data[0])  # the graph must read the batches as the model does
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         return _diagnosed(module, twin, data, chip, program)
@@ -147,30 +150,42 @@ def diagnose(
 def _diagnosed(
     model: nn.Module, twin: Twin, data: list[Inputs], target: Target | None, program: Program | None
 ) -> Diagnosis:
-    expected = []
+    expected, samples = [], []
+    reference = capture.export_open(model, data, None) if is_half(model) else model
     for index, batch in enumerate(data):
         with explaining(index, batch, data[0]):
             if any(tensor.isnan().any() for tensor in batch.tensors()):
                 raise QuantizationError("It holds NaN. Remove or repair that batch.")
-            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}  # the model may write them
-            result = torch.func.functional_call(model, buffers, *batch.map(torch.clone))
+            buffers = {name: buffer.clone() for name, buffer in reference.named_buffers()}  # the model may write them
+            result = torch.func.functional_call(reference, buffers, *batch.map(torch.clone))
             expected.append([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
-            if [each.shape for each in twin.outputs(twin.run(batch))] != [each.shape for each in expected[-1]]:
+            samples.append(twin.sample(batch))
+            if [each.shape for each in twin.outputs(twin.run(samples[-1]))] != [each.shape for each in expected[-1]]:
                 raise QuantizationError(
                     "The graph's results have other shapes than the model's. Pass the model it came from."
                 )
+    outputs = objective.output_nodes(twin.executor.output)
+    terms = (
+        objective.terms(outputs, lambda _: (MASK, math.inf))
+        if len(outputs) == len(expected[0])
+        else [Term()] * len(expected[0])
+    )
+    objectives = {
+        n: Objective(samples[:n], terms, Team()).measured(lambda own: expected[: len(own)]) for n in (1, len(data))
+    }
 
     def closeness(exact: Any, count: int = len(data)) -> float:
-        """Each output counts alike."""
-        pairs = zip(expected[:count], (twin.outputs(twin.run(batch, exact)) for batch in data), strict=False)
-        sums = torch.stack([torch.stack(list(map(powers, *pair))) for pair in pairs]).sum(0)
-        return to_decibels(torch.stack((torch.ones(()), (sums[:, 1] / sums[:, 0].clamp_min(1e-30)).mean())))
+        return objective.decibels(
+            objectives[count].loss(lambda own: (twin.outputs(twin.run(each, exact)) for each in own))
+        )
 
     decibels, notes = closeness(()), []
     for floats, is_sure in twin.candidates(model, data[0]):
         twin.floats = floats
+        if is_sure:
+            break
         # Rescaled weights compute the same together, and show in that one of them alone does more harm than all.
-        level, others = closeness((), 1), twin.points.keys() - ([] if is_sure else twin.least_alike())
+        level, others = closeness((), 1), twin.points.keys() - twin.least_alike()
         if closeness(twin.points, 1) >= min(level + _FAITHFUL, 80) and closeness(others, 1) >= level - _FAITHFUL / 2:
             break
     else:
@@ -180,9 +195,9 @@ def _diagnosed(
             f"With those alone the outputs are {closeness(twin.points):.1f} dB from float."
         )
 
-    found, generator = layers.units(twin), torch.Generator().manual_seed(0)
-    for batch in data:
-        layers.measure(twin, found, batch, generator)
+    found = layers.units(twin)
+    for sample in samples:
+        layers.measure(twin, found, sample, objectives[len(data)])
     total = sum(float(unit.costs.sum()) for unit in found) or 1.0
     found.sort(key=lambda unit: -float(unit.costs.sum()))
     described = [_layer(unit, total) for unit in found]

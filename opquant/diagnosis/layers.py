@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.accuracy.simulation import Values, evaluate
+from opquant.calibration.masks import MASK_THRESHOLD
 from opquant.core.graph import readers
-from opquant.core.inputs import Inputs
 from opquant.core.metrics import powers
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.core.traits import Trait, has
 from opquant.diagnosis.twin import Twin, is_float, is_op, source_of
-from opquant.observers.masks import MASK_THRESHOLD
-
-aten = torch.ops.aten
-
-_CLAMPS = (aten.relu.default, aten.relu_.default, aten.hardtanh.default, aten.hardtanh_.default, aten.clamp.default)
+from opquant.engine.executor import Values, evaluate
+from opquant.engine.objective import Objective
+from opquant.engine.samples import Sample
 
 
 def _pair() -> Tensor:
@@ -53,7 +51,7 @@ def units(twin: Twin) -> list[Unit]:
         if node in taken:
             continue
         after = [reader for point in rounded_as(node) or [node] for reader in readers(point)]
-        ops = [node, after[0]] if len(after) == 1 and after[0].target in _CLAMPS and is_op(after[0]) else [node]
+        ops = [node, after[0]] if len(after) == 1 and has(after[0], Trait.CLAMP) and is_op(after[0]) else [node]
         taken.update(ops)
         points = [operand for operand in node.all_input_nodes if operand in twin.points]
         weights = [point for point in points if point in twin.constants]
@@ -80,18 +78,19 @@ def rounded_as(node: Node) -> list[Node]:
 
 def _rounds_own(op: Node) -> bool:
     """Whether `op` is quantized, so that the rounding of its result is its own and not its readers'."""
-    operands = op.all_input_nodes[0].all_input_nodes if op.target in _CLAMPS and is_op(op.all_input_nodes[0]) else []
+    operands = op.all_input_nodes[0].all_input_nodes if has(op, Trait.CLAMP) and is_op(op.all_input_nodes[0]) else []
     return any(map(is_dequantize, (*op.all_input_nodes, *operands)))
 
 
-def measure(twin: Twin, found: Sequence[Unit], batch: Inputs, generator: torch.Generator) -> None:
-    exact, rounded = twin.run(batch, twin.points, traced=True), twin.run(batch)
-    has_gradients = _project(twin.outputs(exact), generator)
+def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Objective) -> None:
+    exact, rounded = twin.run(sample, twin.points, traced=True), twin.run(sample)
+    has_gradients = twin.executor.passed_all_gradients and objective.backward(sample, twin.outputs(exact))
+    alone = Objective([sample], objective.terms, objective.team).measured(lambda _: [twin.outputs(exact)])
     for unit in found:
         last = unit.ops[-1]
         wanted, gradient = exact[last].detach(), exact[last].grad if has_gradients else None
         if not has_gradients:
-            unit.costs += torch.tensor([_cost(twin, batch, exact, own) for own in (unit.weights, unit.activations)])
+            unit.costs += torch.tensor([_cost(twin, alone, own) for own in (unit.weights, unit.activations)])
         # Clipping a mask is no error.
         counts = wanted.abs() < MASK_THRESHOLD if wanted.min() <= -MASK_THRESHOLD else None
 
@@ -117,36 +116,15 @@ def measure(twin: Twin, found: Sequence[Unit], batch: Inputs, generator: torch.G
                 unit.clipped += torch.tensor([int(beyond.sum()), values.numel()])
 
 
-@torch.enable_grad()
-def _project(outputs: list[Tensor], generator: torch.Generator) -> bool:
-    """On random signs, so that each squared gradient estimates the effect of an error there. False if there is none."""
-    terms = [
-        (output * (torch.randint(2, output.shape, generator=generator) * 2 - 1).to(output)).sum()
-        / output.detach().norm()
-        for output in outputs
-        if is_float(output) and output.requires_grad and output.any()
-    ]
-    try:
-        if terms:
-            torch.stack(terms).sum().backward()
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # torch has no class of error for an op without a derivative
-        return False
-    return bool(terms)
-
-
-def _cost(twin: Twin, batch: Inputs, exact: Values, points: list[Node]) -> float:
+def _cost(twin: Twin, objective: Objective, points: list[Node]) -> float:
     """What rounding at `points` alone adds to the outputs' error, by a run of the whole graph."""
-    if not points:
-        return 0.0
-    sums = map(powers, twin.outputs(exact), twin.outputs(twin.run(batch, twin.points.keys() - points)))
-    return sum(float((noise / signal).nan_to_num()) for signal, noise in sums if signal)
+    exact = twin.points.keys() - points
+    return objective.loss(lambda own: (twin.outputs(twin.run(each, exact)) for each in own)) if points else 0.0
 
 
 def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:
     """The unit's result from exact inputs, with rounding at `points` only."""
-    values: Values = {}
+    values = Values()
 
     def value_of(node: Node) -> Tensor:
         if node in values:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from opquant.accuracy.samples import arguments, state
-from opquant.accuracy.simulation import Values, evaluate
-from opquant.accuracy.tuned import FLOAT_GRAPH
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs
 from opquant.core.metrics import sqnr
 from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
+from opquant.engine.executor import Executor, Treatment, Values, evaluate
+from opquant.engine.samples import Sample, arguments, state
+from opquant.export.float_graph import FLOAT_GRAPH
+from opquant.planning.plan import Edge, Slot
 from opquant.quantizer import capture
 from opquant.rewrites.norms import fold_norms
 
@@ -26,7 +27,7 @@ class Twin:
     """`points` are the nodes that dequantize. `floats` holds what those of constants stood for, where that is known."""
 
     def __init__(self, converted: GraphModule) -> None:
-        self.module = converted
+        self.module, self.executor = converted, Executor(converted)
         self.points = dict.fromkeys(filter(is_dequantize, converted.graph.nodes))
         self.constants: dict[Node, Tensor] = {}
         self.floats: Mapping[Node, Tensor] = {}
@@ -34,24 +35,20 @@ class Twin:
             if fx.is_constant(source_of(point)):
                 self.constants[point] = _value_of(point)
 
-    def run(self, batch: Inputs, exact: Container[Node] = (), traced: bool = False) -> Values:
+    def sample(self, batch: Inputs) -> Sample:
+        sample = Sample(arguments(self.module, batch) | state(self.module))
+        sample.key = batch.digest()
+        return sample
+
+    def run(self, sample: Sample, exact: Container[Node] = (), traced: bool = False) -> Values:
         """Every node's value, with no rounding at the `exact` points. If `traced`, results keep their gradients."""
-        values = arguments(self.module, batch.map(torch.clone)) | state(self.module)
-        for node in self.module.graph.nodes:
-            if node in self.constants:
-                values[node] = self.floats.get(node, self.constants[node]) if node in exact else self.constants[node]
-            elif node in self.points and node in exact:
-                values[node] = values[source_of(node)]
-            elif node not in values:
-                with torch.set_grad_enabled(traced and not (is_quantize(node) or is_dequantize(node))):
-                    values[node] = evaluate(node, values)
-            result = values[node]
-            if traced and node.op == "call_function" and node not in self.points and is_float(result):
-                result.retain_grad() if result.requires_grad else result.requires_grad_()
-        return values
+        treatment = _Unrounded(self, exact, traced)
+        with torch.set_grad_enabled(traced):
+            self.executor.run(sample, treatment)
+        return treatment.values
 
     def outputs(self, values: Values) -> list[Tensor]:
-        return [leaf for leaf in values[self.module.graph.output_node()] if isinstance(leaf, Tensor)]
+        return self.executor.outputs(values)
 
     def candidates(self, model: nn.Module, example: Inputs) -> Iterator[tuple[dict[Node, Tensor], bool]]:
         """Guesses at `floats`, and whether each is sure. `quantize` may rescale the weights, and leaves its own."""
@@ -66,19 +63,52 @@ class Twin:
 
     def _matched(self, graph: GraphModule) -> dict[Node, Tensor]:
         """Each constant's likest among the float ones of the same module."""
-        pool: dict[tuple[str, int], dict[Tensor, None]] = defaultdict(dict)
+        pool: dict[tuple[str, int], dict[Tensor, Node]] = defaultdict(dict)
         for node in graph.graph.find_nodes(op="get_attr"):
             for reader in node.users if fx.is_constant(node) and fx.is_float(node) else ():
-                pool[module_path(reader), fx.stored(node).numel()][fx.stored(node)] = None
+                pool[module_path(reader), fx.held(node).numel()][fx.held(node)] = node
         matched = {}
         for point, rounded in self.constants.items():
-            own = [each.detach() for reader in point.users for each in pool[module_path(reader), rounded.numel()]]
+            nodes = {
+                held: node
+                for reader in point.users
+                for held, node in pool[module_path(reader), rounded.numel()].items()
+            }
+            own = [fx.stored(node, device=rounded.device).detach() for node in nodes.values()]
             forms = [each.reshape(rounded.shape) for each in (*own, *(each.T for each in own if each.dim() == 2))]
             best = max(forms, key=lambda form: sqnr(form, rounded), default=None)
-            is_only_weight = len(set(map(Tensor.data_ptr, own))) == 1 and rounded.numel() > 1
+            is_only_weight = len(set(map(Tensor.data_ptr, nodes))) == 1 and rounded.numel() > 1
             if best is not None and (is_only_weight or sqnr(best, rounded) > _RECOGNISABLE):
                 matched[point] = best if best.isfinite().all() else rounded
         return matched
+
+
+class _Unrounded(Treatment):
+    def __init__(self, twin: Twin, exact: Container[Node], traced: bool) -> None:
+        self._twin, self._exact, self._traced = twin, exact, traced
+        plain = (node for node in twin.executor.constants if node not in twin.constants)
+        self.values = Values({node: twin.executor.weights.load(node) for node in plain})
+        self.values |= {
+            node: twin.floats.get(node, own) if node in exact else own for node, own in twin.constants.items()
+        }
+
+    def __call__(self, slot: Slot, value: Any) -> Any:
+        if not isinstance(slot, Node):
+            reader = slot[1]
+            chooses_scale = reader.op == "call_function" and "val" not in reader.meta
+            rounds = chooses_scale or is_quantize(reader) or is_dequantize(reader)
+            return value.detach() if rounds and is_float(value) else value
+        if slot in self._twin.constants:
+            return self.values[slot]
+        if slot in self._twin.points:
+            value = self.values[source_of(slot)] if slot in self._exact else value
+        elif self._traced and slot.op == "call_function" and is_float(value):
+            value.retain_grad() if value.requires_grad else value.requires_grad_()
+        self.values[slot] = value
+        return value
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        return self.values[edge[0]]
 
 
 def source_of(point: Node) -> Node:

@@ -1,1 +1,1 @@
-"""Observers: they gather statistics during calibration and write their own nodes when torchao converts. Private."""
+"""The observers that torchao puts into a prepared graph. They collect statistics, and convert to encodings."""

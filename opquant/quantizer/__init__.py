@@ -1,4 +1,4 @@
-"""The quantizer: selectors, the solver, and the one place that writes torchao's annotations."""
+"""`OpQuantizer`, the adapter to torchao, and the capture of the user's model."""
 
 from opquant.quantizer.quantizer import OpQuantizer
 

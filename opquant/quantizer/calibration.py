@@ -1,95 +1,19 @@
-"""Reading the user's batches."""
+"""Calibrating a prepared model."""
 
-import collections
-import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import GraphModule
-from tqdm.auto import tqdm
 
-from opquant.core.errors import QuantizationError, first_line
+from opquant.calibration.batches import Batches, explaining
+from opquant.calibration.statistics import Calibration
+from opquant.core.errors import QuantizationError
 from opquant.core.graph import is_state_write, stored
-from opquant.core.inputs import Inputs
-from opquant.core.layout import Layout, type_advice
-from opquant.core.team import Team
-from opquant.core.torch_private import pytree
-from opquant.observers.activation import ActivationObserver
-from opquant.observers.merging import merge
+from opquant.core.progress import Progress
+from opquant.observers.observer import sessions
 from opquant.training.control import Control
-
-_LOOK_AHEAD = 8
-# Of an iterator with no length, which may be endless. Calibration usually takes tens to hundreds of batches.
-MOST_UNCOUNTED = 10_000
-_USUAL_COUNT = 256  # beyond it, batches are read ahead: that reaches the limit far sooner than running them does
-_READ_AHEAD_BYTES = 2**27  # little beside the samples that tuning holds
-
-
-class Batches:
-    """This process's share of the calibration data, read once. The `first` few batches are held, to export with.
-
-    Processes that bring the same batches take turns. Otherwise each has its own shard, which may be empty.
-    """
-
-    def __init__(
-        self, batches: Iterable[Any], inputs: Callable[[Any], Any] | None, model: nn.Module, distributed: bool
-    ) -> None:
-        if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-            raise QuantizationError(
-                f"batches must be an iterable of batches, not {type(batches).__name__}. Pass one batch as [batch]."
-            )
-        self.team = team = Team.assembled() if distributed else Team()
-        device = next((parameter.device for parameter in model.parameters()), None)
-        picked = (Inputs.of(inputs(batch) if inputs else batch) for batch in batches)
-        # Copies, since a loader may refill its tensors and a model may write to them.
-        rest = (batch.map(lambda tensor: tensor.detach().to(device, copy=True)) for batch in picked)
-        own = list(itertools.islice(rest, _LOOK_AHEAD))
-        everyone = team.gather(own)
-        if not any(everyone):
-            raise QuantizationError(
-                "There is no calibration data: batches is empty, or is an iterator that was used up. "
-                "Pass at least one batch of real inputs."
-            )
-        self._layout = Layout(model, next(itertools.chain(*everyone)))
-        self.first = [self._arranged(index, batch) for member in everyone for index, batch in enumerate(member)]
-        self._takes_turns = team.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
-        self._own = itertools.chain(own, rest)
-        try:
-            self._count = len(batches) if isinstance(batches, Sized) else None
-        except TypeError:  # a DataLoader over a stream
-            self._count = None
-
-    def numbered(self, progress: bool) -> Iterator[tuple[int, Inputs]]:
-        own = _not_endless(self._own) if self._count is None else self._own
-        shown = tqdm(own, "Calibrating", self._count, disable=not progress or bool(self.team.rank), unit="batch")
-        for index, batch in enumerate(shown):
-            if not self._takes_turns or self.team.owns(index):
-                yield index, self._arranged(index, batch)
-
-    def _arranged(self, index: int, batch: Inputs) -> Inputs:
-        with explaining(index, batch, batch):
-            return self._layout.arranged(batch)
-
-
-def _not_endless(batches: Iterator[Inputs]) -> Iterator[Inputs]:
-    waiting: collections.deque[Inputs] = collections.deque()
-    size = 0
-    for index, batch in enumerate(batches):
-        if index == MOST_UNCOUNTED:
-            raise QuantizationError(
-                f"batches has no length and gave more than {MOST_UNCOUNTED:,} batches, which is the limit, since it "
-                "may be endless. Take some with itertools.islice(batches, 100), or pass a list or a DataLoader with "
-                "a length to use more."
-            )
-        waiting.append(batch)
-        size += sum(tensor.nbytes for tensor in batch.tensors())
-        while waiting and (index < _USUAL_COUNT or size > _READ_AHEAD_BYTES):
-            size -= sum(tensor.nbytes for tensor in waiting[0].tensors())
-            yield waiting.popleft()
-    yield from waiting
 
 
 @torch.no_grad()
@@ -108,40 +32,16 @@ def calibrate(
     if not isinstance(prepared, GraphModule) or any(isinstance(part, Control) for part in prepared.modules()):
         raise QuantizationError("calibrate takes what prepare_pt2e returns. A model for QAT calibrates as it trains.")
     data = Batches(batches, inputs, prepared, distributed)
-    for observer in prepared.modules() if data.team.rank else ():
-        if isinstance(observer, ActivationObserver) and not observer.constant:
-            observer.fade(0)  # or earlier batches would count once per process
+    for session in sessions(prepared) if data.team.rank else ():
+        session.load(Calibration())  # or earlier batches would count once per process
     written = [write.all_input_nodes[0] for write in prepared.graph.nodes if is_state_write(write)]
     before = {holder: stored(holder).clone() for holder in written if holder.op == "get_attr"}
-    for index, batch in data.numbered(progress):
-        with explaining(index, batch, data.first[0]):
-            prepared(*batch.args, **batch.kwargs)
+    with Progress(progress and not data.team.rank) as shown:
+        shown.stage("calibrate", 1)
+        for index, batch in data.numbered(shown):
+            with explaining(index, batch, data.first[0]):
+                prepared(*batch.args, **batch.kwargs)
     for holder, contents in before.items():
         stored(holder).copy_(contents)
-    merge(prepared.modules(), data.team)
-
-
-@contextlib.contextmanager
-def explaining(index: int, batch: Inputs, first: Inputs) -> Iterator[None]:
-    """Name the batch in any error that running it causes."""
-    try:
-        yield
-    except QuantizationError as error:
-        raise QuantizationError(f"Calibration batch {index}: {error}") from None
-    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise QuantizationError(
-            f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
-            + _advice(batch, first, error)
-        ) from error
-
-
-def _advice(batch: Inputs, first: Inputs, error: Exception) -> str:
-    for own, other in zip(pytree.tree_leaves(batch), pytree.tree_leaves(first), strict=False):
-        if isinstance(own, Tensor) and isinstance(other, Tensor) and own.dtype != other.dtype:
-            return f"It holds {own.dtype} where the first batch holds {other.dtype}. Give all batches one dtype."
-        if isinstance(own, int | float | str) and own != other:
-            return f"It has {own!r} where the first batch has {other!r}, and export fixes that. Pass it as a tensor."
-    return type_advice(batch, error) or (
-        f"The first batch has the shape {first}. Give all batches that shape, or name the sizes that vary in "
-        "dynamic_shapes=. A model that reads len(x) instead of x.shape[0] fixes its batch size."
-    )
+    for session in sessions(prepared):
+        session.merge(data.team)

@@ -1,6 +1,6 @@
 """Exporting the user's model."""
 
-import copy
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,15 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
+from opquant.core import constants
 from opquant.core.calling import take_arguments_as
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.graph import is_tensor, value
+from opquant.core.graph import is_tensor, tidy, value
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout, bound, type_advice
-from opquant.core.torch_private import pytree
+from opquant.core.ownership import copy_with, tensors_of
+from opquant.quantizer.adapter import require_float32_graph
 from opquant.quantizer.open_sizes import noting_assumptions
-from opquant.quantizer.quantizer import require_float32_graph
 
 
 def require_eval(model: nn.Module) -> None:
@@ -46,15 +47,60 @@ def eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
     return module
 
 
-def export(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
-    """A graph of the float `model` that can be edited without touching it."""
+def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
+    """A float32 graph of `model` that can be edited without touching it. For `borrows`, see `constants`."""
     for module in model.modules():
         if isinstance(module, GraphModule):
             require_float32_graph(module)
+    is_half = constants.is_half(model)
+    graph = _from_halves(model, example, dynamic_shapes) if is_half else _graph(model, example, dynamic_shapes, True)
+    if borrows:
+        constants.borrow(graph, is_half)
+    elif is_half:
+        constants.own_in_float32(graph)
+    return graph
+
+
+def in_float32(example: Inputs) -> Inputs:
+    return example.map(lambda tensor: tensor.float() if tensor.dtype in constants.HALVES else tensor)
+
+
+def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, checks: bool) -> GraphModule:
     program = exported(model, example, dynamic_shapes)
     graph = program.module()
     take_arguments_as(model, graph, len(program.example_inputs[0]))
-    return noting_assumptions(graph, model, Inputs(*program.example_inputs))
+    return noting_assumptions(graph, model, Inputs(*program.example_inputs)) if checks else graph
+
+
+def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
+    """Export traces a float32 twin whose large parameters are never touched, and so take no memory."""
+    originals: dict[int, torch.Tensor] = {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in constants.HALVES:
+            return tensor
+        if tensor.dim() < 2 or not isinstance(tensor, nn.Parameter) or not tensor.numel():
+            return tensor.detach().float()
+        empty = torch.empty(tensor.shape, dtype=torch.float32, device=tensor.device)
+        originals[empty.data_ptr()] = tensor
+        return empty
+
+    graph = _graph(copy_with(model, stand_in), in_float32(example), dynamic_shapes, checks=False)
+    held = [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]
+    for node, tensor in held:
+        if isinstance(tensor, torch.Tensor) and (original := originals.get(tensor.data_ptr())) is not None:
+            constants.rebind(node, original.detach().clone() if original.is_inference() else original.detach())
+            min(node.users, default=node.next).prepend(node)  # so that a plain run holds few in float32 at a time
+    if any(
+        isinstance(size, torch.SymInt) for node in graph.graph.nodes if is_tensor(node) for size in value(node).shape
+    ):
+        # The twin cannot be run to see what export has assumed, so the model is exported as it is too.
+        dtype = next(each.dtype for each in model.parameters() if each.dtype in constants.HALVES)
+        own = example.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        with contextlib.suppress(QuantizationError):
+            graph.meta |= _graph(model, own, dynamic_shapes, checks=True).meta
+    tidy(graph)
+    return constants.copy_of(graph)
 
 
 def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:
@@ -76,12 +122,10 @@ def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Exported
 
 def _outside_inference_mode(model: nn.Module) -> nn.Module:
     """`model`, or a copy if it holds tensors that were made in inference mode, which autograd and export refuse."""
-    attributes = (each for module in model.modules() for each in pytree.tree_leaves(vars(module)))
-    tensors = [each for each in attributes if isinstance(each, torch.Tensor)]
-    if not any(tensor.is_inference() for tensor in tensors):
+    if not any(tensor.is_inference() for tensor in tensors_of(model)):
         return model
     with torch.inference_mode(False):
-        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors if not tensor.is_inference()})
+        return copy_with(model, lambda tensor: tensor.detach().clone() if tensor.is_inference() else tensor)
 
 
 def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs, Any]:
@@ -102,10 +146,10 @@ def varying_shapes(model: nn.Module, batches: Sequence[Inputs]) -> tuple[Inputs,
         return example, None  # the batch does not fit the signature, which `export` explains
 
 
-def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any) -> GraphModule:
+def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
     """Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay open."""
     example, open_sizes = varying_shapes(model, batches)
-    return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes)
+    return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes, borrows)
 
 
 def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:

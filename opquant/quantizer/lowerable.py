@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from opquant.core.devices import on_cpu
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_dequantize
@@ -16,7 +17,7 @@ def lowerable(module: nn.Module, example: Inputs, target: Target) -> GraphModule
     """`module` if it is converted, or else its graph, rewritten for the target's own floating point."""
     graphs = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
     if any(is_dequantize(node) or is_off_chip(node) for graph in graphs for node in graph.graph.nodes):
-        return module if isinstance(module, GraphModule) else torch.export.export(module, *example).module()
+        return on_cpu(module if isinstance(module, GraphModule) else torch.export.export(module, *example).module())
     floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]
     quantizer = OpQuantizer(target, next(iter(floats), None))
-    return quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None)))
+    return on_cpu(quantizer.annotate(quantizer.transform_for_annotation(capture.export(module, example, None))))

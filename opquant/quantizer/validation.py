@@ -12,7 +12,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.graph import makes_tensors, readers, stored, value
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, is_requantizing_cast, read_encoding
-from opquant.observers.base import FINDINGS, is_prepared
+from opquant.observers.observer import FINDINGS, is_prepared
 from opquant.rules import OpQuantRule, Registry
 from opquant.targets import Target, get_target
 from opquant.validators import plan_checks, scale_checks

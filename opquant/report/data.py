@@ -1,10 +1,40 @@
 """The records that a report holds."""
 
+import math
 from dataclasses import dataclass
+
+_NOTABLE = 1.0  # decibels
 
 
 @dataclass(frozen=True)
-class Step:
+class Output:
+    """One of the model's outputs against float, on held-out batches. `sqnr` is in decibels.
+
+    For integers it is the ratio of all values to those that differ. `part` describes the part of it that fares worst,
+    if that is not the whole, and `part_sqnr` is the figure by which it is `poor` or not.
+    """
+
+    name: str
+    sqnr: float
+    poor: bool
+    part: str
+    part_sqnr: float
+
+    @property
+    def level(self) -> str:
+        whole = "exact" if self.sqnr == math.inf else f"{self.sqnr:.1f} dB"
+        return (
+            f"{whole}, but {self.part_sqnr:.1f} dB {self.part}"
+            if self.part and self.sqnr - self.part_sqnr > _NOTABLE
+            else whole
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.level}{' (poor)' * self.poor}"
+
+
+@dataclass(frozen=True)
+class StepResult:
     """One algorithm's try. `before` and `after` are the outputs' SQNR in decibels, on batches held out from it.
 
     Where those outputs hold few values, the figures also cover the inputs of the last two layers.

@@ -12,18 +12,22 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.documents import validated
 from opquant.core.errors import QuantizationError
 from opquant.core.files import read_bytes, write_atomically
-from opquant.report.data import Op, Requantization, Step
+from opquant.report.data import Op, Output, Requantization, StepResult
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_BYTES = 2**30
 _FINDINGS_SHOWN = 8
+_OUTPUTS_SHOWN = 4
 _WORST_FIRST = (Kind.DEPARTURE, Kind.ACCURACY, Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
 
 
 @pydantic.with_config(ser_json_inf_nan="strings", extra="forbid")
 @dataclass(frozen=True)
 class Report:
-    """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes."""
+    """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes.
+
+    Only `quantize` measures the `outputs`.
+    """
 
     target: str
     scheme: str
@@ -32,8 +36,9 @@ class Report:
     diagnostics: tuple[Diagnostic, ...]
     ops: tuple[Op, ...]
     requantizations: tuple[Requantization, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[StepResult, ...] = ()
     format_version: int = FORMAT_VERSION
+    outputs: tuple[Output, ...] = ()
 
     def __post_init__(self) -> None:
         ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda found: _WORST_FIRST.index(found.kind))
@@ -45,7 +50,7 @@ class Report:
         return [op for op in self.ops if op.on_cpu]
 
     def to_json(self) -> str:
-        return _ADAPTER.dump_json(self, indent=1).decode()
+        return _ADAPTER.dump_json(self, indent=1, exclude={"outputs"} if self.format_version == 1 else None).decode()
 
     def to_html(self) -> str:
         """One page that needs no other file."""
@@ -67,6 +72,7 @@ class Report:
     def __str__(self) -> str:
         quantized = sum(bool(op.formats) for op in self.ops)
         lines = [
+            *self._verdict(),
             f"{self.target} at {self.scheme}: {quantized} of {len(self.ops)} ops quantized, "
             f"{len(self.fallbacks)} on the CPU, {len(self.requantizations)} requantizations",
             f"Constants: {_size(self.float_bytes)} in float, {_size(self.quantized_bytes)} now",
@@ -77,6 +83,14 @@ class Report:
         return "\n".join([*lines, *(str(step) for step in self.steps if step.kept or step.gain)])
 
     __repr__ = __str__
+
+    def _verdict(self) -> list[str]:
+        if not self.outputs:
+            return []
+        worst = sorted(self.outputs, key=lambda output: (not output.poor, output.part_sqnr))
+        shown = [output for output in self.outputs if output in worst[:_OUTPUTS_SHOWN]]
+        more = f"; {len(worst) - len(shown)} more, none worse" * (len(worst) > len(shown))
+        return [f"{'POOR' if worst[0].poor else 'Sound'} against float: {'; '.join(map(str, shown))}{more}"]
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'

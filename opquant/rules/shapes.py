@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from opquant.core.demand import Demand, Operand, Role
 from opquant.core.graph import arguments, is_float, results
+from opquant.core.qdq import holds_constant
 
 
 def _demand(node: Node, *operands: Operand) -> Demand:
@@ -46,7 +47,9 @@ def padding(node: Node) -> Demand:
 
 def embedding(node: Node) -> Demand:
     """The result holds rows of the table, so the table takes the activations' format and shares their encoding."""
-    return shared(node)
+    demand = shared(node)
+    tables = (replace(each, role=Role.TABLE) if holds_constant(each.node) else each for each in demand.inputs)
+    return replace(demand, inputs=tuple(tables))
 
 
 def fixed_output(low: float, high: float) -> Callable[[Node], Demand]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from opquant.core import graph as fx
+from opquant.core.constants import is_plain, stores_halves
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.core.torch_private import OpOverload, flat_arguments, pytree
@@ -55,6 +56,8 @@ class Reference(Interpreter):
         return self._stored[target]
 
     def run_node(self, n: Node) -> Any:
+        if n.op == "get_attr" and stores_halves(fx.owner(n)) and not is_plain(n):
+            return fx.stored(n)
         if self._generator is None:
             result = super().run_node(n)
             if self.beyond_float16 is None and n.op == "call_function" and _overflows(result):

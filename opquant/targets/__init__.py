@@ -5,8 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 
 from opquant.core.errors import QuantizationError, first_line, suggest
+from opquant.planning.target import Target
 from opquant.targets import ascend, htp, lpai, xnnpack
-from opquant.targets.target import Target
 
 __all__ = ["Target", "get_target", "target_names"]
 

@@ -1,14 +1,15 @@
 """Huawei's Ascend NPUs, through `torch_npu`'s operators. Layers take integers and give floats, as all else does."""
 
+import torch
 from torch.fx import Node
 
 from opquant.core.graph import arguments, per_axis, value
 from opquant.core.schemes import Scheme
 from opquant.ops import conv, kronecker, matmul
+from opquant.planning.target import Target
 from opquant.rewrites import PLAIN_LAYERS, elementwise, layers, reductions, replaces
 from opquant.rules import Registry, by_name, weighted
 from opquant.runtimes.ascend import AscendLowering
-from opquant.targets.target import Target
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 CHIPS = ("910B",)
@@ -69,6 +70,7 @@ def target(chip: str) -> Target:
         rules=RULES,
         table=TABLE,
         runs_float=True,
+        float_type=torch.float16,
         kronecker_sizes=kronecker.factor_sizes,
         rewrites=(*PLAIN_LAYERS, as_conv2d, *norms),
         lowering=AscendLowering(RULES, TABLE),

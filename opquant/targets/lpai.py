@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from opquant.core.formats import Granularity
+from opquant.planning.target import Target
 from opquant.rules import Registry
 from opquant.targets import htp
 from opquant.targets.htp import rewrites, rules, table
-from opquant.targets.target import Target
 from opquant.validators import Row, Table
 
 VERSIONS = {"SAR2230P": 6, "SM8850": 6}

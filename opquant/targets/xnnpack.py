@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from opquant.core.graph import arguments, is_float, is_tensor, per_axis, result_index, results, value
 from opquant.core.schemes import Scheme
+from opquant.planning.target import Target
 from opquant.rewrites import (
     PLAIN_LAYERS,
     Call,
@@ -24,7 +25,6 @@ from opquant.rewrites import (
 )
 from opquant.rules import Registry, binary, by_name, concatenation, padding, shared, unary, weighted
 from opquant.runtimes.xnnpack import XnnpackLowering
-from opquant.targets.target import Target
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 aten = torch.ops.aten

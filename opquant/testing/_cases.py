@@ -20,7 +20,7 @@ from opquant.core.graph import is_float, makes_tensors
 from opquant.core.metrics import sqnr
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import pytree
-from opquant.quantizer.choice import choose
+from opquant.planning.choice import choose
 from opquant.rewrites.patterns import collapse
 from opquant.rules import OpQuantRule
 from opquant.runtimes.htp.lowering import HtpLowering

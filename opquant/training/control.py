@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantizeBase
 
+from opquant.calibration.encodings import Choice
+from opquant.calibration.ranges import NotCalibrated
+from opquant.calibration.statistics import Statistics
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
 from opquant.core.team import Team
 from opquant.core.torch_private import EXPORTED_MODE
-from opquant.observers.activation import ActivationObserver
-from opquant.observers.base import NotCalibrated
-from opquant.observers.masks import SoftmaxInput
-from opquant.observers.merging import merge
+from opquant.observers.observer import Session
 from opquant.training import losses
 from opquant.training.activations import ActivationStandin
 from opquant.training.dropout import Dropout, InnerDropout
@@ -37,11 +37,11 @@ class Control(FakeQuantizeBase):
     steps: Tensor
     norms_enabled: Tensor
 
-    def __init__(self, mode: Mode, distributed: bool) -> None:
+    def __init__(self, mode: Mode, session: Session, distributed: bool) -> None:
         super().__init__()
-        self.mode = mode
+        self.mode, self._session = mode, session
         self.grids, self.observers = nn.ModuleDict(), nn.ModuleDict()
-        self.sources: list[tuple[ActivationStandin, ActivationObserver]] = []
+        self.sources: list[ActivationStandin] = []
         self._team = None if distributed else Team()
         self._exported_mode = True
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
@@ -93,9 +93,10 @@ class Control(FakeQuantizeBase):
         _read_switches(self)
 
     def fit(self, warming_up: bool = True) -> None:
+        encodings = self._session.encodings()
         for grid in self.grids.values():
             if isinstance(grid, ActivationGrid) and (warming_up or grid.log_stretch is None):
-                grid.fit()
+                grid.fit(encodings[grid.tie.name])
 
     def start_calibrated(self) -> None:
         self.fit()
@@ -103,18 +104,19 @@ class Control(FakeQuantizeBase):
         _read_switches(self)
 
     def _observe(self, team: Team) -> None:
-        excerpts = [standin.excerpt for standin, _ in self.sources]
-        for standin, _ in self.sources:
+        excerpts = [standin.excerpt for standin in self.sources]
+        for standin in self.sources:
             standin.excerpt = None
         everyone = team.gather([None if excerpt is None else excerpt.cpu() for excerpt in excerpts])
-        for (_, observer), *parts in zip(self.sources, *everyone, strict=True):
+        for standin, *parts in zip(self.sources, *everyone, strict=True):
             if seen := [part for part in parts if part is not None]:
-                values = torch.cat(seen).to(observer.low.device)
-                if self.mode.calibrated and not (values.isfinite() | observer.beyond.any()).all():
+                values, earlier = torch.cat(seen).to(self.steps.device), standin.observer.statistics
+                if self.mode.calibrated and not (any(earlier.beyond) or values.isfinite().all()):
                     continue  # a step that overflowed, which a gradient scaler will skip too
-                observer.fade(0 if observer.constant else _WARM_UP - 1)
-                observer.observe(values)
-        merge((part for part in self.observers.modules() if isinstance(part, SoftmaxInput)), team)
+                standin.observer.observe(
+                    values, Statistics() if standin.point.is_constant else earlier.faded(_WARM_UP - 1)
+                )
+        self._session.merge(team, peaks_only=True)
         self.fit(int(self.steps) < _WARM_UP)
 
     @torch.no_grad()
@@ -125,13 +127,15 @@ class Control(FakeQuantizeBase):
                 "The model is not calibrated. Train it, or run it on some batches, before convert_pt2e."
             )
         self.mode.training = False
-        for grid in self.grids.values():
-            if isinstance(grid, ActivationGrid):
-                grid.shared.pinned = grid.encoding()
+        grids = (grid for grid in self.grids.values() if isinstance(grid, ActivationGrid))
+        self._session.choices = choices = {
+            **self._session.choices,
+            **{grid.tie.name: grid.encoding() for grid in grids},
+        }
         for each in list(model.graph.find_nodes(op="call_module")):
             module = fx.stored(each)
             if isinstance(module, Constants):
-                _settle(model, each, module)
+                _settle(model, each, module, choices)
             elif isinstance(module, LiveNorm | Dropout):
                 each.replace_all_uses_with(each.all_input_nodes[0])
             elif isinstance(module, InnerDropout):
@@ -164,9 +168,9 @@ def switch_together(prepared: GraphModule) -> None:
     prepared.train = types.MethodType(train, prepared)  # type: ignore[method-assign]
 
 
-def _settle(model: GraphModule, node: Node, constants: Constants) -> None:
+def _settle(model: GraphModule, node: Node, constants: Constants, choices: dict[str, Choice]) -> None:
     operands: Any = torch.fx.map_arg(node.args, lambda operand: fx.stored(operand).detach())
-    settled = constants.settle(*operands)
+    settled = constants.settle(choices, *operands)
     for item in [user for user in node.users if user.target is operator.getitem]:
         values = settled[fx.result_index(item)]
         assert values is not None

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from opquant.calibration.blueprint import Blueprint, Tie
+from opquant.calibration.encodings import Rounded
+from opquant.core.fake_quant import rounded
 from opquant.core.formats import Encoding, Granularity
-from opquant.core.scales import MIN_SCALE, bias_floor, weight_encoding
-from opquant.observers.shared_range import SharedRange
-from opquant.observers.weight import Rounded, WeightObserver
-from opquant.training.rounding import rounded
+from opquant.core.scales import MIN_SCALE, bias_floor
 
 _WIDEST_LEARNED = 8
 
@@ -59,12 +59,12 @@ class ActivationGrid(Grid):
     scale: Tensor
     zero_point: Tensor
 
-    def __init__(self, shared: SharedRange, mode: Mode, learn: bool, device: torch.device) -> None:
-        is_free = shared.fixed is None and shared.mask is None and not shared.floors and not shared.min_scale
-        varies = not all(source.constant for source in shared.sources)
-        learns = learn and is_free and varies and shared.format.bits <= _WIDEST_LEARNED
+    def __init__(self, blueprint: Blueprint, tie: Tie, mode: Mode, learn: bool, device: torch.device) -> None:
+        is_free = tie.fixed is None and tie.mask is None and not tie.floors and not tie.min_scale
+        varies = not all(source.is_constant for source in blueprint.sources(tie))
+        learns = learn and is_free and varies and tie.format.bits <= _WIDEST_LEARNED
         super().__init__(mode, torch.Size() if learns else None, device)
-        self.shared, self.format = shared, shared.format
+        self.tie, self.format = tie, tie.format
         self.steps_of: tuple[ActivationGrid, ...] = ()  # in a tuple, so that it does not become a submodule
         self.register_buffer("scale", torch.ones((), device=device))
         self.register_buffer("zero_point", torch.zeros((), device=device))
@@ -78,10 +78,11 @@ class ActivationGrid(Grid):
     def step(self) -> Tensor:
         return self.format.snapped(self._scale())
 
-    def fit(self) -> None:
-        encoding = self.shared.choose()
+    def fit(self, encoding: Encoding) -> None:
         # New tensors, since the backward pass of this step still needs the old ones.
-        self.scale, self.zero_point = (self.scale.new_tensor(x) for x in (float(encoding.scale), encoding.zero_point))
+        self.scale, self.zero_point = (
+            self.scale.new_tensor(x) for x in (float(encoding.scale), int(encoding.zero_point))
+        )
 
     def encoding(self) -> Encoding:
         return Encoding(self.format, self._scale().detach().cpu(), int(self.zero_point))
@@ -96,10 +97,10 @@ class WeightGrid(Grid):
     scale: Tensor
     reach: Tensor
     blocks: Tensor  # each block's scale, in steps of its channel's accumulator
+    zero_point: Tensor | None
 
-    def __init__(self, observer: WeightObserver, weight: Tensor, mode: Mode, learn: bool) -> None:
-        self.format = format = observer.format
-        encoding = observer.tuned.encoding if observer.tuned else weight_encoding(format, weight)
+    def __init__(self, encoding: Encoding, weight: Tensor, mode: Mode, learn: bool) -> None:
+        self.format = format = encoding.format
         unit = encoding.channel_scale.to(weight.device)
         super().__init__(mode, unit.shape if learn and format.bits <= _WIDEST_LEARNED else None, weight.device)
         reach, per_unit = self._reach(weight), encoding.scale.to(weight.device) / unit.reshape(self._per_channel)
@@ -107,6 +108,9 @@ class WeightGrid(Grid):
         self.register_buffer("blocks", per_unit.round() if format.block_steps else per_unit)
         plain = 1 / (format.qmax * (format.block_steps or 1))
         self.register_buffer("scale", torch.where(reach > 0, unit / reach, plain))
+        self.register_buffer(
+            "zero_point", None if format.symmetric else encoding.zero_points.to(weight.device, copy=True)
+        )
 
     def forward(self, weight: Tensor, floor: Tensor | None) -> tuple[Tensor, Tensor]:
         """The rounded weight, and the step of each channel's accumulator per unit of input."""
@@ -117,14 +121,17 @@ class WeightGrid(Grid):
             return weight + 0 * unit.sum(), unit.detach()
         scale, format = self._scales(unit), self.format
         if format.block_size is not None:
-            blocks = weight.reshape(*scale.shape, -1)
-            return rounded(blocks, scale[..., None], format.qmin, format.qmax, False).view_as(weight), unit.detach()
-        scale = scale.reshape(-1, *[1] * (weight.dim() - 1 - format.axis))
-        return rounded(weight, scale, format.qmin, format.qmax, False), unit.detach()
+            grouped, shape = weight.reshape(*scale.shape, -1), (*scale.shape, 1)
+        else:
+            grouped, shape = weight, (-1, *[1] * (weight.dim() - 1 - format.axis))
+        zero = 0 if self.zero_point is None else self.zero_point.reshape(shape)
+        on_grid = rounded(grouped, scale.reshape(shape), format.qmin - zero, format.qmax - zero, False)
+        return on_grid.view_as(weight), unit.detach()
 
     def settled(self, weight: Tensor, floor: Tensor | None) -> Rounded:
-        encoding = Encoding(self.format, self._scales(self._unit(weight, floor)))
-        return Rounded(encoding, encoding.quantize(self(weight, floor)[0]))
+        zero = 0 if self.zero_point is None else self.zero_point if self.zero_point.dim() else int(self.zero_point)
+        encoding = Encoding(self.format, self._scales(self._unit(weight, floor)), zero)
+        return Rounded(encoding.to("cpu"), encoding.quantize(self(weight, floor)[0]))
 
     @property
     def _per_channel(self) -> tuple[int, ...]:

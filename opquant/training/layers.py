@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from opquant.calibration.encodings import Choice
+from opquant.core.fake_quant import rounded
 from opquant.core.scales import BIAS_CODE_LIMIT
-from opquant.observers.weight import BiasObserver, WeightObserver
 from opquant.rewrites.norms import affine, scaled
 from opquant.training.grids import ActivationGrid, Mode, WeightGrid, floor_for
-from opquant.training.rounding import rounded
 
 _LEAST_FACTOR = 1e-6  # a gain of zero must not erase the layer's result before the norm has its statistics
 
@@ -51,10 +51,9 @@ class Folding:
 class Rounding:
     """One call's share of a weight's grid. `inputs` are the input grids of all its calls, this one's first."""
 
+    point: str
     grid: WeightGrid
     inputs: list[ActivationGrid]
-    weight_observer: WeightObserver
-    bias_observer: BiasObserver | None
 
 
 class Constants(nn.Module):
@@ -74,14 +73,13 @@ class Constants(nn.Module):
                 bias = rounded(bias, step, -2.0 * BIAS_CODE_LIMIT, 2.0 * BIAS_CODE_LIMIT, False)
         return weight, None if self.folding and self.folding.is_live else bias
 
-    def settle(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
-        """The float constants of the converted layer. Its observers get the scales and codes of the last forward."""
+    def settle(
+        self, choices: dict[str, Choice], weight: Tensor, bias: Tensor | None, *statistics: Statistics
+    ) -> tuple[Tensor, Tensor | None]:
+        """The float constants of the converted layer. `choices` gets the scales and codes of the last forward."""
         weight, bias = self._folded(weight, bias, *statistics)
         if self.rounding is not None:
-            self.rounding.weight_observer.values = weight
-            self.rounding.weight_observer.tuned = self.rounding.grid.settled(weight, self._floor(bias))
-            if bias is not None and self.rounding.bias_observer is not None:
-                self.rounding.bias_observer.values, self.rounding.bias_observer.tuned = bias, None
+            choices[self.rounding.point] = self.rounding.grid.settled(weight, self._floor(bias))
         return weight, bias
 
     @property

@@ -10,14 +10,15 @@ from torch import nn
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
 
+from opquant.calibration.blueprint import Activation, Bias, Point, Weight
+from opquant.calibration.encodings import Rounded
 from opquant.core import graph as fx
 from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, origin
+from opquant.core.scales import weight_encoding
 from opquant.core.torch_private import EXPORTED_MODE, OpOverload
-from opquant.observers.activation import ActivationObserver, FollowingObserver
-from opquant.observers.base import EncodingObserver
-from opquant.observers.shared_range import SharedRange
-from opquant.observers.weight import BiasObserver, WeightObserver
+from opquant.observers.observer import Session
+from opquant.planning.plan import Slot
 from opquant.rewrites.norms import LAYERS
 from opquant.rewrites.patterns import hand_over
 from opquant.training import norms
@@ -27,8 +28,6 @@ from opquant.training.dropout import Dropout, InnerDropout
 from opquant.training.grids import ActivationGrid, Mode, WeightGrid
 from opquant.training.layers import Constants, Folding, LiveNorm, Rounding
 
-Slot = Node | tuple[Node, Node]
-
 CONTROL = "quantization"  # the prefix of opquant's keys in a checkpoint
 
 
@@ -37,40 +36,43 @@ class Scaffold:
     """Made before annotation, which hands torchao the `standins`, and erected after it."""
 
     module: GraphModule
-    observers: Mapping[Slot, EncodingObserver]
+    points: Mapping[Slot, Point]
+    session: Session
     lifted: Mapping[str, norms.Lifted]
     learn_scales: bool
     distributed: bool
-    standins: dict[EncodingObserver, ObserverBase] = field(default_factory=dict)
+    standins: dict[str, ObserverBase] = field(default_factory=dict)  # by point
 
     def __post_init__(self) -> None:
         self._mode = Mode()
-        self._control = control = Control(self._mode, self.distributed)
-        self._grids: dict[SharedRange, ActivationGrid] = {}
-        self._weights: dict[WeightObserver, WeightGrid] = {}
+        self._control = control = Control(self._mode, self.session, self.distributed)
+        self._grids: dict[str, ActivationGrid] = {}  # by tie
+        self._weights: dict[str, WeightGrid] = {}
         self._device = next((tensor.device for tensor in self.module.state_dict().values()), torch.device("cpu"))
-        for slot, observer in self.observers.items():
-            if observer in self.standins:
+        blueprint = self.session.blueprint
+        for slot, point in self.points.items():
+            if point.name in self.standins:
                 continue
+            # These names are a part of the checkpoint's format.
             name = f"{slot.name}_result" if isinstance(slot, Node) else f"{slot[1].name}_reads_{slot[0].name}"
-            control.observers[name] = observer
-            if not isinstance(observer, FollowingObserver):
-                self.standins[observer] = Standin(observer, self._mode)
+            control.observers[name] = observer = self.session.observers[point.name]
+            if not isinstance(point, Activation):
+                self.standins[point.name] = Standin(observer, self._mode)
                 continue
-            if observer.shared not in self._grids:
-                grid = ActivationGrid(observer.shared, self._mode, self.learn_scales, self._device)
-                self._grids[observer.shared] = control.grids[name] = grid
-            self.standins[observer] = standin = ActivationStandin(observer, self._grids[observer.shared], self._mode)
-            control.sources += [(standin, observer)] if isinstance(observer, ActivationObserver) else []
-        for shared, grid in self._grids.items():
-            grid.steps_of = (self._grids[shared.steps_of],) if shared.steps_of else ()
+            if point.tie not in self._grids:
+                grid = ActivationGrid(blueprint, blueprint.ties[point.tie], self._mode, self.learn_scales, self._device)
+                self._grids[point.tie] = control.grids[name] = grid
+            self.standins[point.name] = standin = ActivationStandin(observer, point, self._grids[point.tie], self._mode)
+            control.sources += [standin] if point.is_source else []
+        for grid in self._grids.values():
+            grid.steps_of = (self._grids[grid.tie.steps_of],) if grid.tie.steps_of else ()
 
     def erect(self, calibrated: bool) -> None:
         graph = self.module.graph
         weighted = {
             slot[1]: slot[0]
-            for slot, observer in self.observers.items()
-            if isinstance(observer, WeightObserver) and not isinstance(slot, Node)
+            for slot, point in self.points.items()
+            if isinstance(point, Weight) and not isinstance(slot, Node)
         }
         statistics: list[Node | None] = []
         for node in list(graph.nodes):
@@ -98,7 +100,7 @@ class Scaffold:
 
     def _around(self, node: Node, weight: Node | None, lifted: norms.Lifted | None) -> list[Node | None]:
         graph, named = self.module.graph, fx.arguments(node)
-        operands = {slot[0]: each for slot, each in self._edges(node) if isinstance(each, BiasObserver)}
+        operands = {slot[0]: each for slot, each in self._edges(node) if isinstance(each, Bias)}
         weight, bias = weight or named["weight"], next(iter(operands), named.get("bias"))
         groups = named["groups"] if named.get("transposed", "output_padding" in named) else None
         folding = Folding(lifted.eps, lifted.momentum, groups, self._mode) if lifted else None
@@ -120,24 +122,29 @@ class Scaffold:
                 _follow(node, self._call(f"_{node.name}_norm", LiveNorm(folding), None, bias, *statistics))
         return statistics
 
-    def _edges(self, node: Node) -> list[tuple[tuple[Node, Node], EncodingObserver | None]]:
-        return [((tensor, node), self.observers.get((tensor, node))) for tensor in node.all_input_nodes]
+    def _edges(self, node: Node) -> list[tuple[tuple[Node, Node], Point | None]]:
+        return [((tensor, node), self.points.get((tensor, node))) for tensor in node.all_input_nodes]
 
     def _rounding(
-        self, node: Node, given: list[Node | None], folding: Folding | None, bias: BiasObserver | None
+        self, node: Node, given: list[Node | None], folding: Folding | None, bias: Bias | None
     ) -> Rounding | None:
-        observer = next((each for _, each in self._edges(node) if isinstance(each, WeightObserver)), None)
-        if observer is None:
+        point = next((each for _, each in self._edges(node) if isinstance(each, Weight)), None)
+        if point is None:
             return None
-        if observer not in self._weights:
+        if point.name not in self._weights:
             with torch.no_grad():
                 values: Any = torch.fx.map_arg(given, fx.stored)
-                grid = WeightGrid(
-                    observer, folding.folded(*values)[0] if folding else values[0], self._mode, self.learn_scales
+                weight, tuned = (
+                    folding.folded(*values)[0] if folding else values[0],
+                    self.session.choices.get(point.name),
                 )
-            self._weights[observer] = self._control.grids[f"{node.name}_weight"] = grid
-        calls = sorted(observer.biases, key=lambda call: call is not bias)
-        return Rounding(self._weights[observer], [self._grids[call.input.shared] for call in calls], observer, bias)
+                encoding = tuned.encoding if isinstance(tuned, Rounded) else weight_encoding(point.format, weight)
+                grid = WeightGrid(encoding, weight, self._mode, self.learn_scales)
+            self._weights[point.name] = self._control.grids[f"{node.name}_weight"] = grid
+        blueprint = self.session.blueprint
+        calls = sorted((blueprint.points[name] for name in point.biases), key=lambda call: call != bias)
+        ties = [blueprint.activations[call.input].tie for call in calls if isinstance(call, Bias) and call.input]
+        return Rounding(point.name, self._weights[point.name], [self._grids[tie] for tie in ties])
 
     def _call(self, name: str, module: nn.Module, *args: Node | None) -> Node:
         while hasattr(self.module, name):

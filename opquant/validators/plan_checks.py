@@ -47,7 +47,7 @@ def _limit_violations(name: str, port: Port, tensor: Node) -> Iterator[str]:
 
 
 def _layout_violations(name: str, port: Port, operand: Operand) -> Iterator[str]:
-    if (port.constant or operand.role is not Role.ACTIVATION) and not holds_constant(operand.node):
+    if (port.constant or operand.role not in (Role.ACTIVATION, Role.CACHE)) and not holds_constant(operand.node):
         yield f"{name} must be a constant, and '{operand.node.name}' depends on the model's inputs"
     format = port.format
     if format is None or format.granularity in (Granularity.TENSOR, Granularity.TOKEN):

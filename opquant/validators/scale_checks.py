@@ -54,8 +54,9 @@ def fits(wanted: Format | None, found: Encoding | None) -> bool:
 def encoding_violations(encoding: Encoding) -> Iterator[Violation]:
     if not (encoding.scale.isfinite() & (encoding.scale > 0)).all():
         yield "a scale is not finite and positive", "Look for NaN, infinities or all-zero tensors in the calibration"
-    if not encoding.format.qmin <= encoding.zero_point <= encoding.format.qmax:
-        yield f"the zero point {encoding.zero_point} lies outside {encoding.format}", _REQUANTIZE
+    format, zeros = encoding.format, encoding.zero_points
+    if len(outside := zeros[(zeros < format.qmin) | (zeros > format.qmax)]):
+        yield f"the zero point {int(outside[0])} lies outside {encoding.format}", _REQUANTIZE
 
 
 def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opquant.core.fake_quant import rounded_within
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.scales import bias_floor, fixed_encoding, range_encoding, weight_codes, weight_encoding
-from opquant.training.rounding import rounded_within
 
 ACTIVATIONS = st.sampled_from([Format(8), Format(16), Format(16, True, True), Format(8, True)])
 MAGNITUDES = st.one_of(st.just(0.0), st.floats(1e-8, 1e8))
@@ -108,7 +108,7 @@ def test_bias_fits_int32(seed, size, input_scale, granularity):
 def test_errors_of_a_kernel_cancel(seed, bits):
     weight, format = weights(seed, 4, 3, 3, 3), Format(bits, True, True, Granularity.CHANNEL)
     encoding = weight_encoding(format, weight)
-    errors = weight_codes(encoding, weight) - encoding.in_steps(weight).clamp(format.qmin, format.qmax)
+    errors = weight_codes(encoding, weight) - encoding.exact_codes(weight).clamp(format.qmin, format.qmax)
     assert errors.sum((2, 3)).abs().max() <= 0.5001
     assert errors.abs().max() < 1
 

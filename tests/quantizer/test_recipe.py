@@ -77,7 +77,7 @@ def test_a_file_from_notepad_reads_the_same(tmp_path):
         (HEAD + '[ops]\n"aten.gleu" = "float"', "no operator. Did you mean 'aten.g"),
         (HEAD + 'scheme = "8a8"', "Did you mean '8a8w'"),
         (HEAD + "scheme = 8a8w", "not TOML.*line 3"),
-        (HEAD.replace("1", "2", 1) + "novel = 1", "format_version 2.*Upgrade"),
+        (HEAD.replace("1", "3", 1) + "novel = 1", "format_version 3.*Upgrade"),
         (HEAD.replace("1", '"1"', 1), "'format_version' has '1': input should be 1"),
         ("", "'format_version' is missing"),
     ],
@@ -97,3 +97,10 @@ def test_what_a_recipe_cannot_hold_or_already_says():
         opquant.check(model, data[0], recipe=Recipe(format_version=1, target=TARGET, scheme="16a8w"), scheme="8a8w")
     with pytest.raises(QuantizationError, match="differ in scheme"):
         opquant.quantize(model, data, recipe=recipe, scheme="16a8w", observer=MinMaxObserver)
+
+
+def test_a_recipe_of_format_version_2_opens_whole():
+    path = Path(__file__).parent / "recipe_2.toml"
+    recipe = Recipe.load(path)
+    assert str(recipe) == path.read_text()
+    assert [step.parameters for step in recipe.steps] == [{"spare_bits": 2.0}, {"least_share": 0.1}, {}]

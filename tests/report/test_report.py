@@ -45,7 +45,7 @@ def test_each_op_says_what_it_got_and_why(report):
     assert sum(wide.spread.counts) > 0 and wide.spread.range[1] >= wide.spread.high
     assert 25 < wide.decibels < 60
     assert (report.float_bytes, report.quantized_bytes) == (4 * 4996, 4608 + 4 * (260 + 4 * 128 - 128))
-    assert str(report).splitlines()[2].startswith("changed  node 'linear_1' in module '2'")
+    assert str(report).splitlines()[3].startswith("changed  node 'linear_1' in module '2'")
 
 
 def test_a_stock_script_gets_the_same_and_check_needs_no_data():
@@ -65,15 +65,16 @@ def test_json_comes_back_whole(report, tmp_path):
     endless = dataclasses.replace(report, steps=(dataclasses.replace(report.steps[0], after=float("inf")),))
     endless.save(tmp_path / "report.json")
     assert Report.load(tmp_path / "report.json") == endless
-    (tmp_path / "newer.json").write_text(json.dumps(json.loads(report.to_json()) | {"format_version": 2}))
-    with pytest.raises(QuantizationError, match=r"format_version 2.*Upgrade"):
+    (tmp_path / "newer.json").write_text(json.dumps(json.loads(report.to_json()) | {"format_version": 3}))
+    with pytest.raises(QuantizationError, match=r"format_version 3.*Upgrade"):
         Report.load(tmp_path / "newer.json")
     with pytest.raises(QuantizationError, match=r"\.json or \.html"):
         report.save(tmp_path / "report.txt")
 
 
-def test_a_report_of_format_version_1_opens_whole():
-    path = Path(__file__).parent / "report_1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_report_opens_whole(version):
+    path = Path(__file__).parent / f"report_{version}.json"
     assert json.loads(Report.load(path).to_json()) == json.loads(path.read_text())
 
 

@@ -4,6 +4,7 @@ import pytest
 from torch import nn
 
 import opquant
+from opquant.quantizer.quantizer import planner_of
 from opquant.runtimes.htp import toolchain
 from opquant.targets import get_target
 from opquant.testing import _cases, check
@@ -37,7 +38,8 @@ def test_formats_are_those_of_executorchs_quantizer(scheme):
             specs = getattr(annotation, "input_qspec_map", {})
             quantizer = opquant.OpQuantizer(LPAI, scheme)
             graph = quantizer.transform_for_annotation(export(subject.probe.module, subject.probe.inputs))
-            op = next((op for op in quantizer._solve(graph).ops.values() if op.backend_op == rule.backend_op), None)
+            planned = planner_of(quantizer).solve(graph).ops.values()
+            op = next((op for op in planned if op.backend_op == rule.backend_op), None)
             if op is None:  # rewritten to other ops
                 continue
             theirs = [

@@ -13,8 +13,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 
 import opquant
 from opquant import QuantizationError
+from opquant.core.fake_quant import rounded
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
-from opquant.training.rounding import rounded
 from tests.helpers import (
     TARGET,
     Net,

@@ -1,11 +1,13 @@
 """Qualcomm's Hexagon Tensor Processor, as ExecuTorch 1.6 and QNN 2.51 reach it."""
 
+import torch
+
 from opquant.core.formats import Granularity
 from opquant.core.schemes import Scheme
+from opquant.planning.target import Target
 from opquant.rules import Registry
 from opquant.runtimes.htp import lowering, quirks
 from opquant.targets.htp import rewrites, rules, table
-from opquant.targets.target import Target
 
 _SOCS = {
     68: "QCM6490 SA8295 SA8540 SM8350",
@@ -38,6 +40,7 @@ def target(soc: str) -> Target:
         rules=Registry(rules.RULES),
         table=table.TABLE,
         custom_rows=table.custom_rows,
+        float_type=torch.float16,
         fusions=table.FUSIONS,
         rewrites=rewrites.for_version(VERSIONS[soc]),
         lowering=lowering.HtpLowering(soc),

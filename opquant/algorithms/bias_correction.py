@@ -1,0 +1,66 @@
+"""Bias correction: each layer's quantized result gets the mean of the float one."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.calibration.encodings import Choices
+from opquant.engine.executor import IN_FLOAT
+from opquant.engine.fisher import Positions
+from opquant.engine.layers import Layer, as_rows
+from opquant.engine.steps import Step, register
+from opquant.engine.streams import Stream, cacheable
+from opquant.engine.workbench import Workbench
+
+_SHARE = 0.5  # of the samples; a mean needs fewer than a Hessian
+
+
+@register
+@dataclass(frozen=True)
+class CorrectBiases(Step):
+    name, cost = "correct_biases", 2.0
+
+    def apply(self, bench: Workbench) -> str | None:
+        biased = [layer for layer in bench.layers.values() if layer.bias_point]
+        if not biased:
+            return None
+        corrector = _Corrector(bench, biased)
+        for layer in bench.progress.track(biased):
+            bench.decide(layer.node.name, functools.partial(corrector.corrected, layer))
+        return f"{len(biased)} biases"
+
+
+class _Corrector:
+    def __init__(self, bench: Workbench, layers: list[Layer]) -> None:
+        self._bench, self._positions = bench, Positions(bench)
+        self._samples = cacheable(bench, _SHARE, (bench.executor.position[layer.node] for layer in layers))
+        self._exact = Stream(bench, self._samples, lambda: IN_FLOAT)
+        self._rounded = Stream(bench, self._samples, lambda: bench.quantized)
+
+    def corrected(self, layer: Layer) -> Choices:
+        bench, position = self._bench, self._bench.executor.position[layer.node]
+        self._positions.prepare()
+
+        def sums(index: int) -> tuple[Tensor, Tensor]:
+            exact = self._exact.result(index, position)
+            rounded = bench.executor.result(layer.node, self._rounded.at(index, position), bench.quantized)
+            weights = self._positions.of(
+                self._samples[index], layer.node, exact.movedim(layer.channel_axis, -1).shape[:-1]
+            )
+            exact, rounded = (as_rows(each, layer.channel_axis) for each in (exact, rounded))
+            counted = (exact + rounded > 0).float() if _is_rectified(layer.node) else torch.ones_like(exact)
+            return (weights @ ((exact - rounded) * counted)).cpu(), (weights @ counted).cpu()
+
+        each = zip(*bench.team.map(sums, range(len(self._samples))), strict=True)
+        errors, count = (torch.stack(parts).sum(0) for parts in each)
+        assert layer.bias_point is not None
+        name = layer.bias_point.name
+        return {name: bench.encodings.offset(name) + (errors / count).nan_to_num(0, 0, 0)}
+
+
+def _is_rectified(node: Node) -> bool:
+    """Then only the errors above zero count. In a sparse layer the others are most, and unlike them."""
+    return all(reader.target is torch.ops.aten.relu.default for reader in node.users)

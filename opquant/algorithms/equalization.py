@@ -1,0 +1,202 @@
+"""Scaling channels between an op and the layers that read it, which leaves the float model's function as it is.
+
+One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each channel's reach in the activations to
+one power, over its reach in the readers' weights to another. The powers with the least predicted error win.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.algorithms.channels import Site, sites
+from opquant.calibration.blueprint import Activation, Weight
+from opquant.core import graph as fx
+from opquant.core.formats import Format, Granularity
+from opquant.engine.executor import IN_FLOAT, Then, Treatment
+from opquant.engine.layers import Layer, as_rows
+from opquant.engine.samples import Sample
+from opquant.engine.steps import Step, register
+from opquant.engine.workbench import Invalidates, Workbench
+from opquant.planning.plan import Slot
+
+_SHARE = 1 / 6  # of the samples; the scales only need each channel's order of magnitude
+_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_QUIETEST = 1 / 32  # of the median channel; one that calibration hardly saw must not be blown up
+_CREST = 3
+_LOUDEST = 4
+_WORTHWHILE = 0.9
+_MOST_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """Per channel of one tensor."""
+
+    low: Tensor
+    high: Tensor
+    power: Tensor
+
+    @property
+    def reach(self) -> Tensor:
+        return torch.maximum(-self.low, self.high)
+
+    def noise(self, scales: Tensor, format: Format | None) -> Tensor:
+        """The variance of the rounding error in each channel, were it rounded while divided by its scale."""
+        if format is None:
+            return torch.zeros_like(scales)
+        # A dynamic range holds a usual token, not the loudest.
+        low, high = (_CREST * sign * self.power.sqrt() for sign in (-1, 1)) if format.dynamic else (self.low, self.high)
+        span = (high / scales).max().clamp_min(0) - (low / scales).min().clamp_max(0)
+        return (scales * span / 2**format.bits).square() / 12
+
+
+@register
+@dataclass(frozen=True)
+class Equalize(Step):
+    name, invalidates, rough = "equalize", Invalidates.STATISTICS, True
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _equalize(bench)
+
+
+def _equalize(bench: Workbench) -> str | None:
+    found, known = sites(bench), bench.layers
+    tensors = {layer.input: layer.channel_axis for site in found for layer in site.readers}
+    tensors |= {site.source: known[site.source].channel_axis if site.source in known else -1 for site in found}
+    spreads = _spreads(bench, tensors) if found else {}
+    chosen = [(site, scales) for site in found if (scales := _best(bench, site, known, spreads)) is not None]
+    if not chosen:
+        return None
+    outputs = {site.source: scales for site, scales in chosen}
+    inputs: dict[Node, Tensor] = {}
+    for site, scales in chosen:
+        for layer, channels in site.readers.items():
+            inputs[layer.node] = _at(scales, channels) * inputs.get(layer.node, 1)
+    for node in inputs | outputs:
+        rescale(bench, node, known.get(node), inputs.get(node), outputs.get(node))
+    return f"{len(chosen)} of {len(found)} sites"
+
+
+def _spreads(bench: Workbench, axes: dict[Node, int]) -> dict[Node, _Spread]:
+    found: dict[int, dict[Node, Tensor]] = {}
+
+    def measuring(sample: Sample) -> Treatment:
+        def noting(slot: Slot, value: Any) -> Any:
+            if isinstance(slot, Node) and slot in axes:
+                rows = as_rows(value, axes[slot])
+                rows = rows if rows.numel() else rows.new_zeros(1, rows.shape[1])
+                found.setdefault(id(sample), {})[slot] = torch.stack(
+                    (rows.amin(0), rows.amax(0), _usual_power(rows))
+                ).cpu()
+            return value
+
+        return Then(IN_FLOAT, noting)
+
+    def measured(own: Sequence[Sample]) -> Iterator[list[Tensor]]:
+        stop = max(map(bench.executor.position.__getitem__, axes)) + 1
+        runs = bench.progress.track(bench.executor.run_all(own, measuring, stop=stop), len(own), 0.3)
+        return ([found[id(sample)][tensor] for tensor in axes] for sample, _ in zip(own, runs, strict=True))
+
+    each = zip(*bench.team.spread(measured, bench.some(_SHARE)), strict=True)
+    stacked = dict(zip(axes, map(torch.stack, each), strict=True))
+    return {tensor: _Spread(x[:, 0].amin(0), x[:, 1].amax(0), x[:, 2].mean(0)) for tensor, x in stacked.items()}
+
+
+def _usual_power(rows: Tensor) -> Tensor:
+    """Per channel. A few huge positions, such as a language model's first token, count no more than loud ones."""
+    squares = rows.square()
+    powers = squares.sum(1)
+    loud = _LOUDEST * powers.kthvalue(len(powers) * 3 // 4 + 1).values
+    return (loud / powers).nan_to_num(1).clamp_max(1) @ squares / len(powers)
+
+
+def _best(bench: Workbench, site: Site, known: dict[Node, Layer], spreads: dict[Node, _Spread]) -> Tensor | None:
+    model = _ErrorModel(bench, site, known.get(site.source), spreads)
+    in_data, usual, in_weights = torch.zeros(3, len(site.free))
+    for layer, channels in site.readers.items():
+        own = channels >= 0
+        weights = model.weights[layer]
+        columns = (weights / weights.amax(2, keepdim=True).clamp_min(1e-30)).square().mean(1).sqrt().flatten()
+        in_data.scatter_reduce_(0, channels[own], spreads[layer.input].reach[own], "amax")
+        usual.scatter_reduce_(0, channels[own], spreads[layer.input].power[own].sqrt(), "amax")
+        in_weights.scatter_reduce_(0, channels[own], columns[own], "amax")
+    free = site.free & (in_data > 0) & (in_weights > 0)
+    if not free.any():
+        return None
+    data, usual, weights = (each.clamp_min(each[free].median() * _QUIETEST) for each in (in_data, usual, in_weights))
+
+    def scales(size: Tensor, alpha: float, beta: float) -> Tensor:
+        raw = size**alpha / weights**beta
+        return torch.where(free, raw * (data / raw)[free].max() / data[free].max(), 1)
+
+    tried = [*itertools.product([data], _POWERS, _POWERS), *itertools.product([usual], _POWERS[1:], _POWERS)]
+    best = min((scales(*powers) for powers in tried), key=model.error)
+    return best if model.error(best) < _WORTHWHILE * model.error(scales(data, 0, 0)) else None
+
+
+class _ErrorModel:
+    """Predicts the readers' noise over their signal, taking all rounding errors to be independent."""
+
+    def __init__(self, bench: Workbench, site: Site, source: Layer | None, spreads: dict[Node, _Spread]) -> None:
+        self._site, self._spreads, self._groups = site, spreads, bench.plan.groups
+        self._formats = {layer: bench.plan.ops[layer.node].formats["input"] for layer in site.readers}
+        self.weights, self._gains = {}, {}
+        for layer in site.readers:
+            matrices = layer.some_rows(_MOST_ROWS).cpu()
+            self.weights[layer], self._gains[layer] = matrices.abs().amax(3), matrices.square().sum((1, 3)).flatten()
+        # Where one scale serves all of the source's own weights, they are rounded more coarsely when spread apart.
+        own = fx.arguments(site.source)["weight"]
+        point = bench.plan.points.get((own, site.source))
+        format = point.format if isinstance(point, Activation | Weight) else None
+        self._own_format, self._own = None, _Spread(*torch.ones(3, len(site.free)))
+        if format is not None and format.granularity is Granularity.TENSOR:
+            rows = (
+                source.matrices(source.values()).flatten(0, 1) if source else fx.stored(own).detach()[:, None]
+            ).cpu()
+            self._own_format, self._own = format, _Spread(rows.amin(1), rows.amax(1), rows.square().mean(1))
+
+    def error(self, scales: Tensor) -> float:
+        made = self._spreads[self._site.source]
+        early = self._own.noise(scales, self._own_format) * made.power.sum() / self._own.power.sum().clamp_min(1e-30)
+        first, total = self._groups.get(self._site.source), 0.0
+        for layer, channels in self._site.readers.items():
+            read, factors, group = (
+                self._spreads[layer.input],
+                _at(scales, channels),
+                self._groups.get((layer.input, layer.node)),
+            )
+            before = early + made.noise(scales, first.format if first and first is not group else None)
+            noise = read.noise(factors, self._formats[layer])
+            noise += _at(before / made.power.clamp_min(1e-30), channels, 0) * read.power
+            error = noise @ self._gains[layer] + self._weight_error(layer, factors, read.power)
+            total += float(error / (read.power @ self._gains[layer]).clamp_min(1e-30))
+        return total
+
+    def _weight_error(self, layer: Layer, factors: Tensor, power: Tensor) -> Tensor:
+        format, groups = layer.weight_point.format, layer.groups
+        reach = self.weights[layer] * factors.view(groups, 1, -1)
+        block = format.block_size or reach.shape[2]
+        steps = reach.unflatten(2, (-1, block)).amax(3) / format.qmax
+        steps = steps.max().expand_as(steps) if format.granularity is Granularity.TENSOR else steps
+        powers = (power / factors.square()).view(groups, 1, -1, block).sum(3)
+        return (steps.square() * powers).sum() * layer.taps / 12
+
+
+def _at(values: Tensor, channels: Tensor, elsewhere: float = 1) -> Tensor:
+    return torch.where(channels >= 0, values[channels], elsewhere)
+
+
+def rescale(bench: Workbench, node: Node, layer: Layer | None, inputs: Tensor | None, outputs: Tensor | None) -> None:
+    """Multiply the weights on each input channel by its scale, and divide each output channel by its own."""
+    given = [(inputs, True)] if inputs is not None else []
+    if outputs is not None:
+        given.append((outputs.reciprocal(), False))
+        if (bias := fx.arguments(node).get("bias")) is not None:
+            bench.replace_constant(node, "bias", fx.stored(bias).cpu() / outputs.cpu())
+    factors = (layer.per_channel(scales, of_inputs) if layer else scales for scales, of_inputs in given)
+    bench.replace_constant(node, "weight", None, *factors)

@@ -1,0 +1,322 @@
+"""GPTQ: rounding with error feedback, layer by layer, on inputs from the layers that are already quantized."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.algorithms import hessian
+from opquant.algorithms.hessian import Moments
+from opquant.calibration.blueprint import Activation, Weight
+from opquant.calibration.encodings import Choice, Choices, Rounded
+from opquant.core import graph as fx
+from opquant.core.errors import require_number
+from opquant.core.formats import Encoding, Granularity
+from opquant.core.scales import weight_encoding
+from opquant.core.traits import Trait, has
+from opquant.engine.executor import IN_FLOAT, Values
+from opquant.engine.fisher import Positions
+from opquant.engine.layers import Layer, by_weight
+from opquant.engine.steps import Step, register
+from opquant.engine.streams import Stream, cacheable
+from opquant.engine.workbench import Workbench
+
+_ROWS_PER_COLUMN = 16  # more would not sharpen a Hessian much
+_FEWEST_ROWS = 2**14
+_ROWS_AT_ONCE = 2**24  # values; adding fewer to a Hessian is bound by memory traffic
+_ONE_CHECK_IN = 4
+_WIDEST_SEARCHED = 4
+_STRETCHES = (1.0, 1.1, 1.2)  # feedback adds to the values that are rounded, so it may want a wider grid
+_PEAK_STRESS = 0.3
+_NEGLIGIBLE = 0.02
+_OUTPUTS_AT_ONCE = 2048  # on a CPU, so that the columns in work stay in its cache
+_VALUES_AT_ONCE = 2**26
+# The cost grows with the cube of the columns, so a wider layer is rounded in independent parts. At 8 bits that loses
+# little. Below, parts are as large as the rows can fix, since a Hessian from fewer rows than columns is mostly chance.
+_USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
+
+
+@register
+@dataclass(frozen=True)
+class RoundWeights(Step):
+    """It is skipped if the weights cause less than `least_share` of the loss."""
+
+    name, cost = "round_weights", 4.0
+    least_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_number("least_share", self.least_share, 0, 1)
+
+    def is_futile(self, bench: Workbench, loss: float) -> str | None:
+        if not self.least_share or not bench.layers or bench.is_small:
+            return None
+        weights = {point.name: point.format.bits for point in bench.points.values() if isinstance(point, Weight)}
+        if min(weights.values()) <= _WIDEST_SEARCHED:
+            return None
+        share = bench.loss(bench.quantizing(weights)) / (loss or 1)
+        return f"the weights cause only {share:.0%} of the error" if share < self.least_share else None
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _round_all(bench, refit=False)
+
+
+@register
+@dataclass(frozen=True)
+class RefitWeights(Step):
+    """Each layer aims at the float model's result, and so also makes up for the errors in its input."""
+
+    name, cost = "refit_weights", 8.0
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _round_all(bench, refit=True)
+
+
+class _Job(NamedTuple):
+    """Weights that are rounded by one Hessian: the `calls` of one weight, and `siblings` that read the same input."""
+
+    calls: list[Layer]
+    siblings: list[Layer]
+
+
+class _Rows(NamedTuple):
+    inputs: Tensor  # quantized
+    missed: Tensor  # of the wanted result, by the float weights
+    weights: Tensor
+
+
+def _round_all(bench: Workbench, refit: bool) -> str | None:
+    weights = by_weight(bench.layers)
+    jobs: dict[object, _Job] = {}
+    for first, *others in weights:
+        key = first if others or refit else _input_of(bench, first)
+        if key in jobs:
+            jobs[key].siblings.append(first)
+        elif _has_scales_by_output(first):
+            jobs[key] = _Job([first, *others], [])
+    if not jobs:
+        return None
+    rounding = _Rounding(bench, [job.calls[0] for job in jobs.values()], refit, weights[-1][0])
+    for job in bench.progress.track(jobs.values()):
+        bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
+    return f"{len(weights)} weights"
+
+
+def _input_of(bench: Workbench, layer: Layer) -> object:
+    """Equal for layers whose rows are the same, as those of a query, a key and a value are."""
+    tensor, moves = layer.input, []
+    while has(tensor, Trait.RESHAPE | Trait.PERMUTE):
+        moves.append((str(fx.value(tensor).shape), tensor.args[1:] if has(tensor, Trait.PERMUTE) else ()))
+        tensor = tensor.all_input_nodes[0]
+    point = bench.plan.points.get((layer.input, layer.node))
+    grid = point and (point.tie if isinstance(point, Activation) else (point.format, bench.encodings.clip(point.name)))
+    geometry = str([layer.node.target, layer.shape[1:], layer.columns, *list(fx.arguments(layer.node).values())[3:]])
+    return tensor, str(moves), grid, geometry, layer.bias_point is None
+
+
+def _has_scales_by_output(layer: Layer) -> bool:
+    granularity = layer.weight_point.format.granularity
+    return (
+        not layer.is_transposed
+        or granularity is Granularity.TENSOR
+        or (granularity is Granularity.CHANNEL and layer.groups == 1)
+    )
+
+
+class _Rounding:
+    def __init__(self, bench: Workbench, firsts: list[Layer], refit: bool, last: Layer) -> None:
+        self._bench, self._positions, self._last = bench, Positions(bench), last
+        self._samples = cacheable(bench, 1, (bench.executor.position[layer.node] for layer in firsts))
+        self._rounded = Stream(bench, self._samples, lambda: bench.quantized)
+        self._exact = Stream(bench, self._samples, lambda: IN_FLOAT) if refit else None
+
+    def rounded(self, job: _Job) -> Choices:
+        self._positions.prepare()
+        layer, layers = job.calls[0], [job.calls[0], *job.siblings]
+        centres, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
+        fit, check, origin = self._gathered(job, parts, centres)
+        if fit is None or not (moments := fit if check is None else fit + check).hessian.isfinite().all():
+            return {}
+        if centres:
+            fit, check = fit.centred(), check and check.centred()
+        generator = self._bench.generator(f"probes {layer.node.name}")
+        ridge, separation, damping = hessian.choose_caution(fit, check, layer.taps, generator)
+        del fit, check
+        free = moments.centred() if centres else moments
+        change = None if ridge is None else hessian.refit(free, ridge).nan_to_num_(0, 0, 0)
+        coherence = min(self._positions.coherence(each.node) for each in (*job.calls, *job.siblings))
+        steady = hessian.steadied(free.hessian, layer.taps, separation, damping, coherence)
+        mean, missed = origin + moments.inputs / moments.count, moments.missed / moments.count
+        rounders = functools.cache(functools.partial(hessian.Rounder, steady))
+        chosen: dict[str, Choice] = {}
+        for each in layers:
+            is_head = each is self._last or each.node in self._bench.outputs
+            barely_seen = is_head and each.taps == 1 and moments.count < each.columns
+            format, floor = each.weight_point.format, self._bench.encodings.floor(each.weight_point)
+            weight = _Weight(each, rounders(format.qmin, format.qmax), steady.diagonal(0, 1, 2), barely_seen)
+            chosen[each.weight_point.name], shift = weight.rounded(floor, change, mean.view(each.groups, -1))
+            if centres and each.bias_point is not None:
+                chosen[each.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
+        return chosen
+
+    def _parts(self, layers: list[Layer]) -> int:
+        layer, bench = layers[0], self._bench
+        per_input = bench.sizes[layer.node] / layer.outputs / bench.samples[0].elements
+        rows = per_input * sum(sample.elements for sample in self._samples)
+        is_narrow = any(each.weight_point.format.bits <= _WIDEST_SEARCHED for each in layers)
+        most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
+        channels = layer.columns // layer.taps
+        fitting = (parts for parts in range(1, channels + 1) if not channels % parts and layer.columns / parts <= most)
+        return next(fitting, channels)
+
+    def _gathered(self, job: _Job, parts: int, centres: bool) -> tuple[Moments | None, Moments | None, Tensor]:
+        """The moments to fit and to check, about an origin near the mean, which spares float32 a cancellation."""
+        layer = job.calls[0]
+        wanted = max(_ROWS_PER_COLUMN * layer.columns // parts, _FEWEST_ROWS)
+        most = math.ceil(wanted / (len(self._samples) * len(job.calls)))
+        sums: list[Moments | None] = [None, None]
+        waiting: list[list[_Rows]] = [[], []]
+        origin = None if centres else torch.zeros(layer.groups * parts, layer.columns // parts, device=layer.device)
+
+        def add(side: int) -> None:
+            inputs, missed, weights = (torch.cat(each, each[0].dim() // 2) for each in zip(*waiting[side], strict=True))
+            more, before = Moments.of(inputs, missed, weights), sums[side]
+            sums[side], waiting[side] = more if before is None else before + more, []
+
+        def rows_of(index: int) -> list[_Rows]:
+            return [self._rows(index, call, job, most, parts) for call in job.calls]
+
+        for index, found in enumerate(self._bench.team.map(rows_of, range(len(self._samples)))):
+            side = int(not (index + 1) % _ONE_CHECK_IN)
+            for rows in (rows for rows in found if len(rows.weights)):
+                origin = rows.inputs.mean(1) if origin is None else origin
+                waiting[side].append(rows._replace(inputs=rows.inputs.sub_(origin[:, None])))
+            if sum(rows.inputs.numel() for rows in waiting[side]) > _ROWS_AT_ONCE:
+                add(side)
+        for side in (side for side in range(2) if waiting[side]):
+            add(side)
+        return sums[0], sums[1], torch.zeros(()) if origin is None else origin
+
+    def _rows(self, index: int, layer: Layer, job: _Job, most: int, parts: int) -> _Rows:
+        bench, sample, edge = self._bench, self._samples[index], (layer.input, layer.node)
+
+        def reached(stream: Stream) -> Values:
+            position = bench.executor.position[layer.node]
+            return stream.at(index, position) if layer is job.calls[0] else stream.ahead(index, position)
+
+        windows = layer.windows(bench.executor.operand(edge, rounded := reached(self._rounded), bench.quantized))
+        positions = layer.positions(windows)
+        weights = torch.stack(
+            [self._positions.of(sample, each.node, positions) for each in (layer, *job.siblings)]
+        ).mean(0)
+        picks = torch.randperm(len(weights), generator=sample.generator(layer.node.name)).to(windows.device)
+        picks = picks[weights[picks] > _NEGLIGIBLE][:most]
+        inputs = layer.rows(windows, picks)
+        if self._exact is None or parts > 1:
+            inputs = _in_parts(inputs, parts)
+            return _Rows(inputs, inputs.new_zeros(*inputs.shape[:2], 0), weights[picks])
+        exact = reached(self._exact)
+        wanted = layer.rows(layer.windows(bench.executor.operand(edge, exact, IN_FLOAT)), picks)
+        missed = (wanted - inputs) @ layer.matrices(bench.executor.weights.load(layer.weight)).mT
+        if (drift := _drift(bench, layer, exact, rounded, len(weights))) is not None:
+            missed += drift[picks].unflatten(1, (layer.groups, -1)).transpose(0, 1)
+        return _Rows(inputs, missed, weights[picks])
+
+
+def _drift(bench: Workbench, layer: Layer, exact: Values, rounded: Values, count: int) -> Tensor | None:
+    """If the layer's result is only added to a shortcut: that shortcut's error, which it can make up for too."""
+    tensor, ops = layer.node, bench.plan.ops
+    while len(readers := fx.readers(tensor)) == 1 and readers[0] in ops and ops[readers[0]].demand.shared:
+        tensor = readers[0]
+    if len(readers) != 1 or readers[0].target is not torch.ops.aten.add.Tensor:
+        return None
+    shortcut: Node | None = next((other for other in readers[0].all_input_nodes if other is not tensor), None)
+    if shortcut not in exact or not fx.is_float(shortcut):
+        return None
+    drift = (exact[shortcut] - rounded[shortcut]).movedim(layer.channel_axis if tensor is layer.node else -1, -1)
+    fits = (drift.shape[-1], drift.numel()) == (layer.outputs, count * layer.outputs)
+    return drift.reshape(count, layer.outputs) if fits else None
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """One weight and how it is rounded. `powers` are those of its columns.
+
+    With `spares_peaks`, large weights are clipped less than the squared error would have it. A classifier's few large
+    weights are what makes a class win, also one that calibration never showed.
+    """
+
+    layer: Layer
+    rounder: hessian.Rounder
+    powers: Tensor
+    spares_peaks: bool
+
+    def rounded(self, floor: Tensor | None, change: Tensor | None, mean: Tensor) -> tuple[Rounded, Tensor]:
+        """Also returns how far that moves each output for the `mean` input. `change` is added to the weight first."""
+        layer, format = self.layer, self.layer.weight_point.format
+        encodings, codes, shifts = [], [], []
+        for outputs, matrices in self._by_outputs():
+            wanted = matrices if change is None else matrices + change[:, outputs]
+            encoding, own = self._round(wanted, None if floor is None else floor[outputs])
+            error = (
+                encoding.dequantize(own.flatten(0, 1).unflatten(1, (-1, layer.taps))).reshape(matrices.shape) - matrices
+            )
+            encodings.append(encoding.to("cpu"))
+            codes.append(own.cpu())
+            shifts.append((error @ mean[..., None]).flatten().cpu())
+        if format.granularity is Granularity.TENSOR:
+            whole = replace(encodings[0], format=format)
+        else:
+            zero_point = 0 if format.symmetric else torch.cat([each.zero_points for each in encodings])
+            whole = Encoding(format, torch.cat([each.scale for each in encodings]), zero_point)
+        return Rounded(whole, layer.from_matrices(torch.cat(codes, 1))), torch.cat(shifts)
+
+    def _by_outputs(self) -> Iterator[tuple[slice, Tensor]]:
+        layer = self.layer
+        if layer.groups > 1 or layer.is_transposed or layer.weight_point.format.granularity is Granularity.TENSOR:
+            yield slice(None), layer.matrices(layer.values())
+            return
+        count = _OUTPUTS_AT_ONCE if layer.device.type == "cpu" else max(_VALUES_AT_ONCE // layer.columns, 1)
+        for start in range(0, layer.outputs, count):
+            yield (outputs := slice(start, start + count)), layer.matrices(layer.values(outputs))
+
+    def _round(self, wanted: Tensor, floor: Tensor | None) -> tuple[Encoding, Tensor]:
+        """The encoding has one row for each output."""
+        format, (groups, outputs, columns) = replace(self.layer.weight_point.format, axis=0), wanted.shape
+        parts, shape = len(self.powers) // groups, (groups * outputs, columns // self.layer.taps, self.layer.taps)
+        importance = self.powers.reshape(groups, 1, columns).expand_as(wanted)
+        if self.spares_peaks:
+            importance = importance * (
+                1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0)
+            )
+        encoding = weight_encoding(format, wanted.reshape(shape), floor, importance.reshape(shape))
+        ones, stretches = wanted.new_ones(shape), _STRETCHES if format.bits <= _WIDEST_SEARCHED else _STRETCHES[:1]
+        tried = [encoding.stretched(torch.full_like(encoding.channel_scale, stretch)) for stretch in stretches]
+
+        def side_by_side(each: Callable[[Encoding], Tensor]) -> Tensor:
+            return _in_parts(torch.cat([each(one).reshape(wanted.shape) for one in tried], 1), parts)
+
+        grids = side_by_side(lambda one: replace(one, zero_point=0).dequantize(ones))
+        aims = side_by_side(
+            lambda one: wanted if format.symmetric else wanted - one.dequantize(0 * ones).reshape(wanted.shape)
+        )
+        codes, costs = self.rounder.codes(aims, grids)
+        costs = costs.view(groups, parts, len(tried), outputs).sum(1)
+        best = (costs.sum((0, 2), True).expand_as(costs) if format.granularity is Granularity.TENSOR else costs).argmin(
+            1
+        )
+        picks = (best * outputs + torch.arange(outputs, device=best.device)).repeat_interleave(parts, 0)
+        codes, aims, grids = (each.take_along_dim(picks[..., None], 1) for each in (codes, aims, grids))
+        codes = self.rounder.refined(codes, aims, grids).unflatten(0, (groups, parts)).transpose(1, 2).flatten(2)
+        chosen = wanted.new_tensor(stretches)[best.flatten()]
+        per_tensor = format.granularity is Granularity.TENSOR
+        return encoding.stretched(chosen[0] if per_tensor else chosen), codes.to(format.dtype)
+
+
+def _in_parts(matrices: Tensor, parts: int) -> Tensor:
+    """With each group's columns as so many groups of their own."""
+    return matrices.unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)

@@ -1,0 +1,192 @@
+"""The arithmetic of GPTQ: a layer's Hessian, its damping, and rounding with error feedback.
+
+Every tensor's first axis holds independent groups of columns.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_DAMPINGS = (0.01, 0.1, 1.0, 10.0)
+_SEPARATIONS = (0.0, 0.5)
+_MOST_COHERENCE = 0.8  # the taps of a kernel never read quite the same, least of all on a small map
+_PROBES = 32
+_COLUMNS_AT_ONCE = 32  # that are rounded one by one; the errors of the others reach them in one product
+_TILE = 384  # columns; large enough for a fast product, and small enough to skip most of one triangle
+
+
+@dataclass
+class Moments:
+    """Weighted sums over rows of a layer's quantized input. `hessian` is that of the layer's squared error.
+
+    To refit a layer, they also cover what its float weights miss of the wanted result on those rows.
+    """
+
+    count: float
+    inputs: Tensor  # (groups, columns)
+    hessian: Tensor  # (groups, columns, columns)
+    missed: Tensor  # (groups, outputs), with no outputs unless it is refitted
+    cross: Tensor  # (groups, outputs, columns)
+
+    @classmethod
+    def of(cls, inputs: Tensor, missed: Tensor, weights: Tensor) -> "Moments":
+        weighted, columns = inputs * weights[:, None], inputs.shape[2]
+        hessian = inputs.new_empty(len(inputs), columns, columns)
+        for start in range(0, columns, _TILE):
+            stop = start + _TILE
+            hessian[:, start:stop, :stop] = inputs[..., start:stop].mT @ weighted[..., :stop]
+            hessian[:, :start, start:stop] = hessian[:, start:stop, :start].mT
+        return cls(float(weights.sum()), weighted.sum(1), hessian, weights @ missed, missed.mT @ weighted)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def centred(self) -> "Moments":
+        """What is left to the weights once a bias has taken the means."""
+        mean = self.inputs[:, None] / (self.count or 1)
+        hessian = torch.baddbmm(self.hessian, self.inputs[..., None], mean, alpha=-1)
+        cross = self.cross - self.missed[..., None] * mean
+        return Moments(self.count, torch.zeros_like(self.inputs), hessian, torch.zeros_like(self.missed), cross)
+
+    def cost(self, change: Tensor, outputs: slice) -> Tensor:
+        """How much a change to the weights of some outputs adds to the squared error."""
+        return ((change @ self.hessian - 2 * self.cross[:, outputs]) * change).sum()
+
+
+def damped(hessian: Tensor, damping: float, in_place: bool = False) -> Tensor:
+    """In proportion to each column's own power, so that a few loud ones do not drown the rest."""
+    powers = hessian.diagonal(0, 1, 2).clamp_min(0)
+    usual = torch.maximum(powers.median(1, keepdim=True).values, powers.mean(1, keepdim=True) * 1e-4)
+    result = hessian if in_place else hessian.clone()
+    result.diagonal(0, 1, 2).add_((powers + usual.masked_fill(usual == 0, 1)) * (damping / 2))
+    return result
+
+
+def steadied(hessian: Tensor, taps: int, separation: float, damping: float, coherence: float = 0.0) -> Tensor:
+    """The Hessian to round a layer by, made fit for inputs beyond those that it was summed over.
+
+    A conv's is near the Kronecker product of one over its channels and one over its taps, and a little data fixes those
+    two. `separation` moves it towards that product, and `damping` doubts how the channels go together, and the taps
+    only as far as few channels vouch for them. `coherence` stresses what all taps have in common, since that remains
+    where the errors at neighbouring places add up further down the graph.
+    """
+    if taps == 1:
+        return damped(hessian, damping)
+    blocks = hessian.unflatten(2, (-1, taps)).unflatten(1, (-1, taps))
+    by_channel, by_tap = blocks.diagonal(0, 2, 4).sum(-1), blocks.diagonal(0, 1, 3).sum(-1)
+    by_tap /= by_tap.diagonal(0, 1, 2).sum(-1).clamp_min(1e-30)[:, None, None]
+    doubted, coherence = damped(by_channel, damping), min(coherence, _MOST_COHERENCE)
+    result = hessian * ((1 - separation) * (1 - coherence))
+    _add_kronecker(result, (doubted - (1 - separation) * by_channel) * (1 - coherence), by_tap)
+    if coherence:
+        common = torch.nn.functional.normalize(by_tap.diagonal(0, 1, 2), dim=1)  # less of a tap that reads padding
+        _add_kronecker(result, doubted * coherence, common[:, :, None] * common[:, None])
+    return damped(result, max(damping / by_channel.shape[1], _DAMPINGS[0]), in_place=True)
+
+
+def _add_kronecker(total: Tensor, outer: Tensor, inner: Tensor) -> None:
+    """Over whole rows, which is several times as fast as broadcasting over the few taps."""
+    wide = outer.repeat_interleave(inner.shape[2], 2)[:, :, None], inner.repeat(1, 1, outer.shape[2])[:, None]
+    total.unflatten(1, (outer.shape[1], -1)).addcmul_(*wide)
+
+
+def factor(hessian: Tensor) -> Tensor:
+    """The lower Cholesky factor. A group that is too ill-conditioned for one counts as uncorrelated."""
+    lower, failed = torch.linalg.cholesky_ex(hessian.mT)  # symmetric, and in the layout that LAPACK wants
+    if failed.any():
+        lower[failed > 0] = torch.diag_embed(hessian.diagonal(0, 1, 2).abs().clamp_min(1e-30).sqrt())[failed > 0]
+    return lower
+
+
+class Caution(NamedTuple):
+    """How far a layer's moments are to be doubted."""
+
+    ridge: float | None  # for refitting the weights, if that pays
+    separation: float
+    damping: float
+
+
+def choose_caution(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Caution:
+    """That under which the moments of `fit` do best on those of `check`."""
+    separations = _SEPARATIONS if 1 < taps < fit.hessian.shape[1] else _SEPARATIONS[:1]
+    if check is None:
+        return Caution(None, separations[-1], _DAMPINGS[-2])
+    noise = torch.randn(len(fit.hessian), _PROBES, fit.hessian.shape[1], generator=generator).to(fit.hessian)
+    refits: dict[float | None, float] = {None: 0.0}
+    some = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
+    for ridge in _DAMPINGS if fit.cross.any() else ():
+        refits[ridge] = float(check.cost(refit(fit, ridge, some), some))
+
+    @functools.cache
+    def error(separation: float, index: int) -> float:
+        lower = factor(steadied(fit.hessian, taps, separation, _DAMPINGS[index]))
+        # Feedback shapes white rounding noise into this.
+        shaped = torch.linalg.solve_triangular(lower, noise * lower.diagonal(0, 1, 2)[:, None], upper=False, left=False)
+        return float(((shaped @ check.hessian) * shaped).sum())
+
+    # The error has one minimum over the dampings, and each try costs a factorization.
+    own = functools.partial(error, separations[-1])
+    index = min((1, 0) if own(1) <= own(2) else (2, 3), key=own)
+    separation = min(separations, key=lambda each: error(each, index))
+    return Caution(min(refits, key=refits.__getitem__), separation, _DAMPINGS[index])
+
+
+def refit(moments: Moments, ridge: float, outputs: slice = slice(None)) -> Tensor:
+    """The change to the weights that makes up best for the errors in their input."""
+    return torch.cholesky_solve(moments.cross[:, outputs].mT, factor(damped(moments.hessian, ridge))).mT
+
+
+class Rounder:
+    """Rounds one column after another, the loudest first, and leaves each error to the columns that remain.
+
+    It takes and gives matrices of (groups, outputs, columns), with `wanted` shifted by any zero point.
+    """
+
+    def __init__(self, hessian: Tensor, lowest: int, highest: int) -> None:
+        self._limits = (lowest, highest)
+        self._order = hessian.diagonal(0, 1, 2).sum(0).argsort(descending=True, stable=True)
+        backwards = hessian.index_select(1, self._order.flip(0)).index_select(2, self._order.flip(0))
+        lower = factor(backwards).mT.flip(1, 2)
+        self._pivots = lower.diagonal(0, 1, 2).clone()
+        self._feedback = lower.div_(self._pivots[..., None]).tril_(-1)
+        self._coupling = backwards.div_(backwards.diagonal(0, 1, 2).clone()[..., None]).flip(1, 2)
+        self._coupling.diagonal(0, 1, 2).zero_()
+
+    def codes(self, wanted: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Also returns each output's squared error."""
+        wanted, steps = self._sorted(wanted), self._sorted(steps)
+        codes, errors, cost = torch.empty_like(wanted), torch.empty_like(wanted), torch.zeros_like(wanted[:, 0])
+        for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
+            part = slice(start, start + _COLUMNS_AT_ONCE)
+            aims = torch.baddbmm(wanted[:, part], self._feedback[:, part, :start], errors[:, :start])
+            columns = (each[:, part].split(1, 1) for each in (wanted, steps, codes, errors))
+            pulls = self._feedback[:, part, part].split(1, 2)
+            for aim, value, step, code, error, pull in zip(aims.split(1, 1), *columns, pulls, strict=True):
+                torch.div(aim, step, out=code).round_().clamp_(*self._limits)
+                aims.addcmul_(pull, torch.addcmul(value, code, step, value=-1, out=error))
+            missed = aims.addcmul_(codes[:, part], steps[:, part], value=-1).square_()
+            cost += (self._pivots[:, None, part].square() @ missed).squeeze(1)
+        return self._unsorted(codes), cost
+
+    def refined(self, codes: Tensor, wanted: Tensor, steps: Tensor) -> Tensor:
+        """Each column rounded again, given all the others."""
+        codes, wanted, steps = map(self._sorted, (codes, wanted, steps))
+        errors = torch.addcmul(wanted, codes, steps, value=-1)
+        for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
+            part = slice(start, start + _COLUMNS_AT_ONCE)
+            aims = torch.baddbmm(wanted[:, part], self._coupling[:, part], errors)
+            columns = (each.split(1, 1) for each in (aims, steps[:, part], codes[:, part], codes[:, part].clone()))
+            for aim, step, code, old, pull in zip(*columns, self._coupling[:, part, part].split(1, 2), strict=True):
+                torch.div(aim, step, out=code).round_().clamp_(*self._limits)
+                aims.addcmul_(pull, old.sub_(code).mul_(step))
+            torch.addcmul(wanted[:, part], codes[:, part], steps[:, part], value=-1, out=errors[:, part])
+        return self._unsorted(codes)
+
+    def _sorted(self, matrices: Tensor) -> Tensor:
+        return matrices.mT.contiguous().index_select(1, self._order)
+
+    def _unsorted(self, columns: Tensor) -> Tensor:
+        return columns.index_select(1, self._order.argsort()).mT

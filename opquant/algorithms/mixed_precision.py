@@ -1,0 +1,253 @@
+"""Mixed precision: wider activations where they gain most per element."""
+
+import bisect
+import functools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.fx import Node
+
+from opquant.calibration.blueprint import Activation
+from opquant.core import diagnostics
+from opquant.core import graph as fx
+from opquant.core.diagnostics import departures
+from opquant.core.errors import require_number
+from opquant.core.schemes import Scheme
+from opquant.engine import fisher
+from opquant.engine.steps import Step, register
+from opquant.engine.workbench import Invalidates, Workbench
+from opquant.export.emit import emit
+from opquant.planning.plan import Group, Slot, Solution, tensor_of
+
+_WEIGHED_SHARE = 1 / 3  # of the samples
+_NARROW, _WIDE = 8, 16
+_FURTHER_TRIES = 16
+_MEASURED, _MEASURED_SHARE = 32, 1 / 16  # groups, each of which costs a run on that share of the samples
+
+Metric = Callable[[nn.Module], float]
+Move = dict[Node, Scheme]
+
+
+class _Path(NamedTuple):
+    """The way from the writers of one encoding to one of its readers, such as a shortcut's add."""
+
+    group: Group
+    other_readers: frozenset[Node]
+
+
+@register
+@dataclass(frozen=True)
+class Promote(Step):
+    """Up to `share` of all activation elements."""
+
+    name, invalidates, learns, cost = "promote", Invalidates.PLAN, False, 4.0
+    share: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_number("promote", self.share, 0, 1)
+
+    def apply(self, bench: Workbench) -> str | None:
+        moves = _within(bench, _moves(bench), self.share)
+        return _take(bench, moves) if moves else None
+
+
+@register
+@dataclass(frozen=True)
+class PromoteUntil(Promote):
+    """Take the fewest moves with which `metric` of the converted graph reaches `goal`, or else all within `share`."""
+
+    name, cost = "promote_until", 10.0
+    metric: Metric | None = field(default=None, repr=False)
+    goal: float = field(default=-math.inf, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("The metric's goal", self.goal, -math.inf, math.inf)
+
+    def apply(self, bench: Workbench) -> str | None:
+        moves: list[Move] = []
+
+        @functools.cache
+        def score(count: int) -> float:
+            assert self.metric is not None
+            with bench.trial():
+                _take(bench, moves[:count])
+                bench.invalidate(Invalidates.PLAN)
+                return float(self.metric(emit(bench.graph, bench.plan, bench.final_encodings())))
+
+        moves += _within(bench, _moves(bench), self.share) if score(0) < self.goal else []
+        count = min(bisect.bisect_left(range(len(moves) + 1), True, key=lambda n: score(n) >= self.goal), len(moves))
+        reason = f"the metric reaches {score(count):.6g} and not {self.goal:.6g}, with all the 16 bits it may have"
+        remedy = "Allow a larger share or loss, or choose a scheme with wider weights"
+        missed = diagnostics.at(bench.executor.output, diagnostics.Kind.CHANGED, reason, remedy)
+        bench.findings[self.name] = [] if score(count) >= self.goal else [missed]
+        return f"{_take(bench, moves[:count])}; the metric is {score(count):.6g}" if count else None
+
+
+def wide_share(bench: Workbench, plan: Solution) -> float:
+    """The share of wide elements among all that the converted graph quantizes, requantizations included."""
+    points = [
+        (group.format.bits > _NARROW, bench.sizes.get(tensor_of(slot), 0))
+        for slot, group in plan.groups.items()
+        if isinstance(slot, Node) or plan.groups.get(slot[0]) is not group
+    ]
+    return sum(size for wide, size in points if wide) / max(sum(size for _, size in points), 1)
+
+
+def _take(bench: Workbench, moves: list[Move]) -> str:
+    bench.widen({node: scheme for move in moves for node, scheme in move.items()})
+    return (
+        f"{wide_share(bench, bench.planner.solve(bench.graph, bench.widened)):.1%} of the activations have {_WIDE} bits"
+    )
+
+
+def _within(bench: Workbench, moves: list[Move], share: float) -> list[Move]:
+    """The first moves, as many as keep to `share`, and then those of the next few that still fit."""
+    known = len(departures(bench.plan.diagnostics))
+    limit = wide_share(bench, bench.plan) + share  # what the user has widened is not counted
+
+    def fits(chosen: list[Move]) -> bool:
+        widened = {**bench.widened, **{node.name: scheme for move in chosen for node, scheme in move.items()}}
+        plan = bench.planner.solve(bench.graph, widened)
+        return wide_share(bench, plan) <= limit and len(departures(plan.diagnostics)) <= known
+
+    count = bisect.bisect_left(range(1, len(moves) + 1), True, key=lambda count: not fits(moves[:count]))
+    chosen = moves[:count]
+    for move in moves[count + 1 : count + 1 + _FURTHER_TRIES]:
+        chosen += [move] if fits([*chosen, move]) else []
+    return chosen
+
+
+def _moves(bench: Workbench) -> list[Move]:
+    """Each move widens the ops along one path. The best gain per element comes first, given the moves before."""
+    plan, errors = bench.plan, _errors(bench)
+    offers = {node: offer for node in plan.ops if (offer := _offer(bench, node))}
+    around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read it
+    touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # and the elements that each would have to widen
+    for slot, group in plan.groups.items():
+        node = (
+            slot[1]
+            if not isinstance(slot, Node)
+            else slot
+            if slot in plan.ops
+            else next(iter(slot.all_input_nodes), slot)
+        )
+        if node in plan.ops and group.format.bits <= _NARROW and not fx.is_constant(tensor_of(slot)):
+            around[group].add(node)
+            whole = sum(bench.sizes.get(each, 0) for each in group.slots if isinstance(each, Node))
+            touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
+    # The ops that must be wide for one reader to get the tensor unspoiled, less those that are so by now.
+    needs = {
+        path: nodes
+        for path, error in errors.items()
+        if error > 0 and (nodes := around[path.group] - path.other_readers) and nodes <= offers.keys()
+    }
+    wanting = {path: set(nodes) for path, nodes in needs.items()}
+    paths: dict[Group, list[_Path]] = defaultdict(list)
+    for path in needs:
+        paths[path.group].append(path)
+    paid: dict[Group, int] = defaultdict(int)
+
+    def open_paths(groups: Iterable[Group]) -> list[_Path]:
+        return [path for group in groups for path in paths[group] if path in wanting]
+
+    def worth(path: _Path) -> float:
+        near = {other: None for node in wanting[path] for other in touched[node]}
+        gain = math.fsum(errors[other] for other in open_paths(near) if wanting[other] <= wanting[path])
+        sizes = (max(touched[node].get(other, 0) for node in wanting[path]) - paid[other] for other in near)
+        return gain / (1 + sum(max(size, 0) for size in sizes))
+
+    worths, moves = {path: worth(path) for path in wanting}, []
+    while worths:
+        best = max(worths, key=worths.__getitem__)
+        # Each move stands alone, so that a later one can be taken without it.
+        moves.append({node: offers[node] for node in sorted(needs[best], key=bench.executor.position.__getitem__)})
+        near = {group: None for node in moves[-1] for group in touched[node]}
+        for group in near:
+            paid[group] = max(paid[group], *(touched[node].get(group, 0) for node in moves[-1]))
+        for path in open_paths(near):
+            wanting[path] -= moves[-1].keys()
+            if not wanting[path]:
+                del wanting[path], worths[path]
+        for path in open_paths({other for each in near for node in around[each] for other in touched[node]}):
+            worths[path] = worth(path)
+    return moves
+
+
+def _offer(bench: Workbench, node: Node) -> Scheme | None:
+    scheme = bench.scheme_of(node)
+    if scheme is None or (scheme.activation_bits or _WIDE) > _NARROW:
+        return None
+    wanted = replace(scheme, activation_bits=_WIDE)
+    same = (each for each in bench.target.schemes if replace(each, name=scheme.name) == wanted)
+    return next((each for each in same if bench.planner.accepts(bench.plan, node, each)), None)
+
+
+def _errors(bench: Workbench) -> dict[_Path, float]:
+    """What the rounding and clipping under each narrow encoding adds to the outputs' error, along each path."""
+    plan, quantized = bench.plan, bench.quantized
+    entries = {
+        slot: group
+        for group in dict.fromkeys(plan.groups.values())
+        if group.format.bits <= _NARROW
+        # A table is rounded once, and its error shows in the rows that are read.
+        for slot in (
+            each[1] if fx.is_constant(tensor_of(each)) and not isinstance(each, Node) else each
+            for each in group.sources
+        )
+        if plan.groups.get(slot) is group
+    }
+
+    exits = {
+        slot: group
+        for slot, group in plan.groups.items()
+        if not isinstance(slot, Node) and slot[1] in plan.ops and plan.groups.get(slot[0]) is group
+        if not any(plan.groups.get(result) is group for result in plan.ops[slot[1]].demand.outputs)
+        if group.format.bits <= _NARROW and not fx.is_constant(slot[0])
+    }
+
+    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
+        point = plan.points[slot]
+        assert isinstance(point, Activation)
+        scale, lowest, highest = quantized.grid(point.name)
+        if (tie := plan.blueprint.ties[point.tie]).mask or any(bench.encodings.ranges.pooled(tie).beyond):
+            values = values.clamp(lowest * scale, highest * scale)
+        steps = values / scale
+        return ((steps.round().clamp(lowest, highest) - steps).square().nan_to_num(0, 0) * weights).sum() * scale**2
+
+    errors: dict[Group, float] = defaultdict(float)
+    by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
+    for slot, error in fisher.summed(bench, entries | exits, reduce, _WEIGHED_SHARE).items():
+        if slot in entries:
+            errors[entries[slot]] += float(error)
+        elif not isinstance(slot, Node):
+            by_reader[exits[slot]][slot[1]] += float(error)
+    measured = _measured(bench, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    if bench.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
+        # The gradients see the outputs alone, and the measurements the head too.
+        errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
+    errors |= measured
+    found: dict[_Path, float] = {}
+    for group, whole in errors.items():
+        parts = by_reader[group]
+        if total := sum(parts.values()):
+            found |= {_Path(group, frozenset(parts) - {reader}): whole * part / total for reader, part in parts.items()}
+        else:
+            found[_Path(group, frozenset())] = whole
+    return found
+
+
+def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:
+    """The error with each group alone rounded. Gradients overrate what clipping costs."""
+    objective = bench.objective_on(bench.some(_MEASURED_SHARE))
+
+    def alone(group: Group) -> float:
+        treat = bench.quantizing({bench.plan.points[slot].name for slot in group.slots})
+        return objective.loss(functools.partial(bench.judged, treat))
+
+    return {group: alone(group) for group in bench.progress.track(groups, share=0.5)}

@@ -1,0 +1,290 @@
+"""Block reconstruction, as in BRECQ: gradient descent on the ranges, biases, scales and codes of one block at a time.
+
+A block's quantized result is fitted to the float one, on inputs from the blocks that are already quantized. The codes
+are learned as real numbers behind a straight-through estimator, where AdaRound learns a choice between two.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.algorithms.clipping import tunable
+from opquant.calibration.blueprint import Activation, Tie
+from opquant.calibration.encodings import Choice, Choices, Rounded
+from opquant.core.errors import require_number
+from opquant.core.fake_quant import rounded, rounded_within
+from opquant.engine import fisher
+from opquant.engine.blocks import Block, blocks
+from opquant.engine.executor import IN_FLOAT, Treatment
+from opquant.engine.layers import Layer, as_rows, by_weight
+from opquant.engine.objective import stressed
+from opquant.engine.steps import Step, register
+from opquant.engine.streams import Stream, cacheable
+from opquant.engine.workbench import Workbench
+from opquant.planning.plan import Edge, Slot, node_of
+
+_MOST_AS_ONE = 5e7  # activation elements in one sample
+_ONE_CHECK_IN = 6
+_PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 6e11, 50, 200
+# How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
+_CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
+_WIDEST_LEARNED = 8
+_EARLY_SHARE = 0.6
+
+
+@register
+@dataclass(frozen=True)
+class LearnRanges(Step):
+    """Train the ranges and biases block by block."""
+
+    name, cost = "learn_ranges", 6.0
+    updates: int = 50
+
+    def __post_init__(self) -> None:
+        require_number("updates", self.updates, 1, math.inf, whole=True)
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _learn(bench, [block for block in _blocks(bench) if _within(bench, block)], self.updates, False)
+
+
+@register
+@dataclass(frozen=True)
+class RefineRanges(Step):
+    """Train those of a small model all at once. By default, the less an update costs, the more there are."""
+
+    name, cost = "refine_ranges", 6.0
+    updates: int | None = None
+
+    def __post_init__(self) -> None:
+        require_number("updates", 1 if self.updates is None else self.updates, 1, math.inf, whole=True)
+
+    def apply(self, bench: Workbench) -> str | None:
+        found = _blocks(bench)
+        if not found or sum(bench.sizes.values()) > _MOST_AS_ONE:
+            return None
+        whole = Block(
+            [each for block in found for each in block.layers], found[0].start, found[-1].stop, found[-1].results
+        )
+        products = sum(bench.sizes[layer.node] * layer.columns for layer in whole.layers)
+        per_update = products * bench.fit[0].count * _samples_per_update(bench, whole)
+        updates = self.updates or min(max(int(_PRODUCTS / max(per_update, 1)), _FEWEST_UPDATES), _MOST_UPDATES)
+        return _learn(bench, [whole], updates, False) if _within(bench, whole) else None
+
+
+@register
+@dataclass(frozen=True)
+class LearnRounding(Step):
+    """Train the codes, scales, biases and ranges block by block."""
+
+    name, cost = "learn_rounding", 30.0
+    updates: int = 200
+
+    def __post_init__(self) -> None:
+        require_number("updates", self.updates, 1, math.inf, whole=True)
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _learn(bench, _blocks(bench), self.updates, True)
+
+
+class Descent:
+    """Trains blocks in the graph's order. `treat` gives the treatment of those that are done."""
+
+    def __init__(self, bench: Workbench, found: list[Block], treat: Callable[[], Treatment]) -> None:
+        self._bench = bench
+        self.samples = cacheable(bench, 1, (block.start for block in found))
+        self.inputs, self._targets = Stream(bench, self.samples, treat), Stream(bench, self.samples, lambda: IN_FLOAT)
+
+    def descend(
+        self,
+        block: Block,
+        travels: Mapping[Tensor, float],
+        treat: Callable[[], Treatment],
+        cost: Callable[[int, Node, Tensor], Tensor],
+        updates: int,
+        early: Container[Tensor] = (),
+    ) -> bool:
+        """Train the tensors of `travels`, and put them back unless that lowers the error on samples kept from it.
+
+        `treat` applies their present values, and `cost` prices the error in one result of the sample at an index.
+        Those in `early` come to rest before the others.
+        """
+        bench, indices = self._bench, range(len(self.samples))
+        checks = indices[::_ONE_CHECK_IN]
+        fits = [index for index in indices if index not in checks] or list(checks)
+        starts = {tensor.requires_grad_(): tensor.detach().clone() for tensor in travels}
+
+        def loss(index: int, treatment: Treatment) -> Tensor:
+            got = bench.executor.run(self.inputs.at(index, block.start), treatment, block.start, block.stop)
+            wanted = self._targets.at(index, block.stop)
+            errors = {node: (got[node] - wanted[node]).where(wanted[node].isfinite(), 0) for node in block.results}
+            return torch.stack([cost(index, node, each) for node, each in errors.items()]).sum()
+
+        def checked() -> float:
+            treatment = treat()
+            return sum(bench.team.pick(lambda index: float(loss(index, treatment)), checks))
+
+        @torch.enable_grad()
+        def gradients(index: int) -> tuple[Tensor, ...]:
+            if not (error := loss(index, treat())).requires_grad:
+                return tuple(map(torch.zeros_like, travels))
+            return torch.autograd.grad(error, list(travels), materialize_grads=True)
+
+        before, generator = checked(), bench.generator(f"updates {block.layers[0].node.name} {updates}")
+        spans = {each: updates * (_EARLY_SHARE if each in early else 1) for each in travels}
+        alike: dict[tuple[float, float], list[Tensor]] = {}
+        for each, far in travels.items():
+            alike.setdefault((far, spans[each]), []).append(each)
+        groups = [{"params": members, "lr": 2 * far / span} for (far, span), members in alike.items()]
+        optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [functools.partial(_fading, span) for _, span in alike])
+        for _ in range(updates):
+            picks = [
+                fits[at] for at in torch.randperm(len(fits), generator=generator)[: _samples_per_update(bench, block)]
+            ]
+            for parameter, parts in zip(travels, zip(*bench.team.pick(gradients, picks), strict=True), strict=True):
+                parameter.grad = functools.reduce(torch.add, parts).nan_to_num(0, 0, 0).contiguous()
+            optimizer.step()
+            schedule.step()
+        improved = checked() < before
+        for tensor, start in starts.items():
+            tensor.requires_grad_(False).copy_(tensor if improved else start)
+        return improved
+
+
+def _fading(span: float, update: int) -> float:
+    return max(1 - update / span, 0)
+
+
+def _samples_per_update(bench: Workbench, block: Block) -> int:
+    rows = max(bench.sizes[layer.node] // layer.outputs for layer in block.layers) * bench.fit[0].count
+    return max(bench.budget.rows // max(rows, 1), 1)
+
+
+def _blocks(bench: Workbench) -> list[Block]:
+    """A weight with several calls would change the blocks before and after, and is left out."""
+    single = (first for first, *others in by_weight(bench.layers) if not others)
+    return list(blocks(bench, {layer.node for layer in single if layer.weight_point.format.bits <= _WIDEST_LEARNED}))
+
+
+def _within(bench: Workbench, block: Block) -> list[Tie]:
+    """The ties that may be tuned and whose tensors are all made in the block."""
+    ties = tunable(bench)
+    outside = {
+        tie.name for slot, tie in ties.items() if not block.start <= bench.executor.position[node_of(slot)] < block.stop
+    }
+    return list({tie.name: tie for tie in ties.values() if tie.name not in outside}.values())
+
+
+def _learn(bench: Workbench, found: list[Block], updates: int, with_weights: bool) -> str | None:
+    if not found:
+        return None
+    descent, improved = Descent(bench, found, lambda: bench.quantized), 0
+    for block in bench.progress.track(found):
+        learned = functools.partial(_learned, bench, descent, block, updates, with_weights)
+        improved += bool(bench.decide(block.layers[0].node.name, learned))
+    return f"{improved} of {len(found)} blocks" if improved else None
+
+
+def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, with_weights: bool) -> Choices:
+    trainees = [_Trainee(bench, layer, with_weights) for layer in block.layers]
+    ranges = {tie.name: _Range(bench, tie) for tie in _within(bench, block)}
+    pooled = {output for output, term in zip(bench.outputs, bench.objective.terms, strict=False) if term.poolable}
+    emphases = [] if pooled.issuperset(block.results) else fisher.emphases(bench, descent.samples)
+
+    def cost(index: int, result: Node, errors: Tensor) -> Tensor:
+        """Each position and channel counts as much as it matters to the model's outputs."""
+        if result in pooled or (emphasis := emphases[index].get(result.name)) is None:
+            return stressed(descent.samples[index], errors, result in pooled).square().sum()
+        return (
+            emphasis.positions.to(errors) @ as_rows(errors.square(), block.axes[result]) @ emphasis.channels.to(errors)
+        )
+
+    # Any move of a range rounds each value anew, so the biases need updates on ranges that stand still.
+    early = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
+    travels = early | {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
+    if not travels or not descent.descend(
+        block, travels, lambda: _Training(bench, trainees, ranges), cost, updates, early
+    ):
+        return {}
+    chosen: dict[str, Choice] = {name: each.bounds() for name, each in ranges.items()}
+    return chosen | {name: choice for trainee in trainees for name, choice in trainee.choices()}
+
+
+class _Range:
+    """The logarithms of a factor on each bound."""
+
+    def __init__(self, bench: Workbench, tie: Tie) -> None:
+        self._steps = tie.format.qmax - tie.format.qmin
+        self._bounds = torch.tensor(bench.encodings[tie.name].bounds, device=bench.device)
+        self.stretch = torch.zeros(1 if tie.format.symmetric else 2, device=bench.device)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        low, high = self._bounds * self.stretch.exp()
+        return rounded_within(values, low, high, self._steps)
+
+    def bounds(self) -> tuple[float, float]:
+        low, high = (self._bounds * self.stretch.exp()).tolist()
+        return low, high
+
+
+class _Trainee:
+    """A change to one layer's bias and, `with_weight`, its codes as real numbers and a factor on each channel."""
+
+    def __init__(self, bench: Workbench, layer: Layer, with_weight: bool) -> None:
+        self._layer, self._encodings = layer, bench.encodings
+        self.travels: dict[Tensor, float] = {}
+        self._codes = self._stretch = self._shift = None
+        if with_weight:
+            self._encoding = bench.encodings[layer.weight_point.name].to(layer.device)
+            codes = bench.encodings.codes(layer.weight_point.name).to(layer.device, torch.float32)
+            self._codes = (codes + (self._encoding.exact_codes(layer.values()) - codes).clamp(-0.45, 0.45)).contiguous()
+            self._stretch = torch.zeros_like(self._encoding.channel_scale)
+            self.travels[self._codes] = max(_CODE_TRAVEL * self._encoding.format.qmax, 2)
+            self.travels[self._stretch] = _SCALE_TRAVEL
+        if layer.bias_point is not None:
+            self._bias = bench.quantized.rounded_constant(layer.bias_point)
+            self._shift = torch.zeros_like(self._bias)
+            self.travels[self._shift] = _BIAS_TRAVEL * float(self._bias.square().mean().sqrt())
+
+    def operands(self) -> Iterator[tuple[Edge, Tensor]]:
+        format, layer = self._layer.weight_point.format, self._layer
+        if self._codes is not None and self._stretch is not None:
+            bounded = self._codes.clamp(format.qmin, format.qmax)
+            codes = bounded + (bounded.round() - bounded).detach()
+            yield (layer.weight, layer.node), self._encoding.stretched(self._stretch.exp()).dequantize(codes)
+        if layer.bias is not None and self._shift is not None:
+            yield (layer.bias, layer.node), self._bias + self._shift
+
+    def choices(self) -> Iterator[tuple[str, Choice]]:
+        weight, bias = self._layer.weight_point, self._layer.bias_point
+        if self._codes is not None and self._stretch is not None:
+            codes = self._codes.round().clamp(weight.format.qmin, weight.format.qmax).to("cpu", weight.format.dtype)
+            yield weight.name, Rounded(self._encoding.stretched(self._stretch.exp()).to("cpu"), codes)
+        if bias is not None and self._shift is not None:
+            yield bias.name, self._encodings.offset(bias.name) + self._shift.cpu()
+
+
+class _Training(Treatment):
+    """The quantized model, with gradients for what is learned and straight through all other rounding."""
+
+    def __init__(self, bench: Workbench, trainees: list[_Trainee], ranges: Mapping[str, _Range]) -> None:
+        self._quantized, self._ranges = bench.quantized, ranges
+        self._operands = dict(pair for trainee in trainees for pair in trainee.operands())
+
+    def __call__(self, slot: Slot, value: Any) -> Any:
+        point = self._quantized.points.get(slot)
+        if isinstance(point, Activation) and point.tie in self._ranges:
+            return self._ranges[point.tie](value)
+        if not isinstance(point, Activation) or not value.requires_grad:
+            return self._quantized(slot, value)
+        scale, lowest, highest = self._quantized.grid(point.name)
+        return rounded(value, value.new_tensor(scale), lowest, highest, clips=True)
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        return self._operands[edge] if edge in self._operands else self._quantized.constant(edge)

@@ -1,0 +1,54 @@
+"""Which steps `quantize` takes."""
+
+from collections.abc import Mapping, Sequence
+
+from opquant.algorithms.bias_correction import CorrectBiases
+from opquant.algorithms.clipping import SearchRanges, WeighRanges, has_outliers
+from opquant.algorithms.equalization import Equalize
+from opquant.algorithms.gptq import RefitWeights, RoundWeights
+from opquant.algorithms.mixed_precision import Promote
+from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges
+from opquant.algorithms.rotation import Rotate
+from opquant.algorithms.shortcuts import RotateShortcuts
+from opquant.algorithms.widening import WidenWeights
+from opquant.engine import steps
+from opquant.engine.runner import Runner
+from opquant.engine.steps import Step
+from opquant.engine.workbench import Invalidates
+
+_PROMISING = 0.3  # decibels
+_LEAST_WEIGHTS_SHARE = 0.1  # of the loss; rounding removes about half of theirs, and so gains 0.2 dB from here on
+
+
+def tune(runner: Runner, effort: str, promote: float, spare_bits: float) -> None:
+    bench, is_high = runner.bench, effort == "high"
+    promotion = [Promote(promote)] if promote else []
+    if effort == "low":
+        repeat(runner, [(step, None) for step in promotion])
+        return
+    transforms = [steps.build("flatten", {})] if bench.target.kronecker_sizes else []
+    first = [Rotate(), RotateShortcuts(spare_bits), Equalize(), *transforms, WidenWeights(spare_bits), WeighRanges()]
+    # Promotion follows the steps on ranges, so that the wide formats go where no range helps.
+    middle = [*promotion, RoundWeights(0 if is_high else _LEAST_WEIGHTS_SHARE), *[RefitWeights()] * is_high]
+    last = [LearnRounding()] * is_high
+    bench.progress.expect(sum(step.cost for step in (*first, SearchRanges(), *middle, CorrectBiases(), *last)))
+    weighed = [runner.run(step) for step in first][-1]
+    # The other steps on ranges cost more. They pay where outliers stretch a range, and on a small model cost nothing.
+    ranges_matter = (bench.is_small or is_high) and weighed.gain > _PROMISING
+    if ranges_matter or has_outliers(bench):
+        ranges_matter |= max(weighed.gain, runner.run(SearchRanges()).gain) > _PROMISING
+    # Fitted to a few confident scores, a whole model loses on the inputs that are hard to decide.
+    learning = [LearnRanges(), *[RefineRanges()] * (not bench.has_few_outputs)] if ranges_matter else [CorrectBiases()]
+    bench.progress.expect(sum(step.cost for step in (*middle, *learning, *last)))
+    for step in (*middle, *learning, *last):
+        runner.run(step)
+
+
+def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str] | None]]) -> None:
+    """Run just these. One that has widened nodes widens the same again, and one that adds nodes adds them whatever it
+    gains, since later steps may name them.
+    """
+    runner.bench.progress.expect(sum(step.cost for step, _ in recorded))
+    for step, nodes in recorded:
+        widens = step.invalidates is Invalidates.PLAN and nodes is not None
+        runner.run(step, judged=not (widens or step.adds_ops), nodes=nodes if widens else None)

@@ -1,0 +1,142 @@
+"""Rotating the residual stream of a model that has its norms behind the sums, as BERT does.
+
+There a norm's gain lies on the shortcut, and no rotation commutes with a gain. A small layer on each shortcut takes
+the gain in, which cuts the stream into pieces that `rotation` can turn. The rotations mix channels only within
+groups, so that layer is a grouped convolution, with a few hundredths of a block's weights.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from opquant.algorithms import rotation
+from opquant.algorithms.widening import SPARE_BITS
+from opquant.core import graph as fx
+from opquant.core.diagnostics import departures
+from opquant.core.errors import require_number
+from opquant.core.schemes import Scheme
+from opquant.core.traits import Trait, has
+from opquant.engine.layers import by_weight, layers
+from opquant.engine.steps import Step, register
+from opquant.engine.workbench import Invalidates, Workbench
+from opquant.rewrites.layers import conv_over_rows
+from opquant.rewrites.splice import Call, emit
+
+aten = torch.ops.aten
+
+_BITS = 8  # of the added weights, and at most of the sums
+_SMALLEST_GROUP = 8
+
+
+class _Cut(NamedTuple):
+    """The edge from a norm to a reader that cannot take its gain in."""
+
+    norm: Node
+    reader: Node
+
+    @property
+    def width(self) -> int:
+        return fx.value(self.norm).shape[-1]
+
+
+@register
+@dataclass(frozen=True)
+class RotateShortcuts(Step):
+    """The added layers take at most `spare_bits` per weight of the model."""
+
+    name, invalidates, adds_ops, rough = "rotate_shortcuts", Invalidates.STATISTICS, True, True
+    spare_bits: float = SPARE_BITS
+
+    def __post_init__(self) -> None:
+        require_number("spare_bits", self.spare_bits, 0, 8)
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _rotate_shortcuts(bench, self.spare_bits)
+
+
+def _rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
+    weights = by_weight(bench.layers)
+    # A weight with several calls would need a copy for each.
+    dense = {layer.node for layer, *others in weights if layer.groups == 1 and not others}
+    cuts, total = _cuts(bench, dense), sum(calls[0].shape.numel() for calls in weights)
+    largest = int(spare_bits * total / _BITS / max(sum(cut.width for cut in cuts), 1))
+    added = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
+    if not added:
+        return None
+    bench.widen({node: scheme for node in added if (scheme := _wider(bench, node))})
+    plan, generator = bench.planner.plan(bench.graph, bench.widened), bench.generator("rotations")
+    found = {node: layer for node, layer in layers(plan, bench.device).items() if node in dense or node in added}
+    streams = [
+        (stream, sizes[0])
+        for stream in rotation.streams(bench.graph, found)
+        if (sizes := [added[layer.node] for layer in stream.layers if layer.node in added])
+    ]
+    if not streams or len(departures(plan.diagnostics)) > len(departures(bench.plan.diagnostics)):
+        return None
+    for stream, size in streams:
+        blocks = [rotation.orthogonal(size, generator) for _ in range(stream.width // size)]
+        rotation.turn(bench, stream, torch.block_diag(*blocks))
+    share = sum(fx.value(fx.arguments(node)["weight"]).numel() for node in added) / total
+    return f"{len(added)} layers added, with {share:.1%} more weights"
+
+
+def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
+    """Those behind the norms at both ends of each shortcut that is added to a layer's result, in few bits.
+
+    Under a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
+    """
+    plan, selection = bench.plan, bench.planner.selection
+    narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= _BITS
+    norms = [
+        node
+        for node in plan.ops
+        if has(node, Trait.NORM) and len(fx.arguments(node)["normalized_shape"]) == 1 and selection.request(node).scheme
+    ]
+    sums = {end for layer in dense for end in _ends(fx.readers(layer)) if end.target is aten.add.Tensor}
+    chained = set()
+    for norm in norms:
+        for end in sums.intersection(_ends(fx.readers(norm))):
+            following, group = list(_ends(fx.readers(end))), plan.groups.get(end)
+            if len(following) == 1 and following[0] in norms and group and (narrow or group.format.bits <= _BITS):
+                chained |= {norm, following[0]}
+    cuts = (_Cut(norm, reader) for norm in norms if norm in chained for reader in fx.readers(norm))
+    return [cut for cut in cuts if any(end not in dense for end in _ends([cut.reader]))]
+
+
+def _ends(readers: list[Node], axis: int = -1) -> Iterator[Node]:
+    """The ops that compute with a tensor, once those that only move it are passed."""
+    for node in readers:
+        moved = rotation.moved_axis(node, axis)
+        yield from [node] if moved is None else _ends(fx.readers(node), moved)
+
+
+def _group_size(width: int, largest: int) -> int | None:
+    return next((size for size in range(min(largest, width), _SMALLEST_GROUP - 1, -1) if not width % size), None)
+
+
+def _wider(bench: Workbench, node: Node) -> Scheme | None:
+    """The whole stream passes an added layer, so narrow weights would spoil it."""
+    own = bench.planner.selection.request(node).scheme
+    if own is None or (own.weight_bits or _BITS) >= _BITS:
+        return None
+    wanted = (own.activation_bits, own.dynamic, _BITS)
+    schemes = bench.target.schemes
+    return next((each for each in schemes if (each.activation_bits, each.dynamic, each.weight_bits) == wanted), None)
+
+
+def _insert(bench: Workbench, cut: _Cut, size: int) -> Node:
+    """Put a layer that changes nothing yet on the edge."""
+    groups = cut.width // size
+    kernel = torch.eye(size, device=fx.value(cut.norm).device).repeat(groups, 1)[..., None, None]
+    call = Call(conv_over_rows, cut.norm, kernel, kernel.new_zeros(cut.width), groups)
+    with bench.graph.graph.inserting_before(cut.norm.next):
+        results = emit(bench.graph, call, cut.norm)
+    assert results is not None
+    cut.reader.replace_input_with(cut.norm, node := results[0])
+    while node.target is not aten.conv2d.default:
+        node = node.args[0]
+    return node

@@ -1,0 +1,113 @@
+"""Spending a fraction of a bit per weight on the layers that suffer most from a narrow format."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.core.errors import require_number
+from opquant.core.schemes import Scheme
+from opquant.engine import fisher
+from opquant.engine.layers import Layer, as_rows, by_weight
+from opquant.engine.steps import Step, register
+from opquant.engine.workbench import Invalidates, Workbench
+from opquant.planning.plan import Slot
+
+SPARE_BITS = 0.25
+_SHARE = 1 / 12  # of the samples, which is enough to rank the layers
+_WIDEST = 8
+_FEWEST_ROWS = 16
+_LEAST_LEFT = 0.2
+
+
+@register
+@dataclass(frozen=True)
+class WidenWeights(Step):
+    """By `spare_bits` per weight, less what added layers take."""
+
+    name, invalidates, rough = "widen_weights", Invalidates.PLAN, True
+    spare_bits: float = SPARE_BITS
+
+    def __post_init__(self) -> None:
+        require_number("spare_bits", self.spare_bits, 0, 8)
+
+    def apply(self, bench: Workbench) -> str | None:
+        return _widen_weights(bench, self.spare_bits)
+
+
+def _widen_weights(bench: Workbench, spare_bits: float) -> str | None:
+    every = by_weight(bench.layers)
+    offers = {calls[0]: offer for calls in every if (offer := _offer(bench, calls))}
+    # Layers that were added to the model have used a part of the budget.
+    budget = sum(
+        first.shape.numel() * (spare_bits if first.node in bench.own_layers else -first.weight_point.format.bits)
+        for first, *_ in every
+    )
+    costs = {
+        first: first.shape.numel() * ((offer[first.node].weight_bits or 0) - first.weight_point.format.bits)
+        for first, offer in offers.items()
+    }
+    offers = {first: offer for first, offer in offers.items() if costs[first] <= budget}
+    if not offers:
+        return None
+    errors = _errors(bench, {node for offer in offers.values() for node in offer})
+    gains = {
+        first: sum(errors.get(node, 0) for node in offer) * _left_by_feedback(bench, first) / costs[first]
+        for first, offer in offers.items()
+    }
+    chosen = 0
+    for first in sorted(offers, key=gains.__getitem__, reverse=True):
+        if gains[first] > 0 and costs[first] <= budget:
+            budget -= costs[first]
+            bench.widen(offers[first])
+            chosen += 1
+    return f"{chosen} of {len(every)} weights" if chosen else None
+
+
+def _left_by_feedback(bench: Workbench, layer: Layer) -> float:
+    """Roughly the share of the rounding error that `round_weights` leaves. It needs more rows of input than columns."""
+    rows = (
+        bench.sizes[layer.node] / layer.outputs * sum(each.elements for each in bench.fit) / bench.samples[0].elements
+    )
+    return max(1 - rows / (2 * layer.columns), _LEAST_LEFT)
+
+
+def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
+    """The next wider scheme for all calls of a weight, if there is one for each."""
+    bits, offer = calls[0].weight_point.format.bits, {}
+    for call in calls:
+        scheme = bench.scheme_of(call.node)
+        wider = [
+            other
+            for other in bench.target.schemes
+            if scheme
+            and (other.activation_bits, other.dynamic) == (scheme.activation_bits, scheme.dynamic)
+            and bits < (other.weight_bits or 0) <= _WIDEST
+            if bench.planner.accepts(bench.plan, call.node, other)
+        ]
+        if not wider:
+            return {}
+        offer[call.node] = min(wider, key=lambda other: other.weight_bits or 0)
+    return offer
+
+
+def _errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
+    """What the rounding of each layer's weight adds to the outputs' error, beyond what a bias can take."""
+    found = {node: layer for node, layer in bench.layers.items() if node in nodes}
+    quantized = bench.quantized
+    pending: dict[Node, Tensor] = {}
+
+    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
+        if isinstance(slot, Node):
+            pending[slot] = weights
+            return weights.new_zeros(())
+        layer = found[slot[1]]
+        error = layer.apply(values, quantized.rounded_constant(layer.weight_point) - layer.values())
+        error, weights = (as_rows(x, layer.channel_axis) for x in (error, pending.pop(layer.node)))
+        # The mean of a few rows says little about that of all.
+        return (
+            (error - error.mean(0) if layer.bias and len(error) >= _FEWEST_ROWS else error).square() * weights
+        ).sum()
+
+    sums = fisher.summed(bench, {*found, *((layer.input, node) for node, layer in found.items())}, reduce, _SHARE)
+    return {slot[1]: float(error) for slot, error in sums.items() if not isinstance(slot, Node)}

@@ -1,0 +1,195 @@
+"""Recipes: the settings of `quantize`, and what a run of it decided, as one TOML file."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+import tomlkit
+import torch
+from torch import nn
+
+from opquant.algorithms.widening import SPARE_BITS
+from opquant.calibration import methods
+from opquant.core.documents import explained, validated
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.files import read_bytes, write_atomically
+from opquant.core.formats import Encoding
+from opquant.core.schemes import FLOAT
+from opquant.engine import steps as registry
+from opquant.engine.runner import Kept
+from opquant.engine.steps import Step
+from opquant.planning import selectors
+from opquant.quantizer.quantizer import OpQuantizer
+from opquant.rules import OpQuantRule, Registry
+from opquant.steps import RotateShortcuts
+from opquant.targets import Target
+
+FORMAT_VERSION = 2
+OWN_OBSERVER = "own"
+_MOST_BYTES = 2**24
+
+Overrides = Mapping[Any, str | None]
+_Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Decision(_Record):
+    """A step that was kept, with its parameters and the scheme of each node that it widened."""
+
+    name: str
+    parameters: dict[str, Any] = {}
+    nodes: dict[str, str] = {}
+
+
+class Recipe(_Record):
+    """The fields are `quantize`'s arguments, with one table of overrides per kind of selector.
+
+    With `steps`, just those run, in place of all that `effort` and `promote` would try.
+    """
+
+    format_version: Literal[1, 2]
+    target: str
+    scheme: str = "8a8w"
+    observer: Literal["mse", "minmax", "percentile", "own"] = "mse"
+    percentile: Annotated[float, pydantic.Field(gt=50, le=100)] = methods.Percentile().percentile
+    strict: bool = False
+    effort: Literal["low", "default", "high"] = "default"
+    promote: _Share = 0.0
+    spare_bits: Annotated[float, pydantic.Field(ge=0, le=8)] | None = None
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**63)] = 0
+    ops: dict[str, str] = {}
+    module_types: dict[str, str] = {}
+    modules: dict[str, str] = {}
+    nodes: dict[str, str] = {}
+    steps: list[Decision] | None = None
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Recipe":
+        name = f"The recipe {str(path)!r}"
+        recipe = validated(_ADAPTER, read_bytes(path, _MOST_BYTES), "toml", FORMAT_VERSION, name)
+        try:
+            recorded_steps(recipe)
+        except QuantizationError as error:
+            raise QuantizationError(f"{name} is not valid. {error}") from None
+        return recipe
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as TOML, atomically."""
+        write_atomically(path, str(self).encode())
+
+    def __str__(self) -> str:
+        fields = self.model_dump(exclude_none=True, exclude={"percentile"} if self.observer != "percentile" else None)
+        for step in fields.get("steps", ()):
+            for table in ("parameters", "nodes"):
+                if not step[table]:
+                    del step[table]
+        return tomlkit.dumps({key: entry for key, entry in fields.items() if entry != {}})
+
+
+_ADAPTER = pydantic.TypeAdapter(Recipe)
+
+
+def spare_bits_of(recipe: Recipe) -> float:
+    return SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits
+
+
+def recorded_steps(recipe: Recipe) -> list[tuple[Step, Mapping[str, str]]]:
+    """Each with the nodes that it has widened. Format 1 had no parameters, and sized added layers by `spare_bits`."""
+    implied = {RotateShortcuts.name: {"spare_bits": spare_bits_of(recipe)}}
+    return [
+        (registry.build(each.name, {**implied.get(each.name, {}), **each.parameters}), each.nodes)
+        for each in recipe.steps or ()
+    ]
+
+
+def with_steps(recipe: Recipe, kept: Iterable[Kept]) -> Recipe:
+    steps = [Decision(name=step.name, parameters=step.parameters, nodes=dict(nodes)) for step, nodes in kept]
+    return recipe.model_copy(update={"format_version": FORMAT_VERSION, "steps": steps})
+
+
+def from_arguments(
+    model: nn.Module,
+    target: str,
+    scheme: str | None,
+    overrides: Overrides | None,
+    method: methods.Method,
+    **settings: Any,
+) -> Recipe:
+    tables: dict[str, dict[str, str]] = {"modules": {}, "module_types": {}, "ops": {}}
+    for key, chosen in (overrides or {}).items():
+        if isinstance(key, type):
+            found = dict.fromkeys(type(module) for module in model.modules() if isinstance(module, key)) or [key]
+            table, names = "module_types", [selectors.class_name(kind) for kind in found]
+        else:
+            table, names = "modules" if isinstance(key, str) else "ops", [str(key)]
+        for name in names:
+            tables[table].pop(name, None)  # the later one wins, so it must stand later
+            tables[table][name] = chosen or FLOAT
+    if isinstance(method, methods.Percentile):
+        settings |= {"observer": "percentile", "percentile": method.percentile}
+    else:
+        settings["observer"] = method if isinstance(method, str) else OWN_OBSERVER
+    return with_settings(None, {"target": target, "scheme": str(scheme or FLOAT), **tables, **settings})
+
+
+def with_settings(recipe: Recipe | None, settings: Mapping[str, Any]) -> Recipe:
+    """A recipe's steps were decided under its own settings, and go if one of those changes."""
+    known = recipe.model_dump() if recipe else {"format_version": FORMAT_VERSION}
+    stale = {"steps": None} if any(known.get(key) != each for key, each in settings.items()) else {}
+    try:
+        return Recipe.model_validate({**known, **stale, **settings})
+    except pydantic.ValidationError as error:
+        raise explained(error, _ADAPTER, "A setting") from None
+
+
+def quantizer_for(
+    recipe: Recipe,
+    target: Target | str | None,
+    rules: Registry | Iterable[OpQuantRule],
+    own_observer: methods.Method,
+    encodings: Mapping[str, Encoding] | None = None,
+) -> OpQuantizer:
+    if recipe.observer == OWN_OBSERVER and isinstance(own_observer, str):
+        raise QuantizationError(
+            "The recipe was made with an observer class, which no file holds. Pass it as observer=."
+        )
+    special = {OWN_OBSERVER: own_observer, "percentile": methods.Percentile(recipe.percentile)}
+    method = special.get(recipe.observer, recipe.observer)
+    quantizer = OpQuantizer(
+        target or recipe.target,
+        _scheme(recipe.scheme),
+        rules=rules,
+        strict=recipe.strict,
+        observer=method,
+        encodings=encodings,
+    )
+    for name, scheme in recipe.ops.items():
+        quantizer.set_op(_operator(name), _scheme(scheme))
+    for table, select in (
+        (recipe.module_types, quantizer.set_module_type),
+        (recipe.modules, quantizer.set_module_name),
+        (recipe.nodes, quantizer.set_node),
+    ):
+        for name, scheme in table.items():
+            select(name, _scheme(scheme))
+    return quantizer
+
+
+def _scheme(name: str) -> str | None:
+    return None if name.lower() == FLOAT else name
+
+
+def _operator(name: str) -> Any:
+    name = name.removeprefix("torch.ops.")
+    try:
+        return operator.attrgetter(name)(torch.ops)
+    except (AttributeError, RuntimeError):
+        known = (f"aten.{each}" for each in dir(torch.ops.aten) if not each.startswith("_"))
+        raise QuantizationError(
+            f"The recipe's ops name {name!r}, which is no operator. {suggest(name, known)}"
+        ) from None

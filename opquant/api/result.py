@@ -1,0 +1,141 @@
+"""What `quantize` returns, and the folder in which it is kept."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import pydantic
+from torch import Tensor
+from torch.fx import GraphModule
+
+from opquant.api import recipe as recipes
+from opquant.api.recipe import Recipe
+from opquant.api.tuned import Tuned
+from opquant.calibration import methods, storage
+from opquant.calibration.encodings import Choices
+from opquant.core import constants
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.formats import Encoding
+from opquant.core.turns import taking_turns
+from opquant.export import folder as folders
+from opquant.export import graphs
+from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
+from opquant.observers.observer import FINDINGS
+from opquant.quantizer.handover import Handover
+from opquant.quantizer.quantizer import planner_of
+from opquant.report import Report
+from opquant.rules import OpQuantRule, Pattern, Registry
+from opquant.targets import Target, get_target
+
+
+@dataclass(frozen=True)
+class Result:
+    """An ordinary converted graph, with what was found on the way and the recipe that makes it again."""
+
+    module: GraphModule
+    diagnostics: list[Diagnostic]
+    report: Report
+    recipe: Recipe
+    _tuned: Tuned = field(repr=False, compare=False)
+
+    @property
+    def encodings(self) -> Mapping[str, Encoding]:
+        """The `format`, `scale` and `zero_point` of each tensor that has fixed scales. It is read-only.
+
+        An op's result has its node's name, an input its argument's, a written buffer its path, and a layer's constants
+        are named as in "fc.weight".
+        """
+        return MappingProxyType(self._tuned.encodings)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write all of it, for `opquant.load`. An earlier result in `folder` is replaced in one step."""
+        tuned, handover, tensors = self._tuned, self._tuned.handover, dict[str, Tensor]()
+        assert handover.calibration is not None
+        document = _Document(
+            converted=graphs.to_document(self.module, "converted", tensors),
+            tuned=graphs.to_document(tuned.graph, "tuned", tensors),
+            stores_halves=constants.stores_halves(tuned.graph),
+            diagnostics=self.diagnostics,
+            findings=self.module.meta.get(FINDINGS, []),
+            notes=handover.notes,
+            widened={name: scheme.name for name, scheme in handover.widened.items()},
+            report=self.report,
+            recipe=self.recipe,
+        )
+        parts = {"encodings": tuned.encodings, "given": planner_of(tuned.quantizer).given, "choices": handover.choices}
+        stored = {name: storage.from_choices(each) for name, each in parts.items()}  # type: ignore[arg-type]
+        tensors |= storage.flat(stored | {"calibration": storage.from_calibration(handover.calibration)})
+        folders.write(folder, document.model_dump(mode="json"), tensors)
+
+
+class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
+    converted: dict[str, Any]
+    tuned: dict[str, Any]
+    stores_halves: bool
+    diagnostics: list[Diagnostic]
+    findings: list[Diagnostic]
+    notes: tuple[Diagnostic, ...]
+    widened: dict[str, str]
+    report: Report
+    recipe: Recipe
+
+
+@taking_turns()
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    target: Target | None = None,
+    rules: Registry | Iterable[OpQuantRule] = (),
+    observer: methods.Method = methods.LEAST_ERROR,
+) -> Result:
+    """Read what `Result.save` wrote, onto the CPU.
+
+    No file holds code. So if `quantize` had a `Target`, `rules` or an `observer` class of your own, pass them again.
+    """
+    contents, tensors = folders.read(folder)
+    try:
+        return _read(_Document.model_validate(contents), tensors, target, rules, methods.resolve(observer))
+    except QuantizationError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise QuantizationError(
+            f"{str(folder)!r} holds no result that opquant wrote: {first_line(error)}. Save the result again."
+        ) from error
+
+
+def tuned_of(result: Result) -> Tuned:
+    return result._tuned
+
+
+def _read(
+    document: _Document,
+    tensors: dict[str, Tensor],
+    target: Target | None,
+    rules: Registry | Iterable[OpQuantRule],
+    observer: methods.Method,
+) -> Result:
+    recipe, parts = document.recipe, storage.nested(tensors)
+    try:
+        target = get_target(target or recipe.target)
+    except QuantizationError as error:
+        raise QuantizationError(f"{error} For a Target of your own, pass it to opquant.load as target=.") from None
+    if target.name.lower() != recipe.target.lower():
+        raise QuantizationError(f"The result is for {recipe.target}, not {target.name}. Leave target= out.")
+    encodings, given, choices = (storage.to_choices(parts.get(name, {})) for name in ("encodings", "given", "choices"))
+    quantizer = recipes.quantizer_for(recipe, target, rules, observer, _encodings(given))
+    patterns = {repr(op): op for op in quantizer.rules if isinstance(op, Pattern)}
+    converted = graphs.from_document(document.converted, tensors, patterns)
+    graph = graphs.from_document(document.tuned, tensors, patterns, warns=False)
+    constants.borrow(graph, document.stores_halves)
+    converted.meta |= {FINDINGS: document.findings, FLOAT_GRAPH: FloatGraph(graph)}
+    widened = {name: target.scheme(scheme) for name, scheme in document.widened.items()}
+    handover = Handover(document.notes, widened, storage.to_calibration(parts.get("calibration", {})), choices)
+    tuned = Tuned(graph, quantizer, handover, _encodings(encodings))
+    return Result(converted, document.diagnostics, document.report, recipe, tuned)
+
+
+def _encodings(choices: Choices) -> dict[str, Encoding]:
+    return {name: each for name, each in choices.items() if isinstance(each, Encoding)}

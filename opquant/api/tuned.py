@@ -1,0 +1,76 @@
+"""What is left of a workbench once the steps are done: all that converting, diagnosing and training need."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import GraphModule, Node
+
+from opquant.calibration.blueprint import Bias, Weight
+from opquant.calibration.encodings import Choice, Encodings, Rounded
+from opquant.core import constants, diagnostics
+from opquant.core import graph as fx
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.formats import Encoding
+from opquant.engine.workbench import Workbench
+from opquant.quantizer import OpQuantizer
+from opquant.quantizer.handover import HANDOVER, Handover
+from opquant.quantizer.quantizer import planner_of
+
+
+def handover_of(bench: Workbench, earlier: tuple[Diagnostic, ...] = ()) -> Handover:
+    encodings, remedy = bench.final_encodings(), "To keep to the scheme, pass promote=0 and spare_bits=0"
+    added = [node for node in bench.layers if node not in bench.own_layers]
+    notes = [*earlier, *(found for each in bench.findings.values() for found in each)]
+    notes += [
+        diagnostics.at(
+            node, Kind.NOTE, f"it gains much from more bits, so it runs at {bench.widened[node.name]}", remedy
+        )
+        for node, op in bench.plan.ops.items()
+        if node.name in bench.widened and not op.demand.shared and node not in added
+    ]
+    reason = "this small layer was added, so that the stream around it can be rotated"
+    notes += [diagnostics.at(node, Kind.NOTE, reason, remedy) for node in added]
+    return Handover(tuple(notes), bench.widened, encodings.ranges.calibration, encodings.choices)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`graph` is the float graph as the steps left it, and `encodings` are those of the converted one."""
+
+    graph: GraphModule
+    quantizer: OpQuantizer
+    handover: Handover
+    encodings: dict[str, Encoding]
+
+    @torch.no_grad()
+    def to_train(self) -> GraphModule:
+        """A graph for `prepare_qat_pt2e`. Its weights and biases are those that the tuned codes stand for."""
+        graph, handover = constants.copy_of(self.graph), self.handover
+        constants.own_in_float32(graph)
+        plan = planner_of(self.quantizer).plan(graph, handover.widened)
+        formats = {name: point.format for name, point in plan.blueprint.points.items()}
+        if any(formats.get(name) != encoding.format for name, encoding in self.encodings.items()):
+            raise QuantizationError(
+                "The result was quantized under other rules or another table. Pass opquant.load the rules= and "
+                "target= that quantize had."
+            )
+        assert handover.calibration is not None
+        floats = {name: fx.stored(node).detach() for name, node in plan.constant_nodes.items()}
+        encodings = Encodings(plan.blueprint, handover.calibration, floats.__getitem__, handover.choices)
+        choices: dict[str, Choice] = dict(handover.choices)
+        replaced: dict[str, Node] = {}
+        for slot, point in plan.points.items():
+            if isinstance(point, Weight | Bias) and not isinstance(slot, Node):
+                (old, reader), name = slot, point.name
+                if name not in replaced:
+                    rounded, held = Rounded(encodings[name], encodings.codes(name)), constants.held(old)
+                    values = rounded.encoding.dequantize(rounded.codes).to(held.device)
+                    with graph.graph.inserting_after(old):
+                        replaced[name] = fx.add_constant(graph, old.name, values.requires_grad_(held.requires_grad))
+                    choices.pop(name, None)
+                    choices |= {name: rounded} if isinstance(point, Weight) else {}
+                reader.replace_input_with(old, replaced[name])
+        fx.tidy(graph)
+        graph.meta[HANDOVER] = replace(handover, choices=choices)
+        return graph

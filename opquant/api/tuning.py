@@ -1,0 +1,87 @@
+"""The work of `quantize`: from an exported graph through the steps to a measured result."""
+
+import copy
+import importlib.metadata
+import re
+from dataclasses import replace
+
+from torch import nn
+from torch.fx import GraphModule
+
+from opquant.algorithms import schedule
+from opquant.algorithms.mixed_precision import PromoteUntil
+from opquant.api import recipe as recipes
+from opquant.api.recipe import Recipe
+from opquant.api.result import Result
+from opquant.api.tuned import Tuned, handover_of
+from opquant.calibration.batches import Batches
+from opquant.calibration.findings import findings
+from opquant.core import constants
+from opquant.core.diagnostics import departures, summary
+from opquant.core.errors import QuantizationError
+from opquant.core.inputs import digest
+from opquant.core.ownership import part_from
+from opquant.engine import profile, verdict
+from opquant.engine.runner import Runner
+from opquant.engine.workbench import Setup, Workbench
+from opquant.export.emit import emit
+from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
+from opquant.observers.observer import FINDINGS
+from opquant.quantizer import OpQuantizer, adapter, reporting
+from opquant.quantizer.handover import HANDOVER
+from opquant.quantizer.quantizer import planner_of
+from opquant.quantizer.validation import validate
+
+
+def run(
+    model: nn.Module,
+    graph: GraphModule,
+    quantizer: OpQuantizer,
+    data: Batches,
+    recipe: Recipe,
+    setup: Setup,
+    until: PromoteUntil | None,
+) -> Result:
+    """`graph` borrows the tensors of `model`, and the result does not."""
+    planner, exported = planner_of(quantizer), constants.copy_of(graph)
+    adapter.transform(graph, planner)
+    del graph.meta[HANDOVER]
+    bench = Workbench(graph, planner, data, setup)
+    if recipe.strict and (found := departures(bench.plan.diagnostics)):
+        raise QuantizationError(f"With strict=True, {summary(found, 'a run without it')}")
+    setup.journal.open(lambda: _identity(bench, recipe, until))
+    runner = Runner(bench)
+    if recipe.steps is not None:
+        schedule.repeat(runner, recipes.recorded_steps(recipe))
+    else:
+        schedule.tune(runner, recipe.effort, 0 if until else recipe.promote, recipes.spare_bits_of(recipe))
+    if until:
+        runner.run(until, judged=False)
+
+    bench.begin("finish", "convert", 1)
+    handover, encodings = handover_of(bench), bench.final_encodings()
+    measured = profile.measure(bench)
+    bench.executor.weights.clear()
+    converted = emit(graph, bench.plan, encodings)
+    converted.meta[FINDINGS] = findings(encodings, forecasts=False)
+    outputs, poor = verdict.judge(bench, exported, converted, data.first)
+    found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
+    report = reporting.report(planner, bench.plan, found, encodings, measured)
+    report = replace(report, steps=tuple(runner.results), outputs=outputs)
+    tuned = Tuned(constants.copy_of(graph), quantizer, handover, copy.deepcopy(encodings.static()))
+    part_from(model, tuned.graph)
+    converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph)
+    return Result(converted, found, report, recipes.with_steps(recipe, runner.kept), tuned)
+
+
+def _identity(bench: Workbench, recipe: Recipe, until: PromoteUntil | None) -> dict[str, object]:
+    stored = [constants.held(node) for node in bench.graph.graph.find_nodes(op="get_attr")]
+    given = [(name, each.scale, each.zero_point) for name, each in sorted(bench.planner.given.items())]
+    formats = [(name, repr(point.format)) for name, point in bench.plan.blueprint.points.items()]
+    ops = [re.sub(r" at 0x\w+", "", str(node.format_node())) for node in bench.graph.graph.nodes]
+    return {
+        "model": digest([each for each in stored if not isinstance(each, nn.Module)], ops),
+        "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.samples), ""),
+        "settings": digest([given, formats], (str(recipe), bool(until), bench.device.type)),
+        "version of opquant": importlib.metadata.version("opquant"),
+    }

@@ -1,0 +1,144 @@
+"""Encodings: a pure function of a blueprint, its calibration, the constants and what the algorithms chose."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, Tie, Weight
+from opquant.calibration.ranges import Range, Ranges
+from opquant.calibration.statistics import Calibration
+from opquant.core.formats import Encoding, Format
+from opquant.core.scales import BIAS_CODE_LIMIT, MIN_SCALE, bias_floor, weight_codes, weight_encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """Scales and codes for a weight."""
+
+    encoding: Encoding
+    codes: Tensor
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Rounded":
+        return self
+
+
+# For a tie, a range or a whole encoding. For a weight, `Rounded`. For a bias, a tensor to add to it. For a dynamic
+# operand, the share of each token's largest value that its range holds.
+Choice = Range | Encoding | Rounded | Tensor | float
+Choices = Mapping[str, Choice]
+Fitted = dict[tuple[str, Format], Encoding]
+
+
+class Encodings:
+    """Immutable. Each encoding is computed when it is first asked for; a trial is a new mapping, from `choosing`.
+
+    `constant` gives the float values at a point. `fitted` remembers the weights' plain scales, which are slow to find,
+    and may be shared for as long as those values stay.
+    """
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        calibration: Calibration,
+        constant: Callable[[str], Tensor],
+        choices: Choices = MappingProxyType({}),
+        fitted: Fitted | None = None,
+    ) -> None:
+        self.blueprint, self.ranges, self.choices = blueprint, Ranges(blueprint, calibration), choices
+        self._constant = constant
+        self._fitted = {} if fitted is None else fitted
+        self._known: dict[str, Encoding] = {}
+
+    def choosing(self, choices: Choices) -> "Encodings":
+        """The same with these choices in the place of all its own."""
+        other = copy.copy(self)
+        other.choices, other._known = choices, {}
+        return other
+
+    def __getitem__(self, name: str) -> Encoding:
+        """That of a point, or of a tie. Its scales are on the CPU."""
+        point = self.blueprint.points[name]
+        name = point.tie if isinstance(point, Activation) else name
+        if name not in self._known:
+            match point:
+                case Activation():
+                    self._known[name] = self._of_tie(self.blueprint.ties[name])
+                case Weight():
+                    self._known[name] = self._of_weight(point)
+                case Bias(input=str(source), weight=str(weight)):
+                    self._known[name] = Encoding(point.format, self[weight].channel_scale * float(self[source].scale))
+                case Bias():
+                    scale = (self.bias(name).abs().max() / BIAS_CODE_LIMIT).clamp_min(MIN_SCALE)
+                    self._known[name] = Encoding(point.format, scale)
+                case Dynamic():
+                    self._known[name] = Encoding(point.format, torch.ones(()))
+        return self._known[name]
+
+    def static(self) -> dict[str, Encoding]:
+        """Those of all tensors that are integers with scales of their own."""
+        points = self.blueprint.points.values()
+        return {p.name: self[p.name] for p in points if isinstance(p, Activation | Weight) or getattr(p, "input", None)}
+
+    def codes(self, name: str) -> Tensor:
+        """Of a constant."""
+        encoding, chosen = self[name], self.choices.get(name)
+        match self.blueprint.points[name]:
+            case Weight() if isinstance(chosen, Rounded) and chosen.encoding is encoding:
+                return chosen.codes
+            case Weight():
+                return weight_codes(encoding, self._wanted(name))
+            case Bias():
+                return encoding.quantize(self.bias(name))
+        return encoding.quantize(self._constant(name))
+
+    def bias(self, name: str) -> Tensor:
+        """In float, with its correction."""
+        return self._constant(name).cpu() + self.offset(name)
+
+    def offset(self, bias: str) -> Tensor:
+        chosen = self.choices.get(bias)
+        return chosen if isinstance(chosen, Tensor) else torch.zeros(())
+
+    def clip(self, name: str) -> float:
+        chosen = self.choices.get(name)
+        return chosen if isinstance(chosen, float) else 1.0
+
+    def floor(self, weight: Weight) -> Tensor | None:
+        """The smallest accumulator step of each channel at which the bias of each call fits its format."""
+        biases = (self.blueprint.points[name] for name in weight.biases)
+        floors = [
+            bias_floor(self.bias(bias.name), float(self[bias.input].scale))
+            for bias in biases
+            if isinstance(bias, Bias) and bias.input
+        ]
+        return torch.stack(floors).amax(0) if floors else None
+
+    def _of_tie(self, tie: Tie) -> Encoding:
+        if isinstance(pinned := self.choices.get(tie.name), Encoding):
+            return pinned
+        own, ties = self._unfloored(tie), self.blueprint.ties
+        floor = max((float(self._unfloored(ties[other]).scale) * factor for other, factor in tie.floors), default=0.0)
+        if tie.steps_of is not None:
+            floor = max(floor, float(self[tie.steps_of].scale))
+        return own if tie.fixed is not None or floor <= own.scale else replace(own, scale=torch.tensor(floor))
+
+    def _unfloored(self, tie: Tie) -> Encoding:
+        chosen = self.choices.get(tie.name)
+        return self.ranges.encoding(tie, chosen if isinstance(chosen, tuple) else None)
+
+    def _of_weight(self, weight: Weight) -> Encoding:
+        key, chosen = (weight.name, weight.format), self.choices.get(weight.name)
+        if not isinstance(chosen, Rounded) and key not in self._fitted:
+            self._fitted[key] = weight_encoding(weight.format, self._constant(weight.name)).to("cpu")
+        preferred, floor = chosen.encoding if isinstance(chosen, Rounded) else self._fitted[key], self.floor(weight)
+        if floor is None or (preferred.channel_scale >= floor).all():
+            return preferred
+        return weight_encoding(weight.format, self._wanted(weight.name), floor).to("cpu")
+
+    def _wanted(self, name: str) -> Tensor:
+        chosen = self.choices.get(name)
+        return chosen.encoding.dequantize(chosen.codes) if isinstance(chosen, Rounded) else self._constant(name)

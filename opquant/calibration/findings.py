@@ -1,0 +1,115 @@
+"""What the statistics alone say about the encodings."""
+
+import functools
+from collections.abc import Iterator
+
+from opquant.calibration import histogram
+from opquant.calibration.blueprint import Activation, Floating, Tie
+from opquant.calibration.encodings import Encodings
+from opquant.calibration.statistics import Statistics
+from opquant.core.diagnostics import Diagnostic, Kind
+
+_FEWEST_STEPS = 16  # 4 bits, for a tensor that shares its range with a wider one
+_FEWEST_USUAL_STEPS = 4  # for all but the outliers; with fewer, rounding noise is about a tenth of their power
+_USUAL = 99  # percent of the values
+_COARSEST_ANGLE = 0.5  # radians per step, at which a sine has 17 dB
+
+
+def findings(encodings: Encodings, *, forecasts: bool) -> list[Diagnostic]:
+    """`forecasts` adds the signs of a poor result, for a caller that will not measure it."""
+    return list(_findings(encodings, forecasts))
+
+
+def _findings(encodings: Encodings, forecasts: bool) -> Iterator[Diagnostic]:
+    blueprint, ranges = encodings.blueprint, encodings.ranges
+    for name, point in blueprint.points.items():
+        if isinstance(point, Floating) and (seen := ranges.calibration.tensors.get(blueprint.watched[name])):
+            yield from _of_floating(point, seen)
+        if not isinstance(point, Activation):
+            continue
+        if any(ranges.peaks(softmax).saw_empty_row for softmax in point.softmaxes):
+            yield point.finding(
+                Kind.RANGE,
+                "a row of it is masked entirely, so its softmax is arbitrary, where float attention may give zeros",
+                "Ignore the results at those positions, or leave each row one entry",
+            )
+        if point.is_source:
+            tie = blueprint.ties[point.tie]
+            found = _of_range(encodings, point, tie) or (_forecast(encodings, point, tie) if forecasts else None)
+            yield from [found] if found else []
+
+
+def _of_floating(point: Floating, seen: Statistics) -> Iterator[Diagnostic]:
+    reach = max(seen.high, 0.0 if point.may_hold_mask else -seen.low)
+    if reach > point.format.largest:
+        yield point.finding(
+            Kind.RANGE,
+            f"it reaches {reach:.4g} and overflows the backend's {point.format} at {point.format.largest:g}",
+            "Choose a scheme or a float type with a wider range, scale the values down, or leave the op on the CPU",
+        )
+
+
+def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
+    seen, encoding = encodings.ranges.statistics(point.name), encodings[point.name]
+    (low, high), step = encoding.bounds, float(encoding.scale)
+    if tie.fixed is not None:
+        if max(low - seen.low, seen.high - high) <= 1.5 * step:
+            return None
+        return point.finding(
+            Kind.RANGE,
+            f"its values span [{seen.low:.4g}, {seen.high:.4g}] and its fixed range is [{low:.4g}, {high:.4g}]",
+            "Bring the values into that range, use more bits, or leave the op in float",
+        )
+    if tie.mask is None and any(seen.beyond) and not (point.is_constant and seen.span == 0):
+        return point.finding(
+            Kind.RANGE,
+            f"infinite values or huge fills are clipped to [{low:.4g}, {high:.4g}]",
+            "Use a value near the others in the model, or leave the ops that read it in float",
+        )
+    if point.is_constant:
+        return None
+    if seen.span == 0 and not any(seen.beyond) and len(tie.sources) == 1:
+        return point.finding(
+            Kind.NOTE if tie.mask else Kind.RANGE,
+            "it was zero in every calibration batch, so its range is a guess",
+            "Calibrate on batches in which it varies",
+        )
+    if len(tie.sources) > 1 and 0 < seen.span < _FEWEST_STEPS * step:
+        widest = max(tie.sources, key=lambda name: encodings.ranges.statistics(name).span)
+        return point.finding(
+            Kind.RANGE,
+            f"it shares an encoding with the far wider '{encodings.blueprint.points[widest].node}' "
+            f"and keeps only {seen.span / step:.1f} steps",
+            "Give the op that joins them 16-bit activations, return them apart, or bring them to similar ranges",
+        )
+    return None
+
+
+def _forecast(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
+    seen, step = encodings.ranges.statistics(point.name), float(encodings[point.name].scale)
+    finding = functools.partial(point.finding, Kind.RANGE)
+    if tie.is_angle and step > _COARSEST_ANGLE and not point.is_constant and tie.fixed is None:
+        reason = f"a sine or cosine reads it, and its step of {step:.2g} radians is too coarse for that"
+        return finding(reason, "Give it and the ops before it 16-bit activations, or leave them in float")
+    if point.is_constant or tie.mask or tie.fixed or not 0 < _usual_span(seen) < _FEWEST_USUAL_STEPS * step:
+        return None
+    return finding(
+        f"outliers stretch its range to [{seen.low:.4g}, {seen.high:.4g}], which leaves its usual values "
+        f"{_usual_span(seen) / step:.1f} steps",
+        "Remove them if they are faults in the data; otherwise use 16-bit activations, or opquant.quantize",
+    )
+
+
+def _usual_span(seen: Statistics) -> float:
+    """That of a batch, the most extreme one aside, or that of nearly all values if this is less."""
+    spans = [seen.span]
+    if seen.batches > 2:
+        low, high = (
+            (total - end) / (seen.batches - 1)
+            for total, end in zip(seen.extreme_sums, (seen.low, seen.high), strict=True)
+        )
+        spans.append(max(high, 0) - min(low, 0))
+    if seen.counts is not None:
+        low, high = histogram.percentile_range(histogram.without_zeros(seen.counts), seen.low, seen.high, _USUAL)
+        spans.append(high - low)
+    return min((span for span in spans if span > 1e-30), default=0.0)

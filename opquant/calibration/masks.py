@@ -1,0 +1,105 @@
+"""Masks: huge values that stand for an infinity. They are left out of a range, and saturate just beyond it.
+
+A softmax ignores any score far enough below its row's maximum. So its input saturates just under the lowest maximum
+that calibration saw, and the tensors before it hold a mask only as deep as it takes to get there. Before any other
+reader, a mask lands a little beyond the other values.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# Models mask with -1e4 or less. Half of that leaves room for the score that the mask is added to.
+MASK_THRESHOLD = 5e3
+_GAP = 8  # where the other values come closer to the huge ones than this factor, keeping all costs 3 bits at most
+_SPREAD = 4  # a few masks may add up, and numbers that are merely large vary far more
+_SURELY_INFINITE = 1e30
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Of the rows that a softmax has read: the lowest maximum, the greatest length, and whether one was all masked."""
+
+    lowest_peak: float = math.inf
+    saw_empty_row: bool = False
+    width: int = 1
+
+    @classmethod
+    def of(cls, scores: Tensor, dim: int) -> "Peaks":
+        if not scores.numel():
+            return cls()
+        peaks = scores.amax(dim)
+        empty = peaks <= -MASK_THRESHOLD
+        return cls(float(peaks.masked_fill(empty, math.inf).min()), bool(empty.any()), scores.numel() // peaks.numel())
+
+    def __add__(self, other: "Peaks") -> "Peaks":
+        lowest, width = min(self.lowest_peak, other.lowest_peak), max(self.width, other.width)
+        return Peaks(lowest, self.saw_empty_row or other.saw_empty_row, width)
+
+    def floor(self, bits: int) -> float:
+        """The score at which a whole row of masked entries weighs less than one step of the output."""
+        return min(self.lowest_peak, MASK_THRESHOLD) - math.log(self.width * 2**bits)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """`upstream` holds the ties on the way to it, each with the factor that its values pick up."""
+
+    dim: int
+    bits: int
+    upstream: tuple[tuple[str, float], ...]
+
+
+@dataclass(frozen=True)
+class MaskPath:
+    """How a tie reaches softmaxes, and nothing else: each with the factor that it picks up on the way.
+
+    `is_input`: the softmaxes read it directly. `carries_mask`: a mask constant flows into it, whether or not
+    calibration saw that. `entries` are the ties from which its values enter the path; one that was always zero is
+    taken for a mask that had nothing to hide. `gate`: it is a huge `constant` times that tie, which must hold flags.
+    """
+
+    softmaxes: tuple[tuple[str, float], ...]
+    is_input: bool
+    carries_mask: bool
+    entries: tuple[str, ...]
+    gate: str | None = None
+    constant: float = 0.0
+
+    @property
+    def sign(self) -> float:
+        return math.copysign(1, self.constant if self.gate else -self.softmaxes[0][1])
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        limit = MASK_THRESHOLD / max(min(abs(gain) for _, gain in self.softmaxes), 1)
+        return (-limit, math.inf) if self.sign < 0 else (-math.inf, limit)
+
+    def holds_in(self, values: Tensor, beyond: Tensor) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A tie that may hold masks on some `sides`, -1 for low and 1 for high, and is not on the way to softmaxes alone.
+
+    `is_literal`: the model writes a huge number into it, as `masked_fill` does. Otherwise only the values can tell a
+    mask from a large number. `onward` holds the next ties, each with the factor on the way and whether it is a sum.
+    """
+
+    sides: frozenset[int]
+    is_literal: bool
+    onward: tuple[tuple[str, float, bool], ...]
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (-MASK_THRESHOLD if -1 in self.sides else -math.inf, MASK_THRESHOLD if 1 in self.sides else math.inf)
+
+    def holds_in(self, values: Tensor, beyond: Tensor) -> bool:
+        """Whether the values that are `beyond` the limits stand apart from the others, as masks do."""
+        least, most = map(float, values[beyond].abs().aminmax())
+        if beyond.all():
+            return self.is_literal or least >= _SURELY_INFINITE
+        are_alike = self.is_literal or most <= _SPREAD * least or most >= _SURELY_INFINITE
+        return are_alike and least >= _GAP * float(values[~beyond].abs().max())

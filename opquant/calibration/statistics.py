@@ -1,0 +1,169 @@
+"""What calibration has seen. Statistics are values that add up, over batches and over processes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from opquant.calibration import histogram
+from opquant.calibration.blueprint import Activation, Blueprint, Point, Tie
+from opquant.calibration.masks import Peaks
+from opquant.core.errors import QuantizationError
+from opquant.core.formats import Format, Granularity
+
+Part = TypeVar("Part", "Statistics", Peaks)
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Of one tensor. `extreme_sums` adds up each batch's lowest and highest value, and `total` counts the values.
+
+    `beyond` says whether a value was left out below, and above, as infinite or as a mask.
+    """
+
+    low: float = math.inf
+    high: float = -math.inf
+    batches: int = 0
+    total: int = 0
+    extreme_sums: tuple[float, float] = (0.0, 0.0)
+    beyond: tuple[bool, bool] = (False, False)
+    counts: Tensor | None = None  # see `histogram`
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        counts = [each.counts for each in (self, other) if each.counts is not None]
+        return Statistics(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.batches + other.batches,
+            self.total + other.total,
+            (self.extreme_sums[0] + other.extreme_sums[0], self.extreme_sums[1] + other.extreme_sums[1]),
+            (self.beyond[0] or other.beyond[0], self.beyond[1] or other.beyond[1]),
+            counts[0] + counts[1] if len(counts) == 2 else next(iter(counts), None),
+        )
+
+    @property
+    def span(self) -> float:
+        return max(self.high, 0.0) - min(self.low, 0.0)
+
+    def tails(self) -> tuple[float, float]:
+        """By how much new data tends to pass each extreme.
+
+        With an exponential tail, the largest of n batch maxima lies ln(n) such amounts above their mean.
+        """
+        if self.batches < 2:
+            return 0.0, 0.0
+        usual_low, usual_high = (total / self.batches for total in self.extreme_sums)
+        below, above = (
+            max(gap, 0.0) / math.log(self.batches) for gap in (usual_low - self.low, self.high - usual_high)
+        )
+        return below, above
+
+    def faded(self, batches: int) -> "Statistics":
+        """All that was seen, counted as so many batches at most, with the extremes drawn toward the usual ones."""
+        if self.batches <= batches:
+            return self
+        share, (low_sum, high_sum) = batches / self.batches, self.extreme_sums
+        return replace(
+            self,
+            low=self.low * share + (1 - share) * low_sum / self.batches,
+            high=self.high * share + (1 - share) * high_sum / self.batches,
+            batches=batches,
+            total=int(self.total * share),
+            extreme_sums=(low_sum * share, high_sum * share),
+            counts=None if self.counts is None else (self.counts * share).long(),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """`tensors` has the keys of `Blueprint.watched`, and `peaks` the names of softmaxes.
+
+    `foreign` holds, by tie, the scale and zero point that an observer of torchao's kind has calculated.
+    """
+
+    tensors: Mapping[str, Statistics] = field(default_factory=dict)
+    peaks: Mapping[str, Peaks] = field(default_factory=dict)
+    foreign: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+
+    def __add__(self, other: "Calibration") -> "Calibration":
+        if self.foreign.keys() & other.foreign.keys():
+            raise QuantizationError(
+                "A torchao observer's statistics cannot be joined across processes. "
+                "Use one of opquant's observers, or pass distributed=False."
+            )
+        foreign = {**self.foreign, **other.foreign}
+        return Calibration(_added(self.tensors, other.tensors), _added(self.peaks, other.peaks), foreign)
+
+    def __or__(self, other: "Calibration") -> "Calibration":
+        """With the entries of `other` in the place of its own."""
+        return Calibration(*({**mine, **theirs} for mine, theirs in zip(*map(_parts, (self, other)), strict=True)))
+
+
+def _parts(calibration: Calibration) -> list[Mapping[str, Any]]:
+    return [calibration.tensors, calibration.peaks, calibration.foreign]
+
+
+def _added(first: Mapping[str, Part], second: Mapping[str, Part]) -> dict[str, Part]:
+    return {**first, **{key: first[key] + part if key in first else part for key, part in second.items()}}
+
+
+def observed(
+    blueprint: Blueprint, point: Point, values: Tensor, foreign: Callable[[Tensor], Any] | None = None
+) -> Statistics:
+    """The statistics of one batch at a watched point. A `foreign` observer is shown the values that count."""
+    if not values.numel():
+        return Statistics()
+    low, high = map(float, values.aminmax())
+    if math.isnan(low) and isinstance(point, Activation):
+        raise QuantizationError(f"NaN at {point.place}. {_advice(point)}")
+    tie = blueprint.ties[point.tie] if isinstance(point, Activation) else None
+    rule, beyond = tie and (tie.mask or tie.fill), (False, False)
+    floor, ceiling = tie.limits if tie else (-math.inf, math.inf)
+    if low <= floor or high >= ceiling:
+        if not (rule and rule.holds_in(values, (values <= floor) | (values >= ceiling))):
+            floor, ceiling = -math.inf, math.inf
+        is_unexpected = low == floor == -math.inf or high == ceiling == math.inf
+        if is_unexpected and isinstance(point, Activation) and point.is_input and not (tie and tie.mask):
+            raise QuantizationError(f"An infinite value at {point.place}. {_advice(point)}")
+        beyond = (low <= floor, high >= ceiling)
+        values = values.masked_fill((values <= floor) | (values >= ceiling), 0)
+        low, high = map(float, values.aminmax())
+    if foreign is not None:
+        foreign(values)
+    counts = histogram.count(values).cpu() if tie and tie.needs_histogram else None
+    return Statistics(low, high, 1, values.numel(), (low, high), beyond, counts)
+
+
+def foreign_observer(tie: Tie) -> Any:
+    """A fresh observer of the class that the user has named, if any."""
+    method, format = tie.method.method, tie.format
+    if not callable(method) or tie.fixed is not None:
+        return None
+    return method(dtype=format.dtype, qscheme=qscheme(format), quant_min=format.qmin, quant_max=format.qmax)
+
+
+def calculated(observer: Any) -> tuple[float, int]:
+    scale, zero_point = observer.calculate_qparams()
+    return float(scale), int(zero_point)
+
+
+def qscheme(format: Format) -> torch.qscheme:
+    if format.granularity is Granularity.TENSOR or format.dynamic:
+        return torch.per_tensor_symmetric if format.symmetric else torch.per_tensor_affine
+    return torch.per_channel_symmetric if format.symmetric else torch.per_channel_affine
+
+
+def require_finite(point: Point, constant: Tensor) -> None:
+    if not all(extreme.isfinite() for extreme in constant.aminmax()):
+        raise QuantizationError(f"The constant at {point.place} holds NaN or infinity. Repair the model's weights.")
+
+
+def _advice(point: Activation) -> str:
+    if point.is_constant:
+        return "Repair the model's weights."
+    if point.is_input:
+        return "It is in the calibration data: remove or repair that batch."
+    return "It is the first quantized node to show this: check the batch and the float model's result on it."

@@ -1,0 +1,55 @@
+"""Keeping the user's model and opquant's graphs apart."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from opquant.core import constants
+from opquant.core.torch_private import pytree
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Parameters, buffers and plain attributes, each once."""
+    leaves = (leaf for module in model.modules() for leaf in pytree.tree_leaves(vars(module)))
+    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
+
+
+def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A deep copy that holds `function` of each tensor. A parameter stays one."""
+
+    def like(old: Tensor, new: Tensor) -> Tensor:
+        return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) and new is not old else new
+
+    return copy.deepcopy(model, {id(tensor): like(tensor, function(tensor)) for tensor in tensors_of(model)})
+
+
+def part_from(model: nn.Module, graph: GraphModule) -> None:
+    """Give `graph` copies of the constants that still lie in the model's storage."""
+    theirs = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(model) if tensor.layout == torch.strided}
+    copies: dict[int, Tensor] = {}
+    for node, tensor in [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]:
+        if isinstance(tensor, Tensor) and tensor.untyped_storage().data_ptr() in theirs:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().clone()
+            constants.rebind(node, copies[id(tensor)])
+
+
+@contextlib.contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model has its tensors, their values, its attributes and its mode back."""
+    attributes = {module: dict(vars(module)) for module in model.modules()}
+    tables = [(each, each.copy()) for own in attributes.values() for each in own.values() if isinstance(each, dict)]
+    tensors = [(tensor, tensor.data, tensor.data.clone()) for tensor in tensors_of(model)]
+    try:
+        yield
+    finally:
+        for table, contents in [*tables, *((vars(module), own) for module, own in attributes.items())]:
+            table.clear()
+            table.update(contents)
+        for tensor, data, values in tensors:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = data if data.equal(values) else data.copy_(values)

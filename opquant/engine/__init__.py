@@ -1,0 +1,1 @@
+"""What the algorithms run on: the executor, the objective, sensitivities, and the protocol of a step."""

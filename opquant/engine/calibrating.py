@@ -1,0 +1,87 @@
+"""Collecting the statistics that a plan still lacks, in a pass that goes no further than they take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from opquant.calibration import statistics
+from opquant.calibration.blueprint import Activation, Point
+from opquant.calibration.masks import Peaks
+from opquant.calibration.statistics import Calibration, Statistics
+from opquant.core import graph as fx
+from opquant.core.progress import Progress
+from opquant.core.team import Team
+from opquant.engine.executor import IN_FLOAT, Executor, Then
+from opquant.engine.samples import Sample
+from opquant.planning.plan import Plan, Slot, tensor_of
+
+
+class Collector:
+    """Adds up what runs show at the points of a plan, other than what is `known`."""
+
+    def __init__(self, plan: Plan, known: Calibration) -> None:
+        self._blueprint = blueprint = plan.blueprint
+        self._foreign = {
+            name: each for name, tie in blueprint.ties.items() if (each := statistics.foreign_observer(tie))
+        }
+        self._tensors: dict[str, Statistics] = {}
+        self._peaks: dict[str, Peaks] = {}
+        watched = {point.name: (tensor_of(slot), point) for slot, point in plan.points.items()}
+        # Of several points with one key, one with a histogram serves all. A foreign observer must see each.
+        chosen = {
+            name if self._foreign else key: watched[name]
+            for name, key in sorted(
+                blueprint.watched.items(), key=lambda pair: self._needs_histogram(watched[pair[0]][1])
+            )
+            if self._foreign or not self._is_known(watched[name][1], known.tensors.get(key))
+        }
+        self._wanted: dict[Node, list[Point]] = {}
+        for tensor, point in chosen.values():
+            if fx.is_constant(tensor):
+                self._observe(point, fx.stored(tensor).detach())
+            else:
+                self._wanted.setdefault(tensor, []).append(point)
+        self._softmaxes = {
+            (node.all_input_nodes[0], node): node.name
+            for node in plan.ops
+            if node.name in blueprint.softmaxes and node.name not in known.peaks
+        }
+        self._constants, self._tensors = self._tensors, {}
+
+    def collect(self, executor: Executor, samples: Sequence[Sample], progress: Progress | None = None) -> None:
+        last = [executor.position[node] for node in (*self._wanted, *(edge[1] for edge in self._softmaxes))]
+        ordered = sorted(samples, key=lambda each: each.origin[0] if self._foreign and each.origin else 0)
+        runs = executor.run_all(
+            ordered, lambda _: Then(IN_FLOAT, self._seen), 0, max(last, default=-1) + 1, Sample.explained
+        )
+        for _ in progress.track(runs, len(samples), share=0.3) if progress and last else runs:
+            pass
+
+    def total(self, team: Team) -> tuple[Calibration, Calibration]:
+        """What all members have seen of the samples, and the statistics of the constants."""
+        sources = (self._blueprint.ties[name].sources[0] for name in self._foreign)
+        seen = [name for name in sources if self._blueprint.watched[name] in self._tensors | self._constants]
+        ties = (self._blueprint.activations[name].tie for name in seen) if self._tensors else ()
+        own = Calibration(self._tensors, self._peaks, {tie: statistics.calculated(self._foreign[tie]) for tie in ties})
+        return sum(team.gather(own), Calibration()), Calibration(self._constants)
+
+    def _seen(self, slot: Slot, value: Any) -> Any:
+        if isinstance(slot, Node):
+            for point in self._wanted.get(slot, ()):
+                self._observe(point, value)
+        elif name := self._softmaxes.get(slot):
+            self._peaks[name] = self._peaks.get(name, Peaks()) + Peaks.of(value, self._blueprint.softmaxes[name].dim)
+        return value
+
+    def _observe(self, point: Point, values: Any) -> None:
+        key, foreign = self._blueprint.watched[point.name], self._foreign.get(getattr(point, "tie", ""))
+        self._tensors[key] = self._tensors.get(key, Statistics()) + statistics.observed(
+            self._blueprint, point, values, foreign
+        )
+
+    def _needs_histogram(self, point: Point) -> bool:
+        return isinstance(point, Activation) and self._blueprint.ties[point.tie].needs_histogram
+
+    def _is_known(self, point: Point, known: Statistics | None) -> bool:
+        return known is not None and (known.counts is not None or not self._needs_histogram(point))

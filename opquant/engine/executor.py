@@ -1,0 +1,226 @@
+"""Running a graph, whole or a block at a time, with a say in each value."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core import graph as fx
+from opquant.core.qdq import holds_constant, is_dequantize
+from opquant.core.torch_private import pytree
+from opquant.core.traits import Trait, has
+from opquant.engine import packs
+from opquant.engine.budget import Budget
+from opquant.engine.weights import WeightStore
+from opquant.planning.plan import Edge, Slot
+
+aten = torch.ops.aten
+
+_NO_DERIVATIVE = re.compile("derivative|autograd|backward", re.IGNORECASE)  # torch has no class for this error
+_BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one in so many
+_SAMPLES_PER_LOAD = 8
+
+
+class Values(dict[Node, Any]):
+    """What is alive at one position of the graph. At the start: the inputs, and the buffers that the graph writes.
+
+    A pack of `count` samples holds their tensors joined along the first axis.
+    """
+
+    count = 1
+
+
+Start = TypeVar("Start", bound=Values)
+
+
+class Treatment:
+    """What stands in the place of each value. This one leaves all in float."""
+
+    def __call__(self, slot: Slot, value: Any) -> Any:
+        """For each result, and for each operand that is no constant, as its reader gets it."""
+        return value
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        """`None` takes the graph's own."""
+        return None
+
+
+class Then(Treatment):
+    """One treatment, and then a function that sees or changes what it gives."""
+
+    def __init__(self, first: Treatment, function: Callable[[Slot, Any], Any]) -> None:
+        self._first, self._function = first, function
+
+    def __call__(self, slot: Slot, value: Any) -> Any:
+        return self._function(slot, self._first(slot, value))
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        return self._first.constant(edge)
+
+
+IN_FLOAT = Treatment()
+
+
+class Executor:
+    """A pure function of its values: writes to buffers are left out, since each sample brings their contents.
+
+    Constants are loaded when an op reads them, and all runs on `device`, wherever the graph lies.
+    """
+
+    def __init__(
+        self, module: GraphModule, device: torch.device | None = None, budget: Budget = Budget(), fast: bool = False
+    ) -> None:
+        """Unless it may be `fast`, it computes what the module would, to the last bit."""
+        self.output = module.graph.output_node()
+        self.nodes = list(module.graph.nodes)
+        self.position = {node: index for index, node in enumerate(self.nodes)}
+        self.released: dict[Node, list[Node]] = {node: [] for node in self.nodes}  # the values that each reads last
+        for tensor, last in {tensor: node for node in self.nodes for tensor in (node, *node.all_input_nodes)}.items():
+            self.released[last] += [] if tensor is self.output else [tensor]
+        self.constants = {node for node in self.nodes if holds_constant(node)}
+        self.writes_in_place = any(fx.is_mutable(node) and not fx.is_state_write(node) for node in self.nodes)
+        loaded = [self._bytes_read(node) for node in self.nodes]
+        fits = sum(loaded) <= budget.weights
+        capacity = budget.weights if fits else max(budget.weights // 4, sum(loaded) // _BLOCKS)
+        self.weights = WeightStore(device or fx.device_of(module), capacity, fast)
+        self.cuts = [0, len(self.nodes)] if fits else _cuts(loaded, capacity // 2)
+        self._packing: packs.Packing | None = None
+        self._has_derivative: dict[object, bool] = {}
+
+    def run(self, values: Values, treat: Treatment = IN_FLOAT, start: int = 0, stop: int | None = None) -> Values:
+        """What is alive after the nodes from `start` up to `stop`. At the end, that is the output node's list."""
+        alive, device = Values(values), self.weights.device
+        alive.count = values.count
+        if self.writes_in_place or not start:
+            alive |= pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=self.writes_in_place), dict(values))
+        for node in self.nodes[start:stop]:
+            if node not in self.constants:
+                alive[node] = treat(node, alive[node] if node in alive else self.result(node, alive, treat))
+            for tensor in self.released[node]:
+                alive.pop(tensor, None)
+        return alive
+
+    def run_all(
+        self,
+        samples: Sequence[Start],
+        treat: Callable[[Start], Treatment],
+        start: int = 0,
+        stop: int | None = None,
+        around: Callable[[Start], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
+    ) -> Iterator[Values]:
+        """`run` for each. If the weights do not fit the store, several samples pass a block while it is loaded."""
+        stop = len(self.nodes) if stop is None else stop
+        cuts = [start, *(cut for cut in self.cuts if start < cut < stop), stop]
+        at_once = _SAMPLES_PER_LOAD if len(cuts) > 2 else 1
+        for group in (samples[first : first + at_once] for first in range(0, len(samples), at_once)):
+            alive, treats = list[Values](group), list(map(treat, group))
+            for begin, end in itertools.pairwise(cuts):
+                for index, sample in enumerate(group):
+                    with around(sample):
+                        alive[index] = self.run(alive[index], treats[index], begin, end)
+                    if end == cuts[-1]:
+                        yield alive[index]
+                        alive[index] = Values()
+
+    @property
+    def passed_all_gradients(self) -> bool:
+        """Whether each op has had a derivative so far."""
+        return all(self._has_derivative.values())
+
+    def outputs(self, end: Values) -> list[Tensor]:
+        return [leaf for leaf in end[self.output] if isinstance(leaf, Tensor)]
+
+    def result(self, node: Node, alive: Values, treat: Treatment) -> Any:
+        """That of one node, before its own treatment."""
+        if (table := self._table(node)) is not None and treat.constant((table, node)) is None:
+            ids = node.all_input_nodes[1]
+            return self.weights.rows(table, self.weights.load(ids) if ids in self.constants else alive[ids])
+        operands = {tensor: self.operand((tensor, node), alive, treat) for tensor in node.all_input_nodes}
+        if alive.count == 1:
+            return self._evaluate(node, operands)
+        self._packing = self._packing or packs.Packing(self.nodes)
+        return self._packing.evaluate(node, operands, alive.count, self._evaluate)
+
+    def operand(self, edge: Edge, alive: Values, treat: Treatment) -> Any:
+        if edge[0] not in self.constants:
+            return treat(edge, alive[edge[0]])
+        replaced = treat.constant(edge)
+        return self.weights.load(edge[0]) if replaced is None else replaced
+
+    def _evaluate(self, node: Node, operands: dict[Node, Any]) -> Any:
+        if node.op == "get_attr" and fx.is_tensor(node):
+            return self.weights.load(node)
+        if torch.is_grad_enabled() and not self._is_differentiable(node, operands):
+            operands = pytree.tree_map_only(Tensor, Tensor.detach, operands)
+        return evaluate(node, operands, self.weights.device)
+
+    def _table(self, node: Node) -> Node | None:
+        is_lookup = node.target is aten.embedding.default and node.args[0] in self.constants
+        return node.all_input_nodes[0] if is_lookup else None
+
+    def _bytes_read(self, node: Node) -> int:
+        if self._table(node) is not None or node in self.constants:
+            return 0
+        read = (
+            each.all_input_nodes[0] if is_dequantize(each) else each
+            for each in node.all_input_nodes
+            if each in self.constants
+        )
+        return sum(fx.held(each).numel() for each in read) * torch.float32.itemsize
+
+    def _is_differentiable(self, node: Node, operands: dict[Node, Any]) -> bool:
+        """Tried once per operator. One that is not, such as a custom op, stops the gradient instead of raising."""
+        if node.op == "call_function" and node.target not in self._has_derivative:
+            tensors = (each for each in pytree.tree_leaves(operands) if isinstance(each, Tensor))
+            if any(tensor.requires_grad for tensor in tensors):
+                self._has_derivative[node.target] = _has_derivative(node, operands, self.weights.device)
+        return self._has_derivative.get(node.target, True)
+
+
+def evaluate(node: Node, operands: dict[Node, Any], device: torch.device | None = None) -> Any:
+    """With a `device`, new tensors are made there."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+    if node.op == "get_attr":
+        held = fx.stored(node)
+        return held.detach() if isinstance(held, Tensor) else held
+    if node.op == "output":
+        return args[0]
+    if fx.is_state_write(node):
+        return args[1]
+    if device is not None and kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": device}
+    elif device is not None and node.target is aten.to.device:
+        args = (args[0], device, *args[2:])
+    return (fx.held(node) if node.op == "call_module" else node.target)(*args, **kwargs)  # type: ignore[operator]
+
+
+def _has_derivative(node: Node, operands: dict[Node, Any], device: torch.device) -> bool:
+    if has(node, Trait.LAYER):
+        return True
+    leaves = pytree.tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad).clone(), operands)
+    # Outside any activation checkpoint, which would count these tensors as saved.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), torch.random.fork_rng([]):
+        try:
+            results = pytree.tree_leaves(evaluate(node, leaves, device))
+            for result in [each for each in results if isinstance(each, Tensor) and each.requires_grad][:1]:
+                result.sum().abs().backward()
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not _NO_DERIVATIVE.search(str(error)):
+                raise
+            return False
+    return True
+
+
+def _cuts(loaded: list[int], most: int) -> list[int]:
+    """Where blocks begin and end, so that each reads at most so many bytes of weights, or a single larger weight."""
+    cuts, held = [0], 0
+    for position, size in enumerate(loaded):
+        if held and size and held + size > most:
+            cuts, held = [*cuts, position], 0
+        held += size
+    return [*cuts, len(loaded)]

@@ -1,0 +1,196 @@
+"""Sensitivities: how much an error in each value matters further down the graph.
+
+The outputs are projected on random signs. A value's squared gradient is then an unbiased estimate of what a unit of
+squared error in it adds to the loss: the diagonal of the Fisher information. One backward pass gives that for all.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils.checkpoint import checkpoint
+
+from opquant.core.torch_private import pytree
+from opquant.engine.blocks import blocks
+from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values
+from opquant.engine.layers import as_rows
+from opquant.engine.objective import Objective
+from opquant.engine.samples import Sample
+from opquant.engine.workbench import Workbench
+from opquant.planning.plan import Slot
+
+_WEIGHED_SHARE = 1 / 6  # a backward pass costs about three forward ones
+_HEAVIEST = 2.0  # times the mean weight of a position, so that a few do not crowd out the rest
+
+Note = Callable[[Slot, Tensor, Tensor], None]
+
+
+class Emphasis(NamedTuple):
+    """How much each position and each channel of a tensor matters in one sample. Both have a mean of 1.
+
+    `coherence` is how alike the effects of errors at neighbouring places of a feature map are: 1 before a global mean.
+    """
+
+    positions: Tensor
+    channels: Tensor
+    coherence: float
+
+
+Emphases = Mapping[str, Emphasis]  # by node, for the results of layers and of blocks
+
+
+def backward(
+    executor: Executor,
+    objective: Objective,
+    sample: Sample,
+    slots: Container[Slot],
+    note: Note,
+    treat: Treatment = IN_FLOAT,
+    recomputes: bool = False,
+) -> None:
+    """Show `note` the values and the gradient at each slot, the last first.
+
+    If it `recomputes`, only one block's tensors are held at a time.
+    """
+    anchor = torch.zeros((), requires_grad=True)
+
+    def probing(slot: Slot, value: Any) -> Any:
+        if slot not in slots or not value.is_floating_point():
+            return value
+        probed = _Probe.apply(value, anchor, lambda *pair: note(slot, *pair))
+        return probed.clone() if executor.writes_in_place else probed
+
+    count, values = len(executor.nodes), Values(sample)
+    values.count = sample.count
+    cuts = executor.cuts if len(executor.cuts) > 2 else [*range(0, count, 4 * math.isqrt(count)), count]
+    with torch.enable_grad():
+        for start, stop in itertools.pairwise(cuts) if recomputes else [(0, count)]:
+            stretch = (values, Then(treat, probing), start, stop)
+            values = checkpoint(executor.run, *stretch, use_reentrant=False) if recomputes else executor.run(*stretch)
+    objective.backward(sample, executor.outputs(values), [anchor])
+
+
+def summed(
+    bench: Workbench, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
+) -> dict[Slot, Tensor]:
+    """The mean, over a `share` of the samples, of what `reduce` makes of each slot's values and their weights.
+
+    Weight times squared error is what it adds to the loss.
+    """
+    samples, executor, sums = bench.some(share), bench.executor, dict[Slot, Tensor]()
+    passes = bench.team.map(lambda sample: _weighed(bench, sample, slots, reduce), samples)
+    for sample, (outcomes, found) in zip(samples, bench.progress.track(passes, len(samples), 0.6), strict=True):
+        bench.memo[Emphasis, sample.key] = found
+        for places, outcome in outcomes.items():
+            nodes = [executor.nodes[place] for place in places]
+            slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
+            sums[slot] = outcome / len(samples) + sums.get(slot, 0)
+    return sums
+
+
+def emphases(bench: Workbench, samples: Sequence[Sample]) -> list[Emphases]:
+    """They are kept until the constants change."""
+    missing = [sample for sample in samples if (Emphasis, sample.key) not in bench.memo]
+    passes = bench.team.map(lambda sample: _weighed(bench, sample, (), lambda *_: torch.zeros(()))[1], missing)
+    for sample, found in zip(missing, bench.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True):
+        bench.memo[Emphasis, sample.key] = found
+    return [bench.memo[Emphasis, sample.key] for sample in samples]
+
+
+class Positions:
+    """The weights of a tensor's positions in a layer's statistics.
+
+    Padding, or a token that a norm scales down, must not steer those. Only some samples are weighed; the
+    others take the mean of those, position by position.
+    """
+
+    def __init__(self, bench: Workbench) -> None:
+        self._bench, self._samples = bench, bench.some(_WEIGHED_SHARE)
+
+    def prepare(self) -> None:
+        """All processes must call this together."""
+        emphases(self._bench, self._samples)
+
+    def coherence(self, tensor: Node) -> float:
+        found = [each[tensor.name].coherence if tensor.name in each else 0.0 for each in self._emphases()]
+        return max(sum(found) / len(found), 0.0)
+
+    def of(self, sample: Sample, tensor: Node, positions: torch.Size) -> Tensor:
+        known = [
+            (other, each[tensor.name].positions)
+            for other, each in zip(self._samples, self._emphases(), strict=True)
+            if tensor.name in each
+        ]
+        for other, own in known:
+            if other.key == sample.key and len(own) == positions.numel():
+                return own.clamp_max(_HEAVIEST).to(self._bench.device)
+        per_member = positions.numel() // sample.count
+        alike = [own.view(other.count, -1) for other, own in known if len(own) == other.count * per_member]
+        mean = torch.cat(alike).clamp_max(_HEAVIEST).mean(0) if alike else torch.ones(per_member)
+        weights, padding = mean.repeat(sample.count), sample.padding_in(positions)
+        return (weights if padding is None else weights * ~padding.flatten()).to(self._bench.device)
+
+    def _emphases(self) -> list[Emphases]:
+        return [self._bench.memo[Emphasis, sample.key] for sample in self._samples]
+
+
+def _weighed(
+    bench: Workbench, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
+) -> tuple[dict[tuple[int, ...], Tensor], Emphases]:
+    """The outcomes are by the positions of their slots, since a node cannot be sent to another process."""
+    if "axes" not in bench.memo:
+        bench.memo["axes"] = {node: axis for block in blocks(bench, bench.layers) for node, axis in block.axes.items()}
+        bench.memo["axes"] |= {node: layer.channel_axis for node, layer in bench.layers.items()}
+    axes, outcomes, found = bench.memo["axes"], {}, {}
+
+    def note(slot: Slot, values: Tensor, gradient: Tensor) -> None:
+        weights = gradient.square().nan_to_num_(0, 0)
+        if slot in slots:
+            outcomes[tuple(map(bench.executor.position.__getitem__, pytree.tree_leaves(slot)))] = reduce(
+                slot, values, weights
+            ).cpu()
+        if isinstance(slot, Node) and slot in axes:
+            rows = as_rows(weights, axes[slot])
+            positions, channels = ((sums / sums.mean()).nan_to_num_(1.0).cpu() for sums in (rows.sum(1), rows.sum(0)))
+            has_taps = slot in bench.layers and bench.layers[slot].taps > 1
+            found[slot.name] = Emphasis(positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0)
+
+    held = sum(bench.sizes.values()) * sample.elements / max(bench.samples[0].elements, 1) * torch.float32.itemsize
+    recomputes = held > bench.budget.backward or len(bench.executor.cuts) > 2
+    backward(bench.executor, bench.objective, sample, _Either(slots, axes), note, recomputes=recomputes)
+    return outcomes, found
+
+
+@dataclass(frozen=True)
+class _Either:
+    first: Container[Slot]
+    second: Container[Slot]
+
+    def __contains__(self, slot: object) -> bool:
+        return slot in self.first or slot in self.second
+
+
+class _Probe(torch.autograd.Function):
+    """The anchor makes the result need a gradient. A saved tensor, unlike a hook's, is dropped by a checkpoint."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, anchor: Tensor, note: Callable[[Tensor, Tensor], None]) -> Tensor:
+        ctx.save_for_backward(values)
+        ctx.note = note
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.note(*ctx.saved_tensors, gradient)
+        return gradient, None, None
+
+
+def _neighbours_correlation(maps: Tensor) -> float:
+    pairs = [maps.unfold(axis, 2, 1).unbind(-1) for axis in range(2, maps.dim()) if maps.shape[axis] > 1]
+    each = [((one * next_).sum() / (one.norm() * next_.norm())).nan_to_num(0, 0, 0) for one, next_ in pairs]
+    return min(float(sum(each)) / max(len(each), 1), 1.0)

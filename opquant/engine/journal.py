@@ -1,0 +1,68 @@
+"""The work folder, from which a killed run goes on. Each finished piece of work is one file."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.files import write_atomically
+from opquant.core.team import Team
+
+FORMAT_VERSION = 1
+_IDENTITY = "opquant-work.json"
+
+Tensors = dict[str, Tensor]
+
+
+class Journal:
+    """Without a folder it remembers nothing. The first process reads and writes for all."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, team: Team = Team()) -> None:
+        self._folder, self._team = None if folder is None else Path(folder).expanduser(), team
+
+    def open(self, identity: Callable[[], Mapping[str, object]]) -> None:
+        """`identity` describes the run, by the things that a user would call different: the model, the data, ..."""
+        if self._folder is not None:
+            own = {"format": FORMAT_VERSION, **identity()}
+            if refusal := self._team.gather("" if self._team.rank else self._claim(self._folder, own))[0]:
+                raise QuantizationError(f"work_dir={str(self._folder)!r} {refusal}. Name another folder, or delete it.")
+
+    def remembered(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        found = self.read(name)
+        if found is None:
+            self.write(name, found := compute())
+        return found
+
+    def read(self, name: str) -> Tensors | None:
+        if self._folder is None:
+            return None
+        file = self._folder / f"{name}.safetensors"
+        data = self._team.gather(file.read_bytes() if not self._team.rank and file.exists() else None)[0]
+        try:
+            return None if data is None else safetensors.torch.load(data)
+        except safetensors.SafetensorError as error:
+            raise QuantizationError(f"{file} is damaged: {first_line(error)}. Delete it, and run again.") from error
+
+    def write(self, name: str, tensors: Tensors) -> None:
+        if self._folder is not None and not self._team.rank:
+            plain = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
+            write_atomically(self._folder / f"{name}.safetensors", safetensors.torch.save(plain))
+
+    @staticmethod
+    def _claim(folder: Path, own: Mapping[str, object]) -> str:
+        """Why the folder cannot be used, if so."""
+        file, own = folder / _IDENTITY, json.loads(json.dumps(own))
+        if not file.exists():
+            if folder.is_file() or any(folder.glob("*.safetensors")):
+                return "holds other things than the work of a run"
+            write_atomically(file, json.dumps(own, indent=1).encode())
+        try:
+            theirs = dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError):
+            return f"has a damaged {_IDENTITY}"
+        differing = [key for key in own if own[key] != theirs.get(key)]
+        return f"is from a run that differs in its {' and '.join(differing)}" if differing else ""

@@ -1,0 +1,132 @@
+"""The error of one output, as a whole and in the parts in which a loud remainder would hide it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.core import graph as fx
+from opquant.core.metrics import to_decibels
+
+aten = torch.ops.aten
+
+_GAP = 8.0  # between the quiet entries of an axis and the next louder one
+_CHANCE = 200.0  # one entry in so many lies that far below its neighbours by chance, and k of them its k-th root
+_LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firings of a sparse feature
+_FEWEST_VALUES = 8
+_FEWEST_INTEGERS = 4
+_ORDERS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default)
+
+
+class Part(NamedTuple):
+    """`name` is empty for the whole."""
+
+    name: str
+    sqnr: float
+
+
+class Tally:
+    """Adds up, over samples, the signal and the noise at each index of each axis."""
+
+    def __init__(self, output: Node) -> None:
+        self._output = output
+        self._whole = torch.zeros(2, dtype=torch.float64)
+        self._about_mean, self._count, self._are_shares = 0.0, 0, True
+        self._by_axis: dict[int, Tensor | None] = {}  # rows of signal, noise, values and nonzero values
+
+    @property
+    def is_float(self) -> bool:
+        return fx.is_float(self._output)
+
+    def add(self, wanted: Tensor, got: Tensor, counts: Tensor) -> None:
+        """`counts` marks the values to judge."""
+        count = int(counts.sum())
+        if not count:
+            return
+        self._count += count
+        if not self.is_float:
+            self._whole += torch.tensor(
+                [count, count if wanted.shape != got.shape else self._wrong(wanted, got, counts)]
+            )
+            return
+        got = got if got.shape == wanted.shape else torch.zeros_like(wanted)  # a size that depends on the values
+        wanted, got = (each.where(counts, 0).double() for each in (wanted, got))
+        rows = [wanted.square(), got.sub_(wanted).square_().nan_to_num_(math.inf, math.inf), counts, wanted != 0]
+        signal = float(rows[0].sum())
+        self._whole += torch.tensor([signal, float(rows[1].sum())], dtype=torch.float64)
+        is_wide = wanted.numel() >= _FEWEST_VALUES * (len(wanted) if wanted.dim() > 1 else 1)
+        self._about_mean += signal - is_wide * float(wanted.sum()) ** 2 / count
+        self._are_shares &= bool(wanted.min() >= 0 and wanted.max() <= 1)
+        for axis, size in enumerate(wanted.shape):
+            sums = torch.stack([_by_index(each, axis) for each in rows]).cpu()
+            known = self._by_axis.setdefault(axis, torch.zeros_like(sums))
+            self._by_axis[axis] = known + sums if known is not None and known.shape[1] == size else None
+
+    @property
+    def sqnr(self) -> float:
+        return to_decibels(self._whole)
+
+    def worst(self) -> Part:
+        whole = Part("", self.sqnr if self.is_float or self._count >= _FEWEST_INTEGERS else math.inf)
+        return min([whole, *self._parts()], key=lambda part: part.sqnr)
+
+    def _parts(self) -> Iterator[Part]:
+        if not self.is_float or not self._count:
+            return
+        if self._about_mean > 1e-10 * self._whole[0]:
+            yield Part("about its mean", to_decibels(torch.tensor([self._about_mean, self._whole[1]])))
+        for axis, sums in self._by_axis.items():
+            for indices in () if sums is None else (*self._pieces(axis, sums), *self._quiet(sums)):
+                assert sums is not None
+                signal, noise, count, _ = sums[:, indices].sum(1).tolist()
+                if signal and count >= _FEWEST_VALUES:
+                    yield Part(
+                        f"at {_listed(indices)} of axis {axis}",
+                        to_decibels(torch.tensor([signal, noise], dtype=torch.float64)),
+                    )
+
+    def _pieces(self, axis: int, sums: Tensor) -> Sequence[list[int]]:
+        """Those that a `cat` has joined."""
+        if self._output.target is not aten.cat.default:
+            return ()
+        named = fx.arguments(self._output)
+        if named["dim"] % fx.value(self._output).dim() != axis:
+            return ()
+        sizes = [fx.value(each).shape[axis] for each in named["tensors"] if fx.value(each).dim() > axis]
+        if not all(isinstance(size, int) for size in sizes) or sum(sizes) != sums.shape[1]:
+            return ()
+        return [piece.tolist() for piece in torch.arange(sum(sizes)).split(sizes)]
+
+    def _quiet(self, sums: Tensor) -> Iterator[list[int]]:
+        """The entries below each gap in loudness. Among probabilities, the small ones are meant to be negligible."""
+        if self._are_shares:
+            return
+        signal, _, _, nonzero = sums
+        levels, order = (signal / nonzero).sqrt().sort()  # those that are always zero come last, as NaN
+        needed = (_CHANCE ** (1 / torch.arange(1, len(levels)))).clamp_min(_GAP)
+        for below in (levels[1:] >= needed * levels[:-1]).nonzero().flatten().tolist():
+            if nonzero[order[: below + 1]].sum() >= _LEAST_SHARE * nonzero.sum():
+                yield sorted(order[: below + 1].tolist())
+
+    def _wrong(self, wanted: Tensor, got: Tensor, counts: Tensor) -> int:
+        """Near ties change places in a ranking, so there a neighbour's place will do."""
+        wrong = wanted != got
+        if wanted.dim() and any(each.target in _ORDERS for each in (self._output, *self._output.all_input_nodes)):
+            for shift in range(-(reach := min(wanted.shape[-1] // 4, 32)), reach + 1):
+                wrong &= wanted != got.roll(shift, -1)
+        return int((wrong & counts).sum())
+
+
+def _by_index(values: Tensor, axis: int) -> Tensor:
+    others = [each for each in range(values.dim()) if each != axis]
+    return (values.sum(others) if others else values).double()
+
+
+def _listed(indices: list[int]) -> str:
+    if len(indices) > 1 and indices[-1] - indices[0] == len(indices) - 1:
+        return f"the indices {indices[0]} to {indices[-1]}"
+    some = ", ".join(map(str, indices[:4])) + ", ..." * (len(indices) > 4)
+    return f"the {'indices' if len(indices) > 1 else 'index'} {some}"

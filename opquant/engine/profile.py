@@ -1,0 +1,57 @@
+"""The error and the values at each op, for the report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.calibration import histogram
+from opquant.calibration.blueprint import Activation
+from opquant.core.graph import is_float, readers
+from opquant.core.metrics import powers, to_decibels
+from opquant.engine.executor import IN_FLOAT, Then, Values
+from opquant.engine.workbench import Workbench
+from opquant.planning.plan import Slot
+
+_MOST_VALUES = 2**16  # of a result; more would not move a figure in decibels
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One result on some samples: its SQNR in the quantized model, and a `histogram.count` of its float values."""
+
+    decibels: float
+    counts: Tensor
+
+
+def measure(bench: Workbench) -> dict[str, Measured]:
+    """On a few held-out samples. A tensor on the way to a softmax is clipped on purpose, and left out."""
+    executor, plan = bench.executor, bench.plan
+    masked = {
+        slot
+        for slot, each in plan.points.items()
+        if isinstance(each, Activation) and plan.blueprint.ties[each.tie].mask
+    }
+    wanted = {node for node in plan.requests if is_float(node) and node not in masked and readers(node)}
+    sums: dict[Node, Tensor] = {}
+    counts: dict[Node, Tensor] = {}
+    latest: dict[Slot, Any] = {}
+
+    def in_float(slot: Slot, value: Any) -> Any:
+        latest.update({slot: value} if slot in wanted else {})
+        return value
+
+    def quantized(slot: Slot, value: Any) -> Any:
+        if isinstance(slot, Node) and slot in wanted and value.shape == (exact := latest.pop(slot)).shape:
+            every = slice(None, None, value.numel() // _MOST_VALUES | 1)
+            sums[slot] = powers(exact := exact.flatten()[every], value.flatten()[every]) + sums.get(slot, 0)
+            counts[slot] = histogram.count(exact).int().cpu() + counts.get(slot, 0)
+        return value
+
+    treats = Then(IN_FLOAT, in_float), Then(bench.quantized, quantized)
+    for sample in bench.some(0, [member for each in bench.held_out for member in each.members]):
+        both: list[Values] = [sample, sample]
+        for position in range(len(executor.nodes)):
+            both = [executor.run(each, treat, position, position + 1) for each, treat in zip(both, treats, strict=True)]
+    return {node.name: Measured(to_decibels(sums[node]), counts[node]) for node in sums}

@@ -1,0 +1,135 @@
+"""Running steps, and keeping only what they improve."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from opquant.core.errors import QuantizationError, suggest
+from opquant.engine.objective import decibels
+from opquant.engine.steps import Step
+from opquant.engine.workbench import Invalidates, Workbench
+from opquant.report.data import StepResult
+
+_WORTHWHILE = 0.99  # of the error before; a smaller gain is chance
+_WORTH_MORE_OPS = 0.5
+
+
+class Kept(NamedTuple):
+    """A step, with the scheme of each node that it widened."""
+
+    step: Step
+    nodes: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The losses before and after."""
+
+    kept: bool
+    before: float
+    after: float
+    detail: str
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+class Runner:
+    def __init__(self, bench: Workbench) -> None:
+        self.bench = bench
+        self.results: list[StepResult] = []
+        self.kept: list[Kept] = []
+        self._loss: float | None = None
+
+    def run(self, step: Step, *, judged: bool = True, nodes: Mapping[str, str] | None = None) -> StepResult:
+        """Unless it is `judged`, a step that does anything is kept. `nodes` are widened in its place."""
+        bench, name = self.bench, f"{len(self.results):02}-{step.name}"
+        if not step.rough and bench.use_all_samples():
+            self._loss = None
+        bench.begin(name, step.name, step.cost)
+        with isolated(bench.seed):
+            # A function among its fields, such as a metric, may be another one next time.
+            stored = None if any(map(callable, vars(step).values())) else bench.journal.read(name)
+            if stored is None:
+                outcome = self._tried(step, judged, nodes)
+                bench.journal.write(name, {"json": _to_tensor(asdict(outcome))})
+            elif (outcome := _Outcome(**_from_tensor(stored["json"]))).kept:
+                with bench.trial() as keep:
+                    self._apply(step, outcome.nodes if step.invalidates is Invalidates.PLAN else None)
+                    keep()
+        self._loss = outcome.after if outcome.kept else outcome.before
+        self.kept += [Kept(step, outcome.nodes)] if outcome.kept else []
+        levels = decibels(outcome.before), decibels(outcome.after)
+        self.results.append(StepResult(step.name, outcome.kept, *levels, outcome.seconds, outcome.detail))
+        return self.results[-1]
+
+    def _tried(self, step: Step, judged: bool, nodes: Mapping[str, str] | None) -> _Outcome:
+        bench, started, widened = self.bench, time.perf_counter(), self.bench.widened
+        before = bench.loss() if self._loss is None else self._loss
+        outcome = _Outcome(False, before, before, "nothing to do")
+        if judged and step.learns and not bench.holds_out:
+            outcome = replace(outcome, detail="needs a second batch, to check the result on")
+        elif judged and (reason := step.is_futile(bench, before)):
+            outcome = replace(outcome, detail=reason)
+        else:
+            with bench.trial() as keep:
+                if (detail := self._apply(step, nodes)) is not None:
+                    after = bench.loss()
+                    kept = not judged or after < before * (_WORTH_MORE_OPS if step.adds_ops else _WORTHWHILE)
+                    changed = {node: each.name for node, each in bench.widened.items() if widened.get(node) != each}
+                    outcome = _Outcome(kept, before, after, detail, changed)
+                    if kept:
+                        keep()
+        return replace(outcome, seconds=time.perf_counter() - started)
+
+    def _apply(self, step: Step, nodes: Mapping[str, str] | None) -> str | None:
+        bench, earlier = self.bench, self.bench.choices
+        try:
+            detail = step.apply(bench) if nodes is None else _widen(bench, step.name, nodes)
+        except (AssertionError, IndexError, RuntimeError):
+            bench.check_samples()  # a batch that the model cannot take is the likelier cause
+            raise
+        if detail is not None:
+            bench.invalidate(step.invalidates, earlier)
+        return detail
+
+
+@contextlib.contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """The caller's random state, autocast and gradient mode neither matter nor change. A GPU computes in float32."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+    ):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _widen(bench: Workbench, step: str, schemes: Mapping[str, str]) -> str:
+    nodes = {node.name: node for node in bench.plan.ops}
+    for missing in schemes.keys() - nodes.keys():
+        raise QuantizationError(
+            f"The recipe's step {step!r} widens the node {missing!r}, which this graph lacks. "
+            f"{suggest(missing, nodes)} For another model or other overrides, remove the steps."
+        )
+    free = {
+        nodes[name]: bench.target.scheme(scheme) for name, scheme in schemes.items() if bench.scheme_of(nodes[name])
+    }
+    bench.widen(free)
+    return f"{len(free)} nodes, as the recipe says"
+
+
+def _to_tensor(facts: Mapping[str, Any]) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
+
+
+def _from_tensor(text: torch.Tensor) -> dict[str, Any]:
+    return json.loads(text.numpy().tobytes())

@@ -1,0 +1,162 @@
+"""From the user's batches to the values that a run starts with, and which of them are held out."""
+
+import bisect
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.calibration.batches import Batches, explaining
+from opquant.core import graph as fx
+from opquant.core.inputs import Inputs, digest
+from opquant.core.progress import Progress
+from opquant.core.team import Team
+from opquant.core.torch_private import flat_arguments, pytree
+from opquant.engine import packs
+from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
+from opquant.engine.padding import PaddingFinder
+from opquant.planning.plan import Slot
+
+_ONE_IN = 5  # is held out
+
+
+class Sample(Values):
+    """The values at the start of the graph. `padding` marks the (batch, position) pairs that all attention ignores."""
+
+    padding: Tensor | None = None
+    key = 0  # random, but decided by the seed and the contents alone, so that the order of the batches does not matter
+    origin: tuple[int, Inputs, Inputs] | None = None  # the batch's number, its shapes, and those of the first batch
+    packed: Sequence["Sample"] = ()
+
+    @property
+    def members(self) -> Sequence["Sample"]:
+        return self.packed or [self]
+
+    @property
+    def elements(self) -> int:
+        return sum(value.numel() for value in self.values() if isinstance(value, Tensor))
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(digest([], f"{self.key} {purpose}"))
+
+    def explained(self) -> contextlib.AbstractContextManager[None]:
+        return explaining(*self.origin) if self.origin else contextlib.nullcontext()
+
+    def padding_in(self, positions: torch.Size) -> Tensor | None:
+        """The padding in the layout of a tensor's leading axes, if they hold just those pairs."""
+        if self.padding is None or positions.numel() != self.padding.numel() or self.padding.all():
+            return None
+        swapped = positions != self.padding.shape and positions == self.padding.T.shape and not self.packed
+        return (self.padding.T if swapped else self.padding).reshape(positions)
+
+
+def state(module: GraphModule) -> Values:
+    """The contents of the buffers that the graph writes."""
+    written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
+    return Values({holder: fx.stored(holder).detach() for holder in written if holder.op == "get_attr"})
+
+
+def arguments(module: GraphModule, batch: Inputs) -> Values:
+    given = inspect.signature(module.forward).bind(*batch.args, **batch.kwargs).arguments.values()
+    flat = pytree.tree_map_only(Tensor, _plain, flat_arguments(module, list(given)))
+    return Values(zip(module.graph.find_nodes(op="placeholder"), flat, strict=True))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Gradients can flow neither into the user's tensor nor through one that was made in inference mode."""
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
+def keeping(contents: Values) -> Then:
+    """A treatment that notes in `contents` what the graph writes to those buffers."""
+
+    def noting(slot: Slot, value: Any) -> Any:
+        if isinstance(slot, Node) and fx.is_state_write(slot) and (holder := slot.all_input_nodes[0]) in contents:
+            contents[holder] = value.to(contents[holder]).expand_as(contents[holder])
+        return value
+
+    return Then(IN_FLOAT, noting)
+
+
+def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, progress: Progress) -> Iterator[Sample]:
+    """Each holds the buffers as the batches before it left them. The graph runs only as far as that takes."""
+    contents, finder = state(module), PaddingFinder(executor.nodes)
+    checked = max((index + 1 for index, node in enumerate(executor.nodes) if fx.is_guard(node)), default=0)
+    shapes = batches.first[0].map(lambda tensor: tensor.to("meta"))
+    for index, batch in batches.numbered(progress):
+        with explaining(index, batch, shapes):
+            sample = Sample(arguments(module, batch) | contents)
+            executor.run(sample, Then(keeping(contents), finder), stop=None if contents else max(checked, finder.stop))
+        sample.padding, sample.key = finder.take(), digest(list(sample.values()), seed)
+        sample.origin = (index, batch.map(lambda tensor: tensor.to("meta")), shapes)
+        yield sample
+
+
+def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample], None]) -> list[Sample]:
+    """Those with the lowest keys, as many as fit and at least two."""
+
+    def size_of(sample: Sample) -> int:
+        return sum(leaf.nbytes for leaf in sample.values() if isinstance(leaf, Tensor))
+
+    held: list[Sample] = []
+    size = 0
+    for sample in samples:
+        bisect.insort(held, sample, key=lambda each: each.key)
+        size += size_of(sample)
+        while size > most_bytes and len(held) > 2:
+            size -= size_of(held[-1])
+            dropped(held.pop())
+    return held
+
+
+def pooled(own: list[Sample], start: list[Node], team: Team) -> Iterator[Sample]:
+    """Those of all members. `start` lists a sample's nodes, which cannot be sent."""
+    for member in team.gather([([sample[node] for node in start], vars(sample)) for sample in own]):
+        for values, attributes in member:
+            vars(sample := Sample(zip(start, values, strict=True))).update(attributes)
+            yield sample
+
+
+def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[list[Sample], list[Sample]]:
+    """Those to fit on and those held out. A few large batches are cut up first, if the graph `runs` on the pieces."""
+    if len(samples) < _ONE_IN:
+        pieces = [piece for sample in samples for piece in _pieces(sample)]
+        samples = pieces if len(pieces) > len(samples) and all(map(runs, pieces)) else samples
+    shuffled = sorted(samples, key=lambda sample: sample.key)
+    held_out = max(len(samples) // _ONE_IN, len(samples) > 1)
+    return shuffled[held_out:], shuffled[:held_out]
+
+
+def packed(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """In packs of `count`, if they are single sequences or have no padding. The graph must be one that `can_pack`."""
+    paddings = [sample.padding for sample in samples if sample.padding is not None]
+    kinds = {tuple(getattr(value, "dtype", None) for value in sample.values()) for sample in samples}
+    if count == 1 or len(kinds) > 1 or any(len(padding) > 1 for padding in paddings):
+        return list(samples)
+    found = []
+    for members in (samples[start : start + count] for start in range(0, len(samples), count)):
+        pack = Sample({node: packs.joined([member[node] for member in members]) for node in members[0]})
+        pack.count, pack.key, pack.packed = len(members), members[0].key, members
+        pack.padding = packs.joined([member.padding for member in members])
+        found.append(pack if len(members) > 1 else members[0])
+    return found
+
+
+def _pieces(sample: Sample) -> Iterator[Sample]:
+    """The sample in parts, if the graph leaves open one size that is the first of every input."""
+    tensors: list[Node] = [node for node in sample if fx.is_tensor(node)]
+    sizes = {str(fx.value(node).shape[0]) if fx.value(node).dim() else "" for node in tensors}
+    if len(sizes) != 1 or not sizes.pop().isidentifier() or len(sample[tensors[0]]) < 4:
+        yield sample
+        return
+    count = min(_ONE_IN, len(sample[tensors[0]]) // 2)  # export assumes that an open size is 2 or more
+    for index in range(count):
+        piece = Sample(sample | {node: sample[node].tensor_split(count)[index] for node in tensors})
+        piece.key = digest([index], sample.key)
+        if sample.padding is not None and len(sample.padding) == len(sample[tensors[0]]):
+            piece.padding = sample.padding.tensor_split(count)[index]
+        yield piece

@@ -1,0 +1,398 @@
+"""What a step works on: a graph, its plan and encodings, the samples, and a way to undo its changes."""
+
+import contextlib
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.calibration import statistics, storage
+from opquant.calibration.batches import Batches
+from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, Point
+from opquant.calibration.encodings import Choices, Encodings, Fitted
+from opquant.calibration.statistics import Calibration
+from opquant.core import constants
+from opquant.core import graph as fx
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.formats import Granularity
+from opquant.core.inputs import digest
+from opquant.core.progress import Progress
+from opquant.core.provenance import inherit, mark_changed
+from opquant.core.schemes import Scheme
+from opquant.engine import objective, packs, samples, shifts
+from opquant.engine.budget import Budget
+from opquant.engine.calibrating import Collector
+from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values
+from opquant.engine.journal import Journal
+from opquant.engine.layers import Layer, layers
+from opquant.engine.objective import Objective, Term
+from opquant.engine.samples import Sample
+from opquant.engine.simulation import FakeQuantizer, rounding_points
+from opquant.planning.plan import Plan, Slot
+from opquant.planning.planner import Planner, Widened
+
+_HELD_OUT_SHARE = 0.5  # of a pass, at most
+_HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
+_FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
+
+
+class Invalidates(enum.Enum):
+    """What a step leaves out of date. Each includes those before it."""
+
+    NOTHING = enum.auto()  # it only chooses ranges, codes or corrections
+    PLAN = enum.auto()  # it changes formats; statistics stay, and so do the choices for tensors that keep theirs
+    STATISTICS = enum.auto()  # it changes constants or adds nodes; the choices of earlier steps are dropped
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Unless it may be `fast`, the statistics are those that stock calibration gives, to the last bit."""
+
+    seed: int = 0
+    device: torch.device | None = None
+    fast: bool = True
+    budget: Budget = field(default_factory=Budget)
+    progress: Progress = field(default_factory=lambda: Progress(False))
+    journal: Journal = field(default_factory=Journal)
+
+
+class Workbench:
+    """A step learns from `fit` alone. It acts through `choose`, `widen` and `replace_constant`, and may add nodes.
+
+    No attribute is changed in place, so a trial is undone by putting the old ones back.
+    """
+
+    def __init__(self, graph: GraphModule, planner: Planner, batches: Batches, setup: Setup) -> None:
+        self.graph, self.planner, self.target, self.team = graph, planner, planner.target, batches.team
+        self.seed, self.budget, self.progress, self.journal = setup.seed, setup.budget, setup.progress, setup.journal
+        self.device = setup.device or fx.device_of(graph)
+        self.widened: Widened = {}
+        self.choices: Choices = {}
+        self.findings: dict[str, list[Diagnostic]] = {}  # by step; a trial leaves them
+        self.memo: dict[Any, Any] = {}  # for what stays true until the statistics are invalidated
+        self._step, self._fast, self._calibration = "", False, Calibration()
+        self._fitted: Fitted = {}
+        self.executor = Executor(graph, self.device, self.budget)
+        self.plan = planner.plan(graph)
+        planner.require_given(self.plan)
+        for name, node in self.plan.constant_nodes.items():
+            if not isinstance(point := self.plan.blueprint.points[name], Activation):
+                statistics.require_finite(point, fx.held(node))
+        self.own_layers = set(self.layers)
+        self._read(batches)
+        self.is_small = self._work(self.samples) <= self.budget.free_work
+        self._is_rough = not self.is_small
+        if setup.fast and not self.is_small:
+            self._speed_up()
+        self._objective: Objective | None = None
+        self._is_head_stale = False
+
+    # What follows from the plan and the choices.
+
+    @functools.cached_property
+    def layers(self) -> dict[Node, Layer]:
+        return layers(self.plan, self.device)
+
+    @functools.cached_property
+    def points(self) -> dict[Slot, Point]:
+        """Where rounding changes values."""
+        return rounding_points(self.plan)
+
+    @functools.cached_property
+    def encodings(self) -> Encodings:
+        """Calibrates first, as far as statistics are missing."""
+        collector, rough = Collector(self.plan, self._calibration), self._is_rough
+        chosen = [member for each in self.held_out for member in each.members] if rough else self.samples
+        collector.collect(self.executor, chosen[self.team.rank :: self.team.size], self.progress)
+        seen, of_constants = collector.total(self.team)
+        dropped = {} if rough else {key: each for key, each in self._dropped.tensors.items() if key in seen.tensors}
+        peaks = {} if rough else {key: each for key, each in self._dropped.peaks.items() if key in seen.peaks}
+        self._calibration |= (seen + Calibration(dropped, peaks)) | of_constants
+        load = functools.partial(_constant, self.plan, self.device)
+        return Encodings(self.plan.blueprint, self._calibration, load, self.choices, self._fitted)
+
+    @functools.cached_property
+    def quantized(self) -> FakeQuantizer:
+        return self.quantizing(None)
+
+    def quantizing(self, only: Container[str] | None) -> FakeQuantizer:
+        """A treatment that rounds only at the points with these names."""
+        return FakeQuantizer(self.points, self.encodings, self.executor.weights, only)
+
+    def final_encodings(self) -> Encodings:
+        """Those to convert with."""
+        self.use_all_samples()
+        return shifts.absorbed(self.plan, self.encodings, self.layers)
+
+    def scheme_of(self, node: Node) -> Scheme | None:
+        """The scheme of a node whose precision is left to the steps: one that no selector names."""
+        request = self.planner.selection.request(node)
+        return self.widened.get(node.name, request.scheme) if request.setting is None else None
+
+    # The samples, and the objective on them.
+
+    @functools.cached_property
+    def sizes(self) -> dict[Node, int]:
+        """The elements of each tensor, for the first sample."""
+        sizes = {}
+
+        def noting(slot: Slot, value: Any) -> Any:
+            if isinstance(slot, Node) and isinstance(value, Tensor):
+                sizes[slot] = value.numel()
+            return value
+
+        with self.samples[0].explained():
+            self.executor.run(self.samples[0], Then(IN_FLOAT, noting))
+        return sizes
+
+    def some(self, share: float, among: Sequence[Sample] = ()) -> list[Sample]:
+        """The first samples to fit on that make up `share` of a pass, and at least one."""
+        among = among or self.fit
+        left = max(share * min(self._work(self.fit), self.budget.longest_pass), self.budget.free_work)
+        sums = itertools.accumulate(self._work([sample]) for sample in among)
+        return list(among[: max(sum(total <= left * 1.001 for total in sums), 1)])
+
+    @property
+    def outputs(self) -> list[Node]:
+        return objective.output_nodes(self.executor.output)
+
+    @functools.cached_property
+    def has_few_outputs(self) -> bool:
+        """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
+        per_sample = sum(self.sizes.get(output, 0) for output in self.outputs)
+        return per_sample * self._work(self.held_out) / self._work(self.samples[:1]) < _FEWEST_JUDGED
+
+    @property
+    def head(self) -> list[Layer]:
+        """The model's own last layers, if their inputs are judged beside the outputs."""
+        own = [layer for node, layer in self.layers.items() if node in self.own_layers]
+        return own[-_HEAD_LAYERS:] if self.has_few_outputs else []
+
+    @property
+    def objective(self) -> Objective:
+        """On the held-out samples. Its reference for the outputs is from before any step."""
+        if self._objective is None:
+            self._objective = self.objective_on(self.held_out)
+        elif self._is_head_stale and self.head:  # a step that keeps the outputs may still rotate the head's inputs
+            self._objective = self._objective.measured(functools.partial(self.judged, IN_FLOAT), len(self.outputs))
+        self._is_head_stale = False
+        return self._objective
+
+    def objective_on(self, chosen: Sequence[Sample]) -> Objective:
+        terms = objective.terms(self.outputs, self.limits) + [Term()] * len(self.head)
+        return Objective(chosen, terms, self.team).measured(functools.partial(self.judged, IN_FLOAT))
+
+    def limits(self, tensor: Node) -> tuple[float, float]:
+        """Beyond these, calibration has taken the tensor's values for masks."""
+        point, unbounded = self.plan.points.get(tensor), (-torch.inf, torch.inf)
+        tie = self.plan.blueprint.ties[point.tie] if isinstance(point, Activation) else None
+        return tie.limits if tie and tie.fill and any(self.encodings.ranges.pooled(tie).beyond) else unbounded
+
+    def loss(self, treat: Treatment | None = None) -> float:
+        """That of the quantized model, on the held-out samples."""
+        return self.objective.loss(functools.partial(self.judged, treat or self.quantized))
+
+    def judged(self, treat: Treatment, chosen: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:
+        """Per sample, the outputs and then the head's inputs, each channel as loud as its layer hears it."""
+        head: dict[Slot, Layer] = {(layer.input, layer.node): layer for layer in self.head}
+        gains = {
+            slot: each.by_input(each.values()).square().sum((1, 3)).flatten().sqrt() for slot, each in head.items()
+        }
+        heard: dict[int, list[Tensor]] = {id(sample): [] for sample in chosen}
+
+        def listening(sample: Values) -> Treatment:
+            def noting(slot: Slot, value: Any) -> Any:
+                if slot in head:
+                    # A pooled input has no tokens, though its channels may be as many as those of the padding.
+                    louder = value.movedim(head[slot].channel_axis, -1) * gains[slot]
+                    heard[id(sample)].append(louder if louder.dim() > 2 else louder.flatten())
+                return value
+
+            return Then(treat, noting) if head else treat
+
+        for sample, end in zip(chosen, self.executor.run_all(chosen, listening, start=start), strict=True):
+            yield self.executor.outputs(end) + heard[id(sample)]
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """It depends on the seed and the purpose alone, so a resumed run draws the same numbers."""
+        return torch.Generator().manual_seed(digest([], f"{self.seed} {purpose}"))
+
+    # How a step acts.
+
+    def choose(self, choices: Choices) -> None:
+        self.choices = {**self.choices, **choices}
+        if "encodings" in vars(self):
+            self.encodings = self.encodings.choosing(self.choices)
+        self._forget("quantized")
+
+    def decide(self, part: object, compute: Callable[[], Choices]) -> Choices:
+        """`choose` the outcome of one part of the step, from the work folder if an earlier run got that far."""
+        choices = storage.to_choices(self.remembered(part, lambda: storage.from_choices(compute())))
+        self.choose(choices)
+        return choices
+
+    def remembered(self, part: object, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        return self.journal.remembered(f"{self._step}-{part}", compute)
+
+    def widen(self, schemes: Mapping[Node, Scheme]) -> None:
+        self.widened = {**self.widened, **{node.name: scheme for node, scheme in schemes.items()}}
+
+    def replace_constant(self, reader: Node, operand: Node | str, values: Tensor | None, *factors: Tensor) -> None:
+        """Give one reader other values for a constant, or for the argument of that name.
+
+        With `None`, they are the old ones times `factors`, which takes no memory before the step is kept.
+        """
+        old = operand if isinstance(operand, Node) else fx.arguments(reader)[operand]
+        held = fx.held(old)
+        data = held if values is None else constants.to_store(self.graph, values.to(held.device))
+        with self.graph.graph.inserting_before(reader):
+            new = fx.add_constant(self.graph, old.name, data.detach().requires_grad_(held.requires_grad), as_it_is=True)
+        inherit(new, old)
+        mark_changed(new)
+        if values is None:
+            constants.scale_lazily(new, old, *(factor.to(held.device) for factor in factors))
+        if isinstance(operand, Node):
+            reader.replace_input_with(old, new)
+        else:
+            fx.set_argument(reader, operand, new)
+
+    # What the runner calls.
+
+    def begin(self, step: str, label: str, cost: float) -> None:
+        self._step = step
+        self.progress.stage(label, cost)
+
+    def use_all_samples(self) -> bool:
+        """From now on, for the ranges. Returns whether they were rough until now."""
+        was_rough, self._is_rough = self._is_rough, False
+        if was_rough:
+            self._calibration = Calibration()
+            self._forget("encodings", "quantized")
+        return was_rough
+
+    def check_samples(self) -> None:
+        for _ in self.executor.run_all(self.samples, lambda _: IN_FLOAT, around=Sample.explained):
+            pass
+
+    def invalidate(self, what: Invalidates, earlier: Choices | None = None) -> None:
+        """`earlier` are the choices from before the change; by default all are."""
+        if what is Invalidates.NOTHING:
+            return
+        earlier, before = self.choices if earlier is None else earlier, self.plan.blueprint
+        self.plan = self.planner.plan(self.graph, self.widened)
+        self._forget("layers", "points", "encodings", "quantized")
+        self.choices = {
+            name: choice
+            for name, choice in self.choices.items()
+            if earlier.get(name) is not choice
+            or (what is Invalidates.PLAN and _stays(name, before, self.plan.blueprint))
+        }
+        if what is Invalidates.STATISTICS:
+            self._forget_statistics()
+            self._renew_executor()
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Callable[[], None]]:
+        """Everything that changes in this context is undone, unless the function that it gives is called."""
+        self.objective  # noqa: B018  (its reference must come from the graph as it is)
+        arguments = {node: (node.args, node.kwargs) for node in self.graph.graph.nodes}
+        before, kept = dict(vars(self)), []
+        try:
+            yield lambda: kept.append(True)
+        finally:
+            if not kept:
+                for node, (args, kwargs) in arguments.items():
+                    node.args, node.kwargs = args, kwargs
+                vars(self).clear()
+                vars(self).update(before)
+            del before
+            if len(self.graph.graph.nodes) != len(arguments):
+                fx.tidy(self.graph)
+                constants.settle_factors(self.graph)
+                self._renew_executor()
+                if kept and constants.stores_halves(self.graph):  # storing the new constants has rounded them
+                    self._forget_statistics()
+
+    def _read(self, batches: Batches) -> None:
+        self.progress.stage("read the batches", 0.2)
+        collector = functools.cache(lambda: Collector(self.plan, Calibration()))
+        most, start = self.budget.samples, [*self.graph.graph.find_nodes(op="placeholder"), *samples.state(self.graph)]
+
+        def drop(sample: Sample) -> None:
+            collector().collect(self.executor, [sample])
+
+        own = samples.drawn(samples.read(self.graph, self.executor, batches, self.seed, self.progress), most, drop)
+        self.samples = samples.drawn(
+            samples.pooled(own, start, self.team), most, lambda sample: None if self.team.rank else drop(sample)
+        )
+        has_dropped = any(self.team.gather(bool(collector.cache_info().currsize)))
+        self._dropped = collector().total(self.team)[0] if has_dropped else Calibration()
+        self._work_per_input = sum(self.sizes.values()) / max(self.samples[0].elements, 1)
+        self.fit, held_out = samples.split(self.samples, self._runs)
+        self.holds_out = bool(held_out)
+        self.held_out = self.some(_HELD_OUT_SHARE, held_out) if held_out else self.fit
+
+    def _speed_up(self) -> None:
+        found = self.layers.values()
+        products = sum(self.sizes[layer.node] * layer.columns for layer in found)
+        rows = products / max(sum(layer.shape.numel() for layer in found), 1)
+        # One range for the whole batch would differ in a pack.
+        mixes = any(
+            isinstance(each, Dynamic) and each.format.granularity is Granularity.TENSOR for each in self.points.values()
+        )
+        count = round(self.budget.rows / rows) if rows and not mixes and packs.can_pack(self.executor.nodes) else 1
+        count = max(min(count, len(self.fit) // 8), 1)  # the steps want some samples to draw from
+        self.fit, self.held_out = (samples.packed(each, count) for each in (self.fit, self.held_out))
+        self._fast = self.device.type == "cpu"
+        self._renew_executor()
+
+    def _work(self, chosen: Sequence[Sample]) -> float:
+        return self._work_per_input * max(sum(sample.elements for sample in chosen), 1)
+
+    def _runs(self, sample: Sample) -> bool:
+        """Export may have put conditions on an open size."""
+        try:
+            self.executor.run(sample)
+        except torch.OutOfMemoryError:
+            raise
+        except (AssertionError, RuntimeError):
+            return False
+        return True
+
+    def _renew_executor(self) -> None:
+        self.executor.weights.clear()
+        self.executor = Executor(self.graph, self.device, self.budget, self._fast)
+        self._forget("quantized")
+        if any(node not in self.sizes for node in self.layers):
+            self._forget("sizes")
+
+    def _forget_statistics(self) -> None:
+        self._calibration, self._dropped, self._fitted, self.memo = Calibration(), Calibration(), {}, {}
+        self._is_head_stale = True
+        self._forget("encodings", "quantized")
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            vars(self).pop(name, None)
+
+
+def _constant(plan: Plan, device: torch.device, name: str) -> Tensor:
+    is_bias = isinstance(plan.blueprint.points[name], Bias)
+    return fx.stored(plan.constant_nodes[name], device=None if is_bias else device).detach()
+
+
+def _stays(name: str, before: Blueprint, after: Blueprint) -> bool:
+    """Whether a choice is still about the same tensors, in the same format."""
+    old, new = before.points[name], after.points.get(name)
+    if new is None or type(old) is not type(new) or old.format != new.format:
+        return False
+    if not isinstance(old, Activation):
+        return True
+    covered = [{each.node for each in side.sources(side.ties[name])} for side in (before, after) if name in side.ties]
+    return len(covered) == 2 and covered[0] == covered[1]

@@ -1,0 +1,207 @@
+"""One observer for each point of a blueprint, and the session that they share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
+
+from opquant.calibration import histogram, statistics
+from opquant.calibration.blueprint import Activation, Blueprint, Point
+from opquant.calibration.encodings import Choices, Encodings
+from opquant.calibration.findings import findings
+from opquant.calibration.masks import Peaks
+from opquant.calibration.statistics import Calibration, Statistics
+from opquant.core import diagnostics
+from opquant.core import graph as fx
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.formats import Format
+from opquant.core.team import Team
+from opquant.export import emit
+
+FINDINGS = "opquant_findings"  # in the converted module's meta: what only the statistics could tell
+
+Value = TypeVar("Value", Statistics, Peaks)
+
+
+class Observer(ObserverBase):
+    """Stands at one point. Its statistics lie in buffers, so that a state dict holds them."""
+
+    def __init__(self, session: "Session", point: Point, device: torch.device, constant: Tensor | None) -> None:
+        format = point.format
+        super().__init__(format.dtype)
+        self.session, self.point = session, point
+        self.constant: Tensor | None = None
+        if isinstance(format, Format):
+            self.quant_min, self.quant_max, self.qscheme = format.qmin, format.qmax, statistics.qscheme(format)
+        blueprint, self.delegate = session.blueprint, None
+        tie = blueprint.ties[point.tie] if isinstance(point, Activation) else None
+        if tie is not None and isinstance(point, Activation):
+            self.softmaxes = nn.ModuleList(nn.Module() for _ in point.softmaxes)
+            for holder in self.softmaxes:
+                _register(holder, Peaks(), device)
+            self.delegate = statistics.foreign_observer(tie) if tie.sources[0] == point.name else None
+        if self.is_watched:
+            bins = histogram.BINS if tie and tie.needs_histogram else 0
+            _register(self, Statistics(counts=torch.zeros(bins, dtype=torch.int64)), device)
+        if constant is not None:
+            self.take(constant)
+
+    @property
+    def is_watched(self) -> bool:
+        return self.point.name in self.session.blueprint.watched
+
+    @property
+    def statistics(self) -> Statistics:
+        return _read(self, Statistics)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.constant is not None:
+            self.constant = values.detach()
+        elif self.is_watched:
+            self.observe(values.detach())
+        self.observe_scores(values.detach())
+        return values
+
+    def observe(self, values: Tensor, earlier: Statistics | None = None) -> None:
+        """Add a batch to the `earlier` statistics, which are by default its own."""
+        session, point = self.session, self.point
+        first = session.blueprint.ties[point.tie].sources[0] if isinstance(point, Activation) else point.name
+        delegate = session.observers.get(first, self).delegate
+        if delegate is not None and isinstance(point, Activation) and not point.is_constant:
+            session.foreign.pop(point.tie, None)
+        _write(self, (earlier or self.statistics) + statistics.observed(session.blueprint, point, values, delegate))
+
+    def observe_scores(self, values: Tensor) -> None:
+        for name, holder in self.peak_holders():
+            _write(holder, _read(holder, Peaks) + Peaks.of(values, self.session.blueprint.softmaxes[name].dim))
+
+    def peak_holders(self) -> Iterator[tuple[str, nn.Module]]:
+        return (
+            zip(self.point.softmaxes, self.softmaxes, strict=True) if isinstance(self.point, Activation) else iter(())
+        )
+
+    def take(self, constant: Tensor) -> None:
+        """Forget the values that the constant had before."""
+        self.constant = constant.detach()
+        if self.is_watched:
+            self.observe(self.constant, Statistics())
+        else:
+            statistics.require_finite(self.point, self.constant)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        encoding = self.session.encodings()[self.point.name]
+        return torch.atleast_1d(encoding.scale), torch.atleast_1d(encoding.zero_points)
+
+    def convert(self, model: GraphModule, node: Node) -> None:
+        """torchao's hook, called once for each of this observer's nodes."""
+        emit.apply(model, node, self.point, self.session.settle(model))
+        if self.constant is not None:
+            # The converted graph's annotations keep the observers alive; they must not keep the float weights too.
+            self.constant = torch.empty(0)
+
+    def extra_repr(self) -> str:
+        return f"{self.point.name}: {self.point.format}"
+
+
+class Session:
+    """The observers of one prepared graph. `choices` are those of a `Tuner` or of training."""
+
+    def __init__(self, blueprint: Blueprint, tensors: Callable[[str], Node], choices: Choices) -> None:
+        self.blueprint, self.choices = blueprint, choices
+        self.findings: list[Diagnostic] = []
+        self.observers: dict[str, Observer] = {}
+        self.foreign: dict[str, tuple[float, int]] = {}  # loaded, until the observer of such a tie sees data itself
+        self._settled: Encodings | None = None
+        for name, point in blueprint.points.items():
+            tensor = tensors(name)
+            constant = fx.stored(tensor) if fx.is_constant(tensor) else None
+            self.observers[name] = Observer(self, point, fx.value(tensor).device, constant)
+
+    @property
+    def calibration(self) -> Calibration:
+        own = [(key, self.observers[name].statistics) for name, key in self.blueprint.watched.items()]
+        tensors = dict(sorted(own, key=lambda pair: pair[1].counts is not None))  # of two, the one with a histogram
+        peaks = {name: _read(held, Peaks) for each in self.observers.values() for name, held in each.peak_holders()}
+        foreign = {
+            each.point.tie: statistics.calculated(each.delegate)
+            for each in self.observers.values()
+            if each.delegate is not None and each.statistics.batches and isinstance(each.point, Activation)
+            if each.point.tie not in self.foreign
+        }
+        return Calibration(tensors, peaks, foreign | self.foreign)
+
+    def load(self, calibration: Calibration) -> None:
+        """In the place of all that was seen, the constants aside."""
+        self.foreign = dict(calibration.foreign)
+        for name, observer in self.observers.items():
+            if observer.is_watched and observer.constant is None:
+                _write(observer, calibration.tensors.get(self.blueprint.watched[name], Statistics()))
+            for softmax, holder in observer.peak_holders():
+                _write(holder, calibration.peaks.get(softmax, Peaks()))
+
+    def merge(self, team: Team, *, peaks_only: bool = False) -> None:
+        """Give each member what one process would have after all their batches."""
+        if team.size > 1:
+            own = self.calibration
+            first, *others = team.gather(Calibration(peaks=own.peaks) if peaks_only else own)
+            self.load(Calibration(own.tensors) | sum(others, first))
+
+    def encodings(self) -> Encodings:
+        """For the data seen so far."""
+        return self._settled or Encodings(self.blueprint, self.calibration, self._constant, self.choices)
+
+    def settle(self, model: GraphModule) -> Encodings:
+        """Fix every encoding before the first edit, so that an error leaves the prepared model usable."""
+        if self._settled is None:
+            for node in model.graph.find_nodes(op="call_module"):
+                observer = getattr(fx.held(node), "observer", fx.held(node))
+                if isinstance(observer, Observer) and observer.session is self and fx.is_constant(node.args[0]):
+                    observer.take(fx.stored(node.args[0]))
+            encodings = self.encodings()
+            encodings.static()
+            self._settled, self.findings = encodings, findings(encodings, forecasts=True)
+            model.meta[FINDINGS] = self.findings
+            diagnostics.warn(self.findings, "opquant.validate")
+        return self._settled
+
+    def _constant(self, name: str) -> Tensor:
+        constant = self.observers[name].constant
+        assert constant is not None
+        return constant
+
+
+def sessions(prepared: nn.Module) -> list[Session]:
+    return list(dict.fromkeys(each.session for each in prepared.modules() if isinstance(each, Observer)))
+
+
+def is_prepared(module: nn.Module) -> bool:
+    """Whether any quantizer's observers are in `module`."""
+    return any(isinstance(inner, ObserverBase | FakeQuantizeBase) for inner in module.modules())
+
+
+def _register(module: nn.Module, value: Statistics | Peaks, device: torch.device) -> None:
+    for field in fields(value):
+        entry = getattr(value, field.name)
+        dtype = torch.float64 if field.name == "extreme_sums" else None
+        module.register_buffer(field.name, torch.as_tensor(entry, dtype=dtype, device=device))
+
+
+def _read(module: nn.Module, kind: type[Value]) -> Value:
+    def plain(name: str) -> Any:
+        buffer = getattr(module, name)
+        if name == "counts":
+            return buffer.to("cpu", copy=True) if len(buffer) else None
+        return tuple(buffer.tolist()) if buffer.dim() else buffer.item()
+
+    return kind(*(plain(field.name) for field in fields(kind)))
+
+
+def _write(module: nn.Module, value: Statistics | Peaks) -> None:
+    for field in fields(value):
+        buffer, entry = getattr(module, field.name), getattr(value, field.name)
+        if buffer.numel():
+            buffer.copy_(torch.as_tensor(0 if entry is None else entry, dtype=buffer.dtype))

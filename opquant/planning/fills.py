@@ -1,0 +1,153 @@
+"""Finding the tensors that may hold a fill: a mask or a padding value that stands for an infinity.
+
+A fill comes from a huge number in the model, or with an input. It is one only if all that reads it in the end ignores
+how huge it is, as a maximum or an exponential does.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.fx import Graph, Node
+
+from opquant.calibration.masks import MASK_THRESHOLD, Fill
+from opquant.core import graph as fx
+from opquant.core.traits import Trait, has, passes_values
+from opquant.planning.plan import Group, Slot, tensor_of
+
+aten = torch.ops.aten
+
+_LOW, _HIGH = frozenset({-1}), frozenset({1})
+_BOTH = _LOW | _HIGH
+_SUMS = (aten.add, aten.sub, aten.rsub)
+_WRITERS = (aten.where, aten.masked_fill, aten.constant_pad_nd, aten.pad, aten.index_fill, aten.fill)
+_MAKERS = (aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
+_BOUNDS = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.maximum, aten.minimum)
+
+
+def holds_huge(operand: object) -> bool:
+    """Whether `operand` is a huge number, or a constant with one."""
+    if fx.is_constant(operand) and fx.is_float(operand) and fx.value(operand).numel():
+        return max(abs(float(extreme)) for extreme in fx.stored(operand).detach().aminmax()) >= MASK_THRESHOLD
+    return isinstance(operand, int | float) and abs(operand) >= MASK_THRESHOLD
+
+
+class Fills:
+    def __init__(self, graph: Graph) -> None:
+        self._literal: dict[Slot, bool] = {}  # the slots that a fill may reach, and whether it is a literal one
+        self._sides: dict[Slot, frozenset[int]] = {}  # on which all that follows ignores a huge value
+        floats = [node for node in graph.nodes if fx.is_float(node) or isinstance(fx.value(node), tuple | list)]
+        for node in reversed(floats):
+            edges: dict[Slot, frozenset[int]] = {
+                (node, reader): self._ignored_by(node, reader) for reader in fx.readers(node)
+            }
+            self._sides |= {**edges, node: _BOTH.intersection(*edges.values())}
+        for node in floats:
+            self._spread_to(node)
+
+    def may_hold(self, tensor: Node) -> bool:
+        return self._literal.get(tensor, False) or (tensor in self._literal and -1 in self._sides[tensor])
+
+    def of(self, group: Group, groups: Mapping[Slot, Group], names: Mapping[Group, str]) -> Fill | None:
+        reached = [self._literal.get(slot, self._literal.get(tensor_of(slot))) for slot in group.slots]
+        sides = _BOTH if any(reached) else _BOTH.intersection(*(self._sides.get(each, ()) for each in group.sources))
+        if not sides or all(each is None for each in reached):
+            return None
+        edges = (slot for slot in group.slots if not isinstance(slot, Node))
+        results = (slot for slot in group.slots if isinstance(slot, Node))
+        exits = [
+            *edges,
+            *((each, reader) for each in results for reader in fx.readers(each) if (each, reader) not in groups),
+        ]
+        onward = (each for edge in exits for each in _onward(*edge, groups) if each[0] is not group)
+        return Fill(sides, any(reached), tuple(dict.fromkeys((names[to], gain, adds) for to, gain, adds in onward)))
+
+    def product_of(self, group: Group, groups: Mapping[Slot, Group], names: Mapping[Group, str]) -> str | None:
+        """The tie of the product, if `group` is just a huge factor."""
+        match group.slots:
+            case [(constant, product)] if _packet(product) is aten.mul and holds_huge(constant) and product in groups:
+                return names[groups[product]]
+        return None
+
+    def _ignored_by(self, tensor: Node, reader: Node) -> frozenset[int]:
+        if reader.op == "output" or (has(reader, Trait.ATTENTION) and fx.arguments(reader)["attn_mask"] is tensor):
+            return _LOW
+        own = {-1} if has(reader, Trait.IGNORES_LOW) else set()
+        own |= {1} if has(reader, Trait.IGNORES_HIGH) else set()
+        if _packet(reader) in (aten.topk, aten.sort) and not fx.arguments(reader).get("largest", True):
+            own = {1}
+        if _packet(reader) in _BOUNDS[:3]:
+            bounds = fx.arguments(reader)
+            own = {side for side, name in ((-1, "min"), (1, "max")) if _is_ordinary(bounds.get(name))}
+        gain = _gain(tensor, reader)
+        return frozenset(own | {side if gain > 0 else -side for side in self._sides.get(reader, ()) if gain})
+
+    def _spread_to(self, node: Node) -> None:
+        if fx.is_constant(node):
+            return
+        operands = [*node.args, *node.kwargs.values()]
+        if node.op != "call_function" or _packet(node) is aten.log:
+            self._literal[node] = False
+        elif _packet(node) in (*_WRITERS, *_MAKERS) and any(map(_is_huge_number, operands)):
+            self._literal[node] = True
+        elif _packet(node) is aten.mul and any(map(_is_huge_number, operands)):
+            self._literal[node] = False
+        for tensor in node.all_input_nodes:
+            if not fx.is_float(tensor) and tensor not in self._literal:
+                continue
+            if not (_gain(tensor, node) or has(node, Trait.LOG_SOFTMAX)):
+                continue
+            if fx.is_constant(tensor) and self._may_be_written(tensor, node):
+                self._literal[tensor, node] = _is_all_huge(tensor)
+            if (literal := self._literal.get((tensor, node), self._literal.get(tensor))) is not None:
+                self._literal[node] = literal or self._literal.get(node, False)
+
+    def _may_be_written(self, constant: Node, reader: Node) -> bool:
+        """A constant that is huge throughout is no mask in a sum, and outside a `where` only if that is harmless."""
+        if _packet(reader) is aten.where or self._sides.get((constant, reader)):
+            return holds_huge(constant) and not (_is_all_huge(constant) and _packet(reader) in (*_SUMS, aten.mul))
+        return False
+
+
+def _packet(node: Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _is_huge_number(operand: object) -> bool:
+    number = fx.scalar(operand)
+    return number is not None and abs(number) >= MASK_THRESHOLD and not isinstance(operand, bool)
+
+
+def _is_ordinary(bound: object) -> bool:
+    return bound is not None and not holds_huge(bound)
+
+
+def _is_all_huge(constant: Node) -> bool:
+    return bool((fx.stored(constant).abs() >= MASK_THRESHOLD).all())
+
+
+def _gain(tensor: Node, reader: Node) -> float:
+    """What `reader` multiplies a fill in `tensor` by, or 0 if it does not pass one on."""
+    packet, is_first = _packet(reader), bool(reader.args) and reader.args[0] is tensor
+    if passes_values(reader) or has(reader, Trait.CAST) or packet in (aten.add, *_WRITERS, *_BOUNDS):
+        return 1.0
+    if packet in (aten.neg, aten.sub, aten.rsub):
+        return 1.0 if packet is not aten.neg and is_first == (packet is aten.sub) else -1.0
+    scales = packet is aten.mul or (packet is aten.div and is_first)
+    if scales and (factor := fx.scalar(reader.args[1 if is_first else 0])) and abs(factor) < MASK_THRESHOLD:
+        return factor if packet is aten.mul else 1 / factor
+    return 0.0
+
+
+def _onward(tensor: Node, reader: Node, groups: Mapping[Slot, Group]) -> Iterator[tuple[Group, float, bool]]:
+    """The next groups that a fill reaches, each with the factor on the way and whether there is a sum on it."""
+    pending, seen = [(tensor, reader, 1.0, False)], set()
+    while pending:
+        tensor, reader, gain, is_sum = pending.pop()
+        if not (factor := _gain(tensor, reader)) or reader in seen:
+            continue
+        seen.add(reader)
+        gain, is_sum = gain * factor, is_sum or _packet(reader) in _SUMS
+        if reader in groups:
+            yield groups[reader], gain, is_sum
+        else:
+            pending += [(reader, each, gain, is_sum) for each in fx.readers(reader)]

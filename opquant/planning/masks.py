@@ -1,0 +1,110 @@
+"""Finding the tensors that only softmaxes read, where a huge value is a mask and not a number."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch.fx import Graph, Node
+
+from opquant.calibration.masks import MASK_THRESHOLD, MaskPath, Softmax
+from opquant.core.graph import arguments, is_constant, readers, scalar
+from opquant.core.traits import Trait, has
+from opquant.planning.fills import holds_huge
+from opquant.planning.plan import Group, Slot, Solution
+
+aten = torch.ops.aten
+
+_MONOTONE = (aten.add.Tensor, aten.clamp.default, aten.where.self, aten.maximum.default, aten.minimum.default)
+
+Gains = Mapping[Node, float]  # per softmax, the factor between a tensor and that softmax's input
+
+
+def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dict[Group, MaskPath], dict[str, Softmax]]:
+    """The path of each group on the way to softmaxes, and the quantized softmaxes. `names` are those of the ties."""
+    gains = _gains(graph, plan)
+    carriers, entries = _carriers(graph, gains), _entries(graph, plan, gains)
+    inputs = {
+        node: plan.groups[edge]
+        for node in plan.ops
+        if has(node, Trait.SOFTMAX) and (edge := (node.all_input_nodes[0], node)) in plan.groups
+    }
+    upstream: dict[Node, list[tuple[str, float]]] = {node: [] for node in inputs}
+    found = {}
+    for group, name in names.items():
+        if group.fixed is not None or not all(slot in gains for slot in group.slots):
+            continue
+        reached = {softmax: gain for slot in group.slots for softmax, gain in gains[slot].items()}
+        if len({gain > 0 for gain in reached.values()}) != 1:
+            continue
+        found[group] = MaskPath(
+            tuple((softmax.name, gain) for softmax, gain in reached.items()),
+            is_input=all(inputs[softmax] is group for softmax in reached),
+            carries_mask=any(slot in carriers for slot in group.slots),
+            entries=tuple(sorted({names[entry] for slot in group.slots for entry in entries.get(slot, ())})),
+        )
+        for softmax, gain in reached.items():
+            upstream[softmax].append((name, gain))
+        match group.slots:
+            case [(constant, product)] if product.target is aten.mul.Tensor:
+                (flags,) = set(product.all_input_nodes) - {constant} or {constant}
+                if (number := scalar(constant)) is not None:
+                    found[group] = replace(found[group], gate=names[plan.groups[flags, product]], constant=number)
+    return found, {
+        node.name: Softmax(arguments(node)["dim"], group.format.bits, tuple(upstream[node]))
+        for node, group in inputs.items()
+    }
+
+
+def _gains(graph: Graph, plan: Solution) -> dict[Slot, Gains]:
+    gains: dict[Slot, Gains] = {}
+    for node in reversed(graph.nodes):
+        edges = [(node, reader) for reader in readers(node)]
+        if edges and all(edge in gains for edge in edges):
+            reached = [pair for edge in edges for pair in gains[edge].items()]
+            if len({gain > 0 for _, gain in reached}) == 1:
+                gains[node] = dict(reached)
+        for tensor in node.all_input_nodes:
+            if (tensor, node) not in plan.groups:
+                continue
+            if has(node, Trait.SOFTMAX):
+                gains[tensor, node] = {node: 1.0}
+            elif node in gains and (factor := _factor(node, tensor, plan)):
+                gains[tensor, node] = {softmax: gain * factor for softmax, gain in gains[node].items()}
+    return gains
+
+
+def _factor(node: Node, tensor: Node, plan: Solution) -> float | None:
+    """What `node` multiplies a mask in `tensor` by, if it passes one on."""
+    if node.target in _MONOTONE or plan.ops[node].demand.shared:
+        return 1.0
+    if node.target is aten.sub.Tensor:
+        return 1.0 if tensor is node.args[0] else -1.0
+    if node.target is aten.mul.Tensor:
+        first, second = node.args
+        own, other = scalar(tensor), scalar(second if tensor is first else first)
+        if own is not None:
+            return 1.0 if abs(own) >= MASK_THRESHOLD else None
+        return other if other is not None and abs(other) < MASK_THRESHOLD else None
+    return None
+
+
+def _carriers(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Slot]:
+    """The slots that a huge constant flows through."""
+    carriers: set[Slot] = set()
+    for node in graph.nodes:
+        for tensor in node.all_input_nodes:
+            if (tensor, node) in gains and (tensor in carriers or holds_huge(tensor)):
+                carriers.update([(tensor, node), node])
+    return carriers
+
+
+def _entries(graph: Graph, plan: Solution, gains: Mapping[Slot, Gains]) -> dict[Slot, set[Group]]:
+    """For each slot on a path, the groups from which values that are no constants have entered it."""
+    entries: dict[Slot, set[Group]] = {}
+    for node in graph.nodes:
+        for tensor in node.all_input_nodes:
+            if (edge := (tensor, node)) in gains and not is_constant(tensor):
+                entries[edge] = entries.get(tensor) or {plan.groups[edge]}
+                entries[node] = entries.get(node, set()) | entries[edge]
+                entries.setdefault(tensor, entries[edge])
+    return entries

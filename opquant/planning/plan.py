@@ -1,0 +1,95 @@
+"""The plan: which tensors are quantized, in which formats, and which of them are tied to one encoding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch.fx import Node
+
+from opquant.calibration.blueprint import Blueprint, Floating, Point
+from opquant.core.demand import PlannedOp
+from opquant.core.diagnostics import Diagnostic
+from opquant.core.formats import Encoding, Format
+from opquant.core.graph import is_constant, readers
+from opquant.planning.selectors import Request
+
+Edge = tuple[Node, Node]  # a tensor and one of its readers
+Slot = Node | Edge  # where an encoding can stand: on a node's result, or on an edge
+
+
+def tensor_of(slot: Slot) -> Node:
+    return slot if isinstance(slot, Node) else slot[0]
+
+
+def node_of(slot: Slot) -> Node:
+    """The node at which the slot's values are made or read."""
+    return slot if isinstance(slot, Node) else slot[1]
+
+
+@dataclass(eq=False)
+class Group:
+    """The slots of one tie. Its range is that of the `sources`; the other slots repeat their values."""
+
+    format: Format
+    slots: list[Slot] = field(default_factory=list)
+    sources: set[Slot] = field(default_factory=set)
+    fixed: Encoding | None = None
+    min_scale: float = 0.0
+    exact: bool = False
+    floors: list[tuple["Group", float]] = field(default_factory=list)  # its scale is at least theirs times the factor
+    steps_of: "Group | None" = None  # the group whose scale it takes
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The formats of the ops, and the groups of their activations."""
+
+    ops: Mapping[Node, PlannedOp]
+    groups: Mapping[Slot, Group]
+    off_chip: list[Node]
+    diagnostics: list[Diagnostic]
+    requests: Mapping[Node, Request]  # of all ops, quantized or not, in the graph's order
+    constants: list[Edge]  # all that those ops read
+
+    def is_own_result(self, tensor: Node) -> bool:
+        ops = self.ops
+        return any(tensor in ops[node].demand.outputs for node in (tensor, *tensor.all_input_nodes) if node in ops)
+
+
+@dataclass(frozen=True)
+class Plan(Solution):
+    """A solution with its blueprint. An edge that keeps its tensor's encoding has that tensor's point."""
+
+    blueprint: Blueprint
+    points: Mapping[Slot, Point]
+
+    @cached_property
+    def applied(self) -> dict[Slot, Point]:
+        """The slots at which the converted graph quantizes, and the watched floats.
+
+        A tensor from outside is quantized on its edges alone if it can be, so that float readers get it untouched.
+        """
+
+        def on_result(tensor: Node) -> bool:
+            own = self.points.get(tensor)
+            if own is None or isinstance(own, Floating):
+                return False
+            requantized = any(self.points.get((tensor, reader), own) is not own for reader in readers(tensor))
+            return requantized or self.is_own_result(tensor)
+
+        results = {slot for slot in self.points if isinstance(slot, Node) and on_result(slot)}
+        return {
+            slot: point
+            for slot, point in self.points.items()
+            if isinstance(point, Floating)
+            or (
+                slot in results
+                if isinstance(slot, Node)
+                else slot[0] not in results or self.points[slot[0]] is not point
+            )
+        }
+
+    @cached_property
+    def constant_nodes(self) -> dict[str, Node]:
+        """By the name of each point that stands on a constant."""
+        return {point.name: tensor_of(slot) for slot, point in self.points.items() if is_constant(tensor_of(slot))}

@@ -1,0 +1,67 @@
+"""The planner: all that decides a graph's formats, and no state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from torch.fx import GraphModule, Node
+
+from opquant.calibration.methods import Method
+from opquant.core.diagnostics import Kind
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.formats import Encoding
+from opquant.core.graph import other_float_type
+from opquant.core.schemes import Scheme
+from opquant.planning import choice, points, solver
+from opquant.planning.plan import Plan, Solution
+from opquant.planning.selectors import Request, Selection
+from opquant.planning.target import Target
+from opquant.rewrites.pipeline import rewrite
+from opquant.rules import Registry
+
+Widened = Mapping[str, Scheme]  # by node name: another scheme than the selectors give
+
+
+@dataclass(frozen=True)
+class Planner:
+    """`skips` tells the nodes that are no part of the model, such as a loss. `given` encodings are fixed."""
+
+    target: Target
+    rules: Registry
+    selection: Selection
+    method_of: Callable[[Node], Method]
+    skips: Callable[[Node], bool]
+    given: Mapping[str, Encoding] = field(default_factory=dict)
+
+    def rewrite(self, module: GraphModule) -> None:
+        """Bring the graph, in place, into the ops that the target has."""
+        rewrite(module, self.target.rewrites, self.rules, self._rewritten_for, not self.target.runs_float)
+
+    def solve(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Solution:
+        def request(node: Node) -> Request:
+            return Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+
+        return solver.solve(module.graph, self.target, self.rules, request, self.skips)
+
+    def plan(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Plan:
+        return points.planned(module.graph, self.solve(module, widened), self.target, self.method_of, self.given)
+
+    def require_given(self, plan: Plan) -> None:
+        known = plan.blueprint.activations
+        for name in self.given.keys() - known.keys():
+            raise QuantizationError(
+                f"encodings= names {name!r}, which is no quantized activation of this graph. {suggest(name, known)}"
+            )
+
+    def accepts(self, plan: Solution, node: Node, scheme: Scheme) -> bool:
+        """Whether the target's table has a row that runs a planned op at `scheme`."""
+        chosen = choice.choose(node, plan.ops[node].demand, self.rules[node.target], scheme, self.target)
+        return chosen.kind in (None, Kind.NOTE)
+
+    def _rewritten_for(self, node: Node) -> Scheme | None:
+        """A node is not rewritten if it stays in float, or if only the user has a rule for it."""
+        if self.skips(node) or other_float_type(node):
+            return None
+        if node.target in self.rules and node.target not in self.target.rules:
+            return None
+        return self.selection.request(node).scheme

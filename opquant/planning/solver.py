@@ -1,0 +1,232 @@
+"""From the rules' demands to a plan."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Graph, Node
+
+from opquant.core import diagnostics
+from opquant.core.demand import Demand, PlannedOp, Role
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.formats import Float
+from opquant.core.graph import (
+    is_annotated,
+    is_constant,
+    is_float,
+    makes_tensors,
+    other_float_type,
+    readers,
+    stored,
+    value,
+)
+from opquant.core.provenance import origin
+from opquant.core.schemes import Scheme
+from opquant.core.traits import Trait, has, passes_values
+from opquant.planning import choice, floats, ties
+from opquant.planning.plan import Solution
+from opquant.planning.selectors import Request
+from opquant.planning.target import Target
+from opquant.rules import OpQuantRule
+from opquant.validators import Row
+
+_NOTHING = "Nothing needs doing"
+_AS_INTEGERS = "Pass indices as an integer input of their own"
+
+
+@dataclass
+class _Entry:
+    rule: OpQuantRule
+    demand: Demand
+    scheme: Scheme
+    follows: bool = False  # it only passes values on and no selector names it, so it takes its neighbours' width
+
+
+def solve(
+    graph: Graph,
+    target: Target,
+    rules: Mapping[object, OpQuantRule],
+    request_of: Callable[[Node], Request],
+    skip: Callable[[Node], bool],
+) -> Solution:
+    """Plan the nodes that no other quantizer has claimed and that are not to `skip`, in time linear in the graph."""
+    entries: dict[Node, _Entry] = {}
+    found: dict[Node, Diagnostic] = {}
+    off_chip: list[Node] = []
+    requests: dict[Node, Request] = {}
+
+    def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
+        off_chip.append(node)
+        found[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
+
+    for node in graph.nodes:
+        if not makes_tensors(node) or is_annotated(node) or skip(node):
+            continue
+        request, rule = request_of(node), rules.get(node.target)
+        requests[node] = request
+        if request.scheme is None:
+            setting = request.setting or "the default scheme"
+            leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
+        elif rule is None and target.runs_float and not _hides_layers(node):
+            leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", _NOTHING)
+        elif rule is None:
+            leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
+        elif (dtype := other_float_type(node)) is not None:
+            reason = f"it computes in {dtype}, and only float32 is quantized, so it stays on the CPU"
+            leave_in_float(node, Kind.FALLBACK, reason, "Keep the model in float32")
+        else:
+            entries[node] = _entry(node, rule, request, request.scheme)
+
+    fused = _fusions(entries, target, request_of)
+    _spread_widths(entries)
+
+    ops: dict[Node, PlannedOp] = {}
+    rows: dict[Node, Row] = {}
+    for node, entry in entries.items():
+        chosen = choice.choose(node, entry.demand, entry.rule, entry.scheme, target)
+        if chosen.op is None or chosen.row is None:
+            if target.runs_float and not entry.demand.with_role(Role.WEIGHT):
+                leave_in_float(node, Kind.NOTE, f"{chosen.reason}, so it runs in float", _NOTHING)
+            else:
+                remedy = "Change the model or the scheme to meet that, or accept the op on the CPU"
+                leave_in_float(node, Kind.FALLBACK, f"{chosen.reason}, so it stays in float on the CPU", remedy)
+            continue
+        ops[node], rows[node] = chosen.op, chosen.row
+        if chosen.kind is not None:
+            remedy = f"To accept this, select a scheme with these formats for node '{origin(node).name}'"
+            found[node] = diagnostics.at(
+                node, chosen.kind, chosen.reason, _NOTHING if chosen.kind is Kind.NOTE else remedy
+            )
+
+    for node, reason in list(floats.making_indices(graph, ops)):
+        if requests[node].setting is None:
+            del ops[node]
+            kind, remedy = (Kind.NOTE, _NOTHING) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
+            leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
+    for node, reason in list(floats.better_in_float(graph, ops)) if target.runs_float else ():
+        del ops[node]
+        leave_in_float(node, Kind.NOTE, f"{reason}, so it runs in float", _NOTHING)
+
+    fused = {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops}
+    groups = ties.share(ops, rows, fused, target.marks_fused)
+    found |= {node: each for node, op in ops.items() if (each := _overflowing_constant(op, target))}
+    for node, setting in _without_effect(requests, ops, found):
+        reason = f"{setting} asks for {requests[node].scheme} and quantizes nothing: {found[node].reason}"
+        found[node] = diagnostics.at(
+            node, Kind.CHANGED, reason, "Remove that setting, or add an OpQuantRule for the op"
+        )
+    if not any(map(makes_tensors, graph.nodes)):
+        reason = "the model only returns its inputs or constants, so there is nothing to quantize"
+        found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
+    constants = [(operand, node) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
+    return Solution(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found], requests, constants)
+
+
+def _without_effect(
+    requests: Mapping[Node, Request], ops: Mapping[Node, PlannedOp], found: Mapping[Node, Diagnostic]
+) -> list[tuple[Node, str]]:
+    """The first node of each selector that gives a scheme only to nodes which stay in float with just a note."""
+    chosen: dict[str, list[Node]] = {}
+    for node, request in requests.items():
+        if request.setting and request.scheme:
+            chosen.setdefault(request.setting, []).append(node)
+    return [
+        (nodes[0], setting)
+        for setting, nodes in chosen.items()
+        if all(node not in ops and found[node].kind is Kind.NOTE for node in nodes)
+    ]
+
+
+def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _Entry:
+    demand = rule.annotate_fn(node)
+    if not isinstance(demand, Demand):
+        raise QuantizationError(
+            f"annotate_fn of {rule.backend_op} returned {type(demand).__name__}. "
+            "Return a Demand, as the shapes in opquant.rules do."
+        )
+    for tensor in (*(operand.node for operand in demand.inputs), *demand.outputs):
+        if not is_float(tensor):
+            raise QuantizationError(
+                f"annotate_fn of {rule.backend_op} asks to observe '{tensor}', which is no float tensor. "
+                "Leave integers and scalars out of the Demand."
+            )
+    return _Entry(rule, demand, scheme, follows=demand.shared and request.setting is None)
+
+
+def _hides_layers(node: Node) -> bool:
+    """Control flow, or a product with a weight, which may have been picked from a stack as an expert's is."""
+
+    def is_weight(operand: Node) -> bool:
+        while (passes_values(operand) or has(operand, Trait.CAST)) and not _looks_up_vectors(operand):
+            operand = operand.all_input_nodes[0]
+        return operand.op == "get_attr" and is_constant(operand) and is_float(operand) and value(operand).dim() > 1
+
+    has_body = any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes)
+    return has_body or (has(node, Trait.LAYER | Trait.PRODUCT) and any(map(is_weight, node.all_input_nodes)))
+
+
+def _looks_up_vectors(node: Node) -> bool:
+    return node.target is torch.ops.aten.embedding.default or node.target is torch.ops.aten.cat.default
+
+
+def _overflowing_constant(op: PlannedOp, target: Target) -> Diagnostic | None:
+    """One that the backend would hold in its own floating point. In a choice or a sum, a low one is a mask."""
+    limit, name = torch.finfo(target.float_type).max, Float(target.float_type)
+    may_mask = op.node.target in (torch.ops.aten.where.self, torch.ops.aten.add.Tensor) or op.demand.shared
+    for operand in op.demand.inputs if target.float_type != torch.float32 else ():
+        if op.formats[operand.port] is None and is_constant(operand.node) and value(operand.node).numel():
+            low, high = map(float, stored(operand.node).detach().aminmax())
+            if (reach := max(high, 0 if may_mask else -low)) > limit and operand.role is not Role.BIAS:
+                reason = f"its constant of {reach:.4g} overflows the backend's {name}, which ends at {limit:g}"
+                return diagnostics.at(op.node, Kind.RANGE, reason, "Use a smaller number, or an integer scheme")
+    return None
+
+
+def _unknown(node: Node, target: Target) -> tuple[str, str]:
+    if any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes):
+        return (
+            f"the layers inside {node.target} are not quantized and stay in float on the CPU",
+            "Move the control flow out of the exported model, or compute both branches and join them with torch.where",
+        )
+    part = "" if origin(node).target == node.target else f" (a part of {origin(node).target})"
+    return (
+        f"{target.name} has no rule for {node.target}{part}, so it stays in float on the CPU",
+        "Add an OpQuantRule if the backend can run it, or write it with other ops",
+    )
+
+
+def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callable[[Node], Request]) -> dict[Node, Node]:
+    """The clamp that the chip applies to each op's accumulator, where nothing else reads the raw result."""
+    fused = {}
+    for node, entry in entries.items():
+        match readers(node):
+            case [clamp] if clamp in entries and entries[clamp].demand.outputs:
+                if (entry.rule.backend_op, entries[clamp].rule.backend_op) in target.fusions:
+                    fused[node] = clamp
+                    entries[clamp].follows = request_of(clamp).setting is None
+    return fused
+
+
+def _spread_widths(entries: Mapping[Node, _Entry]) -> None:
+    """Give each follower the widest activations among its producers or, if it opens the graph, its readers."""
+    producers = {output: entry for entry in entries.values() for output in entry.demand.outputs}
+    open_ended: dict[Node, _Entry] = {}
+
+    def adopt(entry: _Entry, neighbours: list[_Entry]) -> None:
+        widths = [other.scheme.activation_bits for other in neighbours if other.scheme.activation_bits]
+        if widths and entry.scheme.activation_bits:
+            entry.scheme = replace(entry.scheme, activation_bits=max(widths))
+
+    for node, entry in entries.items():
+        if entry.follows:
+            sources = [operand.node for operand in entry.demand.inputs if entry.demand.is_activation(operand)]
+            if known := [producers[source] for source in sources if source in producers]:
+                adopt(entry, known)
+            else:
+                open_ended[node] = entry
+                for output in entry.demand.outputs:
+                    del producers[output]
+    for entry in reversed(open_ended.values()):
+        users = (user for output in entry.demand.outputs for user in readers(output))
+        adopt(entry, [entries[user] for user in users if user in entries])

@@ -1,0 +1,77 @@
+"""The record that describes one backend."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from opquant.core.errors import QuantizationError, suggest
+from opquant.core.schemes import Scheme
+from opquant.rewrites.engine import Rewrite
+from opquant.rules import Registry
+from opquant.runtimes import Lowering
+from opquant.validators import Row, Table
+from opquant.validators.consistency import contradictions
+
+
+def _always(tensor: Node, reader: Node) -> bool:
+    return True
+
+
+def _no_advice(node: Node) -> str:
+    return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A backend at one version.
+
+    `custom_rows` gives the rows of a backend op that `table` lacks, as a user's rule may name one. `fusions` holds
+    pairs of backend ops, the second a clamp, between which the chip does not round. `keeps_requantizing` says
+    whether lowering honours a bare `q, dq, q, dq` between a tensor and its reader; where not, a cast carries it.
+    Without `marks_fused`, no q and dq stand inside a fusion. A backend that `runs_float` as well as integers takes
+    the ops that have no rule whole, and loses nothing by that. `skip_advice` tells scripts that lower by themselves
+    how to keep a node off the chip. `kronecker_sizes` splits a width, where the backend can transform a 4-bit input.
+    `float_type` is what a port without a format holds; an op without a row runs in the CPU's float32.
+    """
+
+    name: str
+    schemes: Sequence[Scheme]
+    rules: Registry = field(repr=False)
+    table: Table = field(repr=False)
+    version: int = 0
+    custom_rows: Callable[[str], Sequence[Row]] | None = field(default=None, repr=False)
+    fusions: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    marks_fused: bool = field(default=True, repr=False)
+    runs_float: bool = field(default=False, repr=False)
+    kronecker_sizes: Callable[[int], tuple[int, int] | None] | None = field(default=None, repr=False)
+    float_type: torch.dtype = field(default=torch.float32, repr=False)
+    rewrites: Sequence[Rewrite] = field(default=(), repr=False)
+    lowering: Lowering | None = field(default=None, repr=False)
+    keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)
+    skip_advice: Callable[[Node], str] = field(default=_no_advice, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, Registry) or not isinstance(self.table, Table):
+            raise QuantizationError(f"{self.name} needs rules=Registry([...]) and table=Table([...]).")
+        faults = list(contradictions(self.table))
+        names = [scheme.name for scheme in self.schemes]
+        if len(set(names)) < len(names) or not names or any(name != name.lower() for name in names):
+            faults.append("it needs at least one scheme, each with a lower-case name of its own")
+        known = {rule.backend_op for rule in self.rules.values()} | {row.op for row in self.table}
+        faults += [
+            f"fusions names {op}, which no rule or row does" for op in sorted({*itertools.chain(*self.fusions)} - known)
+        ]
+        if faults:
+            raise QuantizationError(f"The target {self.name} contradicts itself: {'. Also, '.join(faults)}.")
+
+    def scheme(self, name: str) -> Scheme:
+        known = {scheme.name: scheme for scheme in self.schemes}
+        if str(name).lower() not in known:
+            raise QuantizationError(f"{self.name} has no scheme {name!r}. {suggest(str(name), known)}")
+        return known[name.lower()]
+
+    def rows(self, backend_op: str) -> Sequence[Row]:
+        return self.table.rows(backend_op) or (self.custom_rows(backend_op) if self.custom_rows else ())

@@ -1,0 +1,137 @@
+"""A graph's way through torchao's `prepare_pt2e`: rewritten, planned, and annotated with opquant's observers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Node
+
+from opquant.calibration.blueprint import Floating
+from opquant.core import constants, diagnostics
+from opquant.core import graph as fx
+from opquant.core.devices import follow_inputs
+from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
+from opquant.core.qdq import is_dequantize
+from opquant.observers.observer import Session, is_prepared
+from opquant.planning.plan import Plan, tensor_of
+from opquant.planning.planner import Planner
+from opquant.quantizer import annotations, reporting
+from opquant.quantizer.handover import HANDOVER, Handover
+from opquant.report import Report
+from opquant.rewrites.norms import freeze_norms
+from opquant.rewrites.patterns import spell_out
+from opquant.training import losses
+from opquant.training.norms import lift
+from opquant.training.scaffold import Scaffold
+
+_IS_BODY = "opquant_is_body"
+
+
+@dataclass(frozen=True)
+class Training:
+    learn_scales: bool = False
+    distributed: bool = True
+    norms_learn: bool = True
+
+
+@dataclass(frozen=True)
+class Annotated:
+    planner: Planner
+    plan: Plan
+    session: Session
+    diagnostics: list[Diagnostic]
+
+
+def report_of(annotated: Annotated | None) -> Report:
+    if annotated is None:
+        raise QuantizationError("There is no report before prepare_pt2e. For one without it, call opquant.check.")
+    found = annotated.diagnostics + annotated.session.findings
+    return reporting.report(annotated.planner, annotated.plan, found, annotated.session.encodings())
+
+
+def transform(model: GraphModule, planner: Planner, training: Training | None = None) -> None:
+    if not is_body(model) and model.meta.get(HANDOVER, Handover()).calibration is None:
+        _check(model, planner)
+        handover = _for_training(model, training) if training else Handover()
+        planner.rewrite(model)
+        model.meta[HANDOVER] = handover
+
+
+def annotate(
+    model: GraphModule, planner: Planner, training: Training | None, accept: Callable[[list[Diagnostic]], None]
+) -> Annotated:
+    """`accept` sees the diagnostics before the graph is changed, and may raise."""
+    if HANDOVER not in model.meta:
+        _check(model, planner)
+    handover: Handover = model.meta.pop(HANDOVER, Handover())
+    plan = planner.plan(model, handover.widened)
+    planner.require_given(plan)
+    accept(found := [*handover.notes, *plan.diagnostics])
+    tensors = {point.name: tensor_of(slot) for slot, point in plan.points.items()}
+    session = Session(plan.blueprint, tensors.__getitem__, handover.choices)
+    if handover.calibration is not None:
+        session.load(handover.calibration)
+    if training:
+        watched = {slot: point for slot, point in plan.points.items() if not isinstance(point, Floating)}
+        scaffold = Scaffold(model, watched, session, handover.norms, training.learn_scales, training.distributed)
+        annotations.write(plan, scaffold.standins)
+        scaffold.erect(calibrated=handover.calibration is not None)
+    else:
+        annotations.write(plan, session.observers)
+    spell_out(model)
+    follow_inputs(model)
+    for body in model.children():
+        if isinstance(body, GraphModule):
+            body.meta[_IS_BODY] = True
+    diagnostics.warn(found, "quantizer.diagnostics")
+    return Annotated(planner, plan, session, found)
+
+
+def is_body(model: GraphModule) -> bool:
+    """Whether this is the body of a loop, which torchao hands to the quantizer after the graph around it."""
+    return _IS_BODY in model.meta
+
+
+def require_float32_graph(model: GraphModule) -> None:
+    """Refuse a graph that is prepared or converted already, or whose parameters have another float type."""
+    observed = is_prepared(model)
+    if observed or any(map(is_dequantize, model.graph.nodes)):
+        raise QuantizationError(
+            f"The graph is already {'prepared for quantization' if observed else 'quantized'}. "
+            "Export the float model again and start from that."
+        )
+    for node in filter(fx.is_float, model.graph.find_nodes(op="get_attr")):
+        if isinstance(held := constants.held(node), nn.Parameter) and fx.value(node).dtype != torch.float32:
+            other = ", or pass the model itself to opquant.quantize" * (held.dtype in constants.HALVES)
+            raise QuantizationError(
+                f"The parameter '{node.target}' is {held.dtype}, and only float32 graphs are quantized. "
+                f"Call model.float() before exporting{other}."
+            )
+
+
+def _check(model: GraphModule, planner: Planner) -> None:
+    require_float32_graph(model)
+    planner.selection.require_matches(model.graph)
+
+
+def _for_training(model: GraphModule, training: Training) -> Handover:
+    fx.own_tensors(model)
+    reason, remedy = "it is a loss, which trains in float and is gone once converted", "Nothing needs doing"
+    notes = [diagnostics.at(loss, Kind.NOTE, reason, remedy) for loss in losses.mark(model)]
+    reason = "it draws random numbers, and will go on doing so in eval mode and once converted"
+    remedy = "If it is meant for training only, such as stochastic depth, put its module in eval mode first"
+    notes += [diagnostics.at(node, Kind.CHANGED, reason, remedy) for node in model.graph.nodes if _is_random(node)]
+    lifted = lift(model) if training.norms_learn else {}
+    reason, remedy = "it is folded with its running statistics, which stay frozen", "Start from a trained model"
+    notes += [diagnostics.at(norm, Kind.NOTE, reason, remedy) for norm in freeze_norms(model)]
+    return Handover(tuple(notes), norms=lifted)
+
+
+def _is_random(node: Node) -> bool:
+    """Dropout aside, which is switched with the mode."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    named = fx.arguments(node)
+    return not {"train", "dropout_p"} & named.keys() and named.get("training", True)

@@ -1,0 +1,67 @@
+"""Writing a plan as torchao's annotations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch.fx import Node
+from torchao.quantization.pt2e import ObserverBase
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
+
+from opquant.calibration.blueprint import Point
+from opquant.calibration.statistics import qscheme
+from opquant.core.formats import Format, Granularity
+from opquant.core.graph import ANNOTATION, is_annotated
+from opquant.export.emit import mark_off_chip
+from opquant.planning.plan import Plan
+
+
+class _Ready:
+    """Hands torchao an observer that exists already. Observers share a session, and specs are deep-copied."""
+
+    __name__ = "Ready"
+
+    def __init__(self, observer: ObserverBase | None) -> None:
+        self._observer = observer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Ready":
+        return self
+
+    def with_args(self, **settings: Any) -> "_Ready":
+        return self
+
+    def __call__(self) -> ObserverBase | None:
+        return self._observer
+
+
+@dataclass(frozen=True)
+class _EdgeSpec(QuantizationSpec):
+    """torchao merges an edge with another quantizer's look-alike unless they differ in an attribute such as this."""
+
+    scale: ClassVar[None] = None
+
+
+def write(plan: Plan, observers: Mapping[str, ObserverBase]) -> None:
+    """`observers` are by the names of the points. A float that has none is not watched."""
+
+    def spec_of(kind: type[QuantizationSpec], point: Point) -> QuantizationSpec:
+        format, ready = point.format, _Ready(observers.get(point.name))
+        if not isinstance(format, Format):
+            return kind(format.dtype, ready)
+        axis = None if format.granularity is Granularity.TENSOR or format.dynamic else format.axis
+        return kind(format.dtype, ready, format.qmin, format.qmax, qscheme(format), axis)
+
+    def annotation(node: Node) -> QuantizationAnnotation:
+        if not is_annotated(node):
+            node.meta[ANNOTATION] = QuantizationAnnotation(allow_implicit_sharing=False, _annotated=True)
+        return node.meta[ANNOTATION]
+
+    for slot, point in plan.points.items():
+        if not isinstance(slot, Node):
+            tensor, reader = slot
+            repeated = point is plan.points.get(tensor) and plan.is_own_result(tensor)
+            spec = SharedQuantizationSpec(tensor) if repeated else spec_of(_EdgeSpec, point)
+            annotation(reader).input_qspec_map[tensor] = spec
+        elif slot in plan.applied and (isinstance(point.format, Format) or point.name in observers):
+            annotation(slot).output_qspec = spec_of(QuantizationSpec, point)
+    mark_off_chip(plan.off_chip)

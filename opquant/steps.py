@@ -1,0 +1,35 @@
+"""The accuracy steps, and what it takes to write another."""
+
+from opquant.algorithms.bias_correction import CorrectBiases
+from opquant.algorithms.clipping import SearchRanges, WeighRanges
+from opquant.algorithms.equalization import Equalize
+from opquant.algorithms.flatquant import Flatten
+from opquant.algorithms.gptq import RefitWeights, RoundWeights
+from opquant.algorithms.mixed_precision import Promote
+from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges
+from opquant.algorithms.rotation import Rotate
+from opquant.algorithms.shortcuts import RotateShortcuts
+from opquant.algorithms.widening import WidenWeights
+from opquant.engine.steps import Step, register
+from opquant.engine.workbench import Invalidates, Workbench
+
+__all__ = [
+    "CorrectBiases",
+    "Equalize",
+    "Flatten",
+    "Invalidates",
+    "LearnRanges",
+    "LearnRounding",
+    "Promote",
+    "RefineRanges",
+    "RefitWeights",
+    "Rotate",
+    "RotateShortcuts",
+    "RoundWeights",
+    "SearchRanges",
+    "Step",
+    "WeighRanges",
+    "WidenWeights",
+    "Workbench",
+    "register",
+]

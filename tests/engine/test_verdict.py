@@ -1,0 +1,127 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+import opquant
+from opquant import QuantizationError, QuantizationWarning
+from opquant.core.metrics import sqnr
+from opquant.engine.parts import Tally
+from tests.helpers import TARGET, Net, batches, decibels, export, fn, quantized, seq
+
+
+def mlp(outputs=16):
+    return seq(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def timestep():
+    model = Net(lambda s, t: s.fc(torch.cos(t * s.w)), w=torch.logspace(0, -2, 16), fc=nn.Linear(16, 16))
+    return model, [(torch.rand(64, 1) * 1000,) for _ in range(5)]
+
+
+def poor(result):
+    return [found for found in result.diagnostics if found.kind == "accuracy"]
+
+
+@pytest.mark.parametrize(("count", "effort"), [(1, "low"), (1, "default"), (10, "default")])
+def test_each_output_is_measured_and_opens_the_summary(count, effort):
+    model = Net(lambda s, x: {"scores": (y := s.mlp(x)), "more": (y.tanh(), y.argmax(-1))}, mlp=mlp())
+    data = batches((64, 16), count=count)
+    result = quantized(model, data, effort=effort)
+    assert [output.name for output in result.report.outputs] == ["scores", "more[0]", "more[1]"]
+    measured = sqnr(model(*data[0])["scores"], result.module(*data[0])["scores"])
+    assert result.report.outputs[0].sqnr == pytest.approx(measured, abs=3)
+    assert str(result.report).startswith("Sound against float: scores")
+    assert not poor(result)
+
+
+def test_a_ruined_output_warns_with_its_cause_and_a_setting_that_helps():
+    model, data = timestep()
+    with pytest.warns(QuantizationWarning, match="'output' is poor"):
+        result = quantized(model, data, effort="low")
+    (found,) = poor(result)
+    assert found.node in ("inputs_0", "mul")
+    assert str(result.report).startswith("POOR")
+    setting = eval(f"dict({found.remedy.removeprefix('Pass ').partition(', which')[0]})")
+    assert decibels(model, quantized(model, data, effort="low", **setting).module, data[0]) > 16
+    with pytest.raises(QuantizationError, match=r"strict=True(.|\n)*poor"):
+        quantized(model, data, effort="low", strict=True)
+
+
+@pytest.mark.parametrize("arrange", [lambda y: y, lambda y: y.flatten(2).transpose(1, 2)])
+def test_scores_that_vanish_beside_boxes_are_poor(arrange):
+    def body(s, x):
+        return arrange(torch.cat([s.box(x).sigmoid() * 640, s.score(x).sigmoid()], 1))
+
+    model = Net(body, box=nn.Conv2d(3, 4, 1), score=nn.Conv2d(3, 8, 1))
+    result = quantized(model, batches((4, 3, 6, 6)), effort="low")
+    (output,) = result.report.outputs
+    assert output.sqnr > 35 and output.poor and output.part_sqnr < 3
+    assert "4 to 11" in output.part and "16a8w" in poor(result)[0].remedy
+
+
+def test_a_large_mean_does_not_hide_that_the_variation_is_lost():
+    (output,) = quantized(Net(lambda s, x: s.mlp(x) + 300, mlp=mlp()), batches((32, 16))).report.outputs
+    assert output.sqnr > 40 and output.poor
+
+
+@pytest.mark.parametrize(
+    ("head", "scheme", "target"),
+    [
+        (nn.Identity(), "8a4w", TARGET),
+        (nn.Identity(), "4a4w", "ascend:910B"),
+        (nn.ReLU(), "8a8w", "xnnpack"),
+        (fn(lambda y: (y * 20).softmax(-1)), "8a8w", TARGET),
+        (fn(lambda y: y.topk(8).indices), "8a8w", TARGET),
+    ],
+)
+def test_a_sound_result_raises_no_alarm(head, scheme, target):
+    model = seq(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), head)
+    assert not poor(quantized(model, batches((8, 64), count=5), scheme, target, effort="low"))
+
+
+def test_error_that_builds_up_in_a_state_is_seen():
+    def body(s, x):
+        s.total.copy_(s.total + x * 0.001)
+        return s.total * 2 - s.start * 2
+
+    model = Net(body, total=torch.ones(32), start=torch.ones(32))
+    assert poor(quantized(model, [(torch.ones(32),)] * 8, effort="low"))
+
+
+def test_a_rewrite_that_changes_the_function_is_seen(monkeypatch):
+    monkeypatch.setattr("opquant.rewrites.norms.affine", lambda gain, shift, *rest: [-gain, shift])
+    assert poor(quantized(seq(nn.Linear(16, 16), nn.BatchNorm1d(16)), batches((8, 16)), effort="low"))
+
+
+def with_a_missing_value_code():
+    data = batches((8, 16), count=20)
+    data[3][0][0, 0] = -9999
+    return mlp(), data
+
+
+@pytest.mark.parametrize(("case", "sign"), [(timestep, "radians"), (with_a_missing_value_code, "outliers")])
+def test_stock_scripts_get_what_the_statistics_can_tell(case, sign):
+    model, data = case()
+    prepared = opquant.prepare(model, data[0], target=TARGET)
+    opquant.calibrate(prepared, data, progress=False)
+    with pytest.warns(QuantizationWarning, match=sign):
+        convert_pt2e(prepared)
+
+
+@given(st.integers(1, 4), st.integers(1, 12), st.integers(1, 3), st.integers(0, 99))
+def test_a_tally_over_samples_is_that_of_all_their_values(rows, columns, count, seed):
+    wanted, noise = torch.randn(2, count, rows, columns, generator=torch.Generator().manual_seed(seed))
+    tally = Tally(OUTPUT)
+    for exact, error in zip(wanted, noise, strict=True):
+        tally.add(exact, exact + error / 100, torch.ones_like(exact, dtype=torch.bool))
+    assert tally.sqnr == pytest.approx(sqnr(wanted, wanted + noise / 100), abs=1e-6)
+    assert tally.worst().sqnr <= tally.sqnr < math.inf
+
+
+OUTPUT = export(fn(functional.relu), (torch.ones(2, 2),)).graph.output_node().all_input_nodes[0]
