@@ -22,7 +22,7 @@ from benchmarks.quantizers import QUANTIZERS, TARGET, convert
 from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_dequantize
 from opquant.core.torch_private import pytree
-from opquant.runtimes.htp import toolchain
+from opquant.targets.htp import toolchain
 from opquant.testing._isolation import Crash, isolated, warm_up
 
 FLOORS = {"8a8w": 20, "16a8w": 30}

@@ -13,15 +13,21 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 import opquant
 from opquant.core.graph import add_constant, arguments, stored, tidy
 from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
-from opquant.runtimes.htp import toolchain
 
 SOC = "SM8650"
 TARGET = f"htp:{SOC}"
 
 
+def activated() -> contextlib.AbstractContextManager[None]:
+    """Imported late, since the benchmark of an earlier commit reads this file too."""
+    from opquant.targets.htp import toolchain
+
+    return toolchain.activated()
+
+
 def _baseline(scheme: str, qat: bool = False) -> Quantizer:
     # Without the toolchain in place, making a QnnQuantizer downloads an SDK.
-    with toolchain.activated():
+    with activated():
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 
@@ -39,7 +45,7 @@ QUANTIZERS: dict[str, Callable[..., Quantizer]] = {
 
 def convert(model: nn.Module, calibration: list[tuple[Tensor, ...]], quantizer: Quantizer) -> GraphModule:
     graph = torch.export.export(model, calibration[0]).module()
-    with contextlib.nullcontext() if isinstance(quantizer, opquant.OpQuantizer) else toolchain.activated():
+    with contextlib.nullcontext() if isinstance(quantizer, opquant.OpQuantizer) else activated():
         prepared = prepare_pt2e(graph, quantizer)
     with torch.no_grad():
         for batch in calibration:

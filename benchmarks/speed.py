@@ -22,7 +22,7 @@ from benchmarks.accuracy import show
 from benchmarks.quantizers import QUANTIZERS, TARGET
 from benchmarks.tasks import TASKS, Batch
 from opquant.observers.observer import Observer
-from opquant.runtimes.htp import toolchain
+from opquant.targets.htp import toolchain
 from opquant.training.control import Control
 
 BATCHES = 16

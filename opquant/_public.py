@@ -13,8 +13,8 @@ from opquant.quantizer.calibration import calibrate
 from opquant.quantizer.validation import validate
 from opquant.report import Report
 from opquant.rewrites.norms import fold_norms
-from opquant.runtimes.ascend.checkpoint import save_for_vllm
 from opquant.targets import Target
+from opquant.targets.ascend.checkpoint import save_for_vllm
 from opquant.training import freeze_norms, freeze_ranges, parameter_groups
 
 __all__ = [

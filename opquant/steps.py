@@ -3,7 +3,6 @@
 from opquant.algorithms.bias_correction import CorrectBiases
 from opquant.algorithms.clipping import SearchRanges, WeighRanges
 from opquant.algorithms.equalization import Equalize
-from opquant.algorithms.flatquant import Flatten
 from opquant.algorithms.gptq import RefitWeights, RoundWeights
 from opquant.algorithms.mixed_precision import Promote
 from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges
@@ -12,6 +11,7 @@ from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.algorithms.widening import WidenWeights
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
+from opquant.targets.ascend.flatquant import Flatten
 
 __all__ = [
     "CorrectBiases",

@@ -25,6 +25,7 @@ _PATH = re.compile(r"[^\"'\\\n\r]+")  # FX writes it into the graph's source, in
 def to_document(module: GraphModule, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """The constants go into `tensors`, under names that start with `prefix`."""
     attributes: dict[str, Any] = {}
+    transient = dict(module.named_buffers(remove_duplicate=False)).keys() - module.state_dict().keys()
     for node in module.graph.find_nodes(op="get_attr"):
         held, name = constants.held(node), f"{prefix}/{node.target}"
         if isinstance(held, GraphModule):
@@ -34,7 +35,8 @@ def to_document(module: GraphModule, prefix: str, tensors: dict[str, Tensor]) ->
             attributes[str(node.target)] = {"tensor": name, "trains": held.requires_grad if is_parameter else None}
         else:
             attributes[str(node.target)] = {"value": values.to_json(held)}
-    document = {"nodes": [_from_node(node) for node in module.graph.nodes if not fx.is_guard(node)]}
+    document: dict[str, Any] = {"nodes": [_from_node(node) for node in module.graph.nodes if not fx.is_guard(node)]}
+    document["transient"] = sorted(transient & attributes.keys())  # buffers that no state dict holds
     return document | {"attributes": attributes, "custom": module.meta.get("custom"), "signature": _signature(module)}
 
 
@@ -54,10 +56,12 @@ def from_document(
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if inputs else None):
             graph.create_node("call_module", fx.GUARD, tuple(nodes[entry["name"]] for entry in inputs))
     module = GraphModule(root, graph)
-    for path, held in root.items():  # FX would make no parameter in a submodule
+    for path, held in root.items():  # FX has made each tensor a plain buffer
+        owner, _, name = path.rpartition(".")
         if isinstance(held, nn.Parameter):
-            owner, _, name = path.rpartition(".")
             setattr(module.get_submodule(owner), name, held)
+        elif path in document["transient"]:
+            module.get_submodule(owner).register_buffer(name, held, persistent=False)
     module.meta |= {"custom": document["custom"]} if document["custom"] else {}
     if signature:
         _propagate(module, {nodes[entry["name"]]: entry["value"] for entry in document["nodes"] if "value" in entry})

@@ -23,8 +23,8 @@ from opquant.core.torch_private import pytree
 from opquant.planning.choice import choose
 from opquant.rewrites.patterns import collapse
 from opquant.rules import OpQuantRule
-from opquant.runtimes.htp.lowering import HtpLowering
 from opquant.targets import Target
+from opquant.targets.htp.lowering import HtpLowering
 from opquant.testing._probes import Probe, probes
 from opquant.validators import Row, Table
 from opquant.validators.plan_checks import shape_violations, version_violations

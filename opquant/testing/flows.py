@@ -11,14 +11,14 @@ import torch
 from torch.fx import GraphModule
 
 from opquant import api
-from opquant.runtimes.htp import toolchain
+from opquant.targets.htp import toolchain
 
 with toolchain.activated():
     from executorch.backends.test.harness import Tester
     from executorch.backends.test.harness.stages import Export, Stage, StageType
     from executorch.backends.test.suite.flow import TestFlow
 
-    from opquant.runtimes.htp.program import HtpProgram
+    from opquant.targets.htp.program import HtpProgram
 
 TARGET = "htp:SM8650"
 SCHEMES = ("fp16", "16a16w", "16a8w", "16a4w", "16a4w_block", "8a8w")

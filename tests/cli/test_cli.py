@@ -14,7 +14,7 @@ from torch import nn
 from opquant import Recipe, Report, api
 from opquant.cli import files, main
 from opquant.core.files import write_atomically
-from opquant.runtimes.xnnpack import XnnpackProgram
+from opquant.targets.xnnpack.lowering import XnnpackProgram
 from tests.helpers import TARGET, decibels
 
 

@@ -9,7 +9,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 import opquant
 from opquant import compat
 from opquant.compat import ModuleQConfig, QnnQuantizer, QuantDtype
-from opquant.runtimes.htp import toolchain
+from opquant.targets.htp import toolchain
 from tests.helpers import TARGET, aten, batches, decibels, export, fn, incoming, lowered_whole, nodes, only, seq, stock
 
 with toolchain.activated():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import opquant
-from opquant.runtimes.htp import quirks, toolchain
+from opquant.targets.htp import quirks, toolchain
 from tests.helpers import TARGET, batches, decibels, fn, lowered_whole, quantized, seq, stock
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import opquant
 from opquant.core.qdq import is_dequantize
-from opquant.runtimes.ascend import lowering
+from opquant.targets.ascend import lowering
 from opquant.testing import check
 from tests.helpers import Net, aten, batches, decibels, incoming, nodes, quantized, randomized, seq
 

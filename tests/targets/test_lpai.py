@@ -5,8 +5,8 @@ from torch import nn
 
 import opquant
 from opquant.quantizer.quantizer import planner_of
-from opquant.runtimes.htp import toolchain
 from opquant.targets import get_target
+from opquant.targets.htp import toolchain
 from opquant.testing import _cases, check
 from tests.helpers import batches, export, quantized, seq
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from opquant.rewrites import cleanup, decompose, inplace
-from opquant.runtimes.htp import toolchain
 from opquant.targets import get_target
+from opquant.targets.htp import toolchain
 from opquant.testing import _cases, _matrix, conformance
 from tests.helpers import TARGET, aten
 

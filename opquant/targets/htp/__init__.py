@@ -6,8 +6,7 @@ from opquant.core.formats import Granularity
 from opquant.core.schemes import Scheme
 from opquant.planning.target import Target
 from opquant.rules import Registry
-from opquant.runtimes.htp import lowering, quirks
-from opquant.targets.htp import rewrites, rules, table
+from opquant.targets.htp import lowering, quirks, rewrites, rules, table
 
 _SOCS = {
     68: "QCM6490 SA8295 SA8540 SM8350",

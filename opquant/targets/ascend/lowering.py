@@ -19,12 +19,12 @@ from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
 from opquant.core.torch_private import OpOverload, pytree
 from opquant.core.turns import taking_turns
-from opquant.ops import packing
-from opquant.ops.library import HALVES
 from opquant.rewrites.splice import Call, splice
 from opquant.rules import Registry
-from opquant.runtimes.ascend.layer import QuantizedLayer
 from opquant.runtimes.program import Fallback, OwnProgram, Program
+from opquant.targets.ascend.layer import QuantizedLayer
+from opquant.targets.ascend.ops import packing
+from opquant.targets.ascend.ops.library import HALVES
 from opquant.validators import Table, plan_checks, scale_checks
 
 ops = torch.ops.opquant

@@ -25,9 +25,9 @@ from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 from opquant.core.turns import taking_turns
 from opquant.runtimes.edge import fallbacks, flat_inputs, keeping_first_values, without_kernel
-from opquant.runtimes.htp import toolchain
-from opquant.runtimes.htp.compiler import Compiled
 from opquant.runtimes.program import Fallback, OwnProgram
+from opquant.targets.htp import toolchain
+from opquant.targets.htp.compiler import Compiled
 
 
 class HtpProgram(OwnProgram):
@@ -114,7 +114,7 @@ class HtpProgram(OwnProgram):
         return flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
 
     def _simulator(self, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:
-        from opquant.runtimes.htp.simulator import Simulator
+        from opquant.targets.htp.simulator import Simulator
 
         if delegate not in self._simulators:
             self._simulators[delegate] = Simulator(lowered.processed_bytes, self._soc)

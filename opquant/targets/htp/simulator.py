@@ -15,7 +15,7 @@ from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec,
 from torch import Tensor
 
 from opquant.core.errors import SimulatorError, first_line
-from opquant.runtimes.htp.toolchain import HTP_LIBRARY, library_folder
+from opquant.targets.htp.toolchain import HTP_LIBRARY, library_folder
 
 _ONLY_FATAL = 4
 _STATE = "mutbuf_"  # ExecuTorch's mark on the ports of a buffer that the delegate keeps between calls

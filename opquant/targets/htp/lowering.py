@@ -15,8 +15,8 @@ from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_quantize
 from opquant.rewrites.specialize import specialized
 from opquant.runtimes.formats import activation_types
-from opquant.runtimes.htp import quirks, toolchain
 from opquant.runtimes.program import Program
+from opquant.targets.htp import quirks, toolchain
 
 _LOG_LINES = 12
 _HARMLESS = "unexpected GraphHtpSettings"  # the compiler prints this on good runs too
@@ -35,8 +35,8 @@ class HtpLowering:
         options = {"use_fp16": is_float, "skip_mutable_buffer": _has_first_values(module), **options}
         integer_io = options.pop("integer_io", False)
         with self._running(module) as output:
-            from opquant.runtimes.htp import compiler
-            from opquant.runtimes.htp.program import HtpProgram
+            from opquant.targets.htp import compiler
+            from opquant.targets.htp.program import HtpProgram
 
             exported, inputs, names = specialized(module, example, quirks.KEPT_WHOLE)
             compiled = compiler.compile_program(exported, self.soc, integer_io, options)
@@ -45,7 +45,7 @@ class HtpLowering:
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         _refuse_control_flow(module)
         with self._running(module):
-            from opquant.runtimes.htp import compiler
+            from opquant.targets.htp import compiler
 
             # Lowering edits the program that it is given, so the caller gets another.
             scratch, exported = (specialized(module, example, quirks.KEPT_WHOLE)[0] for _ in range(2))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opquant.ops.library import define, need
+from opquant.targets.ascend.ops.library import define, need
 
 _MULTIPLIER = -(2**13)  # the top 19 bits of a float32
 _OFFSET_AT, _SIGNED_AT = 37, 46

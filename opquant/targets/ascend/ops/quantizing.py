@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.ops import packing
-from opquant.ops.library import HALVES, define, dtype_of, need, need_vector
+from opquant.targets.ascend.ops import packing
+from opquant.targets.ascend.ops.library import HALVES, define, dtype_of, need, need_vector
 
 _STORAGE = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _DYNAMIC = "(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None, "

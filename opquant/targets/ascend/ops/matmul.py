@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from opquant.core.torch_private import int_mm
-from opquant.ops import packing
-from opquant.ops.library import HALVES, define, dtype_of, need, need_vector
+from opquant.targets.ascend.ops import packing
+from opquant.targets.ascend.ops.library import HALVES, define, dtype_of, need, need_vector
 
 LONGEST_AXIS = 65535
 _MOST_DEQUANTIZED_ROWS = 25000

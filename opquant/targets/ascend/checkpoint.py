@@ -17,8 +17,8 @@ from opquant.core.errors import QuantizationError
 from opquant.core.files import write_atomically
 from opquant.core.provenance import is_changed, module_path
 from opquant.core.qdq import is_dequantize
-from opquant.ops import kronecker
-from opquant.runtimes.ascend.layer import TRANSFORM, QuantizedLayer
+from opquant.targets.ascend.layer import TRANSFORM, QuantizedLayer
+from opquant.targets.ascend.ops import kronecker
 
 aten = torch.ops.aten
 

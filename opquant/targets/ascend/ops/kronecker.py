@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.ops import packing
-from opquant.ops.library import HALVES, LIBRARY, define, dtype_of, need
+from opquant.targets.ascend.ops import packing
+from opquant.targets.ascend.ops.library import HALVES, LIBRARY, define, dtype_of, need
 
 _LARGEST_FACTOR, MOST_TOKENS = 256, 262144
 

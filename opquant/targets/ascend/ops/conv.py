@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.ops import packing
-from opquant.ops.library import define, dtype_of, need, need_vector
-from opquant.ops.matmul import product
+from opquant.targets.ascend.ops import packing
+from opquant.targets.ascend.ops.library import define, dtype_of, need, need_vector
+from opquant.targets.ascend.ops.matmul import product
 
 LIMITS = {"kernel": (1, 255), "stride": (1, 63), "padding": (0, 255), "dilation": (1, 255)}
 

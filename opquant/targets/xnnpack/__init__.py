@@ -24,7 +24,7 @@ from opquant.rewrites import (
     replaces,
 )
 from opquant.rules import Registry, binary, by_name, concatenation, padding, shared, unary, weighted
-from opquant.runtimes.xnnpack import XnnpackLowering
+from opquant.targets.xnnpack.lowering import XnnpackLowering
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 aten = torch.ops.aten

@@ -5,11 +5,12 @@ from torch.fx import Node
 
 from opquant.core.graph import arguments, per_axis, value
 from opquant.core.schemes import Scheme
-from opquant.ops import conv, kronecker, matmul
 from opquant.planning.target import Target
 from opquant.rewrites import PLAIN_LAYERS, elementwise, layers, reductions, replaces
 from opquant.rules import Registry, by_name, weighted
-from opquant.runtimes.ascend import AscendLowering
+from opquant.targets.ascend import flatquant  # noqa: F401  (registers its step)
+from opquant.targets.ascend.lowering import AscendLowering
+from opquant.targets.ascend.ops import conv, kronecker, matmul
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
 CHIPS = ("910B",)

@@ -29,9 +29,9 @@ from opquant.engine.fisher import Positions
 from opquant.engine.layers import Layer, as_rows
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
-from opquant.ops.kronecker import transform
 from opquant.planning.plan import Edge, Slot
 from opquant.planning.points import edge_name
+from opquant.targets.ascend.ops.kronecker import transform
 
 _TRANSFORM = torch.ops.opquant.kronecker_transform.default
 _WEIGHTS_HELD = 8  # about those of one block

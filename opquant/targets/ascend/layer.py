@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-import opquant.ops  # noqa: F401  (registers the operators)
+import opquant.targets.ascend.ops  # noqa: F401  (registers the operators)
 from opquant.core import dynamic
 from opquant.core import graph as fx
 from opquant.core.formats import Encoding

@@ -1,6 +1,0 @@
-"""Importing this registers `torch.ops.opquant.*`: reference versions, for the CPU, of Ascend's quantized operators.
-
-They have the names and signatures of `torch_npu`'s, and refuse what those would.
-"""
-
-from opquant.ops import conv, kronecker, matmul, packing, quantizing  # noqa: F401

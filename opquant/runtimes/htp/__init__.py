@@ -1,1 +1,0 @@
-"""Qualcomm's HTP, through ExecuTorch's compiler passes and Qualcomm's compiler and simulator. Private."""
