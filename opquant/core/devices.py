@@ -1,5 +1,6 @@
 """Keeping a graph free of the device on which it was exported."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from opquant.core import graph as fx
 from opquant.core.torch_private import pytree
 
 
-def follow_inputs(module: GraphModule) -> None:
+def follow_inputs(module: GraphModule, skips: Callable[[Node], bool] = lambda node: False) -> None:
     """Make ops such as `arange(device="cpu")` take the device of the first input, so that `module.to` works."""
     anchor = next(filter(fx.is_tensor, module.graph.find_nodes(op="placeholder")), None)
     if anchor is None:
@@ -22,6 +23,7 @@ def follow_inputs(module: GraphModule) -> None:
         return isinstance(argument, torch.device) and argument == own
 
     fixed = [node for node in module.graph.nodes if any(map(is_own, (*node.args, *node.kwargs.values())))]
+    fixed = [node for node in fixed if not skips(node)]
     if not fixed:
         return
     with module.graph.inserting_before(fixed[0]):

@@ -17,6 +17,7 @@ from opquant.calibration.masks import Peaks
 from opquant.calibration.statistics import Calibration, Statistics
 from opquant.core import diagnostics
 from opquant.core import graph as fx
+from opquant.core.devices import follow_inputs
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.formats import Format
 from opquant.core.team import Team
@@ -164,6 +165,7 @@ class Session:
             encodings = self.encodings()
             encodings.static()
             self._settled, self.findings = encodings, findings(encodings, forecasts=True)
+            follow_inputs(model)
             model.meta[FINDINGS] = self.findings
             diagnostics.warn(self.findings, "opquant.validate")
         return self._settled

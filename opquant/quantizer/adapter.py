@@ -81,7 +81,7 @@ def annotate(
     else:
         annotations.write(plan, session.observers)
     spell_out(model)
-    follow_inputs(model)
+    follow_inputs(model, skips=fx.is_annotated)  # torchao refuses it in those, which follow once converted
     for body in model.children():
         if isinstance(body, GraphModule):
             body.meta[_IS_BODY] = True
