@@ -10,6 +10,8 @@ from torch.fx import Node
 from torch.nn import functional
 
 from opquant.core import graph as fx
+from opquant.core.schemes import Scheme
+from opquant.rewrites import pooling
 from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
@@ -71,7 +73,11 @@ def _by_name(function: Callable[..., Any]) -> Callable[[Node], Call]:
     return lambda node: Call(function, node.args[0], **dict(list(fx.arguments(node).items())[1:]))
 
 
-_GROUPS: dict[str, Callable[[Node], Call]] = {
+def _pool(match: Callable[[Node, Scheme], Any]) -> Callable[[Node], Call | None]:
+    return lambda node: match(node, Scheme("float", None, None))
+
+
+_GROUPS: dict[str, Callable[[Node], Call | None]] = {
     "embedding_bag.default embedding_bag.padding_idx _embedding_bag.default": _embedding_bag,
     "_embedding_bag_forward_only.default": _embedding_bag,
     "sort.default sort.stable": _by_name(_sorted),
@@ -79,5 +85,11 @@ _GROUPS: dict[str, Callable[[Node], Call]] = {
     "kthvalue.default": _by_name(_kthvalue),
     "median.default median.dim": _by_name(_median),
     "cummax.default": _by_name(_cummax),
+    "adaptive_max_pool1d.default adaptive_max_pool2d.default adaptive_max_pool3d.default": _pool(
+        pooling.adaptive_max_pool.match
+    ),
+    "max_pool3d.default": _pool(pooling.max_pool.match),
+    "adaptive_avg_pool3d.default": _pool(pooling.adaptive_average_pool.match),
+    "avg_pool3d.default": _pool(pooling.average_pool(lambda node, scheme: False)),
 }
 SUBSTITUTES = {operator.attrgetter(name)(aten): how for names, how in _GROUPS.items() for name in names.split()}

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 _ALONG_ONE_AXIS = {
     *(aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.cat.default, aten.cumsum.default),
     *(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default, aten.log_softmax.int),
-    *(aten.argmax.default, aten.argmin.default),
+    *(aten.argmax.default, aten.argmin.default, aten._log_softmax.default),
 }
 _ALONG_AXES = {aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default, aten.flip.default}
 _ON_ROWS = {aten.linear.default, aten.layer_norm.default, aten.rms_norm.default}

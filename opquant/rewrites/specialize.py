@@ -76,7 +76,7 @@ def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> No
             node.update_arg(1, quantized_constant(module, node, encoding.quantize(values), encoding))
 
 
-def _float_parts(node: Node, kept_whole: Container[object] | None) -> Iterable[Call]:
+def _float_parts(node: Node, kept_whole: Container[object] | None) -> Iterable[Call | None]:
     if node.target in portable.SUBSTITUTES and (kept_whole is None or is_off_chip(node)):
         yield portable.SUBSTITUTES[node.target](node)
     if kept_whole is not None and is_off_chip(node) and isinstance(node.target, OpOverload) and fx.makes_tensors(node):

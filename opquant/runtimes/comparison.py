@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from opquant.core.inputs import Inputs
 from opquant.core.metrics import sqnr
-from opquant.core.qdq import DEQUANTIZE
+from opquant.core.qdq import DEQUANTIZE, read_encoding
 from opquant.core.torch_private import pytree
 from opquant.runtimes.reference import MASK, Reference
 
@@ -23,6 +23,8 @@ _DRAWS = 32  # before an alarm. A near-tie that flips on a backend has by then a
 _MARGIN = 1.5
 _SMALL_PART_MARGIN = 3.0  # more, over the root of the part's size, since few values say little about their noise
 _NEGLIGIBLE = 0.01  # of a part's own level: the 40 dB that conformance asks of a 16-bit op
+_NEGLIGIBLE_IN_BYTES = 0.03  # for an 8-bit output: HTP's softmax errs by 1.5%, which on a fine grid is several steps
+_WIDE_STEPS = 4  # of a 16-bit output: HTP is that far off even where a layer reads only zeros
 _LOWEST = -1e4  # what stands for a mask in float16 is below this
 _FEWEST_FLIPS = 4  # in a slice of integers; fewer may be near-ties that no draw met
 
@@ -86,11 +88,11 @@ class _Output:
         self._steady = self._settled.clone()  # and none has changed these
         axes = [None, *(axis for axis, size in enumerate(self._wanted.shape) if size > 1)] if wanted.numel() else []
         plain = self._wanted.where(self._wanted.isfinite() & (self._wanted > MASK), 0)
-        step = float(node.args[1]) if node.target is DEQUANTIZE else 0.0  # type: ignore[arg-type]
-        self._allowed = {
-            axis: (_level(plain, axis) * _NEGLIGIBLE * self._is_float).clamp_min(step * (1 + _NEGLIGIBLE))
-            for axis in axes
-        }
+        encoding = read_encoding(node) if node.target is DEQUANTIZE else None
+        in_bytes = encoding is not None and encoding.format.bits <= 8
+        share, steps = (_NEGLIGIBLE_IN_BYTES, 1) if in_bytes else (_NEGLIGIBLE, _WIDE_STEPS)
+        least = float(encoding.scale) * steps * (1 + _NEGLIGIBLE) if encoding else 0.0
+        self._allowed = {axis: (_level(plain, axis) * share * self._is_float).clamp_min(least) for axis in axes}
 
     def allow(self, drawn: Tensor) -> None:
         """Widen the tolerance by what the graph gives under other roundings."""

@@ -10,13 +10,14 @@ from torch.fx import GraphModule, Interpreter, Node
 from opquant.core import graph as fx
 from opquant.core.constants import is_plain, stores_halves
 from opquant.core.inputs import Inputs
-from opquant.core.qdq import is_dequantize, is_quantize
+from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.core.torch_private import OpOverload, flat_arguments, pytree
 
 MASK = -1e9  # a value from here down only says "never", and a backend may put its own lowest in its place
 
 _FLOAT_ERROR = 2**-9  # of a value: bfloat16's rounding, the coarsest that a backend's floats have
 _WIDE_ERROR = 2**-7  # of a tensor's mean magnitude: HTP's 16-bit ops, its lookup tables above all, err by many steps
+_BYTE = 256
 _ON_GRID = 1e-3  # of a step; float32 leaves less on a value that was only moved
 _TIE_BREAK = 2**-20  # of a tensor's mean magnitude, which is enough to show in float32
 _ORDERING = "argmax argmin argsort cummax cummin kthvalue max median min mode sort topk"
@@ -85,7 +86,9 @@ class Reference(Interpreter):
 
         values, rounded = self.env[quantize.all_input_nodes[0]], applied(dequantize, codes)
         step = applied(dequantize, torch.ones_like(codes)) - applied(dequantize, torch.zeros_like(codes))
-        reach = step + _WIDE_ERROR * rounded.abs().mean() if codes.element_size() > 1 else step
+        reach = step
+        if codes.element_size() > 1:
+            reach = step + _WIDE_ERROR * rounded.abs().mean() + dropped_from_sums(quantize.all_input_nodes[0])
         noise = self._uniform(values) * reach * ((values - rounded).abs() > _ON_GRID * step)
         return applied(quantize, values + noise.to(values.dtype))
 
@@ -109,6 +112,19 @@ def placeholder_values(module: Any, example: Inputs) -> list[Any]:
     """The leaves of `example` in the graph's order, whatever the order of its keys."""
     given = list(inspect.signature(module.forward).bind(*example.args, **example.kwargs).arguments.values())
     return flat_arguments(module, given) if hasattr(module, "_in_spec") else given
+
+
+def dropped_from_sums(layer: Node) -> float:
+    """HTP's 16-bit layers lose the lowest byte of each sum, which shows where the weights are coarse."""
+    data, weight = (*layer.all_input_nodes, None, None)[:2]
+    if not (
+        is_dequantize(data)
+        and is_dequantize(weight)
+        and isinstance(layer.target, OpOverload)
+        and "weight" in fx.arguments(layer)
+    ):
+        return 0.0
+    return _BYTE * float(read_encoding(data).scale.max() * read_encoding(weight).scale.max())
 
 
 def _is_rounded_as_float(node: Node) -> bool:

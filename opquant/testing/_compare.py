@@ -18,10 +18,11 @@ from opquant import api
 from opquant.core.diagnostics import Diagnostic, Kind, departures
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.metrics import sqnr
-from opquant.core.qdq import is_quantize
+from opquant.core.qdq import is_quantize, read_encoding
 from opquant.core.schemes import Scheme
 from opquant.report import Report
 from opquant.runtimes import Program
+from opquant.runtimes.reference import dropped_from_sums
 from opquant.targets import Target
 from opquant.testing._graphs import Graph
 
@@ -154,7 +155,8 @@ class _Dithered(Interpreter):
     def run_node(self, n: Node) -> Any:
         if is_quantize(n):
             (values, step, *rest), kwargs = self.fetch_args_kwargs_from_env(n)
-            moved = (values + self._noise(values) * step).to(values.dtype)
+            reach = step + dropped_from_sums(n.all_input_nodes[0]) if read_encoding(n).format.bits > 8 else step
+            moved = (values + self._noise(values) * reach).to(values.dtype)
             return n.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
         result = super().run_node(n)
         is_input = n.op == "placeholder" and isinstance(result, Tensor) and result.is_floating_point()
@@ -172,6 +174,9 @@ def _departures(
         if want.shape != got.shape:
             yield f"{name} has the shape {list(got.shape[1:])}, not {list(want.shape[1:])}"
             continue
+        # Where rounding can make a value infinite, as in a division, there is nothing to compare.
+        is_finite = torch.stack([want, *others]).isfinite().all(0)
+        want, got, *others = (each.where(is_finite, 0) for each in (want, got, *others))
         error, noise = (got - want).square(), (torch.stack(others) - want).square().mean(0)
         # A slice that dithering leaves at zero, as behind a ReLU, may still be a step off.
         allowed = _MARGIN * (noise + noise.median()) / 2 + _CEILING * want.square()

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -58,6 +59,10 @@ def test_htp_runs_these_whole():
     cases = {
         "pixels": of_pixels(lambda x: x.permute(0, 3, 1, 2).float() / 255),
         "softmax into a cat": after_linear(lambda h, x: torch.cat([(h * 4).softmax(-1), x / 4], 1)),
+        "rank 5": after_conv(lambda h: F.hardswish(h.unflatten(1, (2, 2))).tanh().cumsum(3)),
+        "flags of rank 5": after_conv(lambda h: torch.where(~(h[None] > 0) | (h[None] > 1), 1.0, 2.0)),
+        "slice on a negative axis": after_conv(lambda h: h.chunk(2, -1)[1]),
+        "shuffle of rank 5": after_conv(lambda h: F.pixel_shuffle(h[None], 2)),
         "amin": after_conv(lambda h: h.amin((2, 3))),
         "repeat": after_conv(lambda h: h.repeat(1, 1, 2, 1)),
         "topk": after_conv(lambda h: h.topk(2).values),
@@ -66,10 +71,60 @@ def test_htp_runs_these_whole():
     assert below(scores(cases, TARGET, "8a8w"), 25) == {}
 
 
+def in_a_row(*layers, shape=(1, 4, 6, 6)):
+    return nn.Sequential(*layers), lambda: (torch.randn(shape),)
+
+
+def test_htp_fills_pads():
+    cases = {
+        "into a linear layer": in_a_row(nn.ZeroPad1d((0, 3)), nn.Linear(9, 8), shape=(1, 6, 6)),
+        "as a result": in_a_row(nn.ZeroPad2d((0, 1, 0, 1))),
+        "of the channels": in_a_row(nn.ConstantPad3d((0, 0, 0, 0, 0, 1), -2.0), nn.Conv2d(5, 4, 3)),
+        "into a pool": in_a_row(nn.ZeroPad2d(1), nn.AvgPool2d(2), shape=(1, 4, 6, 8)),
+        "into a grouped conv": in_a_row(nn.ConstantPad2d(1, -2.0), nn.Conv2d(4, 4, 2, 2, groups=4), shape=(1, 4, 6, 8)),
+        "into a transposed conv": in_a_row(nn.ZeroPad1d(1), nn.ConvTranspose2d(4, 4, 2, 2, groups=4)),
+        "as rows into a transposed conv": in_a_row(
+            fn(lambda x: torch.cat([x, -x], 2)), nn.ConvTranspose2d(8, 4, 3, 2, 1), shape=(1, 8, 6, 8)
+        ),
+        "as a cat": in_a_row(fn(lambda x: torch.cat([x, torch.zeros(1, 6, 3)], -1)), nn.Linear(9, 8), shape=(1, 6, 6)),
+    }
+    assert below(scores(cases, TARGET, "8a8w"), 25) == {}
+
+
+def test_htp_runs_odd_convs_in_float16():
+    cases = {
+        "padding beyond the kernel": in_a_row(nn.Conv2d(4, 4, (1, 3), 2, 1), shape=(1, 4, 6, 4)),
+        "1D with a stride": in_a_row(nn.Conv1d(4, 4, 1, 2), shape=(1, 4, 8)),
+    }
+    assert below(scores(cases, TARGET, "fp16a8w"), 35) == {}
+
+
+@pytest.mark.filterwarnings("error::opquant.QuantizationWarning")
+@pytest.mark.parametrize(
+    ("scheme", "model", "shape"),
+    [
+        ("8a8w", nn.Softmax(-1), (24, 5)),
+        ("16a2w", nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))), (1, 3, 9, 8)),
+    ],
+)
+def test_htps_own_arithmetic_raises_no_alarm(scheme, model, shape):
+    x = torch.rand(shape) * 0.8 if scheme == "8a8w" else torch.randn(shape) * 8
+    assert (
+        opquant.lower(quantized(model.eval(), [(x,)], scheme, effort="low").module, x, target=TARGET).diagnostics == []
+    )
+
+
 def test_xnnpack_loads_and_computes_these():
     cases = {
         "pad into a float op": after_linear(lambda h, x: F.gelu(F.pad(h, (1, 1)))),
         "prelu of rank 3": after_linear(lambda h, x: F.prelu(h, torch.linspace(0.1, 0.6, 6))),
+        "softmax over the width": after_conv(lambda h: (h * 3).softmax(-1)),
+        "two layouts of one tensor": after_conv(
+            lambda h: F.glu(h, 2).flatten() + h.exp().flatten()[:60] + h.flatten()[:60].sin()
+        ),
+        "hardtanh up to one": after_conv(lambda h: F.hardtanh(h, -0.5, 1.0)),
+        "pools": after_conv(lambda h: F.adaptive_max_pool2d(F.avg_pool2d(h[0], 2, 1), 3)),
+        "3D pools": after_conv(lambda h: F.max_pool3d(F.avg_pool3d(h[None], 2, 1), 2)),
         "max": after_conv(lambda h: h.max(1).values),
         "fractional upsampling": after_conv(lambda h: F.interpolate(h, scale_factor=1.5, mode="bilinear")),
     }
@@ -101,7 +156,14 @@ def test_any_clamp_stays_exact_and_holds_zero(low, high):
         assert (clamp.args[1] or 0) <= 0 <= ((*clamp.args, None)[2] or 0)
 
 
-def test_equal_clamps_and_a_pad_within_them_cost_no_op():
+@settings(max_examples=15)
+@given(st.lists(st.integers(-1, 2), min_size=4, max_size=4), st.sampled_from([0.0, -1.5]))
+def test_any_pad_stays_exact(amounts, fill):
+    model, x = fn(lambda x: F.pad(x, amounts, value=fill)), torch.randn(2, 4, 5)
+    assert torch.equal(rewritten(model, x)(x), model(x))
+
+
+def test_equal_clamps_and_a_pad_within_them_cost_no_product():
     model, x = fn(lambda x: F.pad(torch.cat([F.relu6(x), F.relu6(x + 1)]), (1, 1))), torch.randn(2, 4)
     graph = rewritten(model, x)
     assert not nodes(graph, aten.mul.Tensor)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
+from opquant.rewrites import cleanup, movement
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
@@ -53,4 +54,37 @@ def _ranking_on_rows(node: Node, scheme: Scheme) -> Call | None:
     return Call(ranked, x, *(named | {"dim": -1}).values())
 
 
-REWRITES = (_minimum_keeps_its_axes, _repeat_on_rows, _ranking_on_rows)
+@pattern(aten.slice.Tensor)
+def _slice_on_a_counted_axis(node: Node, scheme: Scheme) -> Call | None:
+    """Lowering cannot find a negative axis in that layout."""
+    x, dim, *bounds = fx.arguments(node).values()
+    return Call(aten.slice.Tensor, x, dim + fx.value(x).dim(), *bounds) if dim < 0 else None
+
+
+@pattern(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
+def _shuffle_on_images(node: Node, scheme: Scheme) -> Call | None:
+    op: Any = node.target
+
+    def shuffled(x: Tensor, factor: int) -> Tensor:
+        images = op(x.reshape(-1, *x.shape[-3:]), factor)
+        return images.reshape(*x.shape[:-3], *images.shape[1:])
+
+    return Call(shuffled, *node.args) if fx.value(node).dim() != 4 else None
+
+
+def _may_meet_that_layout(node: Node, scheme: Scheme) -> bool:
+    apart = (*cleanup.RESHAPES, *movement.PERMUTES, aten.view.default, aten.linear.default, "output")
+    is_plain = len(fx.arguments(node)["normalized_shape"]) == 1
+    return fx.value(node).dim() == 4 and is_plain and any(reader.target not in apart for reader in fx.readers(node))
+
+
+@replaces(aten.layer_norm.default, when=_may_meet_that_layout)
+def _layer_norm_on_planes(x: Tensor, *settings: Any) -> Tensor:
+    """Lowering fails to move the channels of one result among several, and this op has three."""
+    return aten.layer_norm.default(x.flatten(0, 1), *settings).unflatten(0, x.shape[:2])
+
+
+REWRITES = (
+    *(_minimum_keeps_its_axes, _repeat_on_rows, _ranking_on_rows),
+    *(_slice_on_a_counted_axis, _shuffle_on_images, _layer_norm_on_planes),
+)

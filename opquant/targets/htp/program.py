@@ -78,6 +78,8 @@ class HtpProgram(OwnProgram):
         passes = [BuildQuantIo(), *([keeping_first_values()] if self._signature.buffers_to_mutate else [])]
         config = ExecutorchBackendConfig(passes=passes, memory_planning_pass=MemoryPlanningPass())
         with toolchain.activated(), torch.no_grad():
+            if self.fallbacks:
+                import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
             return self.edge.to_executorch(config).buffer
 
     @taking_turns()

@@ -15,7 +15,7 @@ from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
-from opquant.targets.htp import clamps, integers, layouts, rules, table
+from opquant.targets.htp import clamps, integers, layouts, pads, rules, table
 
 aten = torch.ops.aten
 
@@ -76,6 +76,18 @@ def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
     return Call(aten.conv3d.default, x, dense, bias, stride, padding, [1, 1, 1], groups // merged)
 
 
+@pattern(aten.conv1d.default, aten.conv2d.default)
+def _dense_on_few_channels(node: Node, scheme: Scheme) -> Call | None:
+    """At 8 bits, a strided depthwise conv of up to four channels is wrong if its kernel is within 2x2."""
+    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
+    _, width, *kernel = fx.value(weight).shape
+    is_wrong = scheme.activation_bits == 8 and 1 < groups <= 4 and width == 1 and max(stride) > 1 and max(kernel) <= 2
+    if not is_wrong or not fx.is_constant(weight):
+        return None
+    spread = _dense(fx.stored(weight).reshape(-1, 1, *[1] * (3 - len(kernel)), *kernel), groups, [1])
+    return Call(node.target, x, spread.reshape(-1, groups, *kernel), bias, stride, padding, dilation, 1)  # type: ignore[arg-type]
+
+
 @pattern(aten.conv_transpose3d.input)
 def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
     """With groups or padding this op compiles and is wrong. So compute the whole result, and crop it."""
@@ -129,6 +141,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
 
     return (
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
+        _dense_on_few_channels,
         *layouts.REWRITES,
         *integers.REWRITES,
         *reductions.REWRITES,
@@ -139,6 +152,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *indexing.REWRITES,
         *pooling.REWRITES,
         *clamps.REWRITES,
+        *pads.REWRITES,
         pattern(*pooling.AVERAGE)(pooling.average_pool(_pools_correctly)),
         replaces(aten.linear.default, when=takes_blocks)(layers.linear_as_conv),
         replaces(aten.linear.default, when=_between_transpose_and_rank_5)(layers.linear_as_conv),

@@ -26,6 +26,12 @@ BLOCKS_SINCE = 69
 BLOCK_SIZES = (32, 16, 64, 128)
 _BLOCK_STEPS = 16
 
+# A transpose of rank 5 compiles too, but such a tensor can make the linear layer next to it wrong.
+_UP_TO_RANK_4 = """
+    Transpose Elu Gelu HardSwish Tanh LogSoftmax CumulativeSum Argmax Argmin ElementWiseNeg ElementWiseSign
+    ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseLog ElementWiseSquareRoot ElementWiseSin ElementWiseCos
+    ElementWiseAsin ElementWiseAtan ElementWiseAnd ElementWiseOr ElementWiseXor ElementWiseNot
+"""
 _CONVS = ("Conv2d", "Conv3d", "TransposeConv2d", "TransposeConv3d")
 FUSIONS = frozenset(
     (producer, clamp) for producer in (*_CONVS, "FullyConnected", "ElementWiseAdd") for clamp in ("Relu", "ReluMinMax")
@@ -36,8 +42,15 @@ def _weight(node: Node) -> list[int]:
     return value(arguments(node)["weight"]).shape
 
 
+def _has_even_strides(node: Node) -> bool:
+    """A 1D conv is lowered with a height of 1."""
+    strides = arguments(node).get("stride", [1])
+    return len({*strides, *([1] if len(_weight(node)) == 3 else [])}) == 1
+
+
 _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
 _POINTWISE = Condition("a 1x1 kernel for these formats", lambda node: set(_weight(node)[2:]) <= {1})
+_EVEN_STRIDES = Condition("one stride for height and width for these formats", _has_even_strides)
 _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
 _FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
 _FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
@@ -57,10 +70,10 @@ def _plain(
     op: str,
     *conditions: Condition,
     equal: bool = False,
-    max_rank: int = MAX_RANK,
     formats: tuple[Format | None, ...] = (UINT8, UINT16, None),
 ) -> Iterator[Row]:
     """All operands and results in one format."""
+    max_rank = 4 if op in _UP_TO_RANK_4.split() else MAX_RANK
     for format in formats:
         port = Port(format, max_rank=max_rank)
         since = 0 if format else FLOAT16_SINCE
@@ -103,7 +116,7 @@ def _weighted(op: str) -> Iterator[Row]:
             blocks = Format(4, True, True, Granularity.BLOCK, block_size=size, block_steps=_BLOCK_STEPS)
             yield _layer(op, UINT16, blocks, BLOCKS_SINCE, _POINTWISE, _UNGROUPED, _TWO_AXES)
     if op in ("Conv2d", "FullyConnected"):
-        yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED)
+        yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED, _EVEN_STRIDES)
     yield _layer(op, None, None, FLOAT16_SINCE)
 
 
@@ -166,8 +179,7 @@ def _rows() -> Iterator[Row]:
     for rows in (*picking, _plain("Relu", _FLOATS)):
         yield from _with_output(rows, lambda format: {"max_refinement": 256} if format == UINT16 else {})
     yield from (replace(row, source=FOLDED) for row in _plain("Constant"))
-    # Rank 5 compiles too, but such a tensor can make the linear layer next to it wrong.
-    yield from _plain("Transpose", equal=True, max_rank=4)
+    yield from _plain("Transpose", equal=True)
     yield from _plain("TopK", _FLOATS, equal=True)
     yield from _plain("ScatterNd", _INTEGER_INDICES, equal=True)
     # At 8 bits a running sum compiles and is wrong.

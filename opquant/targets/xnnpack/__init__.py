@@ -2,32 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
-from opquant.core.graph import arguments, is_float, is_tensor, per_axis, result_index, results, value
+from opquant.core.graph import arguments, is_tensor, per_axis, value
 from opquant.core.schemes import Scheme
 from opquant.planning.target import Target
-from opquant.rewrites import (
-    PLAIN_LAYERS,
-    Call,
-    Rewrite,
-    cleanup,
-    elementwise,
-    movement,
-    pattern,
-    pooling,
-    reductions,
-    replaces,
-)
 from opquant.rules import Registry, binary, by_name, concatenation, padding, shared, unary, weighted
+from opquant.targets.xnnpack import rewrites
 from opquant.targets.xnnpack.lowering import XnnpackLowering
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
-
-aten = torch.ops.aten
 
 _RUNTIME = "ExecuTorch 1.6 runtime on x86-64"
 _USER = "assumed for a user's rule; not confirmed"
@@ -35,7 +20,6 @@ _INT8 = Format(8, signed=True)
 _DATA = Port(_INT8, max_rank=6)
 _GROUP_SIZES = (192, 128, 64, 32)  # the largest that fits, as small groups slow the kernels
 _BFLOAT16 = 8  # significant bits of a group's scale
-_CHANNELS_LAST = ("conv", "pool", "upsample", "mean", "amax", "prelu")  # in the names of the ops that need it
 
 _SCHEMES = (
     Scheme("8a8w", 8, 8),
@@ -132,67 +116,8 @@ def _custom_rows(op: str) -> list[Row]:
     return [replace(row, op=op, source=_USER) for row in (_plain(op, equal=False), *layers)]
 
 
-def _for_static_floats(rewrite: Rewrite) -> Rewrite:
-    """A scalar needs an encoding only where the op is quantized."""
-    ops = tuple(op for op in rewrite.ops if op.overloadpacket in (aten.add, aten.sub, aten.rsub, aten.mul))
-    return Rewrite(
-        ops, lambda node, scheme: None if scheme.dynamic or not is_float(node) else rewrite.match(node, scheme)
-    )
-
-
-@pattern(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
-def _squeeze_as_reshape(node: Node, scheme: Scheme) -> Call:
-    op: Any = node.target
-    return Call(lambda x: x.reshape(op(x, *node.args[1:]).shape), node.args[0])
-
-
-@replaces(aten.pad.default, when=lambda node, _: arguments(node)["mode"] == "constant")
-def _constant_pad(x: Tensor, amounts: list[int], mode: str, fill: float | None) -> Tensor:
-    return aten.constant_pad_nd.default(x, amounts, fill or 0.0)
-
-
-@replaces(aten.prelu.default, when=lambda node, _: value(node).dim() != 4)
-def _prelu_on_images(x: Tensor, slopes: Tensor) -> Tensor:
-    """The partitioner takes any rank, and lowering then fails on all but 4."""
-    lead = (*x.shape, 1, 1)[:2]
-    return torch.prelu(x.reshape(*lead, -1, 1), slopes).reshape(x.shape)
-
-
-@pattern(aten.max.dim)
-def _max_without_indices(node: Node, scheme: Scheme) -> Call | Node | None:
-    """The partitioner takes this op wherever nothing reads its indices, and lowering then fails on most axes."""
-    is_taken = is_float(node.args[0]) and not any(item.users for item in results(node) if result_index(item))
-    return reductions.max_with_index.match(node, scheme) if is_taken else None
-
-
-@pattern(aten.upsample_bilinear2d.vec)
-def _bilinear_by_lookups(node: Node, scheme: Scheme) -> Call | Node | None:
-    """XNNPACK knows only the sizes, and a fractional factor may sample elsewhere."""
-    return pooling.linear_upsampling.match(node, scheme)
-
-
-def _may_have_channels_last(tensor: Node) -> bool:
-    """Lowering keeps an image in that layout from a conv or a pool up to the next reshape or linear layer."""
-    pending = [tensor]
-    for node in pending:
-        if is_float(node) and value(node).dim() == 4 and node.target not in (*cleanup.RESHAPES, aten.linear.default):
-            if any(name in str(node.target) for name in _CHANNELS_LAST):
-                return True
-            pending += [source for source in node.all_input_nodes if source not in pending]
-    return False
-
-
-@replaces(
-    aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.all_input_nodes[0])
-)
-def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Lowering would restore the layout between the dynamic quantization and the layer, and then fail."""
-    return torch.nn.functional.linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
-
-
 def target() -> Target:
     producers = ("Convolution", "Deconvolution", "FullyConnected", "Add", "Subtract", "Multiply")
-    arithmetic = (elementwise.without_alpha, elementwise.uniform_operands)
     return Target(
         name="xnnpack",
         schemes=_SCHEMES,
@@ -202,11 +127,6 @@ def target() -> Target:
         fusions=frozenset((producer, "Clamp") for producer in producers),
         marks_fused=False,
         runs_float=True,
-        rewrites=(
-            *PLAIN_LAYERS,
-            *(_for_static_floats(rewrite) for rewrite in arithmetic),
-            *(_squeeze_as_reshape, _constant_pad, movement.plain_pad, movement.overwritten),
-            *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _linear_behind_a_reshape),
-        ),
+        rewrites=rewrites.REWRITES,
         lowering=XnnpackLowering(),
     )

@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.core.files import write_atomically
+from opquant.core.graph import value
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 from opquant.core.turns import taking_turns
@@ -27,6 +29,7 @@ from opquant.runtimes.program import OwnProgram, Program
 
 # The partitioner takes any keyword and hands it to its configs, which read these.
 _CONFIG_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
+_DEQUANTIZE = "dequantize_per_tensor.default"
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,8 @@ class XnnpackLowering:
             _require_known(options, XnnpackPartitioner)
             try:
                 partitioners, config = [XnnpackPartitioner(**options)], EdgeCompileConfig(_check_ir_validity=False)
-                lowered = to_edge_transform_and_lower(
-                    exported, get_transform_passes(), partitioners, compile_config=config
-                )
+                passes = [*get_transform_passes(), _one_dequantize_each]
+                lowered = to_edge_transform_and_lower(exported, passes, partitioners, compile_config=config)
                 return XnnpackProgram(lowered, inputs, names)
             except Exception as error:
                 raise QuantizationError(
@@ -55,6 +57,18 @@ class XnnpackLowering:
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         return specialized(module, example, None)[0], set()
+
+
+def _one_dequantize_each(module: GraphModule) -> PassResult:
+    """Where one reader of a dequantized tensor needs another layout, lowering gives that layout to all of them."""
+    shared = [node for node in module.graph.nodes if _DEQUANTIZE in getattr(node.target, "__name__", "")]
+    shared = [node for node in shared if len(node.users) > 1 and value(node).dim() == 4]
+    for node in shared:
+        for reader in list(node.users)[1:]:
+            with module.graph.inserting_after(node):
+                reader.replace_input_with(node, module.graph.node_copy(node))
+    module.recompile()
+    return PassResult(module, bool(shared))
 
 
 def _require_known(options: Mapping[str, Any], partitioner: type) -> None:

@@ -1,0 +1,121 @@
+"""The rewrites that XNNPACK needs. Most steer around faults of ExecuTorch's lowering."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from opquant.core.graph import arguments, is_float, result_index, results, value
+from opquant.core.schemes import Scheme
+from opquant.rewrites import cleanup, elementwise, movement, pooling, reductions
+from opquant.rewrites.engine import Rewrite, pattern, replaces
+from opquant.rewrites.layers import PLAIN_LAYERS
+from opquant.rewrites.splice import Call
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST = ("conv", "pool", "upsample", "mean", "amax", "prelu")  # in the names of the ops that need it
+_CHANNELS_FIRST = (*cleanup.RESHAPES, aten.linear.default, aten.matmul.default)
+
+
+def _for_static_floats(rewrite: Rewrite) -> Rewrite:
+    """A scalar needs an encoding only where the op is quantized."""
+    ops = tuple(op for op in rewrite.ops if op.overloadpacket in (aten.add, aten.sub, aten.rsub, aten.mul))
+    return Rewrite(
+        ops, lambda node, scheme: None if scheme.dynamic or not is_float(node) else rewrite.match(node, scheme)
+    )
+
+
+@pattern(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+def _squeeze_as_reshape(node: Node, scheme: Scheme) -> Call:
+    op: Any = node.target
+    return Call(lambda x: x.reshape(op(x, *node.args[1:]).shape), node.args[0])
+
+
+@replaces(aten.pad.default, when=lambda node, _: arguments(node)["mode"] == "constant")
+def _constant_pad(x: Tensor, amounts: list[int], mode: str, fill: float | None) -> Tensor:
+    return aten.constant_pad_nd.default(x, amounts, fill or 0.0)
+
+
+@replaces(aten.prelu.default, when=lambda node, _: value(node).dim() != 4)
+def _prelu_on_images(x: Tensor, slopes: Tensor) -> Tensor:
+    """The partitioner takes any rank, and lowering then fails on all but 4."""
+    lead = (*x.shape, 1, 1)[:2]
+    return torch.prelu(x.reshape(*lead, -1, 1), slopes).reshape(x.shape)
+
+
+@pattern(aten.max.dim)
+def _max_without_indices(node: Node, scheme: Scheme) -> Call | Node | None:
+    """The partitioner takes this op wherever nothing reads its indices, and lowering then fails on most axes."""
+    is_taken = is_float(node.args[0]) and not any(item.users for item in results(node) if result_index(item))
+    return reductions.max_with_index.match(node, scheme) if is_taken else None
+
+
+@pattern(aten.upsample_bilinear2d.vec)
+def _bilinear_by_lookups(node: Node, scheme: Scheme) -> Call | Node | None:
+    """XNNPACK knows only the sizes, and a fractional factor may sample elsewhere."""
+    return pooling.linear_upsampling.match(node, scheme)
+
+
+def _may_have_channels_last(tensor: Node) -> bool:
+    """Lowering keeps an image in that layout from a conv or a pool up to the next reshape or matrix product."""
+    pending = [tensor]
+    for node in pending:
+        if is_float(node) and value(node).dim() == 4 and node.target not in _CHANNELS_FIRST:
+            if any(name in str(node.target) for name in _CHANNELS_LAST):
+                return True
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return False
+
+
+@replaces(
+    aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.all_input_nodes[0])
+)
+def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Lowering would restore the layout between the dynamic quantization and the layer, and then fail."""
+    return torch.nn.functional.linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
+
+
+@pattern(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
+def _softmax_behind_a_reshape(node: Node, scheme: Scheme) -> Call | None:
+    """With the channels last, a softmax over the width would run over the channels."""
+    x, dim, option = arguments(node).values()
+    op: Any = node.target
+    if dim not in (-1, 3) or not _may_have_channels_last(x):
+        return None
+    return Call(lambda x: op(x.flatten(0, 1), -1, option).unflatten(0, x.shape[:2]), x)
+
+
+@pattern(aten.avg_pool1d.default, aten.avg_pool2d.default, aten.max_pool1d.default, aten.max_pool2d.default)
+def _pool_with_a_batch(node: Node, scheme: Scheme) -> Call | None:
+    """The partitioner takes a pool that has no batch axis, and lowering then fails."""
+    op: Any = node.target
+    if value(node).dim() != (2 if op in (aten.avg_pool1d.default, aten.max_pool1d.default) else 3):
+        return None
+    return Call(lambda x, *settings: op(x[None], *settings, **node.kwargs).squeeze(0), *node.args)
+
+
+@pattern(aten.hardtanh.default)
+def _both_bounds_spelled_out(node: Node, scheme: Scheme) -> Call | None:
+    """Export leaves out an upper bound of 1, and lowering needs both or none. In float32 the new one is 1 too."""
+    x, low, high = arguments(node).values()
+    return (
+        Call(aten.hardtanh.default, x, low, math.nextafter(1, 2)) if high == 1 and low != -1 and is_float(x) else None
+    )
+
+
+@pattern(*movement.PERMUTES)
+def _idle_permute(node: Node, scheme: Scheme) -> Node | None:
+    order = movement.axis_order(node)
+    return node.all_input_nodes[0] if order == sorted(order) else None
+
+
+REWRITES = (
+    *PLAIN_LAYERS,
+    *map(_for_static_floats, (elementwise.without_alpha, elementwise.uniform_operands)),
+    *(_squeeze_as_reshape, _idle_permute, _constant_pad, movement.plain_pad, movement.overwritten),
+    *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _pool_with_a_batch, _both_bounds_spelled_out),
+    *(_linear_behind_a_reshape, _softmax_behind_a_reshape),
+)
