@@ -103,6 +103,7 @@ class Tie:
     mask: MaskPath | None = None
     fill: Fill | None = None
     factor_of: str | None = None  # it is a huge constant, and this tie is its product with what may be flags
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # of the clamps that make all its values
 
     @property
     def needs_histogram(self) -> bool:

@@ -97,7 +97,9 @@ class Ranges:
         if tie.name in self.calibration.foreign:
             scale, zero_point = self.calibration.foreign[tie.name]
             return Encoding(tie.format, torch.tensor(scale), 0 if tie.format.symmetric else zero_point)
-        return range_encoding(tie.format, *(chosen or self._by_method(tie)))
+        # Room beyond a clamp's bounds is wasted, and HTP leaves a clamp behind a layer to the grid.
+        least, most = chosen or self._by_method(tie)
+        return range_encoding(tie.format, max(least, min(tie.bounds[0], low)), min(most, max(tie.bounds[1], high)))
 
     def _by_method(self, tie: Tie) -> Range:
         method, counts = tie.method.method, self.pooled(tie).counts if tie.needs_histogram else None

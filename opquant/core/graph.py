@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
@@ -23,6 +24,7 @@ DROPOUTS = (
     *(aten.dropout.default, aten.feature_dropout.default),
     *(aten.alpha_dropout.default, aten.feature_alpha_dropout.default),
 )
+CLAMPS = (aten.clamp.default, aten.hardtanh.default)
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -149,6 +151,12 @@ def scalar(operand: object) -> float | None:
     if is_constant(operand) and held(operand).numel() == 1:
         return stored(operand).item()
     return None
+
+
+def clamp_bounds(node: Node) -> tuple[float, float]:
+    """Those that are numbers. All others are infinite, and so are both of any other op."""
+    _, low, high = arguments(node).values() if node.target in CLAMPS else (None, None, None)
+    return low if isinstance(low, int | float) else -math.inf, high if isinstance(high, int | float) else math.inf
 
 
 def fake_mode(module: GraphModule) -> FakeTensorMode:

@@ -4,6 +4,7 @@ A result has its node's name, a written buffer its path, and a requantized opera
 named after its reader, as in "fc.weight", so that the name outlasts any algorithm that replaces its values.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -61,11 +62,18 @@ def planned(
             mask,
             None if mask else fills.of(group, solution.groups, names),
             fills.product_of(group, solution.groups, names),
+            _bounds(group),
         )
 
     ties = {name: tie(group) for group, name in names.items()}
     blueprint = Blueprint({point.name: point for point in builder.points.values()}, ties, softmaxes)
     return Plan(**vars(solution), blueprint=blueprint, points=builder.points)
+
+
+def _bounds(group: Group) -> tuple[float, float]:
+    """A written buffer adds no values but its first, which calibration sees."""
+    made = [fx.clamp_bounds(tensor) for tensor in map(tensor_of, group.sources) if tensor.op != "get_attr"]
+    return min((low for low, _ in made), default=-math.inf), max((high for _, high in made), default=math.inf)
 
 
 def _given(group: Group, names: list[str], given: Mapping[str, Encoding]) -> Encoding | None:

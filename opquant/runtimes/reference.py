@@ -86,11 +86,11 @@ class Reference(Interpreter):
 
         values, rounded = self.env[quantize.all_input_nodes[0]], applied(dequantize, codes)
         step = applied(dequantize, torch.ones_like(codes)) - applied(dequantize, torch.zeros_like(codes))
-        reach = step
-        if codes.element_size() > 1:
-            reach = step + _WIDE_ERROR * rounded.abs().mean() + dropped_from_sums(quantize.all_input_nodes[0])
-        noise = self._uniform(values) * reach * ((values - rounded).abs() > _ON_GRID * step)
-        return applied(quantize, values + noise.to(values.dtype))
+        is_wide = codes.element_size() > 1
+        reach = step + _WIDE_ERROR * rounded.abs().mean() if is_wide else step
+        reach = reach * ((values - rounded).abs() > _ON_GRID * step)
+        reach = reach + dropped_from_sums(quantize.all_input_nodes[0]) if is_wide else reach
+        return applied(quantize, values + (self._uniform(values) * reach).to(values.dtype))
 
     def _blurred(self, values: Tensor) -> Tensor:
         if not values.is_floating_point():

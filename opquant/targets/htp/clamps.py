@@ -4,7 +4,6 @@ That is right only while the grid ends at the clamp's bounds. A plain ReLU is ri
 An 8-bit softmax is treated alike, since it is wrong on a grid that starts below zero.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,6 @@ from opquant.targets.htp import rules
 
 aten = torch.ops.aten
 
-_CLAMPS = (aten.clamp.default, aten.hardtanh.default)
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.index_put.default, aten.scatter.src)
 _SHARING = {
@@ -34,24 +32,19 @@ _SHARING = {
 }
 
 
-def _bounds(clamp: Node) -> tuple[float, float]:
-    _, low, high = fx.arguments(clamp).values()
-    return low if isinstance(low, int | float) else -math.inf, high if isinstance(high, int | float) else math.inf
-
-
 @replaces(aten.hardtanh.default, when=lambda node, _: fx.arguments(node)["max_val"] == 1)
 def _hardtanh_up_to_one(x: Tensor, low: float, high: float) -> Tensor:
     """Export leaves out a bound that is the default, and lowering does not know it."""
     return aten.clamp.default(x, low, high)
 
 
-@pattern(*_CLAMPS)
+@pattern(*fx.CLAMPS)
 def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     """Every grid holds zero, so a bound that cuts zero off needs an op of its own."""
     x, low, high = fx.arguments(node).values()
     if not fx.is_float(x) or scheme.activation_bits is None or len(node.all_input_nodes) > 1:
         return None
-    floor, ceiling = _bounds(node)
+    floor, ceiling = fx.clamp_bounds(node)
     if floor <= 0 <= ceiling:
         return None
 
@@ -71,7 +64,7 @@ def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
         tensor = tensor.all_input_nodes[0]
     if tensor.target in _SOFTMAXES and scheme.activation_bits == 8:
         return 0, 1
-    return _bounds(tensor) if tensor.target in _CLAMPS and fx.is_float(tensor) else None
+    return fx.clamp_bounds(tensor) if tensor.target in fx.CLAMPS and fx.is_float(tensor) else None
 
 
 def _is_state(tensor: Node) -> bool:
@@ -84,7 +77,7 @@ def _is_state(tensor: Node) -> bool:
         while contents.target in _SHARING - {*_JOINS} or getattr(contents.target, "is_view", False):
             contents = contents.all_input_nodes[0]
         return contents.target in (
-            *_CLAMPS,
+            *fx.CLAMPS,
             *_SOFTMAXES,
             aten.relu6.default,
             aten.clamp_min.default,

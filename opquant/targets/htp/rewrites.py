@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
+from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
 from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
 from opquant.rewrites.engine import Rewrite, pattern, replaces
@@ -88,6 +89,51 @@ def _dense_on_few_channels(node: Node, scheme: Scheme) -> Call | None:
     return Call(node.target, x, spread.reshape(-1, groups, *kernel), bias, stride, padding, dilation, 1)  # type: ignore[arg-type]
 
 
+@pattern(aten.conv1d.default, aten.conv2d.default)
+def _stride_apart_from_dilation(node: Node, scheme: Scheme) -> Call | None:
+    """A depthwise conv takes both only on integers, and only with one stride for height and width."""
+    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
+    op, (_, width, *kernel) = node.target, fx.value(weight).shape
+    steps = fx.per_axis(stride, len(kernel))
+    is_taken = scheme.activation_bits is not None and len(kernel) == 2 and len(set(steps)) == 1
+    if is_taken or width > 1 or min(groups, max(steps), max(dilation)) == 1:
+        return None
+
+    def thinned(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        whole = op(x, weight, bias, [1] * len(steps), padding, dilation, groups)  # type: ignore[operator]
+        return whole[(..., *(slice(None, None, step) for step in steps))]
+
+    return Call(thinned, x, weight, bias)
+
+
+@pattern(aten.embedding.default, aten.index_select.default)
+def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
+    """At 16 bits, with many indices and rows of 4, 8 or 16 values, a lookup gets a table's last row wrong.
+
+    Along an inner axis there are several tables, and it gets all but the first wrong.
+    """
+    op, named = node.target, fx.arguments(node)
+    table, *rest = named.values()
+    if scheme.activation_bits != 16 or not fx.is_float(table) or not fx.value(table).dim():
+        return None
+    dim = named.get("dim", 0) % fx.value(table).dim()
+    row, count = math.prod(fx.value(table).shape[dim + 1 :]), fx.value(named.get("index") or rest[0]).numel()
+    has_spare = origin(table) == origin(node) and (table.op == "get_attr" or table.target is aten.cat.default)
+    if has_spare or not isinstance(row, int) or row not in (4, 8, 16) or (isinstance(count, int) and count < 32):
+        return None
+
+    def with_a_spare(table: Tensor, *rest: Any) -> Tensor:
+        return op(torch.cat([table, table[:1]]), *rest)  # type: ignore[operator]
+
+    def in_one_table(x: Tensor, _: int, index: Tensor) -> Tensor:
+        rows = x.reshape(-1, row)
+        starts = torch.arange(0, rows.shape[0], x.shape[dim], dtype=index.dtype, device=x.device)
+        found = with_a_spare(rows, 0, (starts[:, None] + index).flatten())
+        return found.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+
+    return Call(in_one_table if dim else with_a_spare, table, *rest)
+
+
 @pattern(aten.conv_transpose3d.input)
 def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
     """With groups or padding this op compiles and is wrong. So compute the whole result, and crop it."""
@@ -141,7 +187,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
 
     return (
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
-        _dense_on_few_channels,
+        *(_dense_on_few_channels, _stride_apart_from_dilation, _lookup_with_a_spare_row),
         *layouts.REWRITES,
         *integers.REWRITES,
         *reductions.REWRITES,

@@ -51,6 +51,10 @@ def _has_even_strides(node: Node) -> bool:
 _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
 _POINTWISE = Condition("a 1x1 kernel for these formats", lambda node: set(_weight(node)[2:]) <= {1})
 _EVEN_STRIDES = Condition("one stride for height and width for these formats", _has_even_strides)
+_IN_FOURS = Condition(
+    "a multiple of 4 input channels for these formats",
+    lambda node: len(_weight(node)) == 2 or _weight(node)[1] % 4 == 0,
+)
 _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
 _FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
 _FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
@@ -116,7 +120,7 @@ def _weighted(op: str) -> Iterator[Row]:
             blocks = Format(4, True, True, Granularity.BLOCK, block_size=size, block_steps=_BLOCK_STEPS)
             yield _layer(op, UINT16, blocks, BLOCKS_SINCE, _POINTWISE, _UNGROUPED, _TWO_AXES)
     if op in ("Conv2d", "FullyConnected"):
-        yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED, _EVEN_STRIDES)
+        yield _layer(op, None, per_channel(8), FLOAT16_SINCE, _POINTWISE, _UNGROUPED, _EVEN_STRIDES, _IN_FOURS)
     yield _layer(op, None, None, FLOAT16_SINCE)
 
 
