@@ -154,6 +154,7 @@ def test_xnnpack_loads_these_around_dynamic_layers():
     layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Linear(5, 8))
     cases = {
         "linear behind a conv": (layers, lambda: (torch.randn(2, 3, 6, 5),)),
+        "linear behind a pool": in_a_row(nn.AdaptiveMaxPool2d(3), nn.Linear(3, 4)),
         "state from a float layer": streaming(lambda window, y: y[..., 1:]),
     }
     assert below(scores(cases, "xnnpack", "8a8w_dynamic", whole=False), 25) == {}

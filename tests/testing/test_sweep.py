@@ -13,6 +13,7 @@ from opquant.runtimes import Fallback
 from opquant.targets import get_target
 from opquant.testing import differential, sweep
 from opquant.testing._generator import generate
+from opquant.testing._isolation import isolated
 from tests.helpers import TARGET, aten
 
 SEEDS = range(200)
@@ -61,6 +62,14 @@ def test_a_seed_gives_one_model_that_runs(seed):
 def test_a_few_seeds_are_clean(target, scheme):
     outcome = sweep(target, range(1, 4), schemes=[scheme])
     assert (outcome.graphs, outcome.failures) == (3, ())
+
+
+def test_a_live_program_does_not_hang_the_forked_simulator():
+    x = torch.randn(4, 8)
+    program = opquant.lower(torch.nn.Linear(8, 8).eval(), x, target=TARGET)
+    before = program.run(x)
+    ((_, inside),) = isolated(lambda _: program.run(x).tolist(), [0], 1, seconds=60)
+    assert inside == before.tolist() == program.run(x).tolist()
 
 
 def test_a_planted_fault_is_found_and_shrunk():

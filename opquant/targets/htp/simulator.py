@@ -1,6 +1,8 @@
 """Running one compiled HTP graph on Qualcomm's x86 simulator, which onnxruntime's QNN provider drives."""
 
 import functools
+import os
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,16 +66,28 @@ class Simulator:
             opset_imports=[onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)],
             ir_version=10,
         )
-        options = onnxruntime.SessionOptions()
+        self._model, self._soc = model.SerializeToString(), soc
+        self._session: Any = None
+        self._loaded()
+
+    def unload(self) -> None:
+        self._session = None
+
+    def _loaded(self) -> Any:
+        if self._session is not None:
+            return self._session
+        options, soc = onnxruntime.SessionOptions(), self._soc
         options.log_severity_level = _ONLY_FATAL
         settings = {"backend_path": str(library_folder() / HTP_LIBRARY), "soc_model": str(QcomChipset[soc].value)}
         options.add_provider_for_devices(_devices(), settings)
         try:
-            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+            self._session = onnxruntime.InferenceSession(self._model, options, enable_fallback=False)
         except Exception as error:
             raise SimulatorError(
                 f"The simulator cannot load this program for {soc}: {first_line(error)}. Run it on a device instead."
             ) from error
+        _LOADED.add(self)
+        return self._session
 
     def __call__(self, state: dict[str, Any], *tensors: Tensor) -> list[Tensor]:
         """`state` holds the buffers between calls, and is empty before the first."""
@@ -86,12 +100,22 @@ class Simulator:
         for port, tensor in zip(plain, tensors, strict=True):
             feed[port.name] = np.ascontiguousarray(tensor.numpy(force=True), port.dtype).reshape(port.shape)
         returned = []
-        for port, array in zip(self._outputs, self._session.run(None, feed), strict=True):
+        for port, array in zip(self._outputs, self._loaded().run(None, feed), strict=True):
             if port.state_index:
                 state[port.state_index] = array
             else:
                 returned.append(torch.from_numpy(array))
         return returned
+
+
+def _unload_all() -> None:
+    """A loaded simulator has threads, and a forked process that lacks them would wait for them for ever."""
+    for simulator in list(_LOADED):
+        simulator.unload()
+
+
+_LOADED: weakref.WeakSet[Simulator] = weakref.WeakSet()
+os.register_at_fork(before=_unload_all)
 
 
 def _describe(delegate: bytes, soc: str) -> tuple[str, list[_Port], list[_Port]]:

@@ -63,8 +63,9 @@ def _may_have_channels_last(tensor: Node) -> bool:
     """Lowering keeps an image in that layout from a conv or a pool up to the next reshape or matrix product."""
     pending = [tensor]
     for node in pending:
-        if is_float(node) and value(node).dim() == 4 and node.target not in _CHANNELS_FIRST:
-            if any(name in str(node.target) for name in _CHANNELS_LAST):
+        is_image = any(is_float(result) and value(result).dim() == 4 for result in results(node))
+        if is_image and node.target not in _CHANNELS_FIRST:
+            if node.op == "call_function" and any(name in str(node.target) for name in _CHANNELS_LAST):
                 return True
             pending += [source for source in node.all_input_nodes if source not in pending]
     return False
