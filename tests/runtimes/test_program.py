@@ -97,13 +97,14 @@ def test_op_that_the_chip_gets_wrong_stays_off_it_with_the_given_skip_list():
     model, data = fn(lambda x: (x * 2).int() + 1), [(torch.arange(40.0) / 2 + 0.4,)]
     quantizer = opquant.OpQuantizer(TARGET, "16a8w")
     converted = stock(model, data, quantizer)
-    (found,) = quantizer.diagnostics
-    assert "Cast needs" in found.reason
+    _, cast = quantizer.diagnostics  # the product that becomes integers stays in float too
+    assert "Cast needs" in cast.reason
     program = opquant.lower(converted, data[0], target=TARGET)
-    (fallback,) = program.fallbacks
+    assert len(program.fallbacks) == 2
     assert torch.equal(program.run(*data[0]), model(*data[0]))
-    skip = ast.literal_eval(re.search(r"skip_node_op_set=(\{.*?\})", found.remedy)[1])
-    assert executorch_lowering(converted, data[0], skip_node_op_set=skip)[0] == {fallback.op}
+    sets = (re.search(r"skip_node_op_set=(\{.*?\})", found.remedy)[1] for found in quantizer.diagnostics)
+    skip = set().union(*map(ast.literal_eval, sets))
+    assert executorch_lowering(converted, data[0], skip_node_op_set=skip)[0] == {each.op for each in program.fallbacks}
 
 
 def test_copied_facts_match_executorch():

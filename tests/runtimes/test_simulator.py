@@ -132,7 +132,7 @@ def test_constants_of_a_dynamic_size_are_folded_by_lowering():
 
 def test_operands_with_far_coarser_steps_than_the_result():
     counts, spiky = torch.randint(3, (4, 16)), torch.randn(4, 16)
-    spiky[0, 0] = -1e4
+    spiky[0, 0] = -4e3  # not so far down that it counts as a mask
     partners = {"max": torch.maximum, "where": lambda x, n: torch.where(x > 0, x, n), "product": lambda x, n: x @ n.T}
     cast = {
         name: case(lambda x, n, op=op: op(x, n.float()), torch.randn(4, 16) / 3, counts)
