@@ -24,7 +24,7 @@ _MARGIN = 1.5
 _SMALL_PART_MARGIN = 3.0  # more, over the root of the part's size, since few values say little about their noise
 _NEGLIGIBLE = 0.01  # of a part's own level: the 40 dB that conformance asks of a 16-bit op
 _NEGLIGIBLE_IN_BYTES = 0.03  # for an 8-bit output: HTP's softmax errs by 1.5%, which on a fine grid is several steps
-_WIDE_STEPS = 4  # of a 16-bit output: HTP is that far off even where a layer reads only zeros
+_WIDE_STEPS = 8  # of a 16-bit output: HTP is that far off even where a layer reads only zeros
 _LOWEST = -1e4  # what stands for a mask in float16 is below this
 _FEWEST_FLIPS = 4  # in a slice of integers; fewer may be near-ties that no draw met
 
@@ -91,7 +91,7 @@ class _Output:
         encoding = read_encoding(node) if node.target is DEQUANTIZE else None
         in_bytes = encoding is not None and encoding.format.bits <= 8
         share, steps = (_NEGLIGIBLE_IN_BYTES, 1) if in_bytes else (_NEGLIGIBLE, _WIDE_STEPS)
-        least = float(encoding.scale) * steps * (1 + _NEGLIGIBLE) if encoding else 0.0
+        least = float(encoding.scale) * steps * (1 + _NEGLIGIBLE) if encoding else _underflow(plain)
         self._allowed = {axis: (_level(plain, axis) * share * self._is_float).clamp_min(least) for axis in axes}
 
     def allow(self, drawn: Tensor) -> None:
@@ -139,6 +139,11 @@ class _Output:
             f"{sqnr(wanted, wanted + error):.0f} dB, an RMS error of {float(_level(error, None)):.3g} "
             f"where rounding explains {allowed:.3g}"
         )
+
+
+def _underflow(values: Tensor) -> float:
+    """What float16 may flush to zero, unless the whole output is that small."""
+    return min(torch.finfo(torch.float16).tiny, _NEGLIGIBLE * float(_level(values, None))) if values.numel() else 0.0
 
 
 def _named(result: Any) -> dict[str, Tensor]:

@@ -159,8 +159,9 @@ class _Dithered(Interpreter):
             moved = (values + self._noise(values) * reach).to(values.dtype)
             return n.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
         result = super().run_node(n)
-        is_input = n.op == "placeholder" and isinstance(result, Tensor) and result.is_floating_point()
-        return result * (1 + self._noise(result) * _FLOAT16_STEP) if is_input else result
+        is_ranked = any(reader.target is torch.ops.aten.argmax.default for reader in n.users)  # a tie may go either way
+        is_rounded = (n.op == "placeholder" or is_ranked) and isinstance(result, Tensor) and result.is_floating_point()
+        return result * (1 + self._noise(result) * _FLOAT16_STEP) if is_rounded else result
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self._generator) * 2 - 1

@@ -69,6 +69,10 @@ def test_htp_keeps_clamps_casts_and_state():
     assert below(scores(cases, TARGET, "16a8w"), 30) == {}
 
 
+def test_htp_centres_pixels_exactly():
+    assert below(scores({"pixels": of_pixels(lambda x: x.float() - 128)}, TARGET, "16a8w"), 60) == {}
+
+
 def test_htp_runs_these_whole():
     cases = {
         "pixels": of_pixels(lambda x: x.permute(0, 3, 1, 2).float() / 255),
@@ -108,10 +112,12 @@ def test_htp_fills_pads():
     assert below(scores(cases, TARGET, "8a8w"), 25) == {}
 
 
-def test_htp_runs_odd_convs_in_float16():
+def test_htp_runs_these_in_float16():
     cases = {
         "padding beyond the kernel": in_a_row(nn.Conv2d(4, 4, (1, 3), 2, 1), shape=(1, 4, 6, 4)),
         "ones into a cat": after_conv(lambda h: torch.cat([torch.ones(1, 4, 6, 2), h[..., 2:]], 3)),
+        "log-softmax of wide scores": after_linear(lambda h, x: (x * 60).log_softmax(-1)),
+        "minimum of rank 5": after_conv(lambda h: torch.minimum(h[None], -h[None] / 2)),
         "1D with a stride": in_a_row(nn.Conv1d(4, 4, 1, 2), shape=(1, 4, 8)),
     }
     assert below(scores(cases, TARGET, "fp16a8w"), 35) == {}

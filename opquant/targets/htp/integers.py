@@ -84,7 +84,12 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
     """A cast has a step of 1, too far from that of a 16-bit partner. A product with one has a range of its own."""
     operands = [operand for operand in node.all_input_nodes if fx.is_float(operand) and not fx.is_constant(operand)]
     coarse = [operand in operands and _is_cast_integer(operand) for operand in node.args]
-    if scheme.activation_bits is None or len(operands) < 2 or not any(coarse):
+    # A constant partner counts too, as the mean of pixels does, but not the 1 of `1 - mask` or a mask's fill.
+    constants = [
+        fx.stored(each).abs().max() for each in node.all_input_nodes if fx.is_constant(each) and fx.is_float(each)
+    ]
+    has_offset = scheme.activation_bits == 16 and any(1 < largest <= 255 for largest in constants)
+    if scheme.activation_bits is None or (len(operands) < 2 and not has_offset) or not any(coarse):
         return None
     op: Any = node.target
 

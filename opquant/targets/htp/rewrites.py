@@ -20,6 +20,8 @@ from opquant.targets.htp import clamps, integers, layouts, pads, rules, table
 
 aten = torch.ops.aten
 
+_LEAST_EXPONENT = -20.0  # below this a power of e is zero in float16
+
 
 def _pools_correctly(node: Node, scheme: Scheme) -> bool:
     """The native pool is wrong for large windows, such as 8x8."""
@@ -172,6 +174,15 @@ def _rms_norm_on_one_plane(x: Tensor, *settings: Any) -> Tensor:
     return torch.rms_norm(x.reshape(1, -1, x.shape[-1]), *settings).reshape(x.shape)
 
 
+@replaces(aten.log_softmax.int, aten._log_softmax.default, when=lambda _, scheme: scheme.activation_bits is None)
+def _log_softmax_without_underflow(x: Tensor, dim: int, option: Any) -> Tensor:
+    """In float16 the op takes the logarithm of a softmax, which is zero far below the largest score."""
+    if option or not x.dim():
+        return NotImplemented
+    shifted = x - x.amax(dim, True)
+    return shifted - shifted.clamp(min=_LEAST_EXPONENT).exp().sum(dim, True).log()
+
+
 def _max_rank(node: Node, scheme: Scheme) -> int:
     rows = table.TABLE.rows(rules.BACKEND_OPS.get(node.target, ""))
     return min((row.ports["input"].max_rank or table.MAX_RANK for row in rows), default=table.MAX_RANK)
@@ -190,6 +201,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *(_dense_on_few_channels, _stride_apart_from_dilation, _lookup_with_a_spare_row),
         *layouts.REWRITES,
         *integers.REWRITES,
+        _log_softmax_without_underflow,
         *reductions.REWRITES,
         _rms_norm_on_one_plane,
         *elementwise.REWRITES,

@@ -31,6 +31,7 @@ _UP_TO_RANK_4 = """
     Transpose Elu Gelu HardSwish Tanh LogSoftmax CumulativeSum Argmax Argmin ElementWiseNeg ElementWiseSign
     ElementWiseCeil ElementWiseFloor ElementWiseRound ElementWiseLog ElementWiseSquareRoot ElementWiseSin ElementWiseCos
     ElementWiseAsin ElementWiseAtan ElementWiseAnd ElementWiseOr ElementWiseXor ElementWiseNot
+    HardSigmoid ElementWiseMaximum ElementWiseMinimum
 """
 _CONVS = ("Conv2d", "Conv3d", "TransposeConv2d", "TransposeConv3d")
 FUSIONS = frozenset(
@@ -77,9 +78,8 @@ def _plain(
     formats: tuple[Format | None, ...] = (UINT8, UINT16, None),
 ) -> Iterator[Row]:
     """All operands and results in one format."""
-    max_rank = 4 if op in _UP_TO_RANK_4.split() else MAX_RANK
     for format in formats:
-        port = Port(format, max_rank=max_rank)
+        port = Port(format, max_rank=4 if op in _UP_TO_RANK_4.split() else MAX_RANK)
         since = 0 if format else FLOAT16_SINCE
         yield Row(op, {"input": port, "output": port}, COMPILER, equal, since, conditions)
 
