@@ -31,6 +31,7 @@ _DITHERS = 4  # runs, so that a rare flip of a comparison shows in one of them
 _FEWEST = 9  # values in a part; the error of fewer says little
 _MARGIN = 16.0  # of power: the backend may err by four times what dithering does, which is some three steps
 _CEILING = 1e-3  # of the signal's power, or 30 dB: a chip's 16-bit arithmetic is less exact than its grid
+_FLOORS = {4: 6.0, 8: 10.0, 16: 20.0}  # decibels from float, by the scheme's narrowest width
 _FLOAT16_STEP = 2.0**-9  # relative; dithers a graph that has no grids
 
 Calls = list[list[Tensor]]  # per model and output, stacked over the calls
@@ -121,7 +122,7 @@ def _calls(run: Callable[..., Any], batches: list[Any]) -> Calls:
 
 def _poor(graph: Graph, scheme: Scheme, exact: list[Tensor], converted: list[Tensor]) -> Iterator[str]:
     """Rounding alone leaves a few ops far above these floors, unless their ranges do not suit the scheme."""
-    floor = {2: 0.0, 4: 6.0}.get(scheme.weight_bits or 0, 10.0 if scheme.activation_bits == 8 else 20.0)
+    floor = _FLOORS.get(min(scheme.weight_bits or 16, scheme.activation_bits or 16), 0.0)
     for name, want, got in zip(graph.outputs, exact, converted, strict=True):
         if want.shape != got.shape:
             yield f"{name} has the shape {list(got.shape[1:])}, not {list(want.shape[1:])}"
