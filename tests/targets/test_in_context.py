@@ -69,6 +69,15 @@ def test_htp_keeps_clamps_casts_and_state():
     assert below(scores(cases, TARGET, "16a8w"), 30) == {}
 
 
+def test_htp_restores_the_layout_beside_state():
+    cases = {
+        "before": after_conv(lambda h: h),
+        "state": streaming(lambda window, y: y[..., 1:]),
+        "after": after_conv(torch.relu),
+    }
+    assert below(scores(cases, TARGET, "fp16"), 35) == {}
+
+
 def test_htp_centres_pixels_exactly():
     assert below(scores({"pixels": of_pixels(lambda x: x.float() - 128)}, TARGET, "16a8w"), 60) == {}
 

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
-from opquant.core.qdq import is_quantize
+from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.rewrites.specialize import specialized
 from opquant.runtimes.formats import activation_types
 from opquant.runtimes.program import Program
@@ -32,8 +32,10 @@ class HtpLowering:
         """Options other than `integer_io` go to ExecuTorch by name."""
         _refuse_control_flow(module)
         is_float = not any(map(is_quantize, module.graph.nodes))
-        options = {"use_fp16": is_float, "skip_mutable_buffer": _has_first_values(module), **options}
+        options = dict(options)
         integer_io = options.pop("integer_io", False)
+        state_outside = _has_first_values(module) or _may_return_channels_last(module, integer_io)
+        options = {"use_fp16": is_float, "skip_mutable_buffer": state_outside, **options}
         with self._running(module) as output:
             from opquant.targets.htp import compiler
             from opquant.targets.htp.program import HtpProgram
@@ -80,6 +82,15 @@ def _has_first_values(module: GraphModule) -> bool:
     """A buffer that the delegate keeps starts at zero, so any other must stay with ExecuTorch."""
     written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
     return any(fx.stored(holder).any() for holder in written if holder.op == "get_attr")
+
+
+def _may_return_channels_last(module: GraphModule, integer_io: bool) -> bool:
+    """If the delegate keeps a buffer, lowering can forget to restore the layout of results that it leaves as is."""
+    contents = [write.all_input_nodes[-1] for write in module.graph.nodes if fx.is_state_write(write)]
+    results = filter(fx.is_tensor, (*contents, *module.graph.output_node().all_input_nodes))
+    return bool(contents) and any(
+        fx.value(each).dim() > 3 and (integer_io or not is_dequantize(each)) for each in results
+    )
 
 
 def _refuse_control_flow(module: GraphModule) -> None:
