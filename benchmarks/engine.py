@@ -44,7 +44,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     started = time.process_time()
     result = opquant.quantize(model, batches, target=TARGET, scheme=RUNS[name], **settings)
     figures = {"seconds": time.process_time() - started}
-    figures["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    figures["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(result.report, *(step for step in result.report.steps if not step.kept), sep="\n", file=sys.stderr)
     if task is None:
         return figures

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -157,7 +157,7 @@ class _Rounding:
             is_head = each is self._last or each.node in self._bench.outputs
             barely_seen = is_head and each.taps == 1 and moments.count < each.columns
             format, floor = each.weight_point.format, self._bench.encodings.floor(each.weight_point)
-            weight = _Weight(each, rounders(format.qmin, format.qmax), steady.diagonal(0, 1, 2), barely_seen)
+            weight = _Weight(each, rounders(format), steady.diagonal(0, 1, 2), barely_seen)
             chosen[each.weight_point.name], shift = weight.rounded(floor, change, mean.view(each.groups, -1))
             if centres and each.bias_point is not None:
                 chosen[each.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
@@ -294,27 +294,30 @@ class _Weight:
                 1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0)
             )
         encoding = weight_encoding(format, wanted.reshape(shape), floor, importance.reshape(shape))
-        ones, stretches = wanted.new_ones(shape), _STRETCHES if format.bits <= _WIDEST_SEARCHED else _STRETCHES[:1]
-        tried = [encoding.stretched(torch.full_like(encoding.channel_scale, stretch)) for stretch in stretches]
-
-        def side_by_side(each: Callable[[Encoding], Tensor]) -> Tensor:
-            return _in_parts(torch.cat([each(one).reshape(wanted.shape) for one in tried], 1), parts)
-
-        grids = side_by_side(lambda one: replace(one, zero_point=0).dequantize(ones))
-        aims = side_by_side(
-            lambda one: wanted if format.symmetric else wanted - one.dequantize(0 * ones).reshape(wanted.shape)
+        stretches, per_tensor = (
+            _STRETCHES if format.bits <= _WIDEST_SEARCHED else _STRETCHES[:1],
+            not encoding.scale.dim(),
         )
-        codes, costs = self.rounder.codes(aims, grids)
-        costs = costs.view(groups, parts, len(tried), outputs).sum(1)
-        best = (costs.sum((0, 2), True).expand_as(costs) if format.granularity is Granularity.TENSOR else costs).argmin(
-            1
-        )
-        picks = (best * outputs + torch.arange(outputs, device=best.device)).repeat_interleave(parts, 0)
-        codes, aims, grids = (each.take_along_dim(picks[..., None], 1) for each in (codes, aims, grids))
-        codes = self.rounder.refined(codes, aims, grids).unflatten(0, (groups, parts)).transpose(1, 2).flatten(2)
-        chosen = wanted.new_tensor(stretches)[best.flatten()]
-        per_tensor = format.granularity is Granularity.TENSOR
-        return encoding.stretched(chosen[0] if per_tensor else chosen), codes.to(format.dtype)
+
+        def spread(each: Tensor) -> Tensor:
+            """Scales or zero points, to broadcast over the matrices in parts."""
+            if format.block_size is None:
+                return each.to(wanted).expand(groups * outputs).view(groups, outputs, 1).repeat_interleave(parts, 0)
+            return _in_parts(each.to(wanted).repeat_interleave(columns // each.shape[1], 1).view(wanted.shape), parts)
+
+        def best(costs: Tensor) -> Tensor:
+            costs = costs.unflatten(0, (groups, parts)).sum(1)
+            return (
+                (costs.sum((0, 2), True).expand_as(costs) if per_tensor else costs)
+                .argmin(1)
+                .repeat_interleave(parts, 0)
+            )
+
+        zeros = None if format.symmetric else spread(encoding.zero_points)
+        codes, picks = self.rounder.rounded(_in_parts(wanted, parts), spread(encoding.scale), zeros, stretches, best)
+        chosen = wanted.new_tensor(stretches)[picks[::parts].flatten()]
+        codes = codes.unflatten(0, (groups, parts)).transpose(1, 2).flatten(2).contiguous()
+        return encoding.stretched(chosen[0] if per_tensor else chosen), codes
 
 
 def _in_parts(matrices: Tensor, parts: int) -> Tensor:

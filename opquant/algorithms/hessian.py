@@ -4,11 +4,16 @@ Every tensor's first axis holds independent groups of columns.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from opquant.core.formats import Format
+
+Pick = Callable[[Tensor], Tensor]
 
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0)
 _SEPARATIONS = (0.0, 0.5)
@@ -142,11 +147,11 @@ def refit(moments: Moments, ridge: float, outputs: slice = slice(None)) -> Tenso
 class Rounder:
     """Rounds one column after another, the loudest first, and leaves each error to the columns that remain.
 
-    It takes and gives matrices of (groups, outputs, columns), with `wanted` shifted by any zero point.
+    It takes and gives matrices of (groups, outputs, columns), and works on their sorted transposes.
     """
 
-    def __init__(self, hessian: Tensor, lowest: int, highest: int) -> None:
-        self._limits = (lowest, highest)
+    def __init__(self, hessian: Tensor, format: Format) -> None:
+        self._limits, self._dtype = (format.qmin, format.qmax), format.dtype
         self._order = hessian.diagonal(0, 1, 2).sum(0).argsort(descending=True, stable=True)
         backwards = hessian.index_select(1, self._order.flip(0)).index_select(2, self._order.flip(0))
         lower = factor(backwards).mT.flip(1, 2)
@@ -155,9 +160,30 @@ class Rounder:
         self._coupling = backwards.div_(backwards.diagonal(0, 1, 2).clone()[..., None]).flip(1, 2)
         self._coupling.diagonal(0, 1, 2).zero_()
 
-    def codes(self, wanted: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """Also returns each output's squared error."""
+    def rounded(
+        self, wanted: Tensor, steps: Tensor, zeros: Tensor | None, stretches: Sequence[float], best: Pick
+    ) -> tuple[Tensor, Tensor]:
+        """The codes, and for each output the index of the factor on its `steps` that was taken.
+
+        `steps` and the zero points broadcast to `wanted`. `best` gets the errors as (groups, stretches, outputs).
+        """
         wanted, steps = self._sorted(wanted), self._sorted(steps)
+        zeros = None if zeros is None else self._sorted(zeros)
+
+        def stretched(factor: Tensor | float) -> tuple[Tensor, Tensor]:
+            """The values as seen from the code 0, and the steps."""
+            wide = steps * factor
+            return wanted if zeros is None else wanted.addcmul(zeros, wide), wide.expand_as(wanted)
+
+        tries = [self._fed_back(*stretched(stretch)) for stretch in stretches]
+        picks, codes = best(torch.stack([cost for _, cost in tries], 1)), tries[0][0]
+        for index, (other, _) in enumerate(tries[1:], 1):
+            codes.lerp_(other, (picks == index)[:, None].to(codes))
+        codes = self._refined(codes, *stretched(wanted.new_tensor(stretches)[picks][:, None]))
+        return codes.to(self._dtype).index_select(1, self._order.argsort()).mT, picks
+
+    def _fed_back(self, wanted: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes, and each output's squared error."""
         codes, errors, cost = torch.empty_like(wanted), torch.empty_like(wanted), torch.zeros_like(wanted[:, 0])
         for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
             part = slice(start, start + _COLUMNS_AT_ONCE)
@@ -169,11 +195,10 @@ class Rounder:
                 aims.addcmul_(pull, torch.addcmul(value, code, step, value=-1, out=error))
             missed = aims.addcmul_(codes[:, part], steps[:, part], value=-1).square_()
             cost += (self._pivots[:, None, part].square() @ missed).squeeze(1)
-        return self._unsorted(codes), cost
+        return codes, cost
 
-    def refined(self, codes: Tensor, wanted: Tensor, steps: Tensor) -> Tensor:
+    def _refined(self, codes: Tensor, wanted: Tensor, steps: Tensor) -> Tensor:
         """Each column rounded again, given all the others."""
-        codes, wanted, steps = map(self._sorted, (codes, wanted, steps))
         errors = torch.addcmul(wanted, codes, steps, value=-1)
         for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
             part = slice(start, start + _COLUMNS_AT_ONCE)
@@ -183,10 +208,11 @@ class Rounder:
                 torch.div(aim, step, out=code).round_().clamp_(*self._limits)
                 aims.addcmul_(pull, old.sub_(code).mul_(step))
             torch.addcmul(wanted[:, part], codes[:, part], steps[:, part], value=-1, out=errors[:, part])
-        return self._unsorted(codes)
+        return codes
 
     def _sorted(self, matrices: Tensor) -> Tensor:
-        return matrices.mT.contiguous().index_select(1, self._order)
-
-    def _unsorted(self, columns: Tensor) -> Tensor:
-        return columns.index_select(1, self._order.argsort()).mT
+        if matrices.shape[2] == 1:
+            return matrices.mT
+        # Only a plain matrix is transposed in tiles, which is several times as fast.
+        columns = matrices[0].T.contiguous()[None] if len(matrices) == 1 else matrices.mT.contiguous()
+        return columns.index_select(1, self._order)

@@ -31,7 +31,8 @@ from opquant.planning.plan import Edge, Slot, node_of
 
 _MOST_AS_ONE = 5e7  # activation elements in one sample
 _ONE_CHECK_IN = 6
-_PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 6e11, 50, 200
+_RANGES_SHARE = 2 / 3  # of the samples; ranges and biases are few numbers to fit
+_PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 2.5e11, 50, 200
 # How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
 _CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
 _WIDEST_LEARNED = 8
@@ -66,7 +67,7 @@ class RefineRanges(Step):
 
     def apply(self, bench: Workbench) -> str | None:
         found = _blocks(bench)
-        if not found or sum(bench.sizes.values()) > _MOST_AS_ONE:
+        if not found or not trains_as_one(bench):
             return None
         whole = Block(
             [each for block in found for each in block.layers], found[0].start, found[-1].stop, found[-1].results
@@ -95,9 +96,9 @@ class LearnRounding(Step):
 class Descent:
     """Trains blocks in the graph's order. `treat` gives the treatment of those that are done."""
 
-    def __init__(self, bench: Workbench, found: list[Block], treat: Callable[[], Treatment]) -> None:
+    def __init__(self, bench: Workbench, found: list[Block], treat: Callable[[], Treatment], share: float = 1) -> None:
         self._bench = bench
-        self.samples = cacheable(bench, 1, (block.start for block in found))
+        self.samples = cacheable(bench, share, (block.start for block in found))
         self.inputs, self._targets = Stream(bench, self.samples, treat), Stream(bench, self.samples, lambda: IN_FLOAT)
 
     def descend(
@@ -157,6 +158,10 @@ class Descent:
         return improved
 
 
+def trains_as_one(bench: Workbench) -> bool:
+    return sum(bench.sizes.values()) <= _MOST_AS_ONE
+
+
 def _fading(span: float, update: int) -> float:
     return max(1 - update / span, 0)
 
@@ -184,7 +189,7 @@ def _within(bench: Workbench, block: Block) -> list[Tie]:
 def _learn(bench: Workbench, found: list[Block], updates: int, with_weights: bool) -> str | None:
     if not found:
         return None
-    descent, improved = Descent(bench, found, lambda: bench.quantized), 0
+    descent, improved = Descent(bench, found, lambda: bench.quantized, 1 if with_weights else _RANGES_SHARE), 0
     for block in bench.progress.track(found):
         learned = functools.partial(_learned, bench, descent, block, updates, with_weights)
         improved += bool(bench.decide(block.layers[0].node.name, learned))

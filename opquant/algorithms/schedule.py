@@ -7,15 +7,17 @@ from opquant.algorithms.clipping import SearchRanges, WeighRanges, has_outliers
 from opquant.algorithms.equalization import Equalize
 from opquant.algorithms.gptq import RefitWeights, RoundWeights
 from opquant.algorithms.mixed_precision import Promote
-from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges
+from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges, trains_as_one
 from opquant.algorithms.rotation import Rotate
 from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.algorithms.widening import WidenWeights
 from opquant.engine import steps
 from opquant.engine.runner import Runner
 from opquant.engine.steps import Step
-from opquant.engine.workbench import Invalidates
+from opquant.engine.workbench import Invalidates, Workbench
 
+_FIRST_UPDATES = 20  # per block; training the whole model afterwards makes up for any more
+_HIGH_UPDATES = 200
 _PROMISING = 0.3  # decibels
 _LEAST_WEIGHTS_SHARE = 0.1  # of the loss; rounding removes about half of theirs, and so gains 0.2 dB from here on
 
@@ -37,11 +39,19 @@ def tune(runner: Runner, effort: str, promote: float, spare_bits: float) -> None
     ranges_matter = (bench.is_small or is_high) and weighed.gain > _PROMISING
     if ranges_matter or has_outliers(bench):
         ranges_matter |= max(weighed.gain, runner.run(SearchRanges()).gain) > _PROMISING
-    # Fitted to a few confident scores, a whole model loses on the inputs that are hard to decide.
-    learning = [LearnRanges(), *[RefineRanges()] * (not bench.has_few_outputs)] if ranges_matter else [CorrectBiases()]
+    learning = _learning(bench, is_high) if ranges_matter else [CorrectBiases()]
     bench.progress.expect(sum(step.cost for step in (*middle, *learning, *last)))
     for step in (*middle, *learning, *last):
         runner.run(step)
+
+
+def _learning(bench: Workbench, is_high: bool) -> list[Step]:
+    # Fitted to a few confident scores, a whole model loses on the inputs that are hard to decide.
+    if bench.has_few_outputs or not trains_as_one(bench):
+        return [LearnRanges()]
+    if is_high:
+        return [LearnRanges(), RefineRanges(_HIGH_UPDATES)]
+    return [LearnRanges() if bench.is_small else LearnRanges(_FIRST_UPDATES), RefineRanges()]
 
 
 def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str] | None]]) -> None:

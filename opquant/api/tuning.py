@@ -16,7 +16,7 @@ from opquant.api.result import Result
 from opquant.api.tuned import Tuned, handover_of
 from opquant.calibration.batches import Batches
 from opquant.calibration.findings import findings
-from opquant.core import constants
+from opquant.core import constants, memory
 from opquant.core.diagnostics import departures, summary
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import digest
@@ -62,6 +62,7 @@ def run(
     handover, encodings = handover_of(bench), bench.final_encodings()
     measured = profile.measure(bench)
     bench.executor.weights.clear()
+    memory.release()
     converted = emit(graph, bench.plan, encodings)
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     outputs, poor = verdict.judge(bench, exported, converted, data.first)

@@ -13,9 +13,14 @@ _HALF = BINS // 2
 _STEPS = 64  # candidate bounds between zero and an extreme; as many again lie beyond it
 
 
+def memory_order(values: Tensor) -> list[int]:
+    """The permutation after which a reduction need not copy the values."""
+    return sorted(range(values.dim()), key=values.stride, reverse=True)
+
+
 def count(values: Tensor, weights: Tensor | None = None) -> Tensor:
     """How many of `values` fall into each bin, or the sum of their `weights`."""
-    in_memory = sorted(range(values.dim()), key=values.stride, reverse=True)
+    in_memory = memory_order(values)
     bins = (values.float().permute(in_memory).view(torch.int32) >> _DROPPED_BITS).bitwise_and_(BINS - 1).flatten()
     if weights is None:
         return torch.bincount(bins, minlength=BINS)

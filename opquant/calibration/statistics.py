@@ -111,12 +111,12 @@ def _added(first: Mapping[str, Part], second: Mapping[str, Part]) -> dict[str, P
 
 
 def observed(
-    blueprint: Blueprint, point: Point, values: Tensor, foreign: Callable[[Tensor], Any] | None = None
+    blueprint: Blueprint, point: Point, values: Tensor, foreign: Callable[[Tensor], Any] | None = None, count: int = 1
 ) -> Statistics:
-    """The statistics of one batch at a watched point. A `foreign` observer is shown the values that count."""
+    """Of `count` batches, joined along the first axis. A `foreign` observer is shown the values that count."""
     if not values.numel():
         return Statistics()
-    low, high = map(float, values.aminmax())
+    low, high, sums = _extremes(values, count)
     if math.isnan(low) and isinstance(point, Activation):
         raise QuantizationError(f"NaN at {point.place}. {_advice(point)}")
     tie = blueprint.ties[point.tie] if isinstance(point, Activation) else None
@@ -130,11 +130,20 @@ def observed(
             raise QuantizationError(f"An infinite value at {point.place}. {_advice(point)}")
         beyond = (low <= floor, high >= ceiling)
         values = values.masked_fill((values <= floor) | (values >= ceiling), 0)
-        low, high = map(float, values.aminmax())
+        low, high, sums = _extremes(values, count)
     if foreign is not None:
         foreign(values)
     counts = histogram.count(values).cpu() if tie and tie.needs_histogram else None
-    return Statistics(low, high, 1, values.numel(), (low, high), beyond, counts)
+    return Statistics(low, high, count, values.numel(), sums, beyond, counts)
+
+
+def _extremes(values: Tensor, count: int) -> tuple[float, float, tuple[float, float]]:
+    """Also the sums of each batch's own."""
+    if count == 1 or not values.dim() or len(values) % count:
+        low, high = map(float, values.permute(histogram.memory_order(values)).aminmax())
+        return low, high, (low * count, high * count)
+    each = torch.tensor([_extremes(part, 1)[:2] for part in values.chunk(count)], dtype=torch.float64)
+    return float(each[:, 0].min()), float(each[:, 1].max()), (float(each[:, 0].sum()), float(each[:, 1].sum()))
 
 
 def foreign_observer(tie: Tie) -> Any:

@@ -1,7 +1,8 @@
 """A graph's constants, held in as little memory as will do and computed in float32 when they are read.
 
 A graph that `borrows` may share storage with the user's model, since nothing will write to it. If that model is in
-bfloat16 or float16, its large constants stay so, although the graph's own types all say float32.
+bfloat16 or float16, its large constants stay so, although the graph's own types all say float32. A large model's
+changed constants are stored so too.
 """
 
 import copy
@@ -29,6 +30,10 @@ def is_half(model: nn.Module) -> bool:
 
 def borrow(module: GraphModule, halves: bool) -> None:
     module.meta[_BORROWS] = halves
+
+
+def is_borrowing(module: GraphModule) -> bool:
+    return _BORROWS in module.meta
 
 
 def stop_borrowing(module: GraphModule) -> None:
@@ -68,7 +73,7 @@ def to_store(module: GraphModule, tensor: Tensor) -> Tensor:
     """A contiguous tensor with these values that `module` may keep."""
     tensor = tensor.detach()
     if stores_halves(module) and tensor.dtype == torch.float32 and tensor.dim() > 1:
-        for dtype in HALVES:
+        for dtype in HALVES[::-1]:
             narrow = tensor.to(dtype, memory_format=torch.contiguous_format)
             if (narrow - tensor).norm() <= _FLOAT16_ERROR * tensor.norm():
                 return narrow
@@ -97,12 +102,13 @@ def scale_lazily(node: Node, source: Node, *factors: Tensor) -> None:
     node.meta[_FACTORS] = (*source.meta.get(_FACTORS, ()), *factors)
 
 
-def settle_factors(module: GraphModule) -> None:
-    """Multiply them in, one constant at a time."""
-    for node in module.graph.find_nodes(op="get_attr"):
-        if _FACTORS in node.meta:
-            rebind(node, by_rows(node, lambda rows: rows))
-            del node.meta[_FACTORS]
+def settle_factors(module: GraphModule) -> bool:
+    """Multiply them in, one constant at a time. Returns whether there were any."""
+    scaled = [node for node in module.graph.find_nodes(op="get_attr") if _FACTORS in node.meta]
+    for node in scaled:
+        rebind(node, by_rows(node, lambda rows: rows))
+        del node.meta[_FACTORS]
+    return bool(scaled)
 
 
 def rebind(node: Node, tensor: Tensor) -> None:

@@ -59,8 +59,13 @@ class _RoundWithin(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         side, excess = ctx.saved_tensors
-        of_width = -(scratch := gradient * excess).sum() / ctx.steps
-        difference = torch.mul(gradient, side, out=scratch).sum()
-        both = scratch.mul_(side).sum()
-        inside = torch.sub(gradient, scratch, out=scratch)
+        of_width, outside = -_dot(gradient, excess) / ctx.steps, gradient * side
+        difference, both = outside.sum(), _dot(outside, side)
+        inside = torch.addcmul(gradient, outside, side, value=-1, out=outside)
         return inside, (both - difference) / 2 - of_width, (both + difference) / 2 + of_width, None
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    """In one pass, if both lie in memory in their own order."""
+    are_plain = first.is_contiguous() and second.is_contiguous()
+    return first.flatten() @ second.flatten() if are_plain else (first * second).sum()

@@ -14,7 +14,7 @@ MIN_SCALE = 2.0**-60
 BIAS_CODE_LIMIT = 2**30
 # Clipping a weight pays only where the grid is this coarse.
 _WIDEST_CLIPPED_WEIGHT = 4
-_CLIP_RATIOS = tuple(1 - step / 25 for step in range(18))
+_CLIP_STEP, _CLIP_STEPS = 0.04, 18
 _VALUES_IN_CACHE = 2**16  # with its two temporaries, a part fits the L2 cache of a CPU
 
 
@@ -69,7 +69,10 @@ def weight_encoding(
         return _least_error(format, groups, zero, candidates, emphasis)
 
     if format.bits <= _WIDEST_CLIPPED_WEIGHT:
-        scale = least_error([format.snapped(scale * ratio) for ratio in _CLIP_RATIOS])
+        # Each third ratio is tried, and then the neighbours of the best.
+        whole = scale
+        scale = least_error([format.snapped(whole * (1 - _CLIP_STEP * step)) for step in range(1, _CLIP_STEPS, 3)])
+        scale = least_error([format.snapped(scale + whole * (_CLIP_STEP * step)) for step in (1, 0, -1)])
     # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
     idle = scale.amax(1, keepdim=True) == 0
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)

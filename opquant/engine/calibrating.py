@@ -1,5 +1,6 @@
 """Collecting the statistics that a plan still lacks, in a pass that goes no further than they take."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from opquant.calibration.blueprint import Activation, Point
 from opquant.calibration.masks import Peaks
 from opquant.calibration.statistics import Calibration, Statistics
 from opquant.core import graph as fx
+from opquant.core.errors import QuantizationError
 from opquant.core.progress import Progress
 from opquant.core.team import Team
 from opquant.engine.executor import IN_FLOAT, Executor, Then
@@ -51,12 +53,21 @@ class Collector:
 
     def collect(self, executor: Executor, samples: Sequence[Sample], progress: Progress | None = None) -> None:
         last = [executor.position[node] for node in (*self._wanted, *(edge[1] for edge in self._softmaxes))]
+        samples = [member for each in samples for member in each.members] if self._foreign else samples
         ordered = sorted(samples, key=lambda each: each.origin[0] if self._foreign and each.origin else 0)
-        runs = executor.run_all(
-            ordered, lambda _: Then(IN_FLOAT, self._seen), 0, max(last, default=-1) + 1, Sample.explained
-        )
-        for _ in progress.track(runs, len(samples), share=0.3) if progress and last else runs:
-            pass
+        stop = max(last, default=-1) + 1
+
+        def watching(sample: Sample) -> Then:
+            return Then(IN_FLOAT, functools.partial(self._seen, sample.count))
+
+        runs = executor.run_all(ordered, watching, 0, stop, Sample.explained)
+        try:
+            for _ in progress.track(runs, len(samples), share=0.3) if progress and last else runs:
+                pass
+        except QuantizationError:
+            if any(sample.packed for sample in samples):  # to name the batch
+                self.collect(executor, [member for sample in samples for member in sample.members])
+            raise
 
     def total(self, team: Team) -> tuple[Calibration, Calibration]:
         """What all members have seen of the samples, and the statistics of the constants."""
@@ -66,18 +77,18 @@ class Collector:
         own = Calibration(self._tensors, self._peaks, {tie: statistics.calculated(self._foreign[tie]) for tie in ties})
         return sum(team.gather(own), Calibration()), Calibration(self._constants)
 
-    def _seen(self, slot: Slot, value: Any) -> Any:
+    def _seen(self, count: int, slot: Slot, value: Any) -> Any:
         if isinstance(slot, Node):
             for point in self._wanted.get(slot, ()):
-                self._observe(point, value)
+                self._observe(point, value, count)
         elif name := self._softmaxes.get(slot):
             self._peaks[name] = self._peaks.get(name, Peaks()) + Peaks.of(value, self._blueprint.softmaxes[name].dim)
         return value
 
-    def _observe(self, point: Point, values: Any) -> None:
+    def _observe(self, point: Point, values: Any, count: int = 1) -> None:
         key, foreign = self._blueprint.watched[point.name], self._foreign.get(getattr(point, "tie", ""))
         self._tensors[key] = self._tensors.get(key, Statistics()) + statistics.observed(
-            self._blueprint, point, values, foreign
+            self._blueprint, point, values, foreign, count
         )
 
     def _needs_histogram(self, point: Point) -> bool:

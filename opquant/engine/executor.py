@@ -1,9 +1,10 @@
 """Running a graph, whole or a block at a time, with a say in each value."""
 
 import contextlib
+import copy
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -89,6 +90,7 @@ class Executor:
         capacity = budget.weights if fits else max(budget.weights // 4, sum(loaded) // _BLOCKS)
         self.weights = WeightStore(device or fx.device_of(module), capacity, fast)
         self.cuts = [0, len(self.nodes)] if fits else _cuts(loaded, capacity // 2)
+        self.in_bfloat16: Container[Node] = ()  # linear layers that may multiply so; see `has_fast_bfloat16`
         self._packing: packs.Packing | None = None
         self._has_derivative: dict[object, bool] = {}
 
@@ -132,6 +134,13 @@ class Executor:
         """Whether each op has had a derivative so far."""
         return all(self._has_derivative.values())
 
+    @property
+    def exact(self) -> "Executor":
+        """The same, all in float32."""
+        other = copy.copy(self)
+        other.in_bfloat16 = ()
+        return other
+
     def outputs(self, end: Values) -> list[Tensor]:
         return [leaf for leaf in end[self.output] if isinstance(leaf, Tensor)]
 
@@ -155,6 +164,10 @@ class Executor:
     def _evaluate(self, node: Node, operands: dict[Node, Any]) -> Any:
         if node.op == "get_attr" and fx.is_tensor(node):
             return self.weights.load(node)
+        if node in self.in_bfloat16:
+            x, weight, *bias = (operands.get(each) for each in node.args)  # type: ignore[arg-type]
+            product = torch.nn.functional.linear(x.bfloat16(), weight.bfloat16()).float()  # type: ignore[union-attr]
+            return product if not bias or bias[0] is None else product.add_(bias[0])
         if torch.is_grad_enabled() and not self._is_differentiable(node, operands):
             operands = pytree.tree_map_only(Tensor, Tensor.detach, operands)
         return evaluate(node, operands, self.weights.device)
@@ -180,6 +193,11 @@ class Executor:
             if any(tensor.requires_grad for tensor in tensors):
                 self._has_derivative[node.target] = _has_derivative(node, operands, self.weights.device)
         return self._has_derivative.get(node.target, True)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Such a CPU multiplies two to three times as fast in it, with errors some 12 dB below those of 8 bits."""
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def evaluate(node: Node, operands: dict[Node, Any], device: torch.device | None = None) -> Any:

@@ -151,6 +151,13 @@ def layers(plan: Plan, device: torch.device) -> dict[Node, Layer]:
     return found
 
 
+def is_coarse(layer: Layer, plan: Plan) -> bool:
+    """Whether it is a linear layer with so few bits that the errors of bfloat16 vanish beside its own."""
+    data, weight = plan.ops[layer.node].formats.get("input"), layer.weight_point.format
+    is_linear = has(layer.node, Trait.LINEAR) and not layer.node.kwargs
+    return is_linear and (weight.bits <= 4 or (data is not None and max(data.bits, weight.bits) <= 8))
+
+
 def by_weight(found: Mapping[Node, Layer]) -> list[list[Layer]]:
     """The calls of each weight, in the order of the first."""
     calls: dict[str, list[Layer]] = {}

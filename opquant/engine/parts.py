@@ -16,6 +16,7 @@ aten = torch.ops.aten
 _GAP = 8.0  # between the quiet entries of an axis and the next louder one
 _CHANCE = 200.0  # one entry in so many lies that far below its neighbours by chance, and k of them its k-th root
 _LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firings of a sparse feature
+_LARGE_MEAN = 0.8  # of the power; a mean that leaves more changes the figure by less than a decibel
 _FEWEST_VALUES = 8
 _FEWEST_INTEGERS = 4
 _ORDERS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default)
@@ -47,21 +48,27 @@ class Tally:
         if not count:
             return
         self._count += count
-        if not self.is_float:
-            self._whole += torch.tensor(
-                [count, count if wanted.shape != got.shape else self._wrong(wanted, got, counts)]
-            )
-            return
-        got = got if got.shape == wanted.shape else torch.zeros_like(wanted)  # a size that depends on the values
-        wanted, got = (each.where(counts, 0).double() for each in (wanted, got))
-        rows = [wanted.square(), got.sub_(wanted).square_().nan_to_num_(math.inf, math.inf), counts, wanted != 0]
-        signal = float(rows[0].sum())
-        self._whole += torch.tensor([signal, float(rows[1].sum())], dtype=torch.float64)
+        if self.is_float:
+            # A size may depend on the values.
+            self._add_floats(wanted, got if got.shape == wanted.shape else torch.zeros_like(wanted), counts, count)
+        else:
+            wrong = self._wrong(wanted, got, counts) if got.shape == wanted.shape else count
+            self._whole += torch.tensor([count, wrong])
+
+    def _add_floats(self, wanted: Tensor, got: Tensor, counts: Tensor, count: int) -> None:
+        """In float32 and in place, since a language model's logits are many."""
+        wanted = wanted.where(counts, 0).float()
+        low, high = map(float, wanted.aminmax())
+        self._are_shares &= low >= 0 and high <= 1
+        unit, nonzero = max(-low, high) or 1.0, wanted != 0
+        noise = got.where(counts, 0).float().sub_(wanted).div_(unit).square_().nan_to_num_(math.inf, math.inf)
         is_wide = wanted.numel() >= _FEWEST_VALUES * (len(wanted) if wanted.dim() > 1 else 1)
-        self._about_mean += signal - is_wide * float(wanted.sum()) ** 2 / count
-        self._are_shares &= bool(wanted.min() >= 0 and wanted.max() <= 1)
+        mean = float(wanted.div_(unit).sum()) / count if is_wide else 0.0
+        self._about_mean += float((wanted - mean).mul_(counts).square_().sum()) * unit**2
+        rows = [(wanted.square_(), unit**2), (noise, unit**2), (counts, 1.0), (nonzero, 1.0)]
+        self._whole += torch.tensor([float(each.sum()) * factor for each, factor in rows[:2]], dtype=torch.float64)
         for axis, size in enumerate(wanted.shape):
-            sums = torch.stack([_by_index(each, axis) for each in rows]).cpu()
+            sums = torch.stack([_by_index(each, axis) * factor for each, factor in rows]).cpu()
             known = self._by_axis.setdefault(axis, torch.zeros_like(sums))
             self._by_axis[axis] = known + sums if known is not None and known.shape[1] == size else None
 
@@ -76,8 +83,8 @@ class Tally:
     def _parts(self) -> Iterator[Part]:
         if not self.is_float or not self._count:
             return
-        if self._about_mean > 1e-10 * self._whole[0]:
-            yield Part("about its mean", to_decibels(torch.tensor([self._about_mean, self._whole[1]])))
+        if 1e-10 < self._about_mean / (float(self._whole[0]) or 1) < _LARGE_MEAN:
+            yield Part("about its mean", to_decibels(self._whole.new_tensor([self._about_mean, self._whole[1]])))
         for axis, sums in self._by_axis.items():
             for indices in () if sums is None else (*self._pieces(axis, sums), *self._quiet(sums)):
                 assert sums is not None
@@ -122,7 +129,7 @@ class Tally:
 
 def _by_index(values: Tensor, axis: int) -> Tensor:
     others = [each for each in range(values.dim()) if each != axis]
-    return (values.sum(others) if others else values).double()
+    return (values.sum(others, dtype=torch.float32) if others else values).double()
 
 
 def _listed(indices: list[int]) -> str:

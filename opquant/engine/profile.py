@@ -27,7 +27,7 @@ class Measured:
 
 def measure(bench: Workbench) -> dict[str, Measured]:
     """On a few held-out samples. A tensor on the way to a softmax is clipped on purpose, and left out."""
-    executor, plan = bench.executor, bench.plan
+    executor, plan = bench.executor.exact, bench.plan
     masked = {
         slot
         for slot, each in plan.points.items()

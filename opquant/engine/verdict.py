@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.blueprint import Bias, Point, Weight
+from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
@@ -29,7 +30,7 @@ _POOR_INTEGERS = 3.0  # half of them differ
 _CURED = 6.0  # decibels above the threshold, which a remedy should reach
 
 _JUDGED_SHARE = 1 / 8  # of a pass; an SQNR from more would differ by tenths of a decibel
-_MOST_VALUES = 2**25  # of all outputs, for the same reason
+_MOST_VALUES = 2**24  # of all outputs, for the same reason
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
@@ -41,12 +42,12 @@ def judge(
     A model that keeps state is run from its initial state on the `first` batches, so that errors can build up in it.
     """
     chosen = _chosen(bench, _JUDGED_SHARE)
-    runs: list[Iterator[list[Tensor]]]
     if samples.state(bench.graph):
         chosen = [Sample() for _ in first]
-        runs = [map(_tensors, map(Reference(graph), first)) for graph in (exported, converted)]
+        runs = [list(map(_tensors, map(Reference(graph), first))) for graph in (exported, converted)]
     else:
         runs = [_outputs(bench, graph, chosen) for graph in (exported, converted)]
+    memory.release()
     tallies = _tallied(bench, chosen, *runs)
     outputs = tuple(_output(name, tally) for name, tally in zip(_names(converted), tallies, strict=True))
     poor = sorted((index for index, each in enumerate(outputs) if each.poor), key=lambda at: tallies[at].worst().sqnr)
@@ -70,11 +71,12 @@ def _chosen(bench: Workbench, share: float) -> list[Sample]:
     return singles[: max(_MOST_VALUES // max(sum(bench.sizes.get(each, 0) for each in bench.outputs), 1), 1)]
 
 
-def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[Sample]) -> Iterator[list[Tensor]]:
+def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[Sample]) -> list[list[Tensor]]:
+    memory.release()
     executor = Executor(graph, bench.device, bench.budget)
     twins = list(zip(*(each.graph.find_nodes(op="placeholder") for each in (graph, bench.graph)), strict=True))
     starts = [Values({own: sample[theirs] for own, theirs in twins}) for sample in chosen]
-    return map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT))
+    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT)))
 
 
 def _tensors(results: Any) -> list[Tensor]:
@@ -167,7 +169,7 @@ class _Blame:
         return _tallied(self.bench, self._samples, self._wanted, self._run(treat))[self.index].worst()
 
     def _run(self, treat: Treatment) -> Iterator[list[Tensor]]:
-        return map(self.bench.executor.outputs, self.bench.executor.run_all(self._samples, lambda _: treat))
+        return map(self.bench.executor.outputs, self.bench.executor.exact.run_all(self._samples, lambda _: treat))
 
 
 def _bits(scheme: Scheme) -> tuple[int, int]:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import constants
+from opquant.core import constants, memory
 from opquant.core.qdq import is_dequantize, read_encoding
+
+_LARGE = 2**26  # bytes
 
 
 class WeightStore:
@@ -57,6 +59,8 @@ class WeightStore:
         self._bytes = 0
 
     def _shrink(self, room: int) -> None:
+        if room > _LARGE:
+            memory.release()
         while self._kept and self._bytes + room > self.capacity:
             self._bytes -= self._kept.popitem(last=False)[1][1].nbytes
 

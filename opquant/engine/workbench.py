@@ -17,7 +17,7 @@ from opquant.calibration.batches import Batches
 from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, Point
 from opquant.calibration.encodings import Choices, Encodings, Fitted
 from opquant.calibration.statistics import Calibration
-from opquant.core import constants
+from opquant.core import constants, memory
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.formats import Granularity
@@ -28,16 +28,18 @@ from opquant.core.schemes import Scheme
 from opquant.engine import objective, packs, samples, shifts
 from opquant.engine.budget import Budget
 from opquant.engine.calibrating import Collector
-from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values
+from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values, has_fast_bfloat16
 from opquant.engine.journal import Journal
-from opquant.engine.layers import Layer, layers
+from opquant.engine.layers import Layer, is_coarse, layers
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import FakeQuantizer, rounding_points
 from opquant.planning.plan import Plan, Slot
 from opquant.planning.planner import Planner, Widened
 
-_HELD_OUT_SHARE = 0.5  # of a pass, at most
+_HELD_OUT_SHARE = 1 / 4  # of a pass, at most
+_ROUGH_SHARE = 1 / 8  # the rough steps gain several decibels or nothing, which fewer samples can tell
+_WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those
 _HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
 _FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
 
@@ -76,7 +78,7 @@ class Workbench:
         self.choices: Choices = {}
         self.findings: dict[str, list[Diagnostic]] = {}  # by step; a trial leaves them
         self.memo: dict[Any, Any] = {}  # for what stays true until the statistics are invalidated
-        self._step, self._fast, self._calibration = "", False, Calibration()
+        self._step, self._fast, self._count, self._calibration = "", False, 1, Calibration()
         self._fitted: Fitted = {}
         self.executor = Executor(graph, self.device, self.budget)
         self.plan = planner.plan(graph)
@@ -108,7 +110,7 @@ class Workbench:
     def encodings(self) -> Encodings:
         """Calibrates first, as far as statistics are missing."""
         collector, rough = Collector(self.plan, self._calibration), self._is_rough
-        chosen = [member for each in self.held_out for member in each.members] if rough else self.samples
+        chosen = self.held_out if rough else samples.packed(self.samples, self._count)
         collector.collect(self.executor, chosen[self.team.rank :: self.team.size], self.progress)
         seen, of_constants = collector.total(self.team)
         dropped = {} if rough else {key: each for key, each in self._dropped.tensors.items() if key in seen.tensors}
@@ -159,6 +161,10 @@ class Workbench:
         return list(among[: max(sum(total <= left * 1.001 for total in sums), 1)])
 
     @property
+    def held_out(self) -> list[Sample]:
+        return self.some(_ROUGH_SHARE, self._held_out) if self._is_rough else self._held_out
+
+    @property
     def outputs(self) -> list[Node]:
         return objective.output_nodes(self.executor.output)
 
@@ -166,7 +172,7 @@ class Workbench:
     def has_few_outputs(self) -> bool:
         """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
         per_sample = sum(self.sizes.get(output, 0) for output in self.outputs)
-        return per_sample * self._work(self.held_out) / self._work(self.samples[:1]) < _FEWEST_JUDGED
+        return per_sample * self._work(self._held_out) / self._work(self.samples[:1]) < _FEWEST_JUDGED
 
     @property
     def head(self) -> list[Layer]:
@@ -176,7 +182,7 @@ class Workbench:
 
     @property
     def objective(self) -> Objective:
-        """On the held-out samples. Its reference for the outputs is from before any step."""
+        """On the held-out samples. Its reference for the outputs is from before the steps that it judges."""
         if self._objective is None:
             self._objective = self.objective_on(self.held_out)
         elif self._is_head_stale and self.head:  # a step that keeps the outputs may still rotate the head's inputs
@@ -216,8 +222,9 @@ class Workbench:
 
             return Then(treat, noting) if head else treat
 
-        for sample, end in zip(chosen, self.executor.run_all(chosen, listening, start=start), strict=True):
-            yield self.executor.outputs(end) + heard[id(sample)]
+        executor = self.executor.exact if treat is IN_FLOAT else self.executor
+        for sample, end in zip(chosen, executor.run_all(chosen, listening, start=start), strict=True):
+            yield executor.outputs(end) + heard.pop(id(sample))
 
     def generator(self, purpose: str) -> torch.Generator:
         """It depends on the seed and the purpose alone, so a resumed run draws the same numbers."""
@@ -266,13 +273,14 @@ class Workbench:
 
     def begin(self, step: str, label: str, cost: float) -> None:
         self._step = step
+        memory.release()
         self.progress.stage(label, cost)
 
     def use_all_samples(self) -> bool:
         """From now on, for the ranges. Returns whether they were rough until now."""
         was_rough, self._is_rough = self._is_rough, False
         if was_rough:
-            self._calibration = Calibration()
+            self._calibration, self._objective = Calibration(), None
             self._forget("encodings", "quantized")
         return was_rough
 
@@ -314,10 +322,9 @@ class Workbench:
             del before
             if len(self.graph.graph.nodes) != len(arguments):
                 fx.tidy(self.graph)
-                constants.settle_factors(self.graph)
-                self._renew_executor()
-                if kept and constants.stores_halves(self.graph):  # storing the new constants has rounded them
+                if constants.settle_factors(self.graph) and constants.stores_halves(self.graph):  # which rounds them
                     self._forget_statistics()
+                self._renew_executor()
 
     def _read(self, batches: Batches) -> None:
         self.progress.stage("read the batches", 0.2)
@@ -336,7 +343,7 @@ class Workbench:
         self._work_per_input = sum(self.sizes.values()) / max(self.samples[0].elements, 1)
         self.fit, held_out = samples.split(self.samples, self._runs)
         self.holds_out = bool(held_out)
-        self.held_out = self.some(_HELD_OUT_SHARE, held_out) if held_out else self.fit
+        self._held_out = self.some(_HELD_OUT_SHARE, held_out) if held_out else self.fit
 
     def _speed_up(self) -> None:
         found = self.layers.values()
@@ -348,8 +355,12 @@ class Workbench:
         )
         count = round(self.budget.rows / rows) if rows and not mixes and packs.can_pack(self.executor.nodes) else 1
         count = max(min(count, len(self.fit) // 8), 1)  # the steps want some samples to draw from
-        self.fit, self.held_out = (samples.packed(each, count) for each in (self.fit, self.held_out))
+        self.fit, self._held_out = (samples.packed(each, count) for each in (self.fit, self._held_out))
+        self._count = count
         self._fast = self.device.type == "cpu"
+        widest = max((layer.weight_point.format.bits for layer in found), default=32)
+        if len(self.executor.cuts) > 2 and widest <= _WIDEST_FROM_HALVES and constants.is_borrowing(self.graph):
+            constants.borrow(self.graph, halves=True)
         self._renew_executor()
 
     def _work(self, chosen: Sequence[Sample]) -> float:
@@ -368,6 +379,8 @@ class Workbench:
     def _renew_executor(self) -> None:
         self.executor.weights.clear()
         self.executor = Executor(self.graph, self.device, self.budget, self._fast)
+        if self._fast and has_fast_bfloat16(self.device):
+            self.executor.in_bfloat16 = {node for node, each in self.layers.items() if is_coarse(each, self.plan)}
         self._forget("quantized")
         if any(node not in self.sizes for node in self.layers):
             self._forget("sizes")

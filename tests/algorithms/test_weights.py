@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
 from opquant.algorithms import hessian
+from opquant.core.formats import Format
 from opquant.engine.fisher import Positions
 from opquant.steps import RoundWeights
 from tests.helpers import TARGET, Net, decibels, export, lowered_whole, seq, stock
@@ -159,8 +162,7 @@ def test_separation_leaves_a_product_of_channels_and_taps_as_it_is(channels, tap
 def test_feedback_on_uncorrelated_inputs_rounds_to_nearest(columns, seed):
     generator = torch.Generator().manual_seed(seed)
     wanted, powers = torch.randn(2, 3, columns, generator=generator), torch.rand(2, columns, generator=generator) + 0.1
-    codes, _ = hessian.Rounder(torch.diag_embed(powers), -8, 7).codes(wanted, torch.full_like(wanted, 0.25))
-    assert torch.equal(codes, (wanted * 4).round().clamp(-8, 7))
+    assert torch.equal(rounded(torch.diag_embed(powers), wanted), (wanted * 4).round().clamp(-8, 7))
 
 
 @given(st.integers(2, 70), st.integers(0, 99))
@@ -170,8 +172,13 @@ def test_a_sweep_never_adds_error(columns, seed):
         torch.randn(1, 200, columns, generator=generator) + 1,
         torch.randn(1, 4, columns, generator=generator),
     )
-    rounder, steps = hessian.Rounder(inputs.mT @ inputs, -8, 7), torch.full_like(wanted, 0.25)
-    codes, _ = rounder.codes(wanted, steps)
-    both = codes, rounder.refined(codes, wanted, steps)
-    first, second = ((inputs @ (each * steps - wanted).mT).square().sum(1) for each in both)
-    assert (second <= first * 1.0001).all()
+    both = [rounded(inputs.mT @ inputs, wanted)]
+    with mock.patch.object(hessian.Rounder, "_refined", lambda self, codes, *rest: codes):
+        both.append(rounded(inputs.mT @ inputs, wanted))
+    swept, plain = ((inputs @ (each / 4 - wanted).mT).square().sum(1) for each in both)
+    assert (swept <= plain * 1.0001).all()
+
+
+def rounded(matrix, wanted):
+    rounder, steps = hessian.Rounder(matrix, Format(4, True, True)), torch.full_like(wanted, 0.25)
+    return rounder.rounded(wanted, steps, None, [1.0], lambda costs: costs.argmin(1))[0].float()

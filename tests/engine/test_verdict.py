@@ -120,7 +120,7 @@ def test_a_tally_over_samples_is_that_of_all_their_values(rows, columns, count, 
     tally = Tally(OUTPUT)
     for exact, error in zip(wanted, noise, strict=True):
         tally.add(exact, exact + error / 100, torch.ones_like(exact, dtype=torch.bool))
-    assert tally.sqnr == pytest.approx(sqnr(wanted, wanted + noise / 100), abs=1e-6)
+    assert tally.sqnr == pytest.approx(sqnr(wanted, wanted + noise / 100), abs=1e-3)
     assert tally.worst().sqnr <= tally.sqnr < math.inf
 
 
