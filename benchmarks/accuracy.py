@@ -48,7 +48,7 @@ def _tuned(task: Task, scheme: str, args: argparse.Namespace) -> nn.Module:
     settings = {"promote": args.promote, "effort": args.effort, "seed": args.seed, "progress": False}
     result = opquant.quantize(task.model, data, target=TARGET, scheme=scheme, **settings)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(*result.report.steps, sep="\n")
+    print(*result.report.outputs, *result.report.steps, sep="\n")
     show("", {"seconds": time.perf_counter() - started, "peak GB so far": peak, "threads": torch.get_num_threads()})
     return result.module
 

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -88,7 +89,7 @@ def has(node: Node, traits: Trait) -> bool:
     return node.target in _TRAITS and bool(_TRAITS[node.target] & traits)
 
 
-def ops(traits: Trait) -> tuple[object, ...]:
+def ops(traits: Trait) -> tuple[Any, ...]:
     return tuple(op for op, own in _TRAITS.items() if own & traits)
 
 

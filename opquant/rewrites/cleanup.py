@@ -7,6 +7,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opquant.core import graph as fx
 from opquant.core.graph import DROPOUTS
 from opquant.core.schemes import Scheme
+from opquant.core.traits import Trait, ops
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
 
@@ -20,10 +21,7 @@ CASTS = (
     aten._to_copy.default,
     aten.type_as.default,
 )
-RESHAPES = (
-    *(aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
+RESHAPES = ops(Trait.RESHAPE)
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 

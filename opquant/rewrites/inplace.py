@@ -2,6 +2,9 @@
 
 A quantized reader gets a copy of its operand, so it would miss a later write. Afterwards the only writes left are
 one `copy_` per changed buffer or input, at the end of the graph.
+
+torch's own functionalization traces the graph again. That renames the nodes which selectors and recipes name, and drops
+another quantizer's annotations.
 """
 
 import copy
@@ -18,6 +21,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, module_path, origin
 from opquant.core.torch_private import OpOverload, same_storage, schema
+from opquant.core.traits import Trait, ops
 from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
@@ -25,8 +29,8 @@ aten = torch.ops.aten
 # Views that show all of their operand, in its order.
 _SAME_ORDER = (
     *DROPOUTS,
-    *(aten.view.default, aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.view_as.default, aten.reshape_as.default),
+    *ops(Trait.RESHAPE),
+    *(aten.view.default, aten.view_as.default, aten.reshape_as.default),
     *(aten.alias.default, aten.detach.default, aten.contiguous.default),
     *(aten.to.dtype, aten.to.device, aten.to.dtype_layout),
 )

@@ -13,13 +13,14 @@ from torch.nn import functional
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
+from opquant.core.traits import Trait, ops
 from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
 
-PERMUTES = (aten.permute.default, aten.transpose.int)
+PERMUTES = ops(Trait.PERMUTE)
 _EDGE_PADS: dict[object, str] = {
     **dict.fromkeys(
         (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default), "reflect"

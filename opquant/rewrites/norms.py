@@ -11,16 +11,15 @@ from opquant.core import graph as fx
 from opquant.core.diagnostics import place
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import module_path
+from opquant.core.traits import Trait, ops
 from opquant.rewrites.splice import Call, splice
 
 aten = torch.ops.aten
 
 _NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
 LAYERS = (
-    *(aten.linear.default, aten.convolution.default),
-    *(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default),
-    *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
-    *(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input),
+    *ops(Trait.LAYER),
+    *(aten.convolution.default, aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
 )
 
 

@@ -90,6 +90,15 @@ class ActivationGrid(Grid):
     def _scale(self) -> Tensor:
         return self.steps_of[0].step().detach() if self.steps_of else self.stretched(self.scale)
 
+    def stretched(self, scale: Tensor) -> Tensor:
+        """A backend may leave a clamp to the grid, which therefore must not grow past its bounds."""
+        if self.log_stretch is None:
+            return scale
+        (low, high), format = self.tie.bounds, self.format
+        caps = abs(low) / (self.zero_point - format.qmin), abs(high) / (format.qmax - self.zero_point)
+        cap = torch.minimum(*(each.nan_to_num(torch.inf, torch.inf) for each in caps))
+        return super().stretched(scale).clamp(max=torch.maximum(cap, scale))
+
 
 class WeightGrid(Grid):
     """`scale` is relative to each channel's largest weight, so that it follows the weights and their norm's factor."""

@@ -374,3 +374,13 @@ def test_a_norms_shift_follows_the_learned_step_of_its_result():
     norm = only(converted, aten.layer_norm.default)
     assert incoming(norm, 3).scale == outgoing(norm).scale
     torch.testing.assert_close(converted(*data[0]), expected)
+
+
+def test_a_learned_scale_does_not_outgrow_a_clamp():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU6()), torch.randn(64, 8) * 20
+    prepared = opquant.prepare(model, x, target=TARGET, qat=True, learn_scales=True)
+    prepared(x)
+    for stretch in opquant.parameter_groups(prepared)[1]["params"][:-1]:
+        stretch.data.fill_(1)
+    last = [node for node in convert_pt2e(prepared).graph.nodes if is_quantize(node)][-1]
+    assert read_encoding(last).bounds == pytest.approx((0, 6))
