@@ -1,6 +1,7 @@
 """Running a converted graph as it is, or with the roundings that a sound backend might make in its place."""
 
 import inspect
+import operator
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Reference(Interpreter):
         self._stored: dict[Any, Any] = {}
         graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
         self._may_write = any(fx.is_mutable(node) for graph in graphs for node in graph.nodes)
+        self._written = set(filter(_may_be_written, module.graph.nodes)) if self._may_write else set()
 
     @property
     def has_state(self) -> bool:
@@ -70,7 +72,7 @@ class Reference(Interpreter):
             (values, *rest), settings = self.fetch_args_kwargs_from_env(n)
             return n.target(self._without_ties(values), *rest, **settings)
         result = super().run_node(n)
-        return pytree.tree_map_only(Tensor, self._blurred, result) if _is_rounded_as_float(n) else result
+        return pytree.tree_map_only(Tensor, self._blurred, result) if _is_rounded_as_float(n, self._written) else result
 
     def _dithered(self, quantize: Node) -> Tensor:
         """The codes of values that are each off by up to a step."""
@@ -127,15 +129,21 @@ def dropped_from_sums(layer: Node) -> float:
     return _BYTE * float(read_encoding(data).scale.max() * read_encoding(weight).scale.max())
 
 
-def _is_rounded_as_float(node: Node) -> bool:
+def _is_rounded_as_float(node: Node, written: set[Node]) -> bool:
     """Whether `node` makes a tensor of its own that the backend holds in float, or weights whose scales it does."""
     if all(is_quantize(user) or is_dequantize(user) for user in fx.readers(node)):
         return False
     if is_dequantize(node):
         return node.all_input_nodes[0].op == "get_attr"
     if node.op in ("get_attr", "placeholder"):
-        return not any(map(_aliases, node.users))  # a write must reach the tensor itself
+        return node not in written  # a write must reach the tensor itself
     return isinstance(node.target, OpOverload) and not _aliases(node)
+
+
+def _may_be_written(node: Node) -> bool:
+    """Whether it, or a view of it, is an operand of an op that works in place."""
+    users = (user for user in node.users if _aliases(user) or user.target is operator.getitem)
+    return any(fx.is_mutable(user) or _may_be_written(user) for user in users)
 
 
 def _aliases(node: Node) -> bool:

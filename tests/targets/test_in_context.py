@@ -59,6 +59,7 @@ def test_htp_keeps_clamps_casts_and_state():
         "clamped state": streaming(lambda window, y: y[..., 1:].clamp(min=-0.1)),
         "ceiling of a product": after_linear(lambda h, x: F.relu6(h * x * 20)),
         "short table": (nn.Embedding(20, 8), lambda: (torch.randint(20, (1, 40)),)),
+        "padding beyond the kernel": in_a_row(nn.Conv2d(3, 4, (1, 3), 2, 1), shape=(1, 3, 9, 8)),
         "several tables": in_a_row(fn(lambda x: x.index_select(1, torch.arange(40) * 7 % 20)), shape=(2, 20, 8)),
         "cast into a cat": (
             fn(lambda x, ids: torch.cat([x, ids[:, None].float()], 1)),
@@ -76,6 +77,11 @@ def test_htp_restores_the_layout_beside_state():
         "after": after_conv(torch.relu),
     }
     assert below(scores(cases, TARGET, "fp16"), 35) == {}
+
+
+@pytest.mark.filterwarnings("ignore::opquant.QuantizationWarning")
+def test_htp_widens_a_depthwise_1x1_conv():
+    assert below(scores({"scaling": in_a_row(nn.Conv2d(4, 4, 1, groups=4))}, TARGET, "16a4w"), 30) == {}
 
 
 def test_htp_centres_pixels_exactly():
@@ -137,6 +143,7 @@ def test_htp_runs_these_in_float16():
     ("scheme", "model", "shape"),
     [
         ("8a8w", nn.Softmax(-1), (24, 5)),
+        ("fp16", fn(lambda x: x.flatten() - 8), (30, 30)),
         ("16a2w", nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))), (1, 3, 9, 8)),
     ],
 )

@@ -84,12 +84,12 @@ def _filled_again(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _padding_within_the_kernel(node: Node, scheme: Scheme) -> Call | None:
-    """In float16, a conv is wrong if some of its windows hold only padding."""
+    """A conv can be wrong, or crash the toolchain, if some of its windows hold only padding."""
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
     op, kernel = node.target, fx.value(weight).shape[2:]
     sides, steps = (fx.per_axis(setting, len(kernel)) for setting in (padding, dilation))
     is_within = all(side <= step * (size - 1) for side, step, size in zip(sides, steps, kernel, strict=True))
-    if scheme.activation_bits is not None or is_within:
+    if is_within:
         return None
 
     def padded_first(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -56,6 +56,9 @@ _IN_FOURS = Condition(
     "a multiple of 4 input channels for these formats",
     lambda node: len(_weight(node)) == 2 or _weight(node)[1] % 4 == 0,
 )
+_NO_SCALING = Condition(
+    "more than one weight per output channel for these formats", lambda node: set(_weight(node)[1:]) != {1}
+)
 _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
 _FLOATS = Condition("float operands", lambda node: all(map(is_float, node.all_input_nodes[:1])))
 _FROM_SIZES = Condition("a scale factor that gives a whole size", follows_from_sizes)
@@ -112,9 +115,11 @@ def _weighted(op: str) -> Iterator[Row]:
     if not op.endswith("3d"):
         widths += [(UINT8, 4, 0), (UINT16, 16, 73), (UINT16, 4, 0), (UINT16, 2, 73)]
     for activation, bits, since in widths:
-        yield _layer(op, activation, per_channel(bits), since, *channel_limits)
+        # With 16-bit activations and fewer than 8 bits per weight, a depthwise 1x1 conv crashes the toolchain.
+        narrow_limits = (_NO_SCALING,) if op == "Conv2d" and activation == UINT16 and bits < 8 else ()
+        yield _layer(op, activation, per_channel(bits), since, *channel_limits, *narrow_limits)
         if bits > 2:
-            yield _layer(op, activation, Format(bits, True, True), since)
+            yield _layer(op, activation, Format(bits, True, True), since, *narrow_limits)
     if op == "Conv2d":
         for size in BLOCK_SIZES:
             blocks = Format(4, True, True, Granularity.BLOCK, block_size=size, block_steps=_BLOCK_STEPS)
