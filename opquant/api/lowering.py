@@ -8,9 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.api.result import Result
-from opquant.core import graph as fx
-from opquant.core.calling import guarded, positional_limit
-from opquant.core.constants import HALVES
+from opquant.core.calling import guarded, in_float32, positional_limit, takes_halves, widening
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
@@ -57,6 +55,8 @@ def lower(
         lowered = with_findings(program, found, options)
         if positional_limit(graph) is not None:
             vars(lowered)["run"] = guarded(program.run, graph)
+        if takes_halves(graph):
+            vars(lowered)["run"] = widening(lowered.run)
         found = [each for each in lowered.diagnostics if isinstance(each, Diagnostic)]
         if strict and departures(found):
             raise QuantizationError(f"With strict=True, {summary(departures(found), 'a run without it')}")
@@ -96,10 +96,7 @@ def _to_lower(model: nn.Module | ExportedProgram, example: Any, target: Target) 
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
     graph = lowerable(module, inputs, target)
-    takes_halves = any(
-        fx.value(node).dtype in HALVES for node in graph.graph.find_nodes(op="placeholder") if fx.is_tensor(node)
-    )
-    inputs = (inputs if takes_halves else capture.in_float32(inputs)).map(torch.Tensor.cpu)
+    inputs = Inputs(*in_float32(tuple(inputs)) if takes_halves(graph) else inputs).map(torch.Tensor.cpu)
     rows = (row for rule in target.rules.values() for row in target.rows(rule.backend_op))
     require_known_formats(graph, target.name, [*target.table, *rows])
     return target.lowering, graph, inputs

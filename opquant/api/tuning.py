@@ -68,7 +68,7 @@ def run(
     outputs, poor = verdict.judge(bench, exported, converted, data.first)
     found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
     report = reporting.report(planner, bench.plan, found, encodings, measured)
-    report = replace(report, steps=tuple(runner.results), outputs=outputs)
+    report = replace(report, steps=tuple(runner.results), outputs=outputs, held_out=bench.holds_out)
     tuned = Tuned(constants.copy_of(graph), quantizer, handover, copy.deepcopy(encodings.static()))
     part_from(model, tuned.graph)
     converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph)
@@ -80,9 +80,10 @@ def _identity(bench: Workbench, recipe: Recipe, until: PromoteUntil | None) -> d
     given = [(name, each.scale, each.zero_point) for name, each in sorted(bench.planner.given.items())]
     formats = [(name, repr(point.format)) for name, point in bench.plan.blueprint.points.items()]
     ops = [re.sub(r" at 0x\w+", "", str(node.format_node())) for node in bench.graph.graph.nodes]
+    methods = sorted({re.sub(r" at 0x\w+", "", repr(tie.method)) for tie in bench.plan.blueprint.ties.values()})
     return {
         "model": digest([each for each in stored if not isinstance(each, nn.Module)], ops),
         "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.samples), ""),
-        "settings": digest([given, formats], (str(recipe), bool(until), bench.device.type)),
+        "settings": digest([given, formats, methods], (str(recipe), bool(until), bench.device.type)),
         "version of opquant": importlib.metadata.version("opquant"),
     }

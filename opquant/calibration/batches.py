@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opquant.core.calling import takes_halves
 from opquant.core.constants import HALVES, is_half
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
@@ -41,7 +42,7 @@ class Batches:
         device = next((parameter.device for parameter in model.parameters()), None)
         picked = (Inputs.of(inputs(batch) if inputs else batch) for batch in batches)
         # Copies, since a loader may refill its tensors and a model may write to them.
-        types = dict.fromkeys(HALVES if is_half(model) else (), torch.float32)
+        types = dict.fromkeys(HALVES if is_half(model) or takes_halves(model) else (), torch.float32)
         rest = (batch.map(lambda x: x.detach().to(device, types.get(x.dtype), copy=True)) for batch in picked)
         own = list(itertools.islice(rest, _LOOK_AHEAD))
         everyone = team.gather(own)

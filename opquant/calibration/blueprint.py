@@ -47,6 +47,7 @@ class Activation(Point):
     is_input: bool
     needs_cast: bool  # to requantize, where lowering would lose a bare pair of q and dq
     softmaxes: tuple[str, ...]  # that read it
+    needs_spare_row: bool = False
 
 
 @dataclass(frozen=True)

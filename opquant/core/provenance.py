@@ -22,6 +22,10 @@ def origin(node: Node) -> Origin:
     return node.meta.get(_ORIGIN) or Origin(node.name, node.target)
 
 
+def is_rewritten(node: Node) -> bool:
+    return _ORIGIN in node.meta
+
+
 def inherit(node: Node, source: Node) -> None:
     """Record that `node` computes a part of what `source` did."""
     for key in ("nn_module_stack", "stack_trace", _CUSTOM):

@@ -1,6 +1,6 @@
 """Every private name of torch that opquant uses, each with its reason."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,7 @@ __all__ = [
     "exported_as",
     "flat_arguments",
     "int_mm",
+    "name_restorer",
     "pytree",
     "same_storage",
     "schema",
@@ -109,6 +110,17 @@ def exported_as(argument: Any) -> str | None:
             if tracked.fake is leaf:
                 return get_local_source_name(tracked.source)
     return None
+
+
+def name_restorer(graph: torch.fx.Graph) -> Callable[[], None]:
+    """A function that frees the names which were given out since. FX never takes one back."""
+    namespace = graph._graph_namespace
+    used, counts = set(namespace._used_names), dict(namespace._base_count)
+
+    def restore() -> None:
+        namespace._used_names, namespace._base_count = used, counts
+
+    return restore
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.files import write_atomically
+from opquant.core.files import expanded, write_atomically
 from opquant.core.team import Team
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ class Journal:
     """Without a folder it remembers nothing. The first process reads and writes for all."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, team: Team = Team()) -> None:
-        self._folder, self._team = None if folder is None else Path(folder).expanduser(), team
+        self._folder, self._team = None if folder is None else expanded(folder), team
 
     def open(self, identity: Callable[[], Mapping[str, object]]) -> None:
         """`identity` describes the run, by the things that a user would call different: the model, the data, ..."""
@@ -59,7 +59,10 @@ class Journal:
         if not file.exists():
             if folder.is_file() or any(folder.glob("*.safetensors")):
                 return "holds other things than the work of a run"
-            write_atomically(file, json.dumps(own, indent=1).encode())
+            try:
+                write_atomically(file, json.dumps(own, indent=1).encode())
+            except OSError as error:
+                return f"cannot be written: {error.strerror}"
         try:
             theirs = dict(json.loads(file.read_bytes()))
         except (ValueError, TypeError):

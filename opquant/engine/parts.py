@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.metrics import to_decibels
+from opquant.core.traits import Trait, has
 
 aten = torch.ops.aten
 
@@ -19,6 +20,8 @@ _LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firin
 _LARGE_MEAN = 0.8  # of the power; a mean that leaves more changes the figure by less than a decibel
 _FEWEST_VALUES = 8
 _FEWEST_INTEGERS = 4
+_MOST_FEW = 2**16
+_NOTHING_LEFT = 1.0  # decibels; a constant has 0
 _ORDERS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default)
 
 
@@ -36,11 +39,15 @@ class Tally:
         self._output = output
         self._whole = torch.zeros(2, dtype=torch.float64)
         self._about_mean, self._count, self._are_shares = 0.0, 0, True
+        self._few = torch.zeros(2, 0, dtype=torch.float64)  # the values and errors of an output with short rows
         self._by_axis: dict[int, Tensor | None] = {}  # rows of signal, noise, values and nonzero values
 
     @property
     def is_float(self) -> bool:
-        return fx.is_float(self._output)
+        """Or else of numbers that say how much, as opposed to indices and flags."""
+        output, dtype = self._output, fx.value(self._output).dtype
+        is_rounded = has(output, Trait.CAST) and fx.is_float(output.args[0]) and dtype != torch.bool
+        return dtype.is_floating_point or dtype.is_complex or is_rounded
 
     def add(self, wanted: Tensor, got: Tensor, counts: Tensor) -> None:
         """`counts` marks the values to judge."""
@@ -63,7 +70,11 @@ class Tally:
         unit, nonzero = max(-low, high) or 1.0, wanted != 0
         noise = got.where(counts, 0).float().sub_(wanted).div_(unit).square_().nan_to_num_(math.inf, math.inf)
         is_wide = wanted.numel() >= _FEWEST_VALUES * (len(wanted) if wanted.dim() > 1 else 1)
-        mean = float(wanted.div_(unit).sum()) / count if is_wide else 0.0
+        if not is_wide:
+            values = torch.stack([wanted[counts], got[counts] - wanted[counts]]).double().cpu()
+            self._few = torch.cat([self._few, values], 1)[:, -_MOST_FEW:]
+        wanted.div_(unit)
+        mean = float(wanted.sum()) / count if is_wide else 0.0
         self._about_mean += float((wanted - mean).mul_(counts).square_().sum()) * unit**2
         rows = [(wanted.square_(), unit**2), (noise, unit**2), (counts, 1.0), (nonzero, 1.0)]
         self._whole += torch.tensor([float(each.sum()) * factor for each, factor in rows[:2]], dtype=torch.float64)
@@ -85,6 +96,9 @@ class Tally:
             return
         if 1e-10 < self._about_mean / (float(self._whole[0]) or 1) < _LARGE_MEAN:
             yield Part("about its mean", to_decibels(self._whole.new_tensor([self._about_mean, self._whole[1]])))
+        if self._few.shape[1] >= 2 * _FEWEST_VALUES and (spreads := self._few.var(1))[0] > 0:
+            # A few scores may rightly hardly vary, so here only the loss of all variation counts.
+            yield from [Part("about its mean", to_decibels(spreads))] if to_decibels(spreads) < _NOTHING_LEFT else []
         for axis, sums in self._by_axis.items():
             for indices in () if sums is None else (*self._pieces(axis, sums), *self._quiet(sums)):
                 assert sums is not None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.blueprint import Bias, Point, Weight
+from opquant.core import graph as fx
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.inputs import Inputs
@@ -31,6 +32,7 @@ _CURED = 6.0  # decibels above the threshold, which a remedy should reach
 
 _JUDGED_SHARE = 1 / 8  # of a pass; an SQNR from more would differ by tenths of a decibel
 _MOST_VALUES = 2**24  # of all outputs, for the same reason
+_FEWEST = 16  # integers
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
@@ -68,11 +70,15 @@ def judge(
 
 def _chosen(bench: Workbench, share: float) -> list[Sample]:
     singles = bench.some(share, [member for each in bench.held_out for member in each.members])
+    fewest = min((bench.sizes.get(each) or _FEWEST for each in bench.outputs if not fx.is_float(each)), default=_FEWEST)
+    if bench.holds_out:  # a few answers, such as one class per sample, would be chance
+        singles += [member for each in bench.fit for member in each.members][: max(_FEWEST // fewest - len(singles), 0)]
     return singles[: max(_MOST_VALUES // max(sum(bench.sizes.get(each, 0) for each in bench.outputs), 1), 1)]
 
 
 def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[Sample]) -> list[list[Tensor]]:
     memory.release()
+    torch.default_generator.manual_seed(bench.seed)  # for a model that draws random numbers
     executor = Executor(graph, bench.device, bench.budget)
     twins = list(zip(*(each.graph.find_nodes(op="placeholder") for each in (graph, bench.graph)), strict=True))
     starts = [Values({own: sample[theirs] for own, theirs in twins}) for sample in chosen]
@@ -90,6 +96,10 @@ def _tallied(
     tallies, limits = list(map(Tally, bench.outputs)), list(map(bench.limits, bench.outputs))
     for sample, *both in zip(chosen, wanted, got, strict=True):
         for tally, (low, high), exact, rounded in zip(tallies, limits, *both, strict=True):
+            exact, rounded = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in (exact, rounded))
+            exact, rounded = (
+                x.float() if tally.is_float and not x.is_floating_point() else x for x in (exact, rounded)
+            )
             counts = (exact > max(low, MASK)) & (exact < high) if tally.is_float else torch.ones_like(exact).bool()
             if exact.dim() > 1 and (padding := sample.padding_in(exact.shape[:2])) is not None:
                 counts &= ~padding.reshape(*padding.shape, *[1] * (exact.dim() - 2)).to(exact.device)
@@ -126,7 +136,7 @@ class _Blame:
 
     def __post_init__(self) -> None:
         self._samples = _chosen(self.bench, _JUDGED_SHARE / 4)
-        self._wanted = list(self._run(IN_FLOAT))
+        self._wanted = self._run(IN_FLOAT)
 
     def cause(self) -> tuple[Point | None, str]:
         """The point whose rounding alone costs most, found by halving, and a setting that was seen to help."""
@@ -150,7 +160,7 @@ class _Blame:
                 break
         if best < self.threshold:
             return "Give more bits to the ops that opquant.diagnose names, or leave them in float"
-        return f"Pass {setting}, which " + (f"gives about {best:.0f} dB" if math.isfinite(best) else "rounds nothing")
+        return f"Pass {setting}, which " + (f"gives about {best:.0f} dB" if math.isfinite(best) else "shows no error")
 
     def _settings(self, point: Point) -> Iterator[tuple[str, dict[Node, Scheme]]]:
         """The cheapest first: for each wider scheme, the module at fault alone and then all that no selector names."""
@@ -168,8 +178,10 @@ class _Blame:
     def _worst(self, treat: Treatment) -> Part:
         return _tallied(self.bench, self._samples, self._wanted, self._run(treat))[self.index].worst()
 
-    def _run(self, treat: Treatment) -> Iterator[list[Tensor]]:
-        return map(self.bench.executor.outputs, self.bench.executor.exact.run_all(self._samples, lambda _: treat))
+    def _run(self, treat: Treatment) -> list[list[Tensor]]:
+        executor = self.bench.executor.exact
+        torch.default_generator.manual_seed(self.bench.seed)
+        return list(map(executor.outputs, executor.run_all(self._samples, lambda _: treat)))
 
 
 def _bits(scheme: Scheme) -> tuple[int, int]:

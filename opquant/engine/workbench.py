@@ -25,6 +25,7 @@ from opquant.core.inputs import digest
 from opquant.core.progress import Progress
 from opquant.core.provenance import inherit, mark_changed
 from opquant.core.schemes import Scheme
+from opquant.core.torch_private import name_restorer
 from opquant.engine import objective, packs, samples, shifts
 from opquant.engine.budget import Budget
 from opquant.engine.calibrating import Collector
@@ -310,7 +311,7 @@ class Workbench:
         """Everything that changes in this context is undone, unless the function that it gives is called."""
         self.objective  # noqa: B018  (its reference must come from the graph as it is)
         arguments = {node: (node.args, node.kwargs) for node in self.graph.graph.nodes}
-        before, kept = dict(vars(self)), []
+        before, kept, free_names = dict(vars(self)), [], name_restorer(self.graph.graph)
         try:
             yield lambda: kept.append(True)
         finally:
@@ -325,6 +326,8 @@ class Workbench:
                 if constants.settle_factors(self.graph) and constants.stores_halves(self.graph):  # which rounds them
                     self._forget_statistics()
                 self._renew_executor()
+            if not kept:
+                free_names()
 
     def _read(self, batches: Batches) -> None:
         self.progress.stage("read the batches", 0.2)

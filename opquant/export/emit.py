@@ -65,7 +65,12 @@ def _applied(module: GraphModule, source: Node, point: Point, encodings: Encodin
     codes = encodings.codes(point.name).to(fx.held(source).device)
     if encoding.format.stays_float:
         return fx.add_constant(module, f"{source.name}_rounded", encoding.dequantize(codes))
-    return qdq.quantized_constant(module, source, codes, encoding)
+    if not (isinstance(point, Activation) and point.needs_spare_row):
+        return qdq.quantized_constant(module, source, codes, encoding)
+    table = qdq.quantized_constant(module, source, torch.cat([codes, codes[:1]]), encoding)
+    with fx.faking(module):
+        table.meta["val"] = fx.value(table.args[0]).float()
+    return table
 
 
 def _saturate_padding(node: Node, low: float, high: float) -> None:

@@ -51,7 +51,7 @@ def from_document(
     if signature := document["signature"]:
         nestings = [values.to_nesting(signature[side], warns) for side in ("inputs", "outputs")]
         _require_identifiers([*signature["names"], *nestings[0].child(1).context])
-        calling.give_signature(graph, signature["names"], *nestings, signature["positional"])
+        calling.give_signature(graph, signature["names"], *nestings, signature["positional"], signature["widens"])
         root[fx.GUARD] = _Guard([(entry["name"], entry.get("value")) for entry in inputs])
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if inputs else None):
             graph.create_node("call_module", fx.GUARD, tuple(nodes[entry["name"]] for entry in inputs))
@@ -95,7 +95,11 @@ def _signature(module: GraphModule) -> dict[str, Any] | None:
         return None
     signature = Signature.of(module)
     nestings = {"inputs": signature.info.in_spec, "outputs": signature.info.out_spec}
-    fields = {"names": signature.names, "positional": calling.positional_limit(module)}
+    fields = {
+        "names": signature.names,
+        "positional": calling.positional_limit(module),
+        "widens": calling.takes_halves(module),
+    }
     return fields | {side: values.from_nesting(spec) for side, spec in nestings.items()}
 
 

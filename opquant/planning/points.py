@@ -125,6 +125,7 @@ class _Builder:
                 is_constant=fx.is_constant(tensor),
                 is_input=tensor.op == "placeholder",
                 needs_cast=not isinstance(slot, Node) and not target.keeps_requantizing(*slot),
+                needs_spare_row=fx.is_constant(tensor) and target.needs_spare_row(own[0], group.format.bits),
                 softmaxes=tuple(
                     each.name for each in own if has(each, Trait.SOFTMAX) and groups.get((tensor, each)) is group
                 ),

@@ -20,6 +20,10 @@ def _always(tensor: Node, reader: Node) -> bool:
     return True
 
 
+def _never(lookup: Node, bits: int) -> bool:
+    return False
+
+
 def _no_advice(node: Node) -> str:
     return ""
 
@@ -35,6 +39,7 @@ class Target:
     the ops that have no rule whole, and loses nothing by that. `skip_advice` tells scripts that lower by themselves
     how to keep a node off the chip. `kronecker_sizes` splits a width, where the backend can transform a 4-bit input.
     `float_type` is what a port without a format holds; an op without a row runs in the CPU's float32.
+    `needs_spare_row` tells the lookups that misread the last row of a constant table of so many bits.
     """
 
     name: str
@@ -51,6 +56,7 @@ class Target:
     rewrites: Sequence[Rewrite] = field(default=(), repr=False)
     lowering: Lowering | None = field(default=None, repr=False)
     keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)
+    needs_spare_row: Callable[[Node, int], bool] = field(default=_never, repr=False)
     skip_advice: Callable[[Node], str] = field(default=_no_advice, repr=False)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """Exporting the user's model."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
 
 from opquant.core import constants
-from opquant.core.calling import take_arguments_as
+from opquant.core.calling import in_float32, take_arguments_as
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_tensor, tidy, value
 from opquant.core.inputs import Inputs
@@ -53,7 +55,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool
         if isinstance(module, GraphModule):
             require_float32_graph(module)
     is_half = constants.is_half(model)
-    graph = _from_halves(model, example, dynamic_shapes) if is_half else _graph(model, example, dynamic_shapes, True)
+    graph = _from_halves(model, example, dynamic_shapes) if is_half else _graph(model, example, dynamic_shapes)
     if borrows:
         constants.borrow(graph, is_half)
     elif is_half:
@@ -61,15 +63,22 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool
     return graph
 
 
-def in_float32(example: Inputs) -> Inputs:
-    return example.map(lambda tensor: tensor.float() if tensor.dtype in constants.HALVES else tensor)
+class _AllInFloat32(TorchFunctionMode):
+    """Where a model names one of the 16-bit types itself, its twin takes float32."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(each: Any) -> Any:
+            return torch.float32 if isinstance(each, torch.dtype) and each in constants.HALVES else each
+
+        function = torch.Tensor.float if function in (torch.Tensor.half, torch.Tensor.bfloat16) else function
+        return function(*map(widened, args), **{name: widened(each) for name, each in (kwargs or {}).items()})
 
 
-def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, checks: bool) -> GraphModule:
+def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool = False) -> GraphModule:
     program = exported(model, example, dynamic_shapes)
     graph = program.module()
-    take_arguments_as(model, graph, len(program.example_inputs[0]))
-    return noting_assumptions(graph, model, Inputs(*program.example_inputs)) if checks else graph
+    take_arguments_as(model, graph, len(program.example_inputs[0]), widens=is_twin)
+    return graph if is_twin else noting_assumptions(graph, model, Inputs(*program.example_inputs))
 
 
 def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
@@ -85,7 +94,16 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
         originals[empty.data_ptr()] = tensor
         return empty
 
-    graph = _graph(copy_with(model, stand_in), in_float32(example), dynamic_shapes, checks=False)
+    twin = copy_with(model, stand_in)
+    forward = twin.forward
+
+    @functools.wraps(forward)
+    def all_in_float32(*args: Any, **kwargs: Any) -> Any:
+        with _AllInFloat32():
+            return forward(*args, **kwargs)
+
+    twin.forward = all_in_float32
+    graph = _graph(twin, Inputs(*in_float32(tuple(example))), dynamic_shapes, is_twin=True)
     held = [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]
     for node, tensor in held:
         if isinstance(tensor, torch.Tensor) and (original := originals.get(tensor.data_ptr())) is not None:
@@ -98,7 +116,7 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
         dtype = next(each.dtype for each in model.parameters() if each.dtype in constants.HALVES)
         own = example.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         with contextlib.suppress(QuantizationError):
-            graph.meta |= _graph(model, own, dynamic_shapes, checks=True).meta
+            graph.meta |= _graph(model, own, dynamic_shapes).meta
     tidy(graph)
     return constants.copy_of(graph)
 

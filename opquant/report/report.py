@@ -26,7 +26,7 @@ _WORST_FIRST = (Kind.DEPARTURE, Kind.ACCURACY, Kind.INVALID, Kind.FALLBACK, Kind
 class Report:
     """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes.
 
-    Only `quantize` measures the `outputs`.
+    Only `quantize` measures the `outputs`: on batches that were `held_out` from the steps, if it had enough.
     """
 
     target: str
@@ -39,6 +39,7 @@ class Report:
     steps: tuple[StepResult, ...] = ()
     format_version: int = FORMAT_VERSION
     outputs: tuple[Output, ...] = ()
+    held_out: bool = True
 
     def __post_init__(self) -> None:
         ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda found: _WORST_FIRST.index(found.kind))
@@ -50,7 +51,9 @@ class Report:
         return [op for op in self.ops if op.on_cpu]
 
     def to_json(self) -> str:
-        return _ADAPTER.dump_json(self, indent=1, exclude={"outputs"} if self.format_version == 1 else None).decode()
+        return _ADAPTER.dump_json(
+            self, indent=1, exclude={"outputs", "held_out"} if self.format_version == 1 else None
+        ).decode()
 
     def to_html(self) -> str:
         """One page that needs no other file."""
@@ -90,7 +93,8 @@ class Report:
         worst = sorted(self.outputs, key=lambda output: (not output.poor, output.part_sqnr))
         shown = [output for output in self.outputs if output in worst[:_OUTPUTS_SHOWN]]
         more = f"; {len(worst) - len(shown)} more, none worse" * (len(worst) > len(shown))
-        return [f"{'POOR' if worst[0].poor else 'Sound'} against float: {'; '.join(map(str, shown))}{more}"]
+        data = "" if self.held_out else ", on the calibration data alone (pass more batches)"
+        return [f"{'POOR' if worst[0].poor else 'Sound'} against float{data}: {'; '.join(map(str, shown))}{more}"]
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'

@@ -2,7 +2,7 @@
 
 import operator
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -92,9 +92,9 @@ class Control(FakeQuantizeBase):
         self.steps += self.mode.training or not self.mode.calibrated
         _read_switches(self)
 
-    def fit(self, warming_up: bool = True) -> None:
+    def fit(self, warming_up: bool = True, only: Container[str] | None = None) -> None:
         encodings = self._session.encodings()
-        for grid in self.grids.values():
+        for grid in (grid for key, grid in self.grids.items() if only is None or key in only):
             if isinstance(grid, ActivationGrid) and (warming_up or grid.log_stretch is None):
                 grid.fit(encodings[grid.tie.name])
 

@@ -1,5 +1,6 @@
 """The scales that training rounds with. All are tensors on the model's device, so no step waits for the host."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +75,10 @@ class ActivationGrid(Grid):
         if not (self.mode.calibrated and self.mode.rounds):
             return values.float() + 0 * scale
         return rounded(values, scale, self.format.qmin - self.zero_point, self.format.qmax - self.zero_point, clips)
+
+    @property
+    def is_clamped(self) -> bool:
+        return any(math.isfinite(bound) and bound for bound in self.tie.bounds)
 
     def step(self) -> Tensor:
         return self.format.snapped(self._scale())

@@ -27,6 +27,7 @@ from opquant.training.control import Control, EndOfStep
 from opquant.training.dropout import Dropout, InnerDropout
 from opquant.training.grids import ActivationGrid, Mode, WeightGrid
 from opquant.training.layers import Constants, Folding, LiveNorm, Rounding
+from opquant.training.migration import Migration, key_of
 
 CONTROL = "quantization"  # the prefix of opquant's keys in a checkpoint
 
@@ -49,12 +50,13 @@ class Scaffold:
         self._grids: dict[str, ActivationGrid] = {}  # by tie
         self._weights: dict[str, WeightGrid] = {}
         self._device = next((tensor.device for tensor in self.module.state_dict().values()), torch.device("cpu"))
-        blueprint = self.session.blueprint
+        blueprint, migration = self.session.blueprint, Migration.of(self.module, self.points)
+        control.register_load_state_dict_pre_hook(migration.before)
+        control.register_load_state_dict_post_hook(migration.after)
         for slot, point in self.points.items():
             if point.name in self.standins:
                 continue
-            # These names are a part of the checkpoint's format.
-            name = f"{slot.name}_result" if isinstance(slot, Node) else f"{slot[1].name}_reads_{slot[0].name}"
+            name = key_of(slot)
             control.observers[name] = observer = self.session.observers[point.name]
             if not isinstance(point, Activation):
                 self.standins[point.name] = Standin(observer, self._mode)

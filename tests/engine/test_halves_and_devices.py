@@ -10,6 +10,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 import opquant
 from opquant import QuantizationError
 from opquant.api.result import tuned_of
+from opquant.core.metrics import sqnr
 from tests.helpers import TARGET, Net, batches, decibels, lowered_whole, quantized, randomized, seq
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -48,11 +49,22 @@ def test_a_half_model_takes_batches_of_its_own_type():
     model, data = cnn().bfloat16(), [(x.bfloat16(),) for (x,) in batches((4, 3, 8, 8), count=5)]
     twin, example = copy.deepcopy(model).float(), (data[0][0].float(),)
     result = quantized(model, data)
-    assert decibels(twin, lowered_whole(result.module, data[0]).run, example) > 25
+    assert sqnr(twin(*example), lowered_whole(result.module, data[0]).run(*data[0])) > 25
+    prepared = opquant.prepare(model, data[0], target=TARGET, overrides={"0": None})
+    assert sqnr(twin(*example), prepared(*data[0])) > 80
+    assert sqnr(twin(*example), convert_pt2e(prepared)(*data[0])) > 25
     assert not opquant.check(model, data[0], target=TARGET).fallbacks
     assert (
         decibels(result.module, convert_pt2e(opquant.prepare(result, example, target=TARGET, qat=True)), example) > 40
     )
+
+
+def test_a_half_model_that_names_its_type():
+    model = Net(
+        lambda s, x: s.b(s.a(x.to(torch.bfloat16)).float().exp().bfloat16()), a=nn.Linear(8, 8), b=nn.Linear(8, 8)
+    )
+    result = quantized(model.bfloat16(), data := batches((4, 8)), effort="low")
+    assert not result.diagnostics and decibels(model, result.module, data[0]) > 25
 
 
 def test_a_graph_runs_on_another_device_than_it_was_made_on():

@@ -142,6 +142,7 @@ def test_a_killed_run_goes_on_from_its_last_block_and_gives_the_same_model(tmp_p
     resumed = quantized(model, data[::-1], work_dir=tmp_path, **settings)
     assert len(calls) == 3 + 2
     assert same_graph(whole.module, resumed.module) and whole.recipe == resumed.recipe
+    assert list(whole.module.state_dict()) == list(resumed.module.state_dict())
     assert same_graph(whole.module, quantized(model, data, work_dir=tmp_path, **settings).module)
     assert len(calls) == 5
 

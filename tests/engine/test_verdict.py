@@ -125,3 +125,30 @@ def test_a_tally_over_samples_is_that_of_all_their_values(rows, columns, count, 
 
 
 OUTPUT = export(fn(functional.relu), (torch.ones(2, 2),)).graph.output_node().all_input_nodes[0]
+
+
+@pytest.mark.parametrize("width", [1, 4, 16])
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_the_figure_does_not_depend_on_the_scale_or_the_width(width, factor):
+    model, data = Net(lambda s, x: s.mlp(x) * factor, mlp=mlp(width)), batches((64, 16), count=5)
+    result = quantized(model, data, effort="low")
+    assert result.report.outputs[0].sqnr == pytest.approx(decibels(model, result.module, data[0]), abs=3)
+
+
+@pytest.mark.parametrize(
+    ("head", "rows", "is_poor"),
+    [
+        (lambda y: y[:, :1] + 1000, 32, True),
+        (lambda y: (y + 1000 - 1000).argmax(-1), 1, True),
+        (torch.fft.rfft, 8, False),
+        (lambda y: (y * 500).long(), 8, False),
+        (lambda y: y + torch.randn_like(y), 8, False),
+    ],
+)
+def test_odd_outputs(head, rows, is_poor):
+    model = seq(nn.Linear(16, 16), fn(head))
+    assert bool(poor(quantized(model, batches((rows, 16), count=15), effort="low"))) == is_poor
+
+
+def test_a_single_sample_is_said_to_prove_little():
+    assert "calibration data alone" in str(quantized(mlp(), batches((1, 16), count=1)).report)

@@ -44,5 +44,6 @@ def target(soc: str) -> Target:
         rewrites=rewrites.for_version(VERSIONS[soc]),
         lowering=lowering.HtpLowering(soc),
         keeps_requantizing=quirks.keeps_requantizing,
+        needs_spare_row=rewrites.needs_spare_row,
         skip_advice=quirks.skip_advice,
     )

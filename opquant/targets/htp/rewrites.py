@@ -20,6 +20,8 @@ from opquant.targets.htp import clamps, integers, layouts, pads, rules, table
 
 aten = torch.ops.aten
 
+_LOOKUPS = (aten.embedding.default, aten.index_select.default)
+
 _LEAST_EXPONENT = -20.0  # below this a power of e is zero in float16
 
 
@@ -108,20 +110,33 @@ def _stride_apart_from_dilation(node: Node, scheme: Scheme) -> Call | None:
     return Call(thinned, x, weight, bias)
 
 
-@pattern(aten.embedding.default, aten.index_select.default)
-def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
+def _misread_rows(node: Node, bits: int | None) -> tuple[int, int] | None:
     """At 16 bits, with many indices and rows of 4, 8 or 16 values, a lookup gets a table's last row wrong.
 
-    Along an inner axis there are several tables, and it gets all but the first wrong.
+    Along an inner axis there are several tables, and it gets all but the first wrong. Returns the axis and the width.
     """
-    op, named = node.target, fx.arguments(node)
+    named = fx.arguments(node)
     table, *rest = named.values()
-    if scheme.activation_bits != 16 or not fx.is_float(table) or not fx.value(table).dim():
+    if bits != 16 or not fx.is_float(table) or not fx.value(table).dim():
         return None
     dim = named.get("dim", 0) % fx.value(table).dim()
     row, count = math.prod(fx.value(table).shape[dim + 1 :]), fx.value(named.get("index") or rest[0]).numel()
-    has_spare = origin(table) == origin(node) and (table.op == "get_attr" or table.target is aten.cat.default)
-    if has_spare or not isinstance(row, int) or row not in (4, 8, 16) or (isinstance(count, int) and count < 32):
+    is_safe = not isinstance(row, int) or row not in (4, 8, 16) or (isinstance(count, int) and count < 32)
+    return None if is_safe else (dim, row)
+
+
+def needs_spare_row(lookup: Node, bits: int) -> bool:
+    """A constant table gets it when it is converted, so that training sees the model's own parameter."""
+    return lookup.target in _LOOKUPS and _misread_rows(lookup, bits) is not None
+
+
+@pattern(*_LOOKUPS)
+def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
+    op, (table, *rest) = node.target, fx.arguments(node).values()
+    if (misread := _misread_rows(node, scheme.activation_bits)) is None:
+        return None
+    dim, row = misread
+    if not dim and (fx.is_constant(table) or (origin(table) == origin(node) and table.target is aten.cat.default)):
         return None
 
     def with_a_spare(table: Tensor, *rest: Any) -> Tensor:

@@ -1,0 +1,44 @@
+"""A checkpoint of format 1, for a model that is now rewritten in more places than when it was stored."""
+
+import gzip
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+import opquant
+from opquant.core.metrics import sqnr
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv, self.fc = nn.Embedding(10, 8), nn.Conv1d(8, 8, 1), nn.Linear(16, 8)
+
+    def forward(self, ids, mask):
+        x = self.table(ids)
+        scores = x @ x.mT + (1.0 - mask[:, None].float()) * torch.finfo(torch.float32).min
+        h = (scores.softmax(-1) @ x).mT
+        return self.fc(torch.cat([nn.functional.relu6(self.conv(h)), h * 4], 1).mT)
+
+
+EXAMPLE = (torch.arange(32).view(4, 8) % 10, (torch.arange(8) < torch.arange(5, 9)[:, None]).long())
+
+
+def prepared(scheme):
+    return opquant.prepare(Model(), EXAMPLE, target="htp:SM8650", scheme=scheme, qat=True)
+
+
+@pytest.mark.parametrize("scheme", ["8a8w", "16a8w"])
+def test_it_loads_whole_and_computes_the_same(scheme):
+    with gzip.open(Path(__file__).parent / "checkpoint_1_rewritten.pt.gz") as file:
+        state, expected = torch.load(file)[scheme]
+    model = prepared(scheme)
+    assert state.keys() != model.state_dict().keys()
+    model.load_state_dict(state)
+    assert sqnr(expected, model.eval()(*EXAMPLE)) > 30
+    assert sqnr(expected, convert_pt2e(model)(*EXAMPLE)) > 30
+    with pytest.raises(RuntimeError, match=r"Missing.*linear_result"):
+        prepared(scheme).load_state_dict({key: each for key, each in state.items() if "linear_result" not in key})
