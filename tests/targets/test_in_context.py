@@ -162,6 +162,9 @@ def test_xnnpack_loads_and_computes_these():
         "two layouts of one tensor": after_conv(
             lambda h: F.glu(h, 2).flatten() + h.exp().flatten()[:60] + h.flatten()[:60].sin()
         ),
+        "a clamp and another reader": in_a_row(
+            nn.Conv1d(4, 4, 1), fn(lambda h: torch.cat([h.mean(1, True), F.relu6(h) + h.sin()], 1)), shape=(1, 4, 8)
+        ),
         "hardtanh up to one": after_conv(lambda h: F.hardtanh(h, -0.5, 1.0)),
         "pools": after_conv(lambda h: F.adaptive_max_pool2d(F.avg_pool2d(h[0], 2, 1), 3)),
         "3D pools": after_conv(lambda h: F.max_pool3d(F.avg_pool3d(h[None], 2, 1), 2)),

@@ -18,7 +18,6 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.core.files import write_atomically
-from opquant.core.graph import value
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 from opquant.core.turns import taking_turns
@@ -60,9 +59,9 @@ class XnnpackLowering:
 
 
 def _one_dequantize_each(module: GraphModule) -> PassResult:
-    """Where one reader of a dequantized tensor needs another layout, lowering gives that layout to all of them."""
+    """Lowering treats all readers of a dequantized tensor as one: they get each other's layout or clamp."""
     shared = [node for node in module.graph.nodes if _DEQUANTIZE in getattr(node.target, "__name__", "")]
-    shared = [node for node in shared if len(node.users) > 1 and value(node).dim() == 4]
+    shared = [node for node in shared if len(node.users) > 1]
     for node in shared:
         for reader in list(node.users)[1:]:
             with module.graph.inserting_after(node):
