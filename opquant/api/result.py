@@ -66,7 +66,7 @@ class Result:
             recipe=self.recipe,
         )
         parts = {"encodings": tuned.encodings, "given": planner_of(tuned.quantizer).given, "choices": handover.choices}
-        stored = {name: storage.from_choices(each) for name, each in parts.items()}  # type: ignore[arg-type]
+        stored = {name: storage.from_choices(each) for name, each in parts.items()}
         tensors |= storage.flat(stored | {"calibration": storage.from_calibration(handover.calibration)})
         folders.write(folder, document.model_dump(mode="json"), tensors)
 

@@ -49,9 +49,9 @@ def from_document(
         nodes[entry["name"]] = _to_node(graph, entry, nodes, patterns)
     inputs = [entry for entry in document["nodes"] if entry["op"] == "placeholder"]
     if signature := document["signature"]:
-        nestings = [values.to_nesting(signature[side], warns) for side in ("inputs", "outputs")]
-        _require_identifiers([*signature["names"], *nestings[0].child(1).context])
-        calling.give_signature(graph, signature["names"], *nestings, signature["positional"], signature["widens"])
+        takes, gives = [values.to_nesting(signature[side], warns) for side in ("inputs", "outputs")]
+        _require_identifiers([*signature["names"], *takes.child(1).context])
+        calling.give_signature(graph, signature["names"], takes, gives, signature["positional"], signature["widens"])
         root[fx.GUARD] = _Guard([(entry["name"], entry.get("value")) for entry in inputs])
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if inputs else None):
             graph.create_node("call_module", fx.GUARD, tuple(nodes[entry["name"]] for entry in inputs))

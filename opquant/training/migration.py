@@ -44,7 +44,7 @@ class Migration:
         for slot, point in points.items():
             if isinstance(point, Activation):
                 ties.setdefault(point.tie, []).append(slot)
-        earlier_keys = {}
+        earlier_keys: dict[str, list[str]] = {}
         for slots in ties.values():
             readers = (reader for slot in slots for reader in fx.readers(tensor_of(slot)))
             if (shared := [key for slot in slots for key in _earlier(slot)]) or any(map(is_rewritten, readers)):

@@ -9,8 +9,12 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.api import tuning
 from opquant.api.result import tuned_of
+from opquant.core.devices import on_cpu
+from opquant.core.graph import faking, is_tensor, value
 from opquant.core.metrics import sqnr
+from tests.engine import second_device
 from tests.helpers import TARGET, Net, batches, decibels, lowered_whole, quantized, randomized, seq
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -79,6 +83,46 @@ def test_a_graph_runs_on_another_device_than_it_was_made_on():
         moved = {name: torch.empty(each.shape, dtype=each.dtype, device="cuda") for name, each in state.items()}
         assert torch.func.functional_call(module, moved, torch.empty(2, 7, 8, device="cuda")).is_cuda
     assert decibels(model, lowered_whole(module, data[0]).run, data[0]) > 30
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "scheme"),
+    [
+        (lambda: (cnn(), batches((4, 3, 8, 8), count=5)), TARGET, "8a4w"),
+        (lambda: (language_model(torch.bfloat16), ids((12, 16) * 3)), TARGET, "8a4w"),
+        (lambda: (language_model(), ids()), "ascend:910B", "4a4w"),
+    ],
+)
+def test_all_steps_compute_on_another_device_while_the_model_stays(case, target, scheme, monkeypatch):
+    def on_the_other(*args):
+        with second_device.Literals(), second_device.Operators():
+            return run(*args)
+
+    (model, data), run, adam = case(), tuning.run, torch.optim.Adam
+    names = "rotate equalize weigh_ranges search_ranges round_weights refit_weights correct_biases"
+    chosen = [{"name": "flatten", "parameters": {"updates": 2}}, *({"name": name} for name in names.split())]
+    chosen.append({"name": "learn_rounding", "parameters": {"updates": 2}})
+    recipe = opquant.Recipe(format_version=2, target=target, scheme=scheme, steps=chosen)
+    usual = opquant.quantize(model, data, recipe=recipe, progress=False)
+    monkeypatch.setattr(tuning, "run", on_the_other)
+    monkeypatch.setattr(torch.optim, "Adam", lambda *args, fused, **settings: adam(*args, **settings))
+    remote = opquant.quantize(model, data, recipe=recipe, progress=False, device=second_device.DEVICE)
+    assert {each.device.type for each in remote.module.state_dict().values()} == {"cpu"}
+    assert remote.report.outputs[0].sqnr == pytest.approx(usual.report.outputs[0].sqnr, abs=2)
+
+
+def test_a_graph_that_was_made_on_cuda_lowers():
+    model = Net(lambda s, x: s.fc(x) * (torch.arange(x.shape[0], device=x.device) < 3)[:, None], fc=nn.Linear(8, 8))
+    module = on_cpu(quantized(model, data := batches((4, 8)), target="xnnpack", effort="low").module)
+    for node in module.graph.nodes:
+        if is_tensor(node):
+            with faking(module):
+                node.meta["val"] = torch.empty(value(node).shape, dtype=value(node).dtype, device="cuda")
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("cuda", 0))
+    module.recompile()
+    assert "cuda" in module.code
+    assert decibels(model, opquant.lower(module, data[0], target="xnnpack", strict=True).run, data[0]) > 30
 
 
 def test_a_device_that_is_not_there():
