@@ -18,6 +18,7 @@ _POINT = "opquant_point"
 def emit(module: GraphModule, plan: Plan, encodings: Encodings) -> GraphModule:
     """A new graph, with tensors of its own. It is the one that `OpQuantizer` gives through torchao."""
     converted = constants.copy_of(module)
+    constants.borrow(converted, halves=False)  # scales must keep all their bits
     twins = dict(zip(module.graph.nodes, converted.graph.nodes, strict=True))
     floats = {id(fx.held(node)) for node in converted.graph.find_nodes(op="get_attr")}
     mark_off_chip([twins[node] for node in plan.off_chip])

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.provenance import inherit, origin
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, pytree
+from opquant.core.traits import Trait, has
 from opquant.rewrites import decompose
 from opquant.rewrites.splice import Call, splice
 
@@ -121,12 +123,13 @@ def _folded(module: GraphModule, node: Node) -> bool:
     """Replace `node` by its value, if that does not depend on the model's inputs."""
     if not isinstance(node.target, OpOverload) or not fx.makes_tensors(node) or not _is_foldable(node):
         return False
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.stored)
+    stays_half = has(node, Trait.RESHAPE) and constants.stores_halves(module)  # as a view, which takes no memory
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), constants.held if stays_half else fx.stored)
     computed = node.target(*args, **kwargs)
     for result in fx.results(node):
         tensor = computed[result.args[1]] if result.target is operator.getitem else computed
         with module.graph.inserting_before(node):
-            constant = fx.add_constant(module, f"{result.name}_value", tensor)
+            constant = fx.add_constant(module, f"{result.name}_value", tensor, as_it_is=stays_half)
         inherit(constant, node)
         fx.replace(result, constant)
     return True

@@ -15,7 +15,19 @@ from opquant.core.devices import on_cpu
 from opquant.core.graph import faking, is_tensor, value
 from opquant.core.metrics import sqnr
 from tests.engine import second_device
-from tests.helpers import TARGET, Net, batches, decibels, lowered_whole, quantized, randomized, seq
+from tests.helpers import (
+    TARGET,
+    Net,
+    aten,
+    batches,
+    decibels,
+    incoming,
+    lowered_whole,
+    only,
+    quantized,
+    randomized,
+    seq,
+)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -47,6 +59,13 @@ def test_a_half_model_is_never_held_in_float32_and_does_as_well(dtype, target):
     assert decibels(twin, result.module, data[0]) > decibels(twin, usual.module, data[0]) - 2
     assert decibels(twin, opquant.lower(result.module, data[0], target=target, strict=True).run, data[0]) > 25
     assert opquant.diagnose(model, result.module, data[:1]).decibels > 25
+
+
+def test_block_scales_of_a_half_model_keep_their_bits():
+    model = seq(nn.Linear(64, 16)).bfloat16()
+    result = quantized(model, batches((8, 64)), "16a4w_block", effort="low")
+    assert result.diagnostics == []
+    assert result.encodings["0.weight"].matches(incoming(only(result.module, aten.conv2d.default), 1))
 
 
 def test_a_half_model_takes_batches_of_its_own_type():
