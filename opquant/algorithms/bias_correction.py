@@ -54,7 +54,7 @@ class _Corrector:
             counted = (exact + rounded > 0).float() if _is_rectified(layer.node) else torch.ones_like(exact)
             return (weights @ ((exact - rounded) * counted)).cpu(), (weights @ counted).cpu()
 
-        each = zip(*bench.team.map(sums, range(len(self._samples))), strict=True)
+        each = zip(*bench.processes.map(sums, range(len(self._samples))), strict=True)
         errors, count = (torch.stack(parts).sum(0) for parts in each)
         assert layer.bias_point is not None
         name = layer.bias_point.name

@@ -102,7 +102,7 @@ def _spreads(bench: Workbench, axes: dict[Node, int]) -> dict[Node, _Spread]:
         runs = bench.progress.track(bench.executor.run_all(own, measuring, stop=stop), len(own), 0.3)
         return ([found[id(sample)][tensor] for tensor in axes] for sample, _ in zip(own, runs, strict=True))
 
-    each = zip(*bench.team.spread(measured, bench.some(_SHARE)), strict=True)
+    each = zip(*bench.processes.spread(measured, bench.some(_SHARE)), strict=True)
     stacked = dict(zip(axes, map(torch.stack, each), strict=True))
     return {tensor: _Spread(x[:, 0].amin(0), x[:, 1].amax(0), x[:, 2].mean(0)) for tensor, x in stacked.items()}
 

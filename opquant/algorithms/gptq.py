@@ -190,7 +190,7 @@ class _Rounding:
         def rows_of(index: int) -> list[_Rows]:
             return [self._rows(index, call, job, most, parts) for call in job.calls]
 
-        for index, found in enumerate(self._bench.team.map(rows_of, range(len(self._samples)))):
+        for index, found in enumerate(self._bench.processes.map(rows_of, range(len(self._samples)))):
             side = int(not (index + 1) % _ONE_CHECK_IN)
             for rows in (rows for rows in found if len(rows.weights)):
                 origin = rows.inputs.mean(1) if origin is None else origin

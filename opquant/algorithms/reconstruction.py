@@ -128,7 +128,7 @@ class Descent:
 
         def checked() -> float:
             treatment = treat()
-            return sum(bench.team.pick(lambda index: float(loss(index, treatment)), checks))
+            return sum(bench.processes.pick(lambda index: float(loss(index, treatment)), checks))
 
         @torch.enable_grad()
         def gradients(index: int) -> tuple[Tensor, ...]:
@@ -148,7 +148,9 @@ class Descent:
             picks = [
                 fits[at] for at in torch.randperm(len(fits), generator=generator)[: _samples_per_update(bench, block)]
             ]
-            for parameter, parts in zip(travels, zip(*bench.team.pick(gradients, picks), strict=True), strict=True):
+            for parameter, parts in zip(
+                travels, zip(*bench.processes.pick(gradients, picks), strict=True), strict=True
+            ):
                 parameter.grad = functools.reduce(torch.add, parts).nan_to_num(0, 0, 0).contiguous()
             optimizer.step()
             schedule.step()

@@ -152,12 +152,12 @@ def quantize(
         with (
             warnings.catch_warnings(action="ignore", category=QuantizationWarning),
             isolated(recipe.seed),
-            Progress(progress and not data.team.rank) as shown,
+            Progress(progress and not data.processes.rank) as shown,
         ):
             with torch.enable_grad():
                 graph = capture.export_open(module, data.first, dynamic_shapes, borrows=True)
             setup = Setup(
-                recipe.seed, device, recipe.effort != "low", progress=shown, journal=Journal(work_dir, data.team)
+                recipe.seed, device, recipe.effort != "low", progress=shown, journal=Journal(work_dir, data.processes)
             )
             result = tuning.run(module, graph, quantizer, data, recipe, setup, until)
         if recipe.strict and departures(result.diagnostics):

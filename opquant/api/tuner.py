@@ -56,7 +56,7 @@ class Tuner:
         with isolated(seed):
             data = Batches(batches, inputs, graph, distributed)
             self._notes = quantizer.transform_for_annotation(graph).meta[HANDOVER].notes
-            with Progress(progress and not data.team.rank) as shown:
+            with Progress(progress and not data.processes.rank) as shown:
                 setup = Setup(seed, working_device(device), progress=shown)
                 self._bench = Workbench(graph, planner_of(quantizer), data, setup)
                 graph.meta[HANDOVER] = handover_of(self._bench, self._notes)

@@ -14,8 +14,8 @@ from opquant.core.constants import HALVES, is_half
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout, type_advice
+from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
-from opquant.core.team import Team
 from opquant.core.torch_private import pytree
 
 _LOOK_AHEAD = 8
@@ -38,14 +38,14 @@ class Batches:
             raise QuantizationError(
                 f"batches must be an iterable of batches, not {type(batches).__name__}. Pass one batch as [batch]."
             )
-        self.team = team = Team.assembled() if distributed else Team()
+        self.processes = processes = ProcessGroup.assembled() if distributed else ProcessGroup()
         device = next((parameter.device for parameter in model.parameters()), None)
         picked = (Inputs.of(inputs(batch) if inputs else batch) for batch in batches)
         # Copies, since a loader may refill its tensors and a model may write to them.
         types = dict.fromkeys(HALVES if is_half(model) or takes_halves(model) else (), torch.float32)
         rest = (batch.map(lambda x: x.detach().to(device, types.get(x.dtype), copy=True)) for batch in picked)
         own = list(itertools.islice(rest, _LOOK_AHEAD))
-        everyone = team.gather(own)
+        everyone = processes.gather(own)
         if not any(everyone):
             raise QuantizationError(
                 "There is no calibration data: batches is empty, or is an iterator that was used up. "
@@ -53,7 +53,7 @@ class Batches:
             )
         self._layout = Layout(model, next(itertools.chain(*everyone)))
         self.first = [self._arranged(index, batch) for member in everyone for index, batch in enumerate(member)]
-        self._takes_turns = team.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
+        self._takes_turns = processes.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
         self._own = itertools.chain(own, rest)
         try:
             self._count = len(batches) if isinstance(batches, Sized) else None
@@ -63,7 +63,7 @@ class Batches:
     def numbered(self, progress: Progress | None = None) -> Iterator[tuple[int, Inputs]]:
         own = _not_endless(self._own) if self._count is None else self._own
         for index, batch in enumerate(progress.track(own, self._count) if progress else own):
-            if not self._takes_turns or self.team.owns(index):
+            if not self._takes_turns or self.processes.owns(index):
                 yield index, self._arranged(index, batch)
 
     def _arranged(self, index: int, batch: Inputs) -> Inputs:

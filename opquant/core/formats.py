@@ -25,7 +25,7 @@ class Format:
     A symmetric format is signed and has a zero point of 0; any other has one zero point for each of its scales.
     `axis` holds the channels. A block is `block_size`
     neighbours along axis 1; with `block_steps`, each block's scale is a whole multiple of its channel's largest
-    scale divided by `block_steps`. A `dynamic` activation gets its scales at run time. A scale has `scale_bits`
+    scale divided by `block_steps` (LPBQ). A `dynamic` activation gets its scales at run time. A scale has `scale_bits`
     significant bits at most: 1 makes it a power of two, and 8 a bfloat16. A bias that `stays_float` is stored so, and
     the backend rounds it.
     """

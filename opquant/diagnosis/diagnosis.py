@@ -21,10 +21,10 @@ from opquant.core.graph import readers
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout
 from opquant.core.metrics import to_decibels
+from opquant.core.process_group import ProcessGroup
 from opquant.core.provenance import module_path, origin
 from opquant.core.qdq import is_dequantize, read_encoding
 from opquant.core.schemes import FLOAT
-from opquant.core.team import Team
 from opquant.core.torch_private import pytree
 from opquant.diagnosis import departure, layers
 from opquant.diagnosis.layers import Unit
@@ -171,7 +171,8 @@ def _diagnosed(
         else [Term()] * len(expected[0])
     )
     objectives = {
-        n: Objective(samples[:n], terms, Team()).measured(lambda own: expected[: len(own)]) for n in (1, len(data))
+        n: Objective(samples[:n], terms, ProcessGroup()).measured(lambda own: expected[: len(own)])
+        for n in (1, len(data))
     }
 
     def closeness(exact: Any, count: int = len(data)) -> float:

@@ -85,7 +85,7 @@ def _rounds_own(op: Node) -> bool:
 def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Objective) -> None:
     exact, rounded = twin.run(sample, twin.points, traced=True), twin.run(sample)
     has_gradients = twin.executor.passed_all_gradients and objective.backward(sample, twin.outputs(exact))
-    alone = Objective([sample], objective.terms, objective.team).measured(lambda _: [twin.outputs(exact)])
+    alone = Objective([sample], objective.terms, objective.processes).measured(lambda _: [twin.outputs(exact)])
     for unit in found:
         last = unit.ops[-1]
         wanted, gradient = exact[last].detach(), exact[last].grad if has_gradients else None

@@ -12,8 +12,8 @@ from opquant.calibration.masks import Peaks
 from opquant.calibration.statistics import Calibration, Statistics
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
+from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
-from opquant.core.team import Team
 from opquant.engine.executor import IN_FLOAT, Executor, Then
 from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot, tensor_of
@@ -69,13 +69,13 @@ class Collector:
                 self.collect(executor, [member for sample in samples for member in sample.members])
             raise
 
-    def total(self, team: Team) -> tuple[Calibration, Calibration]:
+    def total(self, processes: ProcessGroup) -> tuple[Calibration, Calibration]:
         """What all members have seen of the samples, and the statistics of the constants."""
         sources = (self._blueprint.ties[name].sources[0] for name in self._foreign)
         seen = [name for name in sources if self._blueprint.watched[name] in self._tensors | self._constants]
         ties = (self._blueprint.activations[name].tie for name in seen) if self._tensors else ()
         own = Calibration(self._tensors, self._peaks, {tie: statistics.calculated(self._foreign[tie]) for tie in ties})
-        return sum(team.gather(own), Calibration()), Calibration(self._constants)
+        return sum(processes.gather(own), Calibration()), Calibration(self._constants)
 
     def _seen(self, count: int, slot: Slot, value: Any) -> Any:
         if isinstance(slot, Node):

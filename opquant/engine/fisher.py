@@ -83,7 +83,7 @@ def summed(
     Weight times squared error is what it adds to the loss.
     """
     samples, executor, sums = bench.some(share), bench.executor, dict[Slot, Tensor]()
-    passes = bench.team.map(lambda sample: _weighed(bench, sample, slots, reduce), samples)
+    passes = bench.processes.map(lambda sample: _weighed(bench, sample, slots, reduce), samples)
     for sample, (outcomes, found) in zip(samples, bench.progress.track(passes, len(samples), 0.6), strict=True):
         bench.memo[Emphasis, sample.key] = found
         for places, outcome in outcomes.items():
@@ -96,7 +96,7 @@ def summed(
 def emphases(bench: Workbench, samples: Sequence[Sample]) -> list[Emphases]:
     """They are kept until the constants change."""
     missing = [sample for sample in samples if (Emphasis, sample.key) not in bench.memo]
-    passes = bench.team.map(lambda sample: _weighed(bench, sample, (), lambda *_: torch.zeros(()))[1], missing)
+    passes = bench.processes.map(lambda sample: _weighed(bench, sample, (), lambda *_: torch.zeros(()))[1], missing)
     for sample, found in zip(missing, bench.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True):
         bench.memo[Emphasis, sample.key] = found
     return [bench.memo[Emphasis, sample.key] for sample in samples]

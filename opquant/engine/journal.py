@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import expanded, write_atomically
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 
 FORMAT_VERSION = 1
 _IDENTITY = "opquant-work.json"
@@ -21,14 +21,14 @@ Tensors = dict[str, Tensor]
 class Journal:
     """Without a folder it remembers nothing. The first process reads and writes for all."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, team: Team = Team()) -> None:
-        self._folder, self._team = None if folder is None else expanded(folder), team
+    def __init__(self, folder: str | os.PathLike[str] | None = None, processes: ProcessGroup = ProcessGroup()) -> None:
+        self._folder, self._processes = None if folder is None else expanded(folder), processes
 
     def open(self, identity: Callable[[], Mapping[str, object]]) -> None:
         """`identity` describes the run, by the things that a user would call different: the model, the data, ..."""
         if self._folder is not None:
             own = {"format": FORMAT_VERSION, **identity()}
-            if refusal := self._team.gather("" if self._team.rank else self._claim(self._folder, own))[0]:
+            if refusal := self._processes.gather("" if self._processes.rank else self._claim(self._folder, own))[0]:
                 raise QuantizationError(f"work_dir={str(self._folder)!r} {refusal}. Name another folder, or delete it.")
 
     def remembered(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
@@ -41,14 +41,14 @@ class Journal:
         if self._folder is None:
             return None
         file = self._folder / f"{name}.safetensors"
-        data = self._team.gather(file.read_bytes() if not self._team.rank and file.exists() else None)[0]
+        data = self._processes.gather(file.read_bytes() if not self._processes.rank and file.exists() else None)[0]
         try:
             return None if data is None else safetensors.torch.load(data)
         except safetensors.SafetensorError as error:
             raise QuantizationError(f"{file} is damaged: {first_line(error)}. Delete it, and run again.") from error
 
     def write(self, name: str, tensors: Tensors) -> None:
-        if self._folder is not None and not self._team.rank:
+        if self._folder is not None and not self._processes.rank:
             plain = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
             write_atomically(self._folder / f"{name}.safetensors", safetensors.torch.save(plain))
 

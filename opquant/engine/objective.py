@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.core import graph as fx
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has, passes_values
 from opquant.engine.samples import Sample
@@ -55,7 +55,7 @@ class Objective:
 
     samples: Sequence[Sample]
     terms: Sequence[Term]
-    team: Team
+    processes: ProcessGroup
     reference: Sequence[Sequence[Tensor]] = ()
     powers: Sequence[float] = ()
 
@@ -65,7 +65,7 @@ class Objective:
         def scored(own: Sequence[Sample]) -> Iterable[list[Tensor]]:
             return map(self._scored, own, run(own))
 
-        fresh = self.team.spread(scored, self.samples)
+        fresh = self.processes.spread(scored, self.samples)
         reference = [
             [*self.reference[index][:keep], *each[keep:]] if keep else each for index, each in enumerate(fresh)
         ]
@@ -82,7 +82,7 @@ class Objective:
         def noises(own: Sequence[int]) -> Iterable[float]:
             return map(noise, own, run([self.samples[index] for index in own]))
 
-        total = sum(self.team.spread(noises, range(len(self.samples))))
+        total = sum(self.processes.spread(noises, range(len(self.samples))))
         return total if math.isfinite(total) else math.inf
 
     def probe(self, sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor | None]:

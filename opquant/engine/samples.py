@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 from opquant.calibration.batches import Batches, explaining
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs, digest
+from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
-from opquant.core.team import Team
 from opquant.core.torch_private import flat_arguments, pytree
 from opquant.engine import packs
 from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
@@ -113,9 +113,9 @@ def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample]
     return held
 
 
-def pooled(own: list[Sample], start: list[Node], team: Team) -> Iterator[Sample]:
+def pooled(own: list[Sample], start: list[Node], processes: ProcessGroup) -> Iterator[Sample]:
     """Those of all members. `start` lists a sample's nodes, which cannot be sent."""
-    for member in team.gather([([sample[node] for node in start], vars(sample)) for sample in own]):
+    for member in processes.gather([([sample[node] for node in start], vars(sample)) for sample in own]):
         for values, attributes in member:
             vars(sample := Sample(zip(start, values, strict=True))).update(attributes)
             yield sample

@@ -72,7 +72,7 @@ class Workbench:
     """
 
     def __init__(self, graph: GraphModule, planner: Planner, batches: Batches, setup: Setup) -> None:
-        self.graph, self.planner, self.target, self.team = graph, planner, planner.target, batches.team
+        self.graph, self.planner, self.target, self.processes = graph, planner, planner.target, batches.processes
         self.seed, self.budget, self.progress, self.journal = setup.seed, setup.budget, setup.progress, setup.journal
         self.device = setup.device or fx.device_of(graph)
         self.widened: Widened = {}
@@ -112,8 +112,8 @@ class Workbench:
         """Calibrates first, as far as statistics are missing."""
         collector, rough = Collector(self.plan, self._calibration), self._is_rough
         chosen = self.held_out if rough else samples.packed(self.samples, self._count)
-        collector.collect(self.executor, chosen[self.team.rank :: self.team.size], self.progress)
-        seen, of_constants = collector.total(self.team)
+        collector.collect(self.executor, chosen[self.processes.rank :: self.processes.size], self.progress)
+        seen, of_constants = collector.total(self.processes)
         dropped = {} if rough else {key: each for key, each in self._dropped.tensors.items() if key in seen.tensors}
         peaks = {} if rough else {key: each for key, each in self._dropped.peaks.items() if key in seen.peaks}
         self._calibration |= (seen + Calibration(dropped, peaks)) | of_constants
@@ -193,7 +193,7 @@ class Workbench:
 
     def objective_on(self, chosen: Sequence[Sample]) -> Objective:
         terms = objective.terms(self.outputs, self.limits) + [Term()] * len(self.head)
-        return Objective(chosen, terms, self.team).measured(functools.partial(self.judged, IN_FLOAT))
+        return Objective(chosen, terms, self.processes).measured(functools.partial(self.judged, IN_FLOAT))
 
     def limits(self, tensor: Node) -> tuple[float, float]:
         """Beyond these, calibration has taken the tensor's values for masks."""
@@ -339,10 +339,12 @@ class Workbench:
 
         own = samples.drawn(samples.read(self.graph, self.executor, batches, self.seed, self.progress), most, drop)
         self.samples = samples.drawn(
-            samples.pooled(own, start, self.team), most, lambda sample: None if self.team.rank else drop(sample)
+            samples.pooled(own, start, self.processes),
+            most,
+            lambda sample: None if self.processes.rank else drop(sample),
         )
-        has_dropped = any(self.team.gather(bool(collector.cache_info().currsize)))
-        self._dropped = collector().total(self.team)[0] if has_dropped else Calibration()
+        has_dropped = any(self.processes.gather(bool(collector.cache_info().currsize)))
+        self._dropped = collector().total(self.processes)[0] if has_dropped else Calibration()
         self._work_per_input = sum(self.sizes.values()) / max(self.samples[0].elements, 1)
         self.fit, held_out = samples.split(self.samples, self._runs)
         self.holds_out = bool(held_out)

@@ -20,7 +20,7 @@ from opquant.core import graph as fx
 from opquant.core.devices import follow_inputs
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.formats import Format
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 from opquant.export import emit
 
 FINDINGS = "opquant_findings"  # in the converted module's meta: what only the statistics could tell
@@ -144,11 +144,11 @@ class Session:
             for softmax, holder in observer.peak_holders():
                 _write(holder, calibration.peaks.get(softmax, Peaks()))
 
-    def merge(self, team: Team, *, peaks_only: bool = False) -> None:
+    def merge(self, processes: ProcessGroup, *, peaks_only: bool = False) -> None:
         """Give each member what one process would have after all their batches."""
-        if team.size > 1:
+        if processes.size > 1:
             own = self.calibration
-            first, *others = team.gather(Calibration(peaks=own.peaks) if peaks_only else own)
+            first, *others = processes.gather(Calibration(peaks=own.peaks) if peaks_only else own)
             self.load(Calibration(own.tensors) | sum(others, first))
 
     def encodings(self) -> Encodings:

@@ -32,11 +32,11 @@ def calibrate(
     if not isinstance(prepared, GraphModule) or any(isinstance(part, Control) for part in prepared.modules()):
         raise QuantizationError("calibrate takes what prepare_pt2e returns. A model for QAT calibrates as it trains.")
     data = Batches(batches, inputs, prepared, distributed)
-    for session in sessions(prepared) if data.team.rank else ():
+    for session in sessions(prepared) if data.processes.rank else ():
         session.load(Calibration())  # or earlier batches would count once per process
     written = [write.all_input_nodes[0] for write in prepared.graph.nodes if is_state_write(write)]
     before = {holder: stored(holder).clone() for holder in written if holder.op == "get_attr"}
-    with Progress(progress and not data.team.rank) as shown:
+    with Progress(progress and not data.processes.rank) as shown:
         shown.stage("calibrate", 1)
         for index, batch in data.numbered(shown):
             with explaining(index, batch, data.first[0]):
@@ -44,4 +44,4 @@ def calibrate(
     for holder, contents in before.items():
         stored(holder).copy_(contents)
     for session in sessions(prepared):
-        session.merge(data.team)
+        session.merge(data.processes)

@@ -15,7 +15,7 @@ from opquant.calibration.ranges import NotCalibrated
 from opquant.calibration.statistics import Statistics
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 from opquant.core.torch_private import EXPORTED_MODE
 from opquant.observers.observer import Session
 from opquant.training import losses
@@ -42,7 +42,7 @@ class Control(FakeQuantizeBase):
         self.mode, self._session = mode, session
         self.grids, self.observers = nn.ModuleDict(), nn.ModuleDict()
         self.sources: list[ActivationStandin] = []
-        self._team = None if distributed else Team()
+        self._processes = None if distributed else ProcessGroup()
         self._exported_mode = True
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
         self.register_buffer("steps", torch.tensor(0))
@@ -82,13 +82,13 @@ class Control(FakeQuantizeBase):
     @torch.no_grad()
     def end_step(self, statistics: tuple[Tensor, ...]) -> None:
         """Update the ranges, from the same values in every process."""
-        if self._team is None and self.mode.training:
-            self._team = Team.assembled()
-        team = self._team if self._team and self.mode.training else Team()
+        if self._processes is None and self.mode.training:
+            self._processes = ProcessGroup.assembled()
+        processes = self._processes if self._processes and self.mode.training else ProcessGroup()
         if not self.mode.norms_frozen:
-            team.average(statistics)
+            processes.average(statistics)
         if self.mode.observes:
-            self._observe(team)
+            self._observe(processes)
         self.steps += self.mode.training or not self.mode.calibrated
         _read_switches(self)
 
@@ -103,11 +103,11 @@ class Control(FakeQuantizeBase):
         self.steps.fill_(_WARM_UP)
         _read_switches(self)
 
-    def _observe(self, team: Team) -> None:
+    def _observe(self, processes: ProcessGroup) -> None:
         excerpts = [standin.excerpt for standin in self.sources]
         for standin in self.sources:
             standin.excerpt = None
-        everyone = team.gather([None if excerpt is None else excerpt.cpu() for excerpt in excerpts])
+        everyone = processes.gather([None if excerpt is None else excerpt.cpu() for excerpt in excerpts])
         for standin, *parts in zip(self.sources, *everyone, strict=True):
             if seen := [part for part in parts if part is not None]:
                 values, earlier = torch.cat(seen).to(self.steps.device), standin.observer.statistics
@@ -116,7 +116,7 @@ class Control(FakeQuantizeBase):
                 standin.observer.observe(
                     values, Statistics() if standin.point.is_constant else earlier.faded(_WARM_UP - 1)
                 )
-        self._session.merge(team, peaks_only=True)
+        self._session.merge(processes, peaks_only=True)
         self.fit(int(self.steps) < _WARM_UP)
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ import opquant
 from benchmarks.quantizers import spending
 from opquant import QuantizationError
 from opquant.algorithms import mixed_precision
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 from opquant.engine.budget import Budget
 from opquant.engine.executor import IN_FLOAT
 from tests.helpers import (
@@ -169,8 +169,8 @@ def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
     model = seq(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
     data = [(torch.randn(1, 3, 16, 16),) for _ in range(30)]
     tuner = opquant.Tuner(torch.export.export(model, data[0]).module(), opquant.OpQuantizer(TARGET), data)
-    passes, run = [], Team.pick
-    monkeypatch.setattr(Team, "pick", lambda s, work, picks: passes.append(len(picks)) or run(s, work, picks))
+    passes, run = [], ProcessGroup.pick
+    monkeypatch.setattr(ProcessGroup, "pick", lambda s, work, picks: passes.append(len(picks)) or run(s, work, picks))
     tuner.refine_ranges(updates=5)
     assert passes[1:-1] == [1] * 5
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import opquant
-from opquant.core.team import Team
+from opquant.core.process_group import ProcessGroup
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
 from tests.helpers import TARGET, Net, batches, export
@@ -18,7 +18,7 @@ def padded(key=0):
 
 
 def reference_for(output, poolable):
-    return Objective([padded()], [Term(poolable=poolable)], Team()).measured(lambda _: [[output]])
+    return Objective([padded()], [Term(poolable=poolable)], ProcessGroup()).measured(lambda _: [[output]])
 
 
 @pytest.mark.parametrize(("poolable", "factor"), [(False, 1), (True, 4)])

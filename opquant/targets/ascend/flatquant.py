@@ -221,7 +221,7 @@ class _Training:
             )
             return torch.nn.functional.normalize(tokens[:: max(len(tokens) // -(-_MOST_ROWS // count), 1)])
 
-        return torch.cat(list(self._bench.team.map(rows, range(count))))
+        return torch.cat(list(self._bench.processes.map(rows, range(count))))
 
 
 class _Flattened(Treatment):

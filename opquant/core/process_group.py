@@ -1,4 +1,4 @@
-"""The processes that share one job."""
+"""The process group that shares one job."""
 
 import datetime
 import warnings
@@ -20,14 +20,14 @@ Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
-class Team:
-    """This process's place among them. A team of one needs no `torch.distributed`."""
+class ProcessGroup:
+    """This process's place among them. A group of one needs no `torch.distributed`."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def assembled(cls) -> "Team":
+    def assembled(cls) -> "ProcessGroup":
         """All processes of the default group if they all call this soon, or else this one alone."""
         if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
             return cls()
