@@ -53,7 +53,7 @@ def test_from_float_to_a_diagnosis_and_a_program(folder, capsys):
     line = f"quantize model.pt2 data.npz --target {TARGET} --scheme 8a4w -o q.pt2 --report r.html --report r.json"
     status, out, err = run(capsys, f"{line} --save-recipe r.toml --json")
     assert (status, json.loads(out)["scheme"], len(Report.load("r.json").ops)) == (0, "8a4w", 4)
-    assert "Calibrating" in err and "last 2 samples" in err
+    assert "% done" in err and "last 2 samples" in err
     example, (model, first) = (
         (torch.randn(4, 8), torch.rand(4, 1)),
         (torch.export.load(f"{n}.pt2").module() for n in ("model", "q")),

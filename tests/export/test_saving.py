@@ -104,7 +104,9 @@ def test_a_result_of_format_version_1_opens_whole():
     assert decibels(result.module, convert_pt2e(opquant.prepare(result, x, target=TARGET, qat=True)), (x,)) > 60
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-40] + b"7" + data[-39:], None])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data[:-40] + bytes([data[-40] ^ 1]) + data[-39:], None]
+)
 @pytest.mark.parametrize("pattern", ["document-*", "tensors-*", "opquant-result.json"])
 def test_a_damaged_file_is_named(tmp_path, pattern, damage):
     for file in SAMPLE.iterdir():

@@ -6,7 +6,7 @@ An 8-bit softmax is treated alike, since it is wrong on a grid that starts below
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from opquant.targets.htp import rules
 
 aten = torch.ops.aten
 
+_GRID = "opquant_htp_grid"  # in a node's meta
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.index_put.default, aten.scatter.src)
 _SHARING = {
@@ -58,19 +59,30 @@ def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     return Call(in_two, x)
 
 
+class _Grid(NamedTuple):
+    """Of the op whose grid a tensor has."""
+
+    bounds: tuple[float, float] | None  # if that is a clamp
+    is_softmax: bool
+    is_state: bool
+
+
+def _grid_of(tensor: Node) -> _Grid:
+    """Joins on the way have kept all but equal clamps apart. It is remembered, or a chain would be walked for each."""
+    maker = tensor
+    while _GRID not in maker.meta and (maker.target in _SHARING or maker.target is operator.getitem):
+        maker = maker.all_input_nodes[0]
+    bounds = fx.clamp_bounds(maker) if maker.target in fx.CLAMPS and fx.is_float(maker) else None
+    tensor.meta[_GRID] = maker.meta.get(_GRID) or _Grid(bounds, maker.target in _SOFTMAXES, _may_hold_a_clamp(maker))
+    return tensor.meta[_GRID]
+
+
 def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
-    """The bounds of the clamp whose grid `tensor` has. Joins on the way have kept all but equal clamps apart."""
-    while tensor.target in _SHARING or tensor.target is operator.getitem:
-        tensor = tensor.all_input_nodes[0]
-    if tensor.target in _SOFTMAXES and scheme.activation_bits == 8:
-        return 0, 1
-    return fx.clamp_bounds(tensor) if tensor.target in fx.CLAMPS and fx.is_float(tensor) else None
+    return (0, 1) if _grid_of(tensor).is_softmax and scheme.activation_bits == 8 else _grid_of(tensor).bounds
 
 
-def _is_state(tensor: Node) -> bool:
-    """Whether `tensor` has the grid of a written buffer that may be given a clamp's result."""
-    while tensor.target in _SHARING:
-        tensor = tensor.all_input_nodes[0]
+def _may_hold_a_clamp(tensor: Node) -> bool:
+    """Whether `tensor` is a written buffer that may be given a clamp's result."""
     for write in (user for user in tensor.users if fx.is_state_write(user) and user.args[0] is tensor):
         contents = write.all_input_nodes[-1]
         # What is written may lie ahead, and then is not rewritten yet.
@@ -98,7 +110,7 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
         is_within = own is not None and isinstance(fill, int | float) and own[0] <= fill <= own[1]
     else:
         is_within = len(kinds) == 1
-    apart = [operand for operand, own in bounds.items() if (own and not is_within) or _is_state(operand)]
+    apart = [operand for operand, own in bounds.items() if (own and not is_within) or _grid_of(operand).is_state]
     if not apart:
         return None
     op: Callable[..., Tensor] = node.target  # type: ignore[assignment]
