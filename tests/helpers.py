@@ -93,7 +93,8 @@ def decibels(reference, other, inputs):
 
 
 def lowered_whole(converted, example, target=TARGET, **options):
-    program = opquant.lower(converted, example, target=target, **options)
+    """Unverified, since each caller compares the program's results itself."""
+    program = opquant.lower(converted, example, target=target, **{"verify": False, **options})
     assert (program.delegates, program.fallbacks) == (1, [])
     return program
 

@@ -65,7 +65,9 @@ def run(
     memory.release()
     converted = emit(graph, bench.plan, encodings)
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
-    outputs, poor = verdict.judge(bench, exported, converted, data.first)
+    outputs, poor = verdict.judge(
+        bench, exported, converted, data.first, {name: each.decibels for name, each in measured.items()}
+    )
     found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
     report = reporting.report(planner, bench.plan, found, encodings, measured)
     report = replace(report, steps=tuple(runner.results), outputs=outputs, held_out=bench.holds_out)

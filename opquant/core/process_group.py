@@ -90,6 +90,6 @@ def _brought_here(tensor: Tensor) -> Tensor:
     """From the sender's accelerator to this process's own."""
     return (
         tensor
-        if tensor.is_cpu
+        if tensor.is_cpu or tensor.is_meta
         else tensor.to(torch.device(tensor.device.type, torch.accelerator.current_device_index()))
     )

@@ -25,6 +25,7 @@ aten = torch.ops.aten
 _NO_DERIVATIVE = re.compile("derivative|autograd|backward", re.IGNORECASE)  # torch has no class for this error
 _BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one in so many
 _SAMPLES_PER_LOAD = 8
+_PARTS = 8  # of a layer that is larger than the store
 
 
 class Values(dict[Node, Any]):
@@ -91,6 +92,7 @@ class Executor:
         self.weights = WeightStore(device or fx.device_of(module), capacity, fast)
         self.cuts = [0, len(self.nodes)] if fits else _cuts(loaded, capacity // 2)
         self.in_bfloat16: Container[Node] = ()  # linear layers that may multiply so; see `has_fast_bfloat16`
+        self._oversized = {node for node, size in zip(self.nodes, loaded, strict=True) if size > capacity}
         self._packing: packs.Packing | None = None
         self._has_derivative: dict[object, bool] = {}
 
@@ -149,6 +151,8 @@ class Executor:
         if (table := self._table(node)) is not None and treat.constant((table, node)) is None:
             ids = node.all_input_nodes[1]
             return self.weights.rows(table, self.weights.load(ids) if ids in self.constants else alive[ids])
+        if self._is_huge(node) and treat.constant((node.all_input_nodes[1], node)) is None:
+            return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, treat))
         operands = {tensor: self.operand((tensor, node), alive, treat) for tensor in node.all_input_nodes}
         if alive.count == 1:
             return self._evaluate(node, operands)
@@ -171,6 +175,19 @@ class Executor:
         if torch.is_grad_enabled() and not self._is_differentiable(node, operands):
             operands = pytree.tree_map_only(Tensor, Tensor.detach, operands)
         return evaluate(node, operands, self.weights.device)
+
+    def _is_huge(self, node: Node) -> bool:
+        """A layer without a bias, such as a language model's head, whose weight would not fit the store."""
+        if node not in self._oversized or node in self.in_bfloat16 or torch.is_grad_enabled():
+            return False
+        is_plain = has(node, Trait.LINEAR | Trait.CONV) and fx.arguments(node).get("groups", 1) == 1
+        return is_plain and [each in self.constants for each in node.all_input_nodes] == [False, True]
+
+    def _in_parts(self, node: Node, x: Tensor) -> Tensor:
+        source, weight = node.all_input_nodes
+        parts = torch.arange(len(fx.held(weight.all_input_nodes[0] if is_dequantize(weight) else weight))).chunk(_PARTS)
+        results = [evaluate(node, {source: x, weight: self.weights.rows(weight, rows)}) for rows in parts]
+        return torch.cat(results, -1 if has(node, Trait.LINEAR) else 1)
 
     def _table(self, node: Node) -> Node | None:
         is_lookup = node.target is aten.embedding.default and node.args[0] in self.constants

@@ -1,7 +1,7 @@
 """The verdict on a result: each output against the float model's and, for a poor one, the cause and a remedy."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from opquant.engine.executor import IN_FLOAT, Executor, Treatment, Values
 from opquant.engine.parts import Part, Tally
 from opquant.engine.samples import Sample
 from opquant.engine.workbench import Invalidates, Workbench
+from opquant.planning.plan import Slot, node_of
 from opquant.report.data import Output
 from opquant.runtimes.reference import MASK, Reference
 
@@ -34,12 +35,17 @@ _JUDGED_SHARE = 1 / 8  # of a pass; an SQNR from more would differ by tenths of 
 _MOST_VALUES = 2**24  # of all outputs, for the same reason
 _FEWEST = 16  # integers
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
+_UNSURE = "Give more bits to the ops that opquant.diagnose names, or leave them in float"
 
 
 def judge(
-    bench: Workbench, exported: GraphModule, converted: GraphModule, first: Sequence[Inputs]
+    bench: Workbench,
+    exported: GraphModule,
+    converted: GraphModule,
+    first: Sequence[Inputs],
+    levels: Mapping[str, float],
 ) -> tuple[tuple[Output, ...], list[Diagnostic]]:
-    """`exported` is the model's graph from before any rewrite.
+    """`exported` is the model's graph from before any rewrite, and `levels` holds the SQNR of the nodes' results.
 
     A model that keeps state is run from its initial state on the `first` batches, so that errors can build up in it.
     """
@@ -53,7 +59,7 @@ def judge(
     tallies = _tallied(bench, chosen, *runs)
     outputs = tuple(_output(name, tally) for name, tally in zip(_names(converted), tallies, strict=True))
     poor = sorted((index for index, each in enumerate(outputs) if each.poor), key=lambda at: tallies[at].worst().sqnr)
-    causes = [_Blame(bench, index, _threshold(tallies[index])).cause() for index in poor[:_MOST_BLAMED]]
+    causes = [_Blame(bench, index, _threshold(tallies[index])).cause(levels) for index in poor[:_MOST_BLAMED]]
     found = []
     for place, index in enumerate(poor):
         point, remedy = causes[min(place, len(causes) - 1)]
@@ -138,15 +144,49 @@ class _Blame:
         self._samples = _chosen(self.bench, _JUDGED_SHARE / 4)
         self._wanted = self._run(IN_FLOAT)
 
-    def cause(self) -> tuple[Point | None, str]:
+    def cause(self, levels: Mapping[str, float]) -> tuple[Point | None, str]:
         """The point whose rounding alone costs most, found by halving, and a setting that was seen to help."""
         suspects = list(dict.fromkeys(self.bench.points.values()))
         if not suspects:
             return None, "Nothing is rounded, so check that the model gives the same result on each call"
+        if len(self.bench.executor.cuts) > 2:
+            return self._estimate(levels)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
             suspects = min(halves, key=lambda half: self._worst(self.bench.quantizing({p.name for p in half})).sqnr)
         return suspects[0], self._remedy(suspects[0])
+
+    def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, str]:
+        """For a model too large to search: weights against activations, and the op at which the error grows most."""
+        bench = self.bench
+        kinds = [
+            {slot: each for slot, each in bench.points.items() if isinstance(each, Weight) == side}
+            for side in (False, True)
+        ]
+        alone = [self._worst(bench.quantizing({each.name for each in kind.values()})).sqnr for kind in kinds]
+        side = int(alone[1] < alone[0] or not kinds[0])
+
+        def growth(slot: Slot) -> float:
+            own, *before = (
+                10 ** (-levels.get(each.name, math.inf) / 10)
+                for each in (node_of(slot), *node_of(slot).all_input_nodes)
+            )
+            return own - max(before, default=0.0)
+
+        slot = max(kinds[side], key=growth)
+        request = bench.plan.requests.get(node_of(slot))
+        present = (request and request.scheme) or next(
+            filter(None, (each.scheme for each in bench.plan.requests.values()))
+        )
+        wider = [
+            each
+            for each in bench.target.schemes
+            if _is_wider(each, present) and _bits(each)[side] > _bits(present)[side]
+        ]
+        if not wider:
+            return kinds[side][slot], _UNSURE
+        scheme, others = min(wider, key=_bits), ("weights", "activations")[side]
+        return kinds[side][slot], f"Pass scheme={scheme.name!r}: the {others} alone leave {alone[1 - side]:.0f} dB"
 
     def _remedy(self, point: Point) -> str:
         best, setting = -math.inf, ""
@@ -159,7 +199,7 @@ class _Blame:
             if best >= self.threshold + _CURED:
                 break
         if best < self.threshold:
-            return "Give more bits to the ops that opquant.diagnose names, or leave them in float"
+            return _UNSURE
         return f"Pass {setting}, which " + (f"gives about {best:.0f} dB" if math.isfinite(best) else "shows no error")
 
     def _settings(self, point: Point) -> Iterator[tuple[str, dict[Node, Scheme]]]:

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -11,7 +12,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 import opquant
 from opquant import QuantizationError, QuantizationWarning
 from opquant.core.metrics import sqnr
+from opquant.engine.budget import Budget
 from opquant.engine.parts import Tally
+from opquant.engine.workbench import Setup
 from tests.helpers import TARGET, Net, batches, decibels, export, fn, quantized, seq
 
 
@@ -152,3 +155,12 @@ def test_odd_outputs(head, rows, is_poor):
 
 def test_a_single_sample_is_said_to_prove_little():
     assert "calibration data alone" in str(quantized(mlp(), batches((1, 16), count=1)).report)
+
+
+def test_a_model_too_large_to_search_still_gets_a_cause(monkeypatch):
+    monkeypatch.setattr("opquant.api.quantizing.Setup", functools.partial(Setup, budget=Budget(weights=2**11)))
+    model, data = seq(*(nn.Linear(32, 32, bias=False) for _ in range(4))), batches((16, 32))
+    (found,) = poor(quantized(model, data, "16a2w", effort="low"))
+    assert "the weight" in found.reason and "scheme='16a4w'" in found.remedy
+    result = quantized(model, data, "16a8w", effort="low")
+    assert result.report.outputs[0].sqnr == pytest.approx(decibels(model, result.module, data[0]), abs=2)

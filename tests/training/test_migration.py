@@ -33,7 +33,7 @@ def prepared(scheme):
 
 @pytest.mark.parametrize("scheme", ["8a8w", "16a8w"])
 def test_it_loads_whole_and_computes_the_same(scheme):
-    with gzip.open(Path(__file__).parent / "checkpoint_1_rewritten.pt.gz") as file:
+    with gzip.open(Path(__file__).parent / "rewritten_checkpoint_1.pt.gz") as file:
         state, expected = torch.load(file)[scheme]
     model = prepared(scheme)
     assert state.keys() != model.state_dict().keys()
