@@ -29,6 +29,7 @@ from opquant.runtimes.reference import MASK, Reference
 # docs/diagnosis.md has the measurements behind these.
 POOR = 10.0  # decibels
 _POOR_INTEGERS = 3.0  # half of them differ
+_ALIKE = 3.0  # decibels
 _CURED = 6.0  # decibels above the threshold, which a remedy should reach
 
 _JUDGED_SHARE = 1 / 8  # of a pass; an SQNR from more would differ by tenths of a decibel
@@ -146,14 +147,18 @@ class _Blame:
 
     def cause(self, levels: Mapping[str, float]) -> tuple[Point | None, str]:
         """The point whose rounding alone costs most, found by halving, and a setting that was seen to help."""
-        suspects = list(dict.fromkeys(self.bench.points.values()))
+        points, position = self.bench.points, self.bench.executor.position
+        order = sorted(points, key=lambda slot: (position[node_of(slot)], isinstance(slot, Node)))
+        suspects = list(dict.fromkeys(map(points.__getitem__, order)))
         if not suspects:
             return None, "Nothing is rounded, so check that the model gives the same result on each call"
         if len(self.bench.executor.cuts) > 2:
             return self._estimate(levels)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            suspects = min(halves, key=lambda half: self._worst(self.bench.quantizing({p.name for p in half})).sqnr)
+            early, late = (self._worst(self.bench.quantizing({each.name for each in half})).sqnr for half in halves)
+            # An outlier ruins the range of each tensor that it passes, and the first of those is the cause.
+            suspects = halves[0] if early < late + _ALIKE * (early < self.threshold) else halves[1]
         return suspects[0], self._remedy(suspects[0])
 
     def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, str]:

@@ -152,7 +152,9 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
         prepared = api.prepare(model, inputs, target=forcing, scheme="forced")
         prepared(*inputs)
         converted = convert_pt2e(prepared)
-        program = api.lower(converted, inputs, target=forcing, **({"use_fp16": bits is None} if is_htp else {}))
+        program = api.lower(
+            converted, inputs, target=forcing, verify=False, **({"use_fp16": bits is None} if is_htp else {})
+        )
         if program.fallbacks or (is_htp and program.delegates != 1):
             return [Outcome(Status.FAILED, f"on the CPU: {sorted({each.op for each in program.fallbacks})}")] * len(
                 batch

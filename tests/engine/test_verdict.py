@@ -164,3 +164,7 @@ def test_a_model_too_large_to_search_still_gets_a_cause(monkeypatch):
     assert "the weight" in found.reason and "scheme='16a4w'" in found.remedy
     result = quantized(model, data, "16a8w", effort="low")
     assert result.report.outputs[0].sqnr == pytest.approx(decibels(model, result.module, data[0]), abs=2)
+
+
+def test_an_outlier_is_blamed_where_it_enters():
+    assert poor(quantized(*with_a_missing_value_code(), effort="low"))[0].node == "input_1"
