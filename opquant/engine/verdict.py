@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.calibration.blueprint import Bias, Point, Weight
+from opquant.calibration.blueprint import Point, Weight
 from opquant.core import graph as fx
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
@@ -22,7 +22,7 @@ from opquant.engine.executor import IN_FLOAT, Executor, Treatment, Values
 from opquant.engine.parts import Part, Tally
 from opquant.engine.samples import Sample
 from opquant.engine.workbench import Invalidates, Workbench
-from opquant.planning.plan import Slot, node_of
+from opquant.planning.plan import Slot, node_of, tensor_of
 from opquant.report.data import Output
 from opquant.runtimes.reference import MASK, Reference
 
@@ -68,10 +68,11 @@ def judge(
         if point is None or place >= len(causes):
             found.append(at(bench.outputs[index], Kind.ACCURACY, reason, remedy))
         else:
-            what = f"the weight {point.name!r}" if isinstance(point, Weight | Bias) else "this tensor"
-            found.append(
-                point.finding(Kind.ACCURACY, f"{reason}. Rounding {what} to {point.format} costs most", remedy)
-            )
+            slot = next(slot for slot, each in bench.points.items() if each is point)
+            is_stored = point.name in bench.plan.constant_nodes
+            what = f"the constant {point.name!r}" if is_stored else "this tensor"
+            cause = f"{reason}. Rounding {what} to {point.format} costs most"
+            found.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))
     return outputs, found
 
 

@@ -161,7 +161,7 @@ def test_a_model_too_large_to_search_still_gets_a_cause(monkeypatch):
     monkeypatch.setattr("opquant.api.quantizing.Setup", functools.partial(Setup, budget=Budget(weights=2**11)))
     model, data = seq(*(nn.Linear(32, 32, bias=False) for _ in range(4))), batches((16, 32))
     (found,) = poor(quantized(model, data, "16a2w", effort="low"))
-    assert "the weight" in found.reason and "scheme='16a4w'" in found.remedy
+    assert ".weight'" in found.reason and "scheme='16a4w'" in found.remedy
     result = quantized(model, data, "16a8w", effort="low")
     assert result.report.outputs[0].sqnr == pytest.approx(decibels(model, result.module, data[0]), abs=2)
 
