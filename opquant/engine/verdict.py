@@ -169,8 +169,9 @@ class _Blame:
             {slot: each for slot, each in bench.points.items() if isinstance(each, Weight) == side}
             for side in (False, True)
         ]
-        alone = [self._worst(bench.quantizing({each.name for each in kind.values()})).sqnr for kind in kinds]
-        side = int(alone[1] < alone[0] or not kinds[0])
+        # The weights are not rounded again, since the converted graph has taken the memory for that.
+        alone = self._worst(bench.quantizing({each.name for each in kinds[0].values()})).sqnr
+        side = int(bool(kinds[1]) and (alone >= self.threshold or not kinds[0]))
 
         def growth(slot: Slot) -> float:
             own, *before = (
@@ -191,8 +192,8 @@ class _Blame:
         ]
         if not wider:
             return kinds[side][slot], _UNSURE
-        scheme, others = min(wider, key=_bits), ("weights", "activations")[side]
-        return kinds[side][slot], f"Pass scheme={scheme.name!r}: the {others} alone leave {alone[1 - side]:.0f} dB"
+        evidence = f": the activations alone leave {alone:.0f} dB" if math.isfinite(alone) else ""
+        return kinds[side][slot], f"Pass scheme={min(wider, key=_bits).name!r}{evidence}"
 
     def _remedy(self, point: Point) -> str:
         best, setting = -math.inf, ""

@@ -40,6 +40,7 @@ from opquant.planning.planner import Planner, Widened
 
 _HELD_OUT_SHARE = 1 / 4  # of a pass, at most
 _ROUGH_SHARE = 1 / 8  # the rough steps gain several decibels or nothing, which fewer samples can tell
+_FEWEST_ROUGH = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
 _WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those
 _HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
 _FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
@@ -163,7 +164,9 @@ class Workbench:
 
     @property
     def held_out(self) -> list[Sample]:
-        return self.some(_ROUGH_SHARE, self._held_out) if self._is_rough else self._held_out
+        if not self._is_rough:
+            return self._held_out
+        return self._held_out[: max(len(self.some(_ROUGH_SHARE, self._held_out)), -(-_FEWEST_ROUGH // self._count))]
 
     @property
     def outputs(self) -> list[Node]:
