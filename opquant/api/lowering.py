@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from opquant.api.result import Result
 from opquant.core.calling import guarded, in_float32, positional_limit, takes_halves, widening
+from opquant.core.constants import copy_of
 from opquant.core.diagnostics import Diagnostic, departures, summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
@@ -48,7 +49,7 @@ def lower(
         def compile(graph: GraphModule) -> Program:
             return lowering.compile(graph, inputs.map(torch.clone), dict(options))
 
-        original = verification.snapshot(graph)  # another team's lowering may edit what it is given
+        original = copy_of(graph)  # another team's lowering may edit what it is given
         program, found = compile(graph), broken_assumptions(original, inputs)
         if verify:
             found += verification.verify(program, original, inputs, compile, _remedy(original, target))

@@ -26,7 +26,7 @@ from opquant.planning.plan import Slot, node_of, tensor_of
 from opquant.report.data import Output
 from opquant.runtimes.reference import MASK, Reference
 
-# docs/diagnosis.md has the measurements behind these.
+# docs/benchmarks.md has the measurements behind these.
 POOR = 10.0  # decibels
 _POOR_INTEGERS = 3.0  # half of them differ
 _ALIKE = 3.0  # decibels

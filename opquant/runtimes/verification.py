@@ -1,6 +1,5 @@
 """Trying a lowered program on its example, and leaving it as it was."""
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from opquant.core import diagnostics
 from opquant.core import graph as fx
+from opquant.core.constants import copy_of
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, SimulatorError, first_line
 from opquant.core.inputs import Inputs
@@ -21,13 +21,6 @@ from opquant.runtimes.comparison import Departure, Expectation
 from opquant.runtimes.program import OwnProgram, Program
 
 Compile = Callable[[GraphModule], Program]
-
-
-def snapshot(module: GraphModule) -> GraphModule:
-    """A copy that shares the tensors, and that edits of `module`'s graph do not reach."""
-    copied = GraphModule(module, copy.deepcopy(module.graph))
-    copied.meta.update(module.meta)
-    return copied
 
 
 def verify(program: Program, module: GraphModule, example: Inputs, compile: Compile, remedy: str) -> list[Diagnostic]:
@@ -72,7 +65,7 @@ def _trial(program: Program, module: GraphModule, expectation: Expectation, comp
         return program.trial(calls)
     if expectation.reference.has_state:
         # Nothing resets another team's program, and it may write the module's own buffers. A second one is spent.
-        fx.own_tensors(spare := snapshot(module))
+        fx.own_tensors(spare := copy_of(module))
         program = compile(spare)
     return [pytree.tree_map_only(Tensor, torch.clone, _run(program, module, call)) for call in calls]
 
