@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import opquant
 from benchmarks.quantizers import QUANTIZERS, TARGET, convert, spending, with_weights_dequantized
 from benchmarks.tasks import TASKS, Batch, Task
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 TUNED = "quantize"
 

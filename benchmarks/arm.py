@@ -12,7 +12,7 @@ import opquant
 from benchmarks.accuracy import outputs_of, show
 from benchmarks.quantizers import convert, ethos_u_quantizer, spending, with_weights_dequantized
 from benchmarks.tasks import TASKS, Task
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 U55, U85 = "ethos-u:u55-128", "ethos-u:u85-256"
 TARGETS = {"resnet18": [U55, U85], "mobilenetv3": [U55, U85], "minilm": [U85]}

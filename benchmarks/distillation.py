@@ -12,7 +12,7 @@ import opquant
 from benchmarks.accuracy import show
 from benchmarks.quantizers import TARGET, with_weights_dequantized
 from benchmarks.tasks import TASKS, Batch, Task, training_sentences
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 SCHEMES = {"mobilenetv3": "8a8w", "distilbert": "8a4w"}
 EXAMPLES, SENTENCES_PER_BATCH = 400, 8

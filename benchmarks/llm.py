@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import opquant.llm
 from benchmarks.tasks import smollm2
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, PREFILL = 256, 64

@@ -8,7 +8,7 @@ import argparse
 import torch
 
 import opquant.llm
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.llm.models import CONFIGS, CONTEXT, VOCABULARY, cached_logits, texts, tiny
 
 PREFILL, FLOOR = 15, 20

@@ -17,7 +17,7 @@ from benchmarks.accuracy import outputs_of, show
 from benchmarks.backends import milliseconds
 from benchmarks.quantizers import TARGET
 from benchmarks.tasks import TASKS, Batch, Task
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 ROUNDS = 101
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 
 SETTINGS = [("onnxruntime", "8a8w"), ("onnxruntime", "8a8w_dynamic"), ("htp:SM8650", "8a8w")]
 # It imports no torch, which would take minutes under Valgrind.

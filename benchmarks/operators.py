@@ -20,7 +20,7 @@ from torch import nn
 
 import opquant
 from benchmarks.quantizers import QUANTIZERS, TARGET, convert, ethos_u_quantizer
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from opquant.core.qdq import is_dequantize
 from opquant.core.torch_private import pytree
 from opquant.targets.htp import toolchain

@@ -2,6 +2,7 @@
 
 from opquant.api import Result, check, for_lowering, load, lower, prepare, quantize, quantize_together
 from opquant.api.distilling import distill
+from opquant.api.evaluating import evaluate
 from opquant.api.onnx import export_onnx
 from opquant.api.recipe import Recipe
 from opquant.api.tuner import Tuner
@@ -36,6 +37,7 @@ __all__ = [
     "check",
     "diagnose",
     "distill",
+    "evaluate",
     "export_onnx",
     "fold_norms",
     "for_lowering",

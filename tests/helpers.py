@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
+from opquant.analysis.metrics import sqnr
 from opquant.calibration.batches import Batches
 from opquant.core.graph import stored
-from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.engine.workbench import Setup, Workbench
 from opquant.quantizer.quantizer import planner_of

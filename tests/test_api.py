@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
 from opquant import QuantizationError
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.helpers import (
     TARGET,
     V68,

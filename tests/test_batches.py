@@ -10,8 +10,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.analysis.metrics import sqnr
 from opquant.calibration import batches as calibration
-from opquant.core.metrics import sqnr
 from tests.helpers import TARGET, Net, decibels, export, quantized, same_graph, seq
 
 

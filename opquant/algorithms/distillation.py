@@ -17,11 +17,11 @@ from torch.fx import Node
 
 from opquant.algorithms.clipping import tunable
 from opquant.algorithms.reconstruction import LearnedRange, StraightThrough, faded
+from opquant.analysis.losses import KLDivergence, SquaredError
 from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.errors import require_number
 from opquant.engine.executor import IN_FLOAT, Then, Treatment
 from opquant.engine.layers import Layer, as_rows, by_weight
-from opquant.engine.losses import KLDivergence, SquaredError, without_padding
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
 from opquant.engine.steps import Step, register
@@ -123,34 +123,15 @@ class _Teacher:
     ) -> Iterator[tuple[Any, float, Tensor, Tensor]]:
         """Each one's key, weight, noise and power. The outputs weigh as much together as the features."""
         for edge in (key for key in wanted if key in self._features and wanted[key].shape == got[key].shape):
-            yield edge, 1 / len(self._features), *_squared(sample, wanted[edge], got[edge], SquaredError())
+            yield edge, 1 / len(self._features), *SquaredError().for_training(sample, wanted[edge], got[edge])
         total = sum(term.weight for term in self._terms)
         for place, term in enumerate(self._terms):
             exact, rounded, loss = wanted[term.output], got[term.output], term.loss
             if exact.is_floating_point() and exact.shape == rounded.shape and exact.numel():
                 plain = loss if isinstance(loss, SquaredError) else SquaredError(self._limits[term.output])
-                yield place, term.weight / total, *_squared(sample, exact, rounded, plain)
+                yield place, term.weight / total, *plain.for_training(sample, exact, rounded)
                 if isinstance(loss, KLDivergence):
-                    yield (place, "KL"), term.weight / total, *_divergence(sample, exact, rounded, loss)
-
-
-def _squared(sample: Sample, wanted: Tensor, got: Tensor, loss: SquaredError) -> tuple[Tensor, Tensor]:
-    counts = (wanted > loss.limits[0]) & (wanted < loss.limits[1])
-    both = (each.where(counts, 0) for each in (got - wanted, wanted))
-    noise, signal = (
-        without_padding(sample, each if loss.gains is None else each * loss.gains.to(each)) for each in both
-    )
-    return noise.square().mean(), signal.square().mean()
-
-
-def _divergence(sample: Sample, wanted: Tensor, got: Tensor, loss: KLDivergence) -> tuple[Tensor, Tensor]:
-    """Twice the KL divergence, and the variance of the float logits under their softmax."""
-    exact, rounded = ((each.movedim(loss.axis, -1) / loss.temperature).log_softmax(-1) for each in (wanted, got))
-    shares, exact = exact.exp(), exact.nan_to_num(0, 0, 0)
-    weights = without_padding(sample, torch.ones_like(exact[..., 0])).square()
-    noise = 2 * (shares * (exact - rounded.nan_to_num(0, 0, 0))).sum(-1)
-    power = (shares * (exact - (shares * exact).sum(-1, True)).square()).sum(-1)
-    return (noise * weights).mean(), (power * weights).mean()
+                    yield (place, "KL"), term.weight / total, *loss.for_training(sample, exact, rounded)
 
 
 class _Weight:

@@ -12,6 +12,8 @@ from torch.fx import Node
 
 from opquant.algorithms import hessian
 from opquant.algorithms.hessian import Moments
+from opquant.analysis.losses import KLDivergence
+from opquant.analysis.outline import source_of
 from opquant.calibration.blueprint import Activation, Weight
 from opquant.calibration.encodings import Choice, Choices, Rounded
 from opquant.core import graph as fx
@@ -22,8 +24,6 @@ from opquant.core.traits import Trait, has
 from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.fisher import Positions
 from opquant.engine.layers import Layer, by_weight
-from opquant.engine.losses import KLDivergence
-from opquant.engine.outputs import source_of
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.clipping import tunable
+from opquant.analysis.losses import Cosine, as_if_pooled, without_padding
 from opquant.calibration.blueprint import Activation, Tie
 from opquant.calibration.encodings import Choice, Choices, Rounded
 from opquant.core.errors import require_number
@@ -23,7 +24,6 @@ from opquant.engine import fisher
 from opquant.engine.blocks import Block, blocks
 from opquant.engine.executor import IN_FLOAT, Treatment
 from opquant.engine.layers import Layer, as_rows, by_weight
-from opquant.engine.losses import Cosine, as_if_pooled, without_padding
 from opquant.engine.simulation import FakeQuantizer
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable

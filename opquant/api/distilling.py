@@ -68,7 +68,7 @@ def distill(
         graph = constants.copy_of(tuned.graph)
         data = Batches(batches, inputs, graph, distributed)
         with Progress(progress and not data.processes.rank) as shown:
-            setup = Setup(recipe.seed, device, progress=shown, objective=wish)
+            setup = Setup(recipe.seed, device, progress=shown, objective=wish, reserves=True, spent=tuned.spent)
             bench = Workbench(graph, planner_of(tuned.quantizer), data, setup)
             tuned.resume(bench)
             if not bench.holds_out:
@@ -77,7 +77,9 @@ def distill(
             shown.expect(step.cost)
             outcome = runner.run(step)
             name = result.report.run.model if result.report.run else ""
-            distilled = tuning.finish(runner, tuned.graph, tuned.quantizer, data, recipe, name, tuned.handover.notes)
+            distilled = tuning.finish(
+                runner, tuned.graph, tuned.quantizer, data, recipe, name, False, tuned.handover.notes
+            )
     if not outcome.kept:
         message = f"Distillation gained nothing on the held-out batches ({outcome.detail}), so the model is as it was."
         warnings.warn(f"{message} More batches or a lower rate= may help.", QuantizationWarning, stacklevel=2)

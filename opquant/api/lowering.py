@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from opquant.analysis.verification import Trial, has_run
 from opquant.api.result import Result
 from opquant.core.calling import guarded, in_float32, positional_limit, takes_halves, widening
 from opquant.core.constants import copy_of
@@ -27,13 +28,17 @@ from opquant.observers.observer import is_prepared
 from opquant.quantizer import capture
 from opquant.quantizer.lowerable import as_graph, for_target
 from opquant.quantizer.open_sizes import broken_assumptions
-from opquant.runtimes import Lowering, Program, shapes, verification
+from opquant.report import Report
+from opquant.runtimes import Lowering, Program, shapes
 from opquant.runtimes.edge import ConstantMethod
 from opquant.runtimes.formats import require_known_formats
-from opquant.runtimes.lowered import LoweredProgram, with_findings
+from opquant.runtimes.lowered import Checks, LoweredProgram, checks_of, with_checks
 from opquant.runtimes.methods import InARow, Methods, in_a_row, keep_as_state, shared_buffers, written_buffers
-from opquant.runtimes.program import FORWARD, Method, OwnProgram
+from opquant.runtimes.program import FORWARD, Method, OwnProgram, Reporting
+from opquant.runtimes.reference import placeholder_values
 from opquant.targets import Target, get_target
+
+EXAMPLE = "the example"  # what a report calls the input on which a program was verified
 
 _Model = nn.Module | ExportedProgram
 _CONSTANT = (bool, int, float, str, torch.Tensor)
@@ -59,43 +64,86 @@ def lower(
     `constant_methods` maps more names to the numbers, strings or tensors that the file should hold.
 
     With `verify`, the program is run on `example` and compared with the graph. An output that departs from it is a
-    warning, or with `strict` an error, and stands in the program's `diagnostics`.
+    warning, or with `strict` an error, and stands in the program's `diagnostics`. This call has no float model to
+    compare with, which `program.report` says; `Result.lower` has one.
 
     For HTP, `integer_io=True` gives the program integer inputs and outputs. Any other option goes by its name to
     ExecuTorch's `generate_htp_compiler_spec`, `generate_qnn_executorch_compiler_spec` or
     `to_edge_transform_and_lower_to_qnn`.
     """
-    given, constants = _given(module, example, dynamic_shapes), dict(constant_methods or {})
+    settings = {"dynamic_shapes": dynamic_shapes, "constant_methods": constant_methods, "verify": verify}
+    program, _ = compiled(module, example, target, EXAMPLE, **settings, **options)
+    return reported(program, Report.blank(get_target(target).name), strict)
+
+
+def compiled(
+    module: _Model | Mapping[str, tuple[_Model, Any]],
+    example: Any,
+    target: str | Target,
+    tried_on: str,
+    /,
+    dynamic_shapes: Any = None,
+    constant_methods: Mapping[str, Any] | None = None,
+    verify: bool = True,
+    **options: Any,
+) -> tuple[LoweredProgram, Trial]:
+    """Compile and verify as `lower` does, but warn of nothing yet. Also returns the trial of the last method."""
+    given, constants, chip = _given(module, example, dynamic_shapes), dict(constant_methods or {}), get_target(target)
     _require_constants(constants, given)
     with taking_turns(), torch.random.fork_rng():
-        lowering, methods, shared = _to_lower(given, get_target(target))
+        lowering, methods, shared = _to_lower(given, chip)
         # Another team's lowering may edit what it is given.
         originals = {name: replace(each, module=copy_of(each.module)) for name, each in methods.items()}
         compile = functools.partial(_compiled, lowering, constants, options)
         programs, found = compile(methods), dict[str, list[Diagnostic]]()
         for name, method in originals.items():
+            trial = _trial(programs[name], name, method, compile, chip)
             examples = [method.example, *_other_examples(programs[name], method)]
             found[name] = [each for inputs in examples for each in broken_assumptions(method.module, inputs)]
             found[name] += _undelegated(programs[name], method.module)
             for inputs in examples if verify else ():
-                found[name] += _verified(programs[name], name, replace(method, example=inputs), compile, target)
+                found[name] += trial.verify(inputs, remedy_for(method.module, target))
         if verify and shared and not departures([each for own in found.values() for each in own]):
             graph = in_a_row({name: each.module for name, each in originals.items()}, shared)
             in_order: Any = InARow(programs, originals)
-            found[name] += _verified(in_order, name, Method(graph, in_order.example), compile, target)
+            together = _trial(in_order, name, Method(graph, in_order.example), compile, chip)
+            found[name] += together.verify(in_order.example, remedy_for(graph, target))
         lowered = {
-            name: _finished(programs[name], methods[name].module, found[name], options, verify) for name in methods
+            name: _finished(programs[name], originals[name], found[name], Checks(chip.name, options, verify, tried_on))
+            for name in methods
         }
         first = next(iter(lowered.values()))
         readers = {name: ConstantMethod(first, name) for name in constants}
-        if readers and isinstance(first, OwnProgram) and not isinstance(module, Mapping):
-            vars(first)["_constant_methods"] = readers
-        program: Any = Methods(lowered, readers) if isinstance(module, Mapping) else first
-        findings = [each for each in program.diagnostics if isinstance(each, Diagnostic)]
-        if strict and departures(findings):
-            raise QuantizationError(f"With strict=True, {summary(departures(findings), 'a run without it')}")
-        warn(findings, "program.diagnostics")
+        if not isinstance(module, Mapping):
+            if readers and isinstance(first, OwnProgram):
+                vars(first)["_constant_methods"] = readers
+            return first, trial
+        verified = all(checks_of(each).verified for each in lowered.values())
+        return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
+
+
+def reported(program: LoweredProgram, report: Report, strict: bool) -> LoweredProgram:
+    """Give a program the `report` of what came before it, and warn of its findings or, with `strict`, raise."""
+    findings = [each for each in program.diagnostics if isinstance(each, Diagnostic)]
+    if strict and departures(findings):
+        raise QuantizationError(f"With strict=True, {summary(departures(findings), 'a run without it')}")
+    if isinstance(program, Reporting):
+        program.report_so_far = report
+    else:
+        vars(program)["report"] = report.with_program(program)
+    with taking_turns():
+        warn(findings, "program.diagnostics", depth=1)
     return program
+
+
+def remedy_for(graph: GraphModule, target: str | Target) -> str:
+    """Say what to do about a program that departs from `graph`."""
+    second = "converted" if any(map(is_dequantize, graph.graph.nodes)) else "model"
+    named = repr(target) if isinstance(target, str) else "target"
+    return (
+        f"opquant.diagnose(model, {second}, [example], target={named}, program=program) names the first wrong op; "
+        "leave that one in float with overrides="
+    )
 
 
 @taking_turns()
@@ -163,7 +211,7 @@ def _to_lower(
 
 def _graph(model: Any, example: Any, dynamic_shapes: Any) -> GraphModule:
     if isinstance(model, Result):
-        raise QuantizationError("Lowering takes a module. Pass result.module.")
+        raise QuantizationError("opquant.lower takes a module. Call result.lower(), or pass result.module.")
     module, inputs = capture.eval_module(model), Inputs.of(example)
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
@@ -212,26 +260,21 @@ def _other_examples(program: Program, method: Method) -> list[Inputs]:
     return [] if least is None else [least]
 
 
-def _verified(
-    program: Program, name: str, method: Method, compile: Callable[..., Mapping[str, Program]], target: str | Target
-) -> list[Diagnostic]:
+def _trial(
+    program: Program, name: str, method: Method, compile: Callable[..., Mapping[str, Program]], target: Target
+) -> Trial:
     def again(graph: GraphModule) -> Program:
         return compile({name: replace(method, module=graph)})[name]
 
-    second = "converted" if any(map(is_dequantize, method.module.graph.nodes)) else "model"
-    named = repr(target) if isinstance(target, str) else "target"
-    remedy = (
-        f"opquant.diagnose(model, {second}, [example], target={named}, program=program) names the first wrong op; "
-        "leave that one in float with overrides="
-    )
-    return verification.verify(program, method.module, method.example, again, remedy)
+    return Trial(program, method.module, again, target.tolerance)
 
 
-def _finished(
-    program: Program, graph: GraphModule, found: list[Diagnostic], options: Mapping[str, Any], verify: bool
-) -> LoweredProgram:
-    """With its findings, and taking its arguments as the graph does."""
-    lowered = with_findings(program, list(dict.fromkeys(found)), options, verify and verification.has_run(found))
+def _finished(program: Program, method: Method, found: list[Diagnostic], checks: Checks) -> LoweredProgram:
+    """Return the program with its findings, taking its arguments as the graph does."""
+    graph, sizes = method.module, getattr(program, "open_sizes", ()) if isinstance(program, OwnProgram) else ()
+    accepted = shapes.accepted(placeholder_values(graph, method.example), sizes)
+    checks = replace(checks, verified=checks.verified and has_run(found), shapes=accepted)
+    lowered = with_checks(program, list(dict.fromkeys(found)), checks)
     if positional_limit(graph) is not None:
         vars(lowered)["run"] = guarded(program.run, graph)
     if takes_halves(graph):

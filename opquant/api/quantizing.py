@@ -187,6 +187,7 @@ def quantize(
                 journal=journal,
                 objective=wish,
                 max_bytes=recipe.max_bytes or math.inf,
+                reserves=True,
             )
             result = tuning.run(module, graph, quantizer, data, recipe, setup, until)
         if recipe.strict and departures(result.diagnostics):

@@ -1,7 +1,7 @@
 """What `quantize` returns, and the folder in which it is kept."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -10,6 +10,7 @@ import pydantic
 from torch import Tensor
 from torch.fx import GraphModule
 
+from opquant.analysis.running import TIME_LIMIT
 from opquant.api import recipe as recipes
 from opquant.api.recipe import Recipe
 from opquant.api.tuned import Tuned
@@ -31,6 +32,7 @@ from opquant.quantizer.handover import Handover
 from opquant.quantizer.quantizer import planner_of
 from opquant.report import Report
 from opquant.rules import OpQuantRule, Pattern, Registry
+from opquant.runtimes.lowered import LoweredProgram
 from opquant.runtimes.reference import placeholder_values
 from opquant.targets import Target, get_target
 
@@ -55,6 +57,28 @@ class Result:
         are named as in "fc.weight".
         """
         return MappingProxyType(self._tuned.encodings)
+
+    def lower(
+        self,
+        example: Any = None,
+        *,
+        batches: Iterable[Any] | None = None,
+        inputs: Callable[[Any], Any] | None = None,
+        time_limit: float = TIME_LIMIT,
+        **options: Any,
+    ) -> LoweredProgram:
+        """Compile the graph for its target, and judge the program against the float model in `program.report`.
+
+        Args:
+            example: gives the program its shapes. The default is the first calibration batch.
+            batches: test data to judge on, with `inputs` as for `quantize`. The default is the samples that `quantize`
+                held out. A loaded result has none, so without `batches` its program is only compared with its graph.
+            time_limit: the seconds that the program may run on those samples. It runs on one batch at least.
+            options: those of `opquant.lower`. `strict` is the result's own by default.
+        """
+        from opquant.api.measuring import lower_result  # which imports this module
+
+        return lower_result(self, example, batches, inputs, time_limit, **options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all of it, for `opquant.load`. An earlier result in `folder` is replaced in one step.

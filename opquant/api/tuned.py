@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.calls import SampleSet
 from opquant.calibration.blueprint import Bias, Weight
 from opquant.calibration.encodings import Choice, Encodings, Rounded
 from opquant.core import constants, diagnostics
@@ -48,6 +49,9 @@ class Tuned:
     handover: Handover
     encodings: dict[str, Encoding]
     example: Inputs | None = None
+    example_is_made_up: bool = False
+    judged: SampleSet | None = None  # the samples of the verdict, which no file holds
+    spent: frozenset[int] = frozenset()  # the digests of the rows that were calibrated or tuned on
 
     def float_model(self) -> GraphModule:
         """It computes what the user's model does, up to rounding."""

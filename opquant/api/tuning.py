@@ -32,7 +32,6 @@ from opquant.engine.outputs import Wish
 from opquant.engine.runner import Runner
 from opquant.engine.shares import shares
 from opquant.engine.workbench import Setup, Workbench
-from opquant.export.emit import emit
 from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
 from opquant.observers.observer import FINDINGS
 from opquant.quantizer import OpQuantizer, adapter, reporting
@@ -79,7 +78,8 @@ def run(
     if (size := size_of(bench.plan)) > bench.max_bytes:
         raise QuantizationError(f"The recipe's steps give {size} bytes, more than its max_bytes. Remove the steps.")
 
-    result = finish(runner, exported, quantizer, data, recipe, reporting.name_of(model))
+    # A score that the search has reached holds only for the ranges that it was reached with.
+    result = finish(runner, exported, quantizer, data, recipe, reporting.name_of(model), until is None)
     part_from(model, tuned_of(result).graph)
     return result
 
@@ -91,22 +91,24 @@ def finish(
     data: Batches,
     recipe: Recipe,
     name: str,
+    may_recalibrate: bool,
     notes: tuple[Diagnostic, ...] = (),
 ) -> Result:
     """Convert what the steps have left, and judge it against `exported`. `notes` are those of an earlier run."""
     bench, graph, planner = runner.bench, runner.bench.graph, runner.bench.planner
     bench.begin("finish", "convert", 1)
-    handover, encodings = handover_of(bench, notes), bench.final_encodings()
+    bench.use_all_samples()
     _free_weights(bench)
     own_shares = shares(bench)
     _free_weights(bench)
     measured = profile.measure(bench)
     _free_weights(bench)
-    converted = emit(graph, bench.plan, encodings)
-    converted.meta[FINDINGS] = findings(encodings, forecasts=False)
-    outputs, poor, remedies = verdict.judge(
-        bench, exported, converted, data.first, {node: each.decibels for node, each in measured.items()}
+    levels = {node: each.decibels for node, each in measured.items()}
+    converted, encodings, measurement, judged, poor, remedies = verdict.judge(
+        bench, exported, levels, bool(runner.kept), may_recalibrate
     )
+    handover = handover_of(bench, notes)
+    converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
     untried = suggestions.untried(
         planner.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
@@ -114,14 +116,13 @@ def finish(
     report = replace(
         reporting.report(planner, bench.plan, found, encodings, measured, own_shares),
         steps=tuple(runner.results),
-        outputs=outputs,
-        held_out=bench.holds_out,
         objective=bench.objective_said,
         run=reporting.run_of(name, bench.batch_sizes, recipe.effort, recipe.seed),
         suggestions=(*remedies, *untried),
-    )
+    ).with_measurement(measurement)
     example = data.first[0].map(lambda tensor: tensor.detach().to("cpu", copy=True))
     tuned = Tuned(constants.copy_of(graph), quantizer, handover, copy.deepcopy(encodings.static()), example)
+    tuned = replace(tuned, judged=judged, spent=bench.reserve.spent)
     converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph, planner.target, recipe.effort != "low")
     return Result(converted, found, report, recipes.with_steps(recipe, runner.kept), tuned)
 
@@ -144,7 +145,7 @@ def _identity(bench: Workbench, recipe: Recipe, until: PromoteUntil | None, wish
     methods = sorted({re.sub(r" at 0x\w+", "", repr(tie.method)) for tie in bench.plan.blueprint.ties.values()})
     return {
         "model": digest([each for each in stored if not isinstance(each, nn.Module)], ops),
-        "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.samples), ""),
+        "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.all_samples), ""),
         "settings": digest([given, formats, methods], (str(recipe), bool(until), function, bench.device.type)),
         "version of opquant": importlib.metadata.version("opquant"),
     }

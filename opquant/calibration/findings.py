@@ -20,11 +20,18 @@ def findings(encodings: Encodings, *, forecasts: bool) -> list[Diagnostic]:
     return list(_findings(encodings, forecasts))
 
 
+def overflows(encodings: Encodings) -> Iterator[Diagnostic]:
+    """Give a finding for each tensor that the backend holds in a float type which is too narrow for it."""
+    blueprint, calibration = encodings.blueprint, encodings.ranges.calibration
+    for name, point in blueprint.points.items():
+        if isinstance(point, Floating) and (seen := calibration.tensors.get(blueprint.watched[name])):
+            yield from _of_floating(point, seen)
+
+
 def _findings(encodings: Encodings, forecasts: bool) -> Iterator[Diagnostic]:
     blueprint, ranges = encodings.blueprint, encodings.ranges
-    for name, point in blueprint.points.items():
-        if isinstance(point, Floating) and (seen := ranges.calibration.tensors.get(blueprint.watched[name])):
-            yield from _of_floating(point, seen)
+    yield from overflows(encodings)
+    for point in blueprint.points.values():
         if not isinstance(point, Activation):
             continue
         if any(ranges.peaks(softmax).saw_empty_row for softmax in point.softmaxes):

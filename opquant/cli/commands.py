@@ -20,7 +20,7 @@ from opquant.core.inputs import Inputs, type_name
 from opquant.diagnosis import diagnose as diagnosed
 from opquant.quantizer.reporting import renamed
 from opquant.report import Report
-from opquant.report.verdict import Standing
+from opquant.report.data import Standing
 from opquant.runtimes.reference import placeholder_values
 from opquant.targets import get_target, target_names
 

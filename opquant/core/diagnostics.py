@@ -58,7 +58,7 @@ def summary(diagnostics: Sequence[Diagnostic], source: str) -> str:
     return "\n".join(lines)
 
 
-def warn(diagnostics: Sequence[Diagnostic], source: str) -> None:
-    """Issue one warning for all departures from the request, if there are any."""
+def warn(diagnostics: Sequence[Diagnostic], source: str, depth: int = 0) -> None:
+    """Issue one warning for all departures from the request. The API lies `depth` calls above the caller."""
     if found := departures(diagnostics):
-        warnings.warn(summary(found, source), QuantizationWarning, stacklevel=3)
+        warnings.warn(summary(found, source), QuantizationWarning, stacklevel=3 + depth)

@@ -2,40 +2,40 @@
 
 import bisect
 import copy
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.departures import Expectation
+from opquant.analysis.verification import Trial
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
 from opquant.core.torch_private import Signature
 from opquant.core.turns import taking_turns
 from opquant.diagnosis.layers import rounded_as
-from opquant.diagnosis.twin import Twin
-from opquant.runtimes import Lowering, Program, verification
-from opquant.runtimes.comparison import Expectation
-from opquant.runtimes.lowered import options_of
+from opquant.planning.target import Target
+from opquant.runtimes import Program
+from opquant.runtimes.lowered import checks_of
 from opquant.runtimes.program import OwnProgram
 
 
-def first(twin: Twin, program: Program, lowering: Lowering, example: Inputs) -> Node | None:
-    return first_in(twin.module, program, lowering, example)
-
-
 @taking_turns()
-def first_in(module: GraphModule, program: Program, lowering: Lowering, example: Inputs) -> Node | None:
-    """By bisection: each try lowers the graph up to one op, with all that is alive there as its results.
+def first_in(module: GraphModule, program: Program, target: Target, example: Inputs) -> Node | None:
+    """Find it by bisection: each try lowers the graph up to one op, with all that is alive there as its results.
 
     A try is judged as `lower` judges a program, so what that warns of is found here.
     """
+    lowering: Any = target.lowering
     if isinstance(program, OwnProgram):  # an ONNX file's is not its target's
         lowering = getattr(program, "lowering", lowering)
 
     def compile(graph: GraphModule) -> Program:
-        return lowering.compile(graph, example, dict(options_of(program)))
+        return lowering.compile(graph, example, dict(checks_of(program).options))
 
     def departs(graph: GraphModule, compiled: Program) -> bool:
-        return bool(verification.departures(compiled, graph, Expectation(graph, example), compile))
+        trial = Trial(compiled, graph, compile, target.tolerance)
+        return bool(trial.departures(Expectation(graph, example, target.tolerance)))
 
     def departs_by(count: int) -> bool:
         part = _up_to(module, ops[: count + 1])

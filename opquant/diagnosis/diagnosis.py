@@ -13,6 +13,9 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from opquant.analysis import metrics
+from opquant.analysis.metrics import to_decibels
+from opquant.analysis.outline import Outline, nodes_of
 from opquant.api.recipe import NODE
 from opquant.calibration.batches import Batches, explaining
 from opquant.core import diagnostics
@@ -21,7 +24,6 @@ from opquant.core.errors import QuantizationError
 from opquant.core.graph import readers
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout
-from opquant.core.metrics import to_decibels
 from opquant.core.process_group import ProcessGroup
 from opquant.core.provenance import module_path, origin
 from opquant.core.qdq import is_dequantize, read_encoding
@@ -31,7 +33,7 @@ from opquant.diagnosis import departure, layers, settings
 from opquant.diagnosis.layers import Unit
 from opquant.diagnosis.settings import Setting
 from opquant.diagnosis.twin import Twin, is_op
-from opquant.engine import objective, outputs
+from opquant.engine import outputs
 from opquant.engine.objective import Objective, Term
 from opquant.export.float_graph import FLOAT_GRAPH
 from opquant.quantizer import capture
@@ -159,7 +161,7 @@ def diagnose(
     if not (twin and twin.points):
         assert chip and chip.lowering and program is not None
         with torch.random.fork_rng():
-            op = departure.first_in(lowerable(graph, data[0], chip), program, chip.lowering, data[0])
+            op = departure.first_in(lowerable(graph, data[0], chip), program, chip, data[0])
         return Diagnosis(math.inf, (), (), (op.name, module_path(op)) if op else None, ("The graph is not quantized.",))
     Layout(graph, data[0]).arranged(data[0])  # the graph must read the batches as the model does
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
@@ -183,9 +185,11 @@ def _diagnosed(
                 raise QuantizationError(
                     "The graph's results have other shapes than the model's. Pass the model it came from."
                 )
+    nodes, outline = nodes_of(twin.executor.output), Outline.of(twin.module)
+    outline = outline.with_limits([(MASK, math.inf)] * len(nodes))
     terms = (
-        outputs.terms(twin.module, expected, lambda _: (MASK, math.inf), outputs.MSE)[0]
-        if len(outputs.nodes_of(twin.executor.output)) == len(expected[0])
+        outputs.terms(outline, nodes, expected, outputs.MSE)[0]
+        if len(nodes) == len(expected[0])
         else list(map(Term, range(len(expected[0]))))
     )
     objectives = {
@@ -194,7 +198,7 @@ def _diagnosed(
     }
 
     def closeness(exact: Any, count: int = len(data)) -> float:
-        return objective.decibels(
+        return metrics.decibels(
             objectives[count].loss(lambda own: (twin.outputs(twin.run(each, exact)) for each in own))
         )
 
@@ -230,7 +234,7 @@ def _diagnosed(
 
     def level_of(converted: GraphModule) -> float:
         other = Twin(converted)
-        return objective.decibels(
+        return metrics.decibels(
             objectives[len(data)].loss(lambda _: (other.outputs(other.run(other.sample(x))) for x in data))
         )
 
@@ -239,7 +243,7 @@ def _diagnosed(
         setting = settings.cheapest(model, twin, data, target or get_target(_USUAL_TARGET), level_of)
         setting = setting if setting and setting.decibels > mended + _NOTABLE else None
         advice.append(_advice(mended, setting))
-    op = departure.first(twin, program, target.lowering, data[0]) if program and target and target.lowering else None
+    op = departure.first_in(twin.module, program, target, data[0]) if program and target and target.lowering else None
     notes += ["The program agrees with the graph."] if program and op is None else []
     return Diagnosis(
         decibels,

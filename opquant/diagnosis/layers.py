@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.analysis.metrics import powers
 from opquant.calibration.masks import MASK_THRESHOLD
 from opquant.core.graph import readers
-from opquant.core.metrics import powers
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.core.traits import Trait, has
 from opquant.diagnosis.channels import Channels

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.metrics import sqnr
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs
-from opquant.core.metrics import sqnr
 from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
 from opquant.engine.executor import Executor, Treatment, Values, evaluate

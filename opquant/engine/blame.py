@@ -1,27 +1,29 @@
 """The cause of a poor output, and a setting that was seen to help."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.analysis.calls import Call
+from opquant.analysis.compare import Comparison
 from opquant.calibration.blueprint import Point, Weight
 from opquant.core.provenance import module_path
 from opquant.core.schemes import Scheme
 from opquant.engine.executor import IN_FLOAT, Treatment
-from opquant.engine.parts import Part
-from opquant.engine.tallying import JUDGED_SHARE, samples_to_judge, tallied
+from opquant.engine.samples import Sample
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.planning.plan import Slot, node_of
 from opquant.report import suggestions
-from opquant.report.data import Suggestion
+from opquant.report.data import Output, Standing, Suggestion
 
 _ALIKE = 3.0  # decibels
-_CURED = 6.0  # decibels above the threshold, which a remedy should reach
+_CURED = 16.0  # decibels; a remedy that reaches them ends the search, though a wider one might be sound
+_SHARE = 1 / 32  # of a pass, for each of the many runs; what ruins an output shows on few samples
 
 
 class Remedy(NamedTuple):
@@ -34,16 +36,14 @@ class Remedy(NamedTuple):
 _UNSURE = Remedy("Give more bits to the ops that opquant.diagnose names, or leave them in float")
 
 
-@dataclass
 class Blame:
-    """Simulates one output with only some points rounded, or under other schemes."""
+    """Simulates the output at an index with only some points rounded, or under other schemes."""
 
-    bench: Workbench
-    index: int
-    threshold: float
-
-    def __post_init__(self) -> None:
-        self._samples = samples_to_judge(self.bench, JUDGED_SHARE / 4)
+    def __init__(self, bench: Workbench, index: int, judged: Sequence[tuple[Sample, Call]]) -> None:
+        counted = [(sample, call) for sample, call in judged if any(call.counted)]
+        self.bench, self._index = bench, index
+        self._samples = bench.some(_SHARE, [sample for sample, _ in counted])
+        self._calls = [call for _, call in counted[: len(self._samples)]]
         self._wanted = self._run(IN_FLOAT)
 
     def cause(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
@@ -57,9 +57,9 @@ class Blame:
             return self._estimate(levels)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            early, late = (self._worst(self.bench.quantizing({each.name for each in half})).sqnr for half in halves)
+            early, late = (self._judged(self.bench.quantizing({each.name for each in half})) for half in halves)
             # An outlier ruins the range of each tensor that it passes, and the first of those is the cause.
-            suspects = halves[0] if early < late + _ALIKE * (early < self.threshold) else halves[1]
+            suspects = halves[0] if early.part_sqnr < late.part_sqnr + (_ALIKE if early.poor else 0) else halves[1]
         return suspects[0], self._remedy(suspects[0])
 
     def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
@@ -70,8 +70,8 @@ class Blame:
             for side in (False, True)
         ]
         # The weights are not rounded again, since the converted graph has taken the memory for that.
-        alone = self._worst(bench.quantizing({each.name for each in kinds[0].values()})).sqnr
-        side = int(bool(kinds[1]) and (alone >= self.threshold or not kinds[0]))
+        alone = self._judged(bench.quantizing({each.name for each in kinds[0].values()}))
+        side = int(bool(kinds[1]) and (not alone.poor or not kinds[0]))
 
         def growth(slot: Slot) -> float:
             own, *before = (
@@ -92,24 +92,26 @@ class Blame:
         ]
         if not wider:
             return kinds[side][slot], _UNSURE
-        evidence = f": the activations alone leave {alone:.0f} dB" if math.isfinite(alone) else ""
+        evidence = f": the activations alone leave {alone.sqnr:.0f} dB" if math.isfinite(alone.sqnr) else ""
         reason = f"the {'weights' if side else 'activations'} cause most of the error"
         suggestion = suggestions.setting("scheme", min(wider, key=_bits).name, reason)
         return kinds[side][slot], Remedy(f"Pass {suggestion.python}{evidence}", suggestion)
 
     def _remedy(self, point: Point) -> Remedy:
-        best, setting = -math.inf, None
+        best: tuple[Output, Suggestion] | None = None
         for tried, schemes in self._settings(point):
             with self.bench.trial():
                 self.bench.widen(schemes)
                 self.bench.invalidate(Invalidates.PLAN)
-                level = self._worst(self.bench.quantizing(None)).sqnr
-            best, setting = (level, tried) if level > best + 1 else (best, setting)
-            if best >= self.threshold + _CURED:
-                break
-        if best < self.threshold or setting is None:
+                output = self._judged(self.bench.quantizing(None))
+            if not output.poor and (best is None or output.part_sqnr > best[0].part_sqnr + 1):
+                best = output, tried
+                if output.standing is Standing.SOUND or output.part_sqnr >= _CURED:
+                    break
+        if best is None:
             return _UNSURE
-        outcome = f"gives about {best:.0f} dB" if math.isfinite(best) else "shows no error"
+        output, setting = best
+        outcome = f"gives {output.level}" if math.isfinite(output.sqnr) else "shows no error"
         return Remedy(f"Pass {setting.python}, which {outcome}", replace(setting, reason=f"in a trial, it {outcome}"))
 
     def _settings(self, point: Point) -> Iterator[tuple[Suggestion, dict[Node, Scheme]]]:
@@ -125,8 +127,9 @@ class Blame:
             if free:
                 yield suggestions.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
 
-    def _worst(self, treat: Treatment) -> Part:
-        return tallied(self.bench, self._samples, self._wanted, self._run(treat))[self.index].worst()
+    def _judged(self, treat: Treatment) -> Output:
+        outline, objective = self.bench.outline, self.bench.named_objective
+        return Comparison.of(outline, self._calls, self._wanted, self._run(treat), objective).outputs()[self._index]
 
     def _run(self, treat: Treatment) -> list[list[Tensor]]:
         executor = self.bench.executor.exact

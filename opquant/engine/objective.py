@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from opquant.analysis.losses import Loss, Reference, SquaredError
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.process_group import ProcessGroup
-from opquant.engine.losses import Loss, Reference, SquaredError
 from opquant.engine.samples import Sample
 
 _NUDGE = 0.05  # of an output's usual size: about as large as its errors will be
@@ -150,10 +150,6 @@ class OwnObjective(Objective):
                 f"The objective failed: {first_line(error)}. It gets the float model's outputs and then the quantized "
                 "model's, each as the model returns them, and must return one number, lower being better."
             ) from error
-
-
-def decibels(loss: float) -> float:
-    return -10 * math.log10(loss) if loss else math.inf
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.analysis.metrics import powers, to_decibels
 from opquant.calibration import histogram
 from opquant.calibration.blueprint import Activation
 from opquant.core.graph import is_float, readers
-from opquant.core.metrics import powers, to_decibels
 from opquant.engine.executor import IN_FLOAT, Then, Values
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opquant.analysis.metrics import decibels
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.schemes import FLOAT
-from opquant.engine.objective import decibels
 from opquant.engine.steps import Step
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.report.data import StepResult

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.calls import batch_size
+from opquant.analysis.losses import padding_in
 from opquant.calibration.batches import Batches, explaining
 from opquant.core import graph as fx
 from opquant.core.inputs import Inputs, digest
@@ -31,6 +33,7 @@ class Sample(Values):
     key = 0  # random, but decided by the seed and the contents alone, so that the order of the batches does not matter
     origin: tuple[int, Inputs, Inputs] | None = None  # the batch's number, its shapes, and those of the first batch
     packed: Sequence["Sample"] = ()
+    digests: list[int] | None = None  # of its rows, once they are needed
 
     @property
     def members(self) -> Sequence["Sample"]:
@@ -43,7 +46,7 @@ class Sample(Values):
     @property
     def rows(self) -> int:
         """The length of the first input's first axis."""
-        return next((len(value) for value in self.values() if isinstance(value, Tensor) and value.dim()), 1)
+        return batch_size(list(self.values()))
 
     def generator(self, purpose: str) -> torch.Generator:
         return torch.Generator().manual_seed(digest([], f"{self.key} {purpose}"))
@@ -52,11 +55,8 @@ class Sample(Values):
         return explaining(*self.origin) if self.origin else contextlib.nullcontext()
 
     def padding_in(self, positions: torch.Size) -> Tensor | None:
-        """The padding in the layout of a tensor's leading axes, if they hold just those pairs."""
-        if self.padding is None or positions.numel() != self.padding.numel() or self.padding.all():
-            return None
-        swapped = positions != self.padding.shape and positions == self.padding.T.shape and not self.packed
-        return (self.padding.T if swapped else self.padding).reshape(positions)
+        """Return the padding in the layout of a tensor's leading axes, if they hold just those pairs."""
+        return padding_in(self.padding, positions, may_be_swapped=not self.packed)
 
 
 def state(module: GraphModule) -> Values:
@@ -151,17 +151,29 @@ def packed(samples: Sequence[Sample], count: int) -> list[Sample]:
     return found
 
 
+def can_cut(sample: Sample, fewest_rows: int = 4) -> bool:
+    """Tell whether a sample has so many rows, and the graph leaves open one size that is the first of every input."""
+    sizes = {str(fx.value(node).shape[0]) if fx.value(node).dim() else "" for node in sample if fx.is_tensor(node)}
+    return len(sizes) == 1 and sizes.pop().isidentifier() and sample.rows >= fewest_rows
+
+
+def rows_of(sample: Sample, rows: Tensor) -> Sample:
+    """Return the part of a sample that `can_cut` with the rows at these indices."""
+    part = Sample(
+        {node: value[rows.to(value.device)] if fx.is_tensor(node) else value for node, value in sample.items()}
+    )
+    part.key = digest([rows], sample.key)
+    if sample.padding is not None and len(sample.padding) == sample.rows:
+        part.padding = sample.padding[rows]
+    return part
+
+
 def _pieces(sample: Sample) -> Iterator[Sample]:
-    """The sample in parts, if the graph leaves open one size that is the first of every input."""
-    tensors: list[Node] = [node for node in sample if fx.is_tensor(node)]
-    sizes = {str(fx.value(node).shape[0]) if fx.value(node).dim() else "" for node in tensors}
-    if len(sizes) != 1 or not sizes.pop().isidentifier() or len(sample[tensors[0]]) < 4:
+    if not can_cut(sample):
         yield sample
         return
-    count = min(_ONE_IN, len(sample[tensors[0]]) // 2)  # export assumes that an open size is 2 or more
-    for index in range(count):
-        piece = Sample(sample | {node: sample[node].tensor_split(count)[index] for node in tensors})
+    count = min(_ONE_IN, sample.rows // 2)  # export assumes that an open size is 2 or more
+    for index, rows in enumerate(torch.arange(sample.rows).tensor_split(count)):
+        piece = rows_of(sample, rows)
         piece.key = digest([index], sample.key)
-        if sample.padding is not None and len(sample.padding) == len(sample[tensors[0]]):
-            piece.padding = sample.padding.tensor_split(count)[index]
         yield piece

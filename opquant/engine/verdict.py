@@ -1,112 +1,163 @@
-"""The verdict on a result: each output against the float model's and, for a poor one, the cause and a remedy."""
+"""Judging the converted graph against the float model, and explaining an output that is poor."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from opquant.analysis.calls import Call, SampleSet
+from opquant.analysis.compare import Comparison, tensors_of
+from opquant.calibration.encodings import Encodings
+from opquant.calibration.findings import overflows
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
-from opquant.core.inputs import Inputs
-from opquant.core.torch_private import pytree
 from opquant.engine import samples
 from opquant.engine.blame import Blame
 from opquant.engine.executor import IN_FLOAT, Executor, Values
-from opquant.engine.losses import KLDivergence
-from opquant.engine.objective import decibels
-from opquant.engine.outputs import names
-from opquant.engine.parts import ABOUT_MEAN, Tally
+from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
-from opquant.engine.tallying import JUDGED_SHARE, samples_to_judge, tallied
 from opquant.engine.workbench import Workbench
+from opquant.export.emit import emit
 from opquant.planning.plan import node_of, tensor_of
-from opquant.report.data import Output, Suggestion
-from opquant.runtimes.reference import Reference
+from opquant.report.data import Evidence, Measurement, Output, Source, Suggestion
+from opquant.runtimes.reference import Reference, arguments_for
 
-# docs/benchmarks.md has the measurements behind these.
-POOR = 10.0  # decibels
-_POOR_INTEGERS = 3.0  # half of them differ
-_ALIKE = 13.0  # decibels, under the KL objective; a classifier then keeps about nine answers in ten
+_SHARE_WITHOUT_RESERVE = 1 / 8  # of a pass; such samples can only show that a result is poor, and a few do that
+_MOST_VALUES = 2**24  # of the outputs of those samples, for the same reason
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
-def judge(
-    bench: Workbench,
-    exported: GraphModule,
-    converted: GraphModule,
-    first: Sequence[Inputs],
-    levels: Mapping[str, float],
-) -> tuple[tuple[Output, ...], list[Diagnostic], list[Suggestion]]:
-    """`exported` is the model's graph from before any rewrite, and `levels` holds the SQNR of the nodes' results.
+class Judgement(NamedTuple):
+    """The graph to ship with its encodings, its figures, and the samples on which to judge its program."""
 
-    A model that keeps state is run from its initial state on the `first` batches, so that errors can build up in it.
+    converted: GraphModule
+    encodings: Encodings
+    measurement: Measurement
+    samples: SampleSet
+    findings: list[Diagnostic]
+    suggestions: list[Suggestion]
+
+
+def judge(
+    bench: Workbench, exported: GraphModule, levels: Mapping[str, float], is_tuned: bool, may_recalibrate: bool
+) -> Judgement:
+    """Convert the bench's graph, and compare it with `exported`, the model's graph from before any rewrite.
+
+    Ranges that come from calibration alone then take the reserved samples in too. A graph that `is_tuned` has biases
+    and codes that fit its present ranges, so it ships as it was judged, unless those samples mend a poor output.
+    `levels` holds the SQNR of each node's result.
     """
-    chosen = samples_to_judge(bench, JUDGED_SHARE)
-    if samples.state(bench.graph):
-        chosen = [Sample() for _ in first]
-        runs = [list(map(_tensors, map(Reference(graph), first))) for graph in (exported, converted)]
-    else:
-        runs = [_outputs(bench, graph, chosen) for graph in (exported, converted)]
-    memory.release()
-    tallies = tallied(bench, chosen, *runs)
-    outputs = tuple(_output(name, tally) for name, tally in zip(names(converted), tallies, strict=True))
-    pardoned = _ranking_alike(bench, chosen, *runs) if any(each.poor for each in outputs) else ()
-    outputs = tuple(
-        replace(each, poor=False) if index in pardoned and each.part == ABOUT_MEAN else each
-        for index, each in enumerate(outputs)
+    chosen = _samples_to_judge(bench)
+    calls, wanted = [call for _, call in chosen], _outputs(bench, exported, chosen)
+
+    def compared(graph: GraphModule) -> Comparison:
+        return Comparison.of(bench.outline, calls, wanted, _outputs(bench, graph, chosen), bench.named_objective)
+
+    comparison = compared(converted := _converted(bench))
+    outputs, is_mended, recalibrated = comparison.outputs(), False, False
+    is_poor = any(output.poor for output in outputs)
+    if bench.reserve.reserved and may_recalibrate and (is_poor or not is_tuned):
+        del converted  # a large model has no room for two
+        if is_poor:
+            with bench.trial() as keep:
+                bench.calibrate_on_reserve()
+                is_mended = not any(output.poor for output in compared(_converted(bench)).outputs())
+                if recalibrated := is_mended or not is_tuned:
+                    keep()
+        else:
+            bench.calibrate_on_reserve()
+            recalibrated = True
+        converted = _converted(bench)
+    wanted.clear()
+
+    source = Source.HELD_OUT if bench.reserve.reserved else Source.CALIBRATION
+    found, suggestions = _uncovered(bench, outputs) if is_mended else _explained(bench, chosen, outputs, levels)
+    encodings = bench.final_encodings()
+    for overflow in itertools.islice(overflows(encodings), 1):
+        reason = f"the program will compute with infinities at {overflow.node!r}, which the graph does not show"
+        found.append(replace(overflow, kind=Kind.ACCURACY, reason=reason))
+    return Judgement(
+        converted,
+        encodings,
+        Measurement(outputs, Evidence(comparison.samples, source, recalibrated=recalibrated)),
+        SampleSet(bench.outline, [call.to("cpu") for call in calls], source, bench.named_objective),
+        found,
+        suggestions,
     )
-    poor = sorted((index for index, each in enumerate(outputs) if each.poor), key=lambda at: tallies[at].worst().sqnr)
-    causes = [Blame(bench, index, _threshold(tallies[index])).cause(levels) for index in poor[:_MOST_BLAMED]]
+
+
+def _converted(bench: Workbench) -> GraphModule:
+    return emit(bench.graph, bench.plan, bench.final_encodings())
+
+
+def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
+    """A model that keeps state gets all batches in their order, so that errors can build up, and the reserved count."""
+    reserved, seen = bench.reserve.reserved, set[int]()
+    if samples.state(bench.graph):
+        ordered = sorted(bench.all_samples, key=lambda sample: sample.origin[0] if sample.origin else 0)
+        chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in bench.some(1, ordered)]
+        if not reserved:
+            return chosen
+        counted = {id(sample): call.counted for sample, call in reserved}
+        return [
+            (sample, replace(call, counted=counted.get(id(sample), [False] * len(call.counted))))
+            for sample, call in chosen
+        ]
+    if reserved:
+        return reserved
+    singles = [member for pack in (*bench.held_out, *bench.fit) for member in pack.members]
+    size = sum(bench.sizes.get(output, 0) for output in bench.outputs)
+    singles = bench.some(_SHARE_WITHOUT_RESERVE, singles)[: max(_MOST_VALUES // max(size, 1), 1)]
+    chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in singles]
+    return [(sample, call) for sample, call in chosen if any(call.counted)]
+
+
+def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[tuple[Sample, Call]]) -> list[list[Tensor]]:
+    memory.release()
+    torch.default_generator.manual_seed(bench.seed)  # for a model that draws random numbers
+    if samples.state(bench.graph):
+        life = Reference(graph)
+        return [tensors_of(life(arguments_for(graph, call.inputs))) for _, call in chosen]
+    executor, inputs = Executor(graph, bench.device, bench.budget), graph.graph.find_nodes(op="placeholder")
+    starts = [Values(zip(inputs, call.inputs, strict=True)) for _, call in chosen]
+    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT)))
+
+
+def _uncovered(bench: Workbench, outputs: Sequence[Output]) -> tuple[list[Diagnostic], list[Suggestion]]:
+    """Explain outputs that are poor only because the reserved samples lie outside the ranges of the others."""
+    cause = "The held-out samples lie far outside the ranges of the others, so new inputs may pass the shipped ones too"
+    remedy = "Calibrate on more samples, with several of each kind, or remove those that are faults in the data"
+    return [
+        at(node, Kind.ACCURACY, f"{_complaint(output)}. {cause}", remedy)
+        for node, output in zip(bench.outputs, outputs, strict=True)
+        if output.poor
+    ], []
+
+
+def _explained(
+    bench: Workbench, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], levels: Mapping[str, float]
+) -> tuple[list[Diagnostic], list[Suggestion]]:
+    """Return a finding for each poor output, with the rounding that costs it most, and the settings that helped."""
+    poor = sorted((index for index, output in enumerate(outputs) if output.poor), key=lambda at: outputs[at].urgency())
+    causes = [Blame(bench, index, chosen).cause(levels) for index in poor[:_MOST_BLAMED]]
     found = []
     for place, index in enumerate(poor):
         point, (remedy, _) = causes[min(place, len(causes) - 1)]
-        reason = f"the output {outputs[index].name!r} is poor: {outputs[index].level}"
         if point is None or place >= len(causes):
-            found.append(at(bench.outputs[index], Kind.ACCURACY, reason, remedy))
+            found.append(at(bench.outputs[index], Kind.ACCURACY, _complaint(outputs[index]), remedy))
         else:
             slot = next(slot for slot, each in bench.points.items() if each is point)
             is_stored = point.name in bench.plan.constant_nodes
             what = f"the constant {point.name!r}" if is_stored else "this tensor"
-            cause = f"{reason}. Rounding {what} to {point.format} costs most"
+            cause = f"{_complaint(outputs[index])}. Rounding {what} to {point.format} costs most"
             found.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))
     by_setting = {each.python: each for _, (_, each) in reversed(causes) if each}
-    return outputs, found, list(by_setting.values())
+    return found, list(by_setting.values())
 
 
-def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[Sample]) -> list[list[Tensor]]:
-    memory.release()
-    torch.default_generator.manual_seed(bench.seed)  # for a model that draws random numbers
-    executor = Executor(graph, bench.device, bench.budget)
-    twins = list(zip(*(each.graph.find_nodes(op="placeholder") for each in (graph, bench.graph)), strict=True))
-    starts = [Values({own: sample[theirs] for own, theirs in twins}) for sample in chosen]
-    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT)))
-
-
-def _tensors(results: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, Tensor)]
-
-
-def _ranking_alike(
-    bench: Workbench, chosen: Sequence[Sample], wanted: list[list[Tensor]], got: list[list[Tensor]]
-) -> set[int]:
-    """The logits whose softmax is close to the float one. Most of a thousand classes hardly vary, and do not count."""
-    found = set()
-    for term in (each for each in bench.terms if isinstance(each.loss, KLDivergence)):
-        references = [
-            term.loss.reference(sample, each[term.output]) for sample, each in zip(chosen, wanted, strict=True)
-        ]
-        noise = sum(map(term.loss.noise, references, chosen, (each[term.output] for each in got)))
-        found |= {term.output} if decibels(noise / (sum(map(term.loss.power, references)) or 1)) >= _ALIKE else set()
-    return found
-
-
-def _threshold(tally: Tally) -> float:
-    return POOR if tally.is_float else _POOR_INTEGERS
-
-
-def _output(name: str, tally: Tally) -> Output:
-    part = tally.worst()
-    return Output(name, tally.sqnr, part.sqnr < _threshold(tally), part.name, part.sqnr if part.name else tally.sqnr)
+def _complaint(output: Output) -> str:
+    return f"the output {output.name!r} is poor: {output.level}"

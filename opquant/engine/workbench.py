@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.outline import Outline, as_returned, nodes_of
+from opquant.analysis.tasks import ROWS_TO_TELL
 from opquant.calibration import statistics, storage
 from opquant.calibration.batches import Batches
 from opquant.calibration.blueprint import Activation, Bias, Point
@@ -34,6 +36,7 @@ from opquant.engine.journal import Journal
 from opquant.engine.layers import Layer, is_coarse, layers
 from opquant.engine.listening import listened
 from opquant.engine.objective import Objective, OwnObjective, Term
+from opquant.engine.reserving import Reserve, reserve
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import FakeQuantizer, rounding_points, uncalibrated
 from opquant.engine.staleness import Unchanged, stays
@@ -46,7 +49,6 @@ _FEWEST_ROUGH = 4  # samples; on two windows of text, chance hides a gain of som
 _WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those
 _NARROW, _WIDE = 4, 16  # bits of a weight, and of an activation whose error vanishes beside it
 _HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
-_ROWS_TO_CHOOSE_BY = 16  # of the outputs, to tell logits from other values
 _FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
 
 
@@ -60,7 +62,11 @@ class Invalidates(enum.Enum):
 
 @dataclass(frozen=True)
 class Setup:
-    """Unless it may be `fast`, the statistics are those that stock calibration gives, to the last bit."""
+    """Unless it may be `fast`, the statistics are those that stock calibration gives, to the last bit.
+
+    If it `reserves`, some samples are set aside for a verdict. `spent` holds the digests of the rows that an earlier
+    run has used, which cannot serve for that.
+    """
 
     seed: int = 0
     device: torch.device | None = None
@@ -70,6 +76,8 @@ class Setup:
     journal: Journal = field(default_factory=Journal)
     objective: outputs.Wish = None
     max_bytes: float = math.inf
+    reserves: bool = False
+    spent: frozenset[int] = frozenset()
 
 
 class Workbench:
@@ -100,7 +108,7 @@ class Workbench:
             if not isinstance(point := self.plan.blueprint.points[name], Activation):
                 statistics.require_finite(point, fx.held(node))
         self.own_layers = set(self.layers)
-        self._read(batches)
+        self._read(batches, setup)
         self.is_small = self._work(self.samples) <= self.budget.free_work
         self._is_rough = not self.is_small
         if setup.fast and not self.is_small:
@@ -197,7 +205,7 @@ class Workbench:
 
     @property
     def outputs(self) -> list[Node]:
-        return outputs.nodes_of(self.executor.output)
+        return nodes_of(self.executor.output)
 
     @functools.cached_property
     def has_few_outputs(self) -> bool:
@@ -227,7 +235,7 @@ class Workbench:
         if callable(wish):
 
             def function(*both: Sequence[Tensor]) -> Any:
-                return wish(*(outputs.as_returned(graph, each) for each in both))
+                return wish(*(as_returned(graph, each) for each in both))
 
             objective = OwnObjective(chosen, terms, self.processes, function=function)
         return objective.measured(functools.partial(self.judged, IN_FLOAT))
@@ -239,12 +247,22 @@ class Workbench:
         for sample in (*self._held_out, *self.fit):
             seen.append(self.executor.outputs(self.executor.run(sample)))
             rows += max((each.shape[:-1].numel() for each in seen[-1]), default=1)
-            if rows >= _ROWS_TO_CHOOSE_BY:
+            if rows >= ROWS_TO_TELL:
                 break
         wish = outputs.MSE if callable(self._wish) else self._wish
-        terms, said = outputs.terms(self.graph, seen, self.limits, wish)
+        terms, said = outputs.terms(self.outline, self.outputs, seen, wish)
         self.objective_said = "your own function" if callable(self._wish) else said
         return terms
+
+    @property
+    def outline(self) -> Outline:
+        """What the model's own graph says about its outputs, with the limits that calibration has found for them."""
+        return self._outline.with_limits(map(self.limits, self.outputs))
+
+    @property
+    def named_objective(self) -> str | None:
+        """The user's `objective=`, if that is a name."""
+        return None if callable(self._wish) else self._wish
 
     def limits(self, tensor: Node) -> tuple[float, float]:
         """Beyond these, calibration has taken the tensor's values for masks."""
@@ -330,8 +348,23 @@ class Workbench:
         self._forget("encodings", "quantized")
         return self._objective is None
 
+    def calibrate_on_reserve(self) -> None:
+        """Let the reserved samples set ranges too. A step's range goes where they lie beyond all others."""
+        before, known = self.encodings.ranges, self._calibration
+        self.samples, self._calibration = self.all_samples, Calibration()
+        if self.reserve.is_whole and not known.foreign:
+            collector, own = Collector(self.plan, Calibration()), [sample for sample, _ in self.reserve.reserved]
+            collector.collect(self.executor, own[self.processes.rank :: self.processes.size])
+            self._calibration = known + collector.total(self.processes)[0]
+        self._forget("encodings", "quantized")
+        ties, after = self.plan.blueprint.ties, self.encodings.ranges
+        chosen = (name for name, choice in self.choices.items() if isinstance(choice, tuple))
+        outgrown = {name for name in chosen if after.extremes(ties[name]) != before.extremes(ties[name])}
+        self.choices = {name: choice for name, choice in self.choices.items() if name not in outgrown}
+        self.choose({})
+
     def check_samples(self) -> None:
-        for _ in self.executor.run_all(self.samples, lambda _: IN_FLOAT, around=Sample.explained):
+        for _ in self.executor.run_all(self.all_samples, lambda _: IN_FLOAT, around=Sample.explained):
             pass
 
     def invalidate(self, what: Invalidates, earlier: Choices | None = None) -> None:
@@ -375,13 +408,19 @@ class Workbench:
             if not kept:
                 free_names()
 
-    def _read(self, batches: Batches) -> None:
+    def _read(self, batches: Batches, setup: Setup) -> None:
         self.progress.stage("read the batches", 0.2)
-        self.samples, self._dropped, self.batch_sizes = intake.taken_in(
+        self.all_samples, self._dropped, self.batch_sizes = intake.taken_in(
             self.graph, self.plan, self.executor, batches, self.seed, self.budget.samples, self.progress
         )
+        self._outline, runs = Outline.of(self.graph), functools.partial(intake.runs, self.executor)
+        self.reserve = Reserve(self.all_samples)
+        if setup.reserves:
+            # Steps need one batch to learn from and one to be checked on.
+            self.reserve = reserve(self.all_samples, self._outline, runs, 2 if setup.fast else 1, setup.spent)
+        self.samples = self.reserve.left
         self._work_per_input = sum(self.sizes.values()) / max(self.samples[0].elements, 1)
-        self.fit, held_out = samples.split(self.samples, functools.partial(intake.runs, self.executor))
+        self.fit, held_out = samples.split(self.samples, runs)
         self.holds_out = bool(held_out)
         self._held_out = self.some(_HELD_OUT_SHARE, held_out) if held_out else self.fit
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opquant.analysis.metrics import sqnr
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.metrics import sqnr
 from opquant.core.ownership import copy_with
 from opquant.core.torch_private import pytree
 from opquant.llm._source import Window, transformers

@@ -15,7 +15,7 @@ from opquant.core.schemes import Scheme
 from opquant.core.traits import Trait, ops
 from opquant.rewrites.engine import Rewrite
 from opquant.rules import Registry
-from opquant.runtimes import Lowering
+from opquant.runtimes import Lowering, Tolerance
 from opquant.validators import Row, Table
 from opquant.validators.consistency import contradictions
 
@@ -74,6 +74,7 @@ class Target:
     `spare_activations` limits the tensors that tuning may add, as a share of the elements of all the others.
     `keeps_constants` tells the ops whose constants no step may rotate, since the backend loads them from elsewhere.
     `is_portable` tells the float ops that a backend which `runs_float` leaves to ExecuTorch's portable kernels.
+    `tolerance` says how far its own arithmetic may lie from a graph's, which `lower` holds each program to.
     """
 
     name: str
@@ -91,6 +92,7 @@ class Target:
     finish: Callable[[GraphModule], None] | None = field(default=None, repr=False)
     spare_activations: float = field(default=1.0, repr=False)
     lowering: Lowering | None = field(default=None, repr=False)
+    tolerance: Tolerance = field(default=Tolerance(), repr=False)
     keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)
     needs_spare_row: Callable[[Node, int], bool] = field(default=_never, repr=False)
     keeps_constants: Callable[[Node], bool] = field(default=_none, repr=False)

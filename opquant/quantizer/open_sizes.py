@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from opquant.analysis.metrics import sqnr
 from opquant.core import diagnostics
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
-from opquant.core.metrics import sqnr
 from opquant.core.torch_private import pytree
 from opquant.runtimes.reference import Reference, placeholder_values
 

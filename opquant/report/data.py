@@ -1,15 +1,39 @@
 """The records that a report holds."""
 
+import enum
 import math
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import pydantic
 
+FEWEST_SAMPLES = 8  # that a verdict other than "unverified" or "poor" rests on; a confidence interval needs as many
+
 _NOTABLE = 1.0  # decibels
+_FAIR_BY_SQNR = 20.0  # decibels; reports of format 2 hold no other figure
+_LEADING_FIGURES = 2  # of an output, which a summary shows even if they are sound
 
 # Such a field is left out of the JSON while it is empty, so a report from before it is written as it was read.
 UNLESS_EMPTY = pydantic.Field(exclude_if=lambda value: value is None or value is False or value in ("", ()))
+
+
+class Standing(enum.StrEnum):
+    """How a result stands, from worst to best."""
+
+    WRONG = "wrong"  # the program departs from its graph, or the backend refuses the graph
+    POOR = "poor"  # an output is far from the float model's
+    UNVERIFIED = "unverified"  # the samples are too few or not independent, or the program was not run
+    UNMEASURED = "unmeasured"  # there was no comparison with the float model
+    FAIR = "fair"  # no output is poor, but one is noisy enough to cost accuracy
+    SOUND = "sound"
+
+
+class Source(enum.StrEnum):
+    """Where the samples of a measurement come from."""
+
+    HELD_OUT = "held-out"  # calibration samples that set no range and chose no step
+    CALIBRATION = "calibration"  # there were too few to hold any out
+    GIVEN = "given"  # the user's test data
 
 
 @dataclass(frozen=True)
@@ -41,21 +65,62 @@ class Suggestion:
 class Lowered:
     """A compiled program. It is `verified` if it was run and compared with its graph, whatever the outcome.
 
-    `fallbacks` counts the ops outside the backend by operator. `costs` are the backend's own estimates, by their unit.
+    `tried_on` names the input of that run. `fallbacks` counts the ops outside the backend by operator. `costs` are the
+    backend's own estimates, by their unit.
     """
 
     delegates: int
     fallbacks: dict[str, int]
     verified: bool
     costs: dict[str, int] = field(default_factory=dict)
+    tried_on: Annotated[str, UNLESS_EMPTY] = ""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One measure of an output against the float model's, with its 95% confidence interval from `low` to `high`.
+
+    A share, whose `unit` is "%", is stored between 0 and 1. `part` names the column or class that it is of.
+    """
+
+    name: str
+    value: float
+    low: float
+    high: float
+    unit: str
+    standing: Standing
+    part: Annotated[str, UNLESS_EMPTY] = ""
+
+    @property
+    def sqnr(self) -> float | None:
+        """The figure in decibels, if it is an SQNR or an explained variance."""
+        if self.name == "explained variance":
+            return -10 * math.log10(1 - self.value) if self.value < 1 else math.inf
+        return self.value if self.unit == "dB" else None
+
+    def __str__(self) -> str:
+        if self.unit == "dB" and self.value == math.inf:
+            return "exact"
+        value, low, high = map(self._formatted, (self.value, self.low, self.high))
+        unit = {"%": "%", "dB": " dB"}.get(self.unit, "")
+        interval = f" ({low} to {high})" if math.isfinite(self.high - self.low) and low != high else ""
+        return f"{self.name} {value}{unit}{interval} {self.part}".rstrip()
+
+    def _formatted(self, number: float) -> str:
+        if self.unit == "%":
+            return f"{100 * number:.2f}" if 0.99 < number < 1 else f"{100 * number:.1f}".removesuffix(".0")
+        if self.unit == "dB":
+            return f"{number:.1f}"
+        return f"{number:.2g}" if abs(number) < 0.1 else f"{number:.4g}"
 
 
 @dataclass(frozen=True)
 class Output:
-    """One of the model's outputs against float, on held-out batches. `sqnr` is in decibels.
+    """One of the model's outputs against the float model's.
 
-    For integers it is the ratio of all values to those that differ. `part` describes the part of it that fares worst,
-    if that is not the whole, and `part_sqnr` is the figure by which it is `poor` or not.
+    `task` says what the output was taken for, and `figures` are the measures of that task. The worst of them gives
+    the output's `standing`. `sqnr` is in decibels; for integers it is the ratio of all values to those that differ.
+    `part` describes the column or part that has a lower SQNR than the whole, and `part_sqnr` is that SQNR.
     """
 
     name: str
@@ -63,18 +128,89 @@ class Output:
     poor: bool
     part: str
     part_sqnr: float
+    task: Annotated[str, UNLESS_EMPTY] = ""
+    figures: Annotated[tuple[Figure, ...], UNLESS_EMPTY] = ()
+
+    @property
+    def standing(self) -> Standing:
+        """The worst standing among its figures. An output that held nothing to compare is unverified."""
+        if self.task:
+            return min((figure.standing for figure in self.figures), key=_rank, default=Standing.UNVERIFIED)
+        return Standing.POOR if self.poor else Standing.FAIR if self.sqnr < _FAIR_BY_SQNR else Standing.SOUND
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it only carries state to the next call, as a KV cache does."""
+        return self.task == "state"
 
     @property
     def level(self) -> str:
+        """Its leading figures and any others that are not sound, as text."""
+        if self.task:
+            others = [figure for figure in self.figures[_LEADING_FIGURES:] if figure.standing is not Standing.SOUND]
+            if self.sqnr == math.inf and self.standing is Standing.SOUND and self.task != "selection":
+                return "exact"
+            return ", ".join(map(str, (*self.figures[:_LEADING_FIGURES], *others))) or "nothing to compare"
         whole = "exact" if self.sqnr == math.inf else f"{self.sqnr:.1f} dB"
-        return (
-            f"{whole}, but {self.part_sqnr:.1f} dB {self.part}"
-            if self.part and self.sqnr - self.part_sqnr > _NOTABLE
-            else whole
-        )
+        is_notable = self.part and self.sqnr - self.part_sqnr > _NOTABLE
+        return f"{whole}, but {self.part_sqnr:.1f} dB {self.part}" if is_notable else whole
+
+    def urgency(self) -> tuple[int, bool, float]:
+        """Return a key that sorts the worst output first, and a cache after its equals."""
+        return _rank(self.standing), self.is_state, self.part_sqnr
 
     def __str__(self) -> str:
-        return f"{self.name} {self.level}{' (poor)' * self.poor}"
+        return f"{self.name} {self.level}" + (" (poor)" if self.poor else "")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the figures of a report rest on: so many distinct `samples`, from a `source`.
+
+    They are `of_program` if a compiled program gave them, and otherwise of the converted graph. If the result was
+    `recalibrated`, its ranges were set again on all samples after it was judged. A run that `was_cut_short` reached its
+    time limit.
+    """
+
+    samples: int
+    source: Source
+    of_program: bool = False
+    recalibrated: bool = False
+    was_cut_short: bool = False
+
+    def __str__(self) -> str:
+        subject = "The program" if self.of_program else "The graph"
+        kind = {Source.HELD_OUT: "held-out", Source.CALIBRATION: "calibration", Source.GIVEN: "of your"}[self.source]
+        text = f"{subject} was judged on {self.samples} {kind} samples"
+        if self.was_cut_short:
+            text += ", as many as the time limit allowed"
+        text += ". Brackets hold 95% confidence intervals."
+        if self.recalibrated:
+            text += " The shipped ranges use all samples; the graph was judged before the held-out ones were added."
+        return text
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The outputs of a graph or a program against the float model's."""
+
+    outputs: tuple[Output, ...]
+    evidence: Evidence | None
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the user's own `metric` gives for the float model and for the quantized one."""
+
+    float_model: float
+    quantized: float
+
+    def __str__(self) -> str:
+        return f"{self.quantized:.6g}, and {self.float_model:.6g} for the float model"
+
+
+def _rank(standing: Standing) -> int:
+    return list(Standing).index(standing)
 
 
 @dataclass(frozen=True)

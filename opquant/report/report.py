@@ -3,6 +3,7 @@
 import collections
 import html
 import importlib.resources
+import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,23 +15,29 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.documents import validated
 from opquant.core.errors import QuantizationError
 from opquant.core.files import read_bytes, write_atomically
-from opquant.report.data import UNLESS_EMPTY, Constant, Lowered, Op, Output, Requantization, Run, StepResult, Suggestion
-from opquant.report.verdict import Standing, Verdict, verdict_on
-from opquant.runtimes.lowered import was_verified
+from opquant.report.data import (
+    UNLESS_EMPTY,
+    Constant,
+    Evidence,
+    Lowered,
+    Measurement,
+    Op,
+    Output,
+    Requantization,
+    Run,
+    Score,
+    Source,
+    Standing,
+    StepResult,
+    Suggestion,
+)
+from opquant.report.summary import shown_on_page, summary
+from opquant.report.verdict import Verdict, verdict_on
+from opquant.runtimes.lowered import checks_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MOST_BYTES = 2**30
-_FINDINGS_SHOWN = 8
-_NOTES_SHOWN = 3
-_OUTPUTS_SHOWN = 4
 _WORST_FIRST = (Kind.DEPARTURE, Kind.ACCURACY, Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
-_OPENINGS = {
-    Standing.WRONG: "WRONG on the backend. The graph",
-    Standing.POOR: "POOR",
-    Standing.UNVERIFIED: "Unverified. The graph",
-    Standing.FAIR: "Fair",
-    Standing.SOUND: "Sound",
-}
 _NONE_YET = Verdict(Standing.UNMEASURED, "", (), ())
 
 
@@ -39,10 +46,11 @@ _NONE_YET = Verdict(Standing.UNMEASURED, "", (), ())
 class Report:
     """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes.
 
-    Only `quantize` measures the `outputs`: on batches that were `held_out` from the steps, if it had enough.
-    `objective` says by which loss the steps were judged, and why. `constants` has the largest first. `suggestions`
-    are settings for a more accurate result, and `program` is set by `with_program`. The `verdict` follows from
-    the other fields: it says whether the result can be shipped, and what to do next.
+    `outputs` holds each output against the float model's, and `evidence` says on which samples. They are the
+    program's if it was measured, and `graph` then holds the converted graph's. `held_out` is false if the samples had
+    also served to calibrate. `score` is what the `metric` of `evaluate` gave. `objective` says by which loss the steps
+    were judged, and why. `constants` has the largest first, and `suggestions` are settings for a more accurate result.
+    The `verdict` follows from the other fields: it says whether the result can be shipped, and what to do next.
     """
 
     target: str
@@ -61,13 +69,27 @@ class Report:
     run: Annotated[Run | None, UNLESS_EMPTY] = None
     suggestions: Annotated[tuple[Suggestion, ...], UNLESS_EMPTY] = ()
     program: Annotated[Lowered | None, UNLESS_EMPTY] = None
+    evidence: Annotated[Evidence | None, UNLESS_EMPTY] = None
+    graph: Annotated[Measurement | None, UNLESS_EMPTY] = None
+    score: Annotated[Score | None, UNLESS_EMPTY] = None
     verdict: Verdict = _NONE_YET
 
     def __post_init__(self) -> None:
         ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda found: _WORST_FIRST.index(found.kind))
         object.__setattr__(self, "diagnostics", tuple(ordered))
-        verdict = verdict_on(self.outputs, self.held_out, ordered, len(self.fallbacks), self.program)
-        object.__setattr__(self, "verdict", verdict)
+        if self.format_version == FORMAT_VERSION or self.verdict == _NONE_YET:  # an older one keeps what it recorded
+            verdict = verdict_on(self._measurement, self.graph, ordered, len(self.fallbacks), self.program)
+            object.__setattr__(self, "verdict", verdict)
+
+    @classmethod
+    def blank(cls, target: str) -> "Report":
+        """Return a report that knows nothing of how its model was quantized."""
+        return cls(target, "", 0, 0, (), (), ())
+
+    @property
+    def _measurement(self) -> Measurement:
+        is_unsaid = self.evidence is None and not self.held_out  # in a report of format 2
+        return Measurement(self.outputs, Evidence(0, Source.CALIBRATION) if is_unsaid else self.evidence)
 
     @property
     def fallbacks(self) -> list[Op]:
@@ -75,12 +97,23 @@ class Report:
         return [op for op in self.ops if op.on_cpu]
 
     def with_program(self, program: Any) -> "Report":
-        """This report with what `opquant.lower` found too: its diagnostics, the CPU's ops and the backend's costs."""
-        fallbacks = collections.Counter(each.op for each in program.fallbacks)
-        costs = dict(getattr(program, "costs", {}))
-        lowered = Lowered(program.delegates, dict(fallbacks.most_common()), was_verified(program), costs)
-        found = (*program.diagnostics, *self.diagnostics)
-        return replace(self, diagnostics=found, program=lowered, format_version=FORMAT_VERSION)
+        """Return this report with what lowering found: the program's diagnostics, figures, CPU ops and costs."""
+        fallbacks = collections.Counter(fallback.op for fallback in program.fallbacks)
+        checks, costs = checks_of(program), dict(getattr(program, "costs", {}))
+        tried_on = checks.tried_on if checks.verified else ""
+        lowered = Lowered(program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on)
+        own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))
+        found = (*own, *self.diagnostics)
+        report = replace(self, diagnostics=found, program=lowered, format_version=FORMAT_VERSION)
+        return report if checks.measurement is None else report.with_measurement(checks.measurement)
+
+    def with_measurement(self, measurement: Measurement) -> "Report":
+        """Return this report with other figures. A program's are put before the graph's, which stay in `graph`."""
+        evidence, graph = measurement.evidence, self.graph
+        if evidence is not None and evidence.of_program and graph is None and self.outputs:
+            graph = self._measurement
+        held_out = evidence is None or evidence.source is not Source.CALIBRATION
+        return replace(self, outputs=measurement.outputs, evidence=evidence, graph=graph, held_out=held_out)
 
     def to_json(self) -> str:
         absent = {"outputs", "held_out"} if self.format_version == 1 else set()
@@ -90,7 +123,7 @@ class Report:
     def to_html(self) -> str:
         """One page that needs no other file."""
         page = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-        data = _ADAPTER.dump_json(self).decode()
+        data = json.dumps(json.loads(_ADAPTER.dump_json(self)) | {"shown": shown_on_page(self)})
         return page.replace("REPORT_JSON", data.replace("<", "\\u003c"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -106,59 +139,9 @@ class Report:
         return validated(_ADAPTER, read_bytes(path, _MOST_BYTES), "json", FORMAT_VERSION, f"The report {str(path)!r}")
 
     def __str__(self) -> str:
-        quantized, portable = sum(bool(op.formats) for op in self.ops), sum(op.portable for op in self.ops)
-        outside = f"{portable} on portable kernels" if portable else f"{len(self.fallbacks)} on the CPU"
-        lines = [
-            *self._outputs(),
-            *self._advice(),
-            *([f"Model: {self.run}"] if self.run else []),
-            f"{self.target} at {self.scheme}: {quantized} of {len(self.ops)} ops quantized, {outside}, "
-            f"{len(self.requantizations)} requantizations",
-            f"Constants: {_size(self.float_bytes)} in float, {_size(self.quantized_bytes)} now"
-            + "".join(f"; the largest is {each.name}, {_size(each.bytes)}" for each in self.constants[:1]),
-            *self._program(),
-            *self._findings(),
-            *([f"Objective: {self.objective}"] if self.objective else []),
-        ]
-        return "\n".join([*lines, *(str(step) for step in self.steps if step.kept or step.gain)])
+        return "\n".join(summary(self))
 
     __repr__ = __str__
-
-    def _findings(self) -> list[str]:
-        notes = [found for found in self.diagnostics if found.kind is Kind.NOTE]
-        shown = self.diagnostics[: len(self.diagnostics) - len(notes) + _NOTES_SHOWN][:_FINDINGS_SHOWN]
-        more = len(self.diagnostics) - len(shown)
-        return [
-            *(f"{found.kind:<9}{found}" for found in shown),
-            *[f"... and {more} more, none worse than these"] * bool(more),
-        ]
-
-    def _program(self) -> list[str]:
-        if (program := self.program) is None:
-            return []
-        outside = ", ".join(f"{op} x {count}" for op, count in program.fallbacks.items()) or "none"
-        costs = "".join(f"; {count:,} {unit}" for unit, count in program.costs.items())
-        return [f"Program: {program.delegates} delegate(s); ops outside them: {outside}{costs}"]
-
-    def _advice(self) -> list[str]:
-        if (verdict := self.verdict).standing is Standing.UNMEASURED:
-            return []
-        tried = self.suggestions if verdict.standing in (Standing.POOR, Standing.FAIR) else ()
-        tried = tuple(each for each in tried if each.python not in " ".join(verdict.next_steps))
-        return [
-            verdict.headline,
-            *(f"  - {step}" for step in verdict.next_steps),
-            *(f"  - Try {each.python}: {each.reason}" for each in tried),
-        ]
-
-    def _outputs(self) -> list[str]:
-        if not self.outputs:
-            return []
-        worst = sorted(self.outputs, key=lambda output: (not output.poor, output.part_sqnr))
-        shown = [output for output in self.outputs if output in worst[:_OUTPUTS_SHOWN]]
-        more = f"; {len(worst) - len(shown)} more, none worse" * (len(worst) > len(shown))
-        data = "" if self.held_out else ", on the calibration data alone (pass more batches)"
-        return [f"{_OPENINGS[self.verdict.standing]} against float{data}: {'; '.join(map(str, shown))}{more}"]
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
@@ -166,7 +149,3 @@ class Report:
 
 
 _ADAPTER = pydantic.TypeAdapter(Report)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

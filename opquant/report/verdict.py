@@ -1,25 +1,13 @@
 """From a report's findings to one verdict, and to what the user should do next."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.report.data import Lowered, Output
+from opquant.report.data import FEWEST_SAMPLES, Evidence, Lowered, Measurement, Output, Source, Standing
 
-_FAIR = 20.0  # decibels; the benchmarks' models below this keep 92% of their answers, or a cosine of 0.99
-_SCORE = "Score the model on your own test data before you ship it."
-
-
-class Standing(enum.StrEnum):
-    """From worst to best."""
-
-    WRONG = "wrong"  # the program departs from its graph, or the backend refuses the graph
-    POOR = "poor"  # an output is far from the float model's
-    UNVERIFIED = "unverified"  # the program was not run, or the outputs were measured on the calibration data alone
-    UNMEASURED = "unmeasured"  # there was no data to compare on
-    FAIR = "fair"  # no output is poor, but one is noisy enough to cost accuracy
-    SOUND = "sound"
+_SCORE = "Score the model on your own test data before you ship it; opquant.evaluate does that."
+_MORE_DATA = "Calibrate on at least 32 distinct samples in several batches, or run opquant.evaluate on test data."
 
 
 @dataclass(frozen=True)
@@ -36,44 +24,80 @@ class Verdict:
 
 
 def verdict_on(
-    outputs: Sequence[Output], held_out: bool, found: Sequence[Diagnostic], on_cpu: int, program: Lowered | None
+    measured: Measurement, graph: Measurement | None, found: Sequence[Diagnostic], on_cpu: int, program: Lowered | None
 ) -> Verdict:
-    standing, headline, steps = _worst(outputs, held_out, found, program)
+    """`measured` is of the program if there is a `graph` beside it, and otherwise of the graph."""
+    standing, headline, steps = _worst(measured, graph, found, program)
     if on_cpu:
         steps.append(f"{on_cpu} op(s) will run on the CPU, which is slow. Each has a finding with its cause.")
-    if program is None and standing in (Standing.FAIR, Standing.SOUND):
-        steps.append("Lower it to a program, which is then checked against this graph.")
-    return Verdict(standing, headline, tuple(steps), tuple(map(_standing, outputs)))
-
-
-def _standing(output: Output) -> Standing:
-    return Standing.POOR if output.poor else Standing.FAIR if output.sqnr < _FAIR else Standing.SOUND
+    is_of_result = measured.evidence is None or measured.evidence.source is not Source.GIVEN
+    if program is None and is_of_result and standing in (Standing.FAIR, Standing.SOUND):
+        steps.append("Lower it with result.lower(), which judges the program on the same samples.")
+    return Verdict(standing, headline, tuple(steps), tuple(output.standing for output in measured.outputs))
 
 
 def _worst(
-    outputs: Sequence[Output], held_out: bool, found: Sequence[Diagnostic], program: Lowered | None
+    measured: Measurement, graph: Measurement | None, found: Sequence[Diagnostic], program: Lowered | None
 ) -> tuple[Standing, str, list[str]]:
     def advice(kind: Kind) -> list[str]:
-        return [f"{each.remedy}." for each in found if each.kind is kind][:1]
+        return [f"{finding.remedy}." for finding in found if finding.kind is kind][:1]
 
     if steps := advice(Kind.DEPARTURE):
         return Standing.WRONG, "Do not ship it: the program does not compute what its graph does.", steps
     if steps := advice(Kind.INVALID):
         return Standing.WRONG, "Do not ship it: the backend does not accept all of it.", steps
-    if not outputs:
-        return Standing.UNMEASURED, "Its accuracy was not measured.", ["Run quantize, which measures it on your data."]
-    worst = min(outputs, key=lambda each: (not each.poor, each.part_sqnr if each.poor else each.sqnr))
-    level = f"{worst.name!r} ({worst.level})"
-    if worst.poor:
+    if not measured.outputs:
+        return _unmeasured(program)
+
+    evidence, outputs = measured.evidence, list(measured.outputs)
+    if graph is not None and evidence is not None and evidence.source is not Source.GIVEN:
+        outputs += graph.outputs  # the program may have seen fewer samples, or ranges that they helped to set
+    worst = min(outputs, key=Output.urgency)
+    named = f"{worst.name!r} ({worst.level})"
+    if worst.standing is Standing.POOR:
         steps = [*advice(Kind.ACCURACY), "Run diagnose, which ranks the layers by the error that they cause."]
-        return Standing.POOR, f"Do not ship it: the output {level} is far from the float model's.", steps
-    if not held_out:
-        steps = ["Pass at least two batches, so that one can be held out."]
-        return Standing.UNVERIFIED, "Its accuracy was measured on the calibration data alone.", steps
-    if program and not program.verified:
+        return Standing.POOR, f"Do not ship it: the output {named} is far from the float model's.", steps
+    if reasons := [finding.reason for finding in found if finding.kind is Kind.ACCURACY]:
+        return Standing.POOR, f"Do not ship it: {reasons[0]}.", advice(Kind.ACCURACY)
+    if doubt := _doubt(evidence, worst):
+        return Standing.UNVERIFIED, doubt[0], [doubt[1]]
+    if program and not program.verified and not (evidence and evidence.of_program):
         steps = ["Compare the program's outputs on a device with those of the converted graph."]
         return Standing.UNVERIFIED, "The graph is close to the float model, but the program was not run.", steps
-    checked = ", and the program agrees with its graph" if program else ""
-    if _standing(worst) is Standing.FAIR:
-        return Standing.FAIR, f"The output {level} has enough noise that it may cost some accuracy{checked}.", [_SCORE]
-    return Standing.SOUND, f"Every output is close to the float model's{checked}.", [_SCORE]
+
+    steps = [] if evidence is not None and evidence.source is Source.GIVEN else [_SCORE]
+    checked = ""
+    if program and program.tried_on and not (evidence and evidence.of_program):
+        checked = f", and the program agrees with its graph on {program.tried_on}"
+    if worst.standing is Standing.FAIR:
+        return Standing.FAIR, f"The output {named} has enough noise that it may cost some accuracy{checked}.", steps
+    subject = " of the program" if evidence and evidence.of_program else ""
+    return Standing.SOUND, f"Every output{subject} is close to the float model's{checked}.", steps
+
+
+def _unmeasured(program: Lowered | None) -> tuple[Standing, str, list[str]]:
+    if program is None:
+        return Standing.UNMEASURED, "Its accuracy was not measured.", ["Run quantize, which measures it on your data."]
+    known = f"agrees with its graph on {program.tried_on}, but was" if program.verified else "was not run, and so was"
+    steps = ["Lower it with result.lower(), or run opquant.evaluate with the float model and test data."]
+    return Standing.UNMEASURED, f"The program {known} not compared with the float model.", steps
+
+
+def _doubt(evidence: Evidence | None, worst: Output) -> tuple[str, str] | None:
+    """Return why the figures prove too little, and what to do about that."""
+    if evidence is not None and evidence.source is Source.CALIBRATION:
+        return "Its accuracy was measured on the calibration data alone.", _MORE_DATA
+    more = "Pass more test data." if evidence is not None and evidence.source is Source.GIVEN else _MORE_DATA
+    if evidence is not None and evidence.samples < FEWEST_SAMPLES:
+        if evidence.was_cut_short:
+            more = "Allow more time with time_limit=, or on the command line with --time-limit."
+        return f"It was judged on {evidence.samples} distinct sample(s), and that takes {FEWEST_SAMPLES}.", more
+    if worst.standing is not Standing.UNVERIFIED:
+        return None
+    if not worst.figures:
+        return (
+            f"The float model's output {worst.name!r} holds no finite value to compare.",
+            "Check the model and its data.",
+        )
+    steps = "Calibrate on more samples, or run opquant.evaluate on test data." if more is _MORE_DATA else more
+    return f"The samples leave open whether the output {worst.name!r} ({worst.level}) is poor.", steps

@@ -2,5 +2,6 @@
 
 from opquant.core.errors import SimulatorError
 from opquant.runtimes.program import Fallback, Lowering, Program
+from opquant.runtimes.tolerance import FLOAT32_CPU, Tolerance
 
-__all__ = ["Fallback", "Lowering", "Program", "SimulatorError"]
+__all__ = ["FLOAT32_CPU", "Fallback", "Lowering", "Program", "SimulatorError", "Tolerance"]

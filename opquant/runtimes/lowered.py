@@ -1,13 +1,14 @@
 """Giving any backend's program what `lower` has found out about it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 from opquant.core.diagnostics import Diagnostic
-from opquant.runtimes.program import OwnProgram, Program
+from opquant.runtimes.program import Program, Reporting
+from opquant.runtimes.shapes import Shapes
 
-_OPTIONS = "_opquant_options"
-_VERIFIED = "_opquant_verified"
+_CHECKS = "_opquant_checks"
 
 
 class LoweredProgram(Program, Protocol):
@@ -17,30 +18,43 @@ class LoweredProgram(Program, Protocol):
 
     @property
     def methods(self) -> Mapping[str, Any]:
-        """Of a program for one of opquant's own backends: each method by name, with a `run` of its own."""
+        """The methods by name, each with a `run` of its own. Only opquant's own backends have them."""
+
+    @property
+    def report(self) -> Any:
+        """The `opquant.Report` of this program, whose `verdict` says whether it can be shipped."""
 
 
-def with_findings(
-    program: Program, found: list[Diagnostic], options: Mapping[str, Any], verified: bool
-) -> LoweredProgram:
-    """`program` itself if it has room for them, and otherwise a proxy."""
+@dataclass(frozen=True)
+class Checks:
+    """How a program was made and tried.
+
+    `target` and `options` are those that `lower` was given. It is `verified` if each method was run and compared with
+    its graph, on what `tried_on` names. `shapes` are those that it takes, and `measurement` holds its figures against
+    the float model.
+    """
+
+    target: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    verified: bool = False
+    tried_on: str = ""
+    shapes: Shapes | None = None
+    measurement: Any = None
+
+
+def with_checks(program: Any, found: list[Diagnostic], checks: Checks) -> LoweredProgram:
+    """Return `program` with more diagnostics and these checks, or a proxy if it has no room for them."""
     own = getattr(program, "diagnostics", [])
-    has_room = hasattr(program, "__dict__") and not hasattr(program, "diagnostics")
-    holder = program if has_room or isinstance(program, OwnProgram) else _Proxy(program)
-    vars(holder).update({"diagnostics": [*(own if isinstance(own, list) else ()), *found], _OPTIONS: options})
-    vars(holder)[_VERIFIED] = verified
+    is_free = hasattr(program, "__dict__") and not any(hasattr(program, name) for name in ("diagnostics", "report"))
+    is_ours = isinstance(program, Reporting) or hasattr(program, _CHECKS)
+    holder = program if is_free or is_ours else _Proxy(program)
+    vars(holder).update({"diagnostics": [*(own if isinstance(own, list) else ()), *found], _CHECKS: checks})
     return cast(LoweredProgram, holder)
 
 
-def options_of(program: Program) -> Mapping[str, Any]:
-    """Those that `lower` was given for it."""
-    return getattr(program, _OPTIONS, {})
-
-
-def was_verified(program: Any) -> bool:
-    """Whether `lower` ran each of its methods, and compared it with the graph."""
-    flags = [getattr(each, _VERIFIED, None) for each in (program, *getattr(program, "methods", {}).values())]
-    return True in flags and False not in flags
+def checks_of(program: Any) -> Checks:
+    """Return what `lower` has noted on a program. One that it has not seen counts as unverified."""
+    return getattr(program, _CHECKS, Checks())
 
 
 class _Proxy:

@@ -14,13 +14,13 @@ from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import Signature, pytree, schema
-from opquant.runtimes.program import FORWARD, Fallback, Method, OwnProgram, Program
+from opquant.runtimes.program import FORWARD, Fallback, Method, OwnProgram, Program, Reporting
 from opquant.runtimes.reference import placeholder_values
 
 aten = torch.ops.aten
 
 
-class Methods:
+class Methods(Reporting):
     """What `opquant.lower` returns for several methods. Each of `methods` is a program that can `run`."""
 
     def __init__(self, programs: Mapping[str, Any], constants: Mapping[str, Any]) -> None:

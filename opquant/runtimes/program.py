@@ -1,6 +1,7 @@
 """What every backend's lowering returns."""
 
 import abc
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +53,18 @@ class Program(Protocol):
         """Run it with no device, on inputs shaped like the example. Raises `SimulatorError` if only a device can."""
 
 
-class OwnProgram(abc.ABC):
+class Reporting:
+    """A program that makes its report when it is first asked, since counting the fallbacks may have to load it."""
+
+    report_so_far: Any  # the `Report` of all that came before lowering
+
+    @functools.cached_property
+    def report(self) -> Any:
+        """The `opquant.Report` of this program, whose `verdict` says whether it can be shipped."""
+        return self.report_so_far.with_program(self)
+
+
+class OwnProgram(Reporting, abc.ABC):
     """A program of one of opquant's backends, which can be tried without being changed."""
 
     diagnostics: list[Diagnostic]

@@ -14,6 +14,8 @@ from opquant.core.graph import value
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 
+Shapes = Sequence[Sequence[range] | None]  # for each flat input that is a tensor, the sizes that each axis may have
+
 
 @dataclass(frozen=True)
 class OpenSize:
@@ -38,6 +40,15 @@ def open_sizes(program: ExportedProgram) -> list[OpenSize]:
                 most = int(bounds.upper) if bounds.upper.is_Integer else size.node.hint
                 found.append(OpenSize(leaf, axis, str(formula), least, most))
     return found
+
+
+def accepted(example: Sequence[Any], sizes: Sequence[OpenSize]) -> Shapes:
+    """Return the shapes that a program takes which was compiled for the flat `example` with these open `sizes`."""
+    shapes = [[range(size, size + 1) for size in leaf.shape] if isinstance(leaf, Tensor) else None for leaf in example]
+    for size in sizes:
+        if (own := shapes[size.leaf]) is not None:
+            own[size.axis] = range(size.least, size.most + 1)
+    return shapes
 
 
 def require_within(sizes: Sequence[OpenSize], leaves: Sequence[Any]) -> None:

@@ -15,10 +15,10 @@ from torch.fx import Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opquant import api
+from opquant.analysis.metrics import sqnr
 from opquant.core.demand import OUTPUT, Demand, Role
 from opquant.core.errors import SimulatorError
 from opquant.core.graph import is_float, makes_tensors
-from opquant.core.metrics import sqnr
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import pytree
 from opquant.planning.choice import choose

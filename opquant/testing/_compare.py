@@ -1,4 +1,8 @@
-"""Running models in float, converted and on the backend, and saying where they differ."""
+"""Running models in float, converted and on the backend, and saying where they differ.
+
+The sweep tests opquant's own comparer, in `opquant.analysis`, for misses and false alarms. So this comparison is an
+independent oracle, and stays apart from that one on purpose.
+"""
 
 import copy
 import enum
@@ -15,14 +19,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from opquant import api
+from opquant.analysis.draws import accumulator_step
+from opquant.analysis.metrics import sqnr
 from opquant.core.diagnostics import Diagnostic, Kind, departures
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_quantize, read_encoding
 from opquant.core.schemes import Scheme
 from opquant.report import Report
 from opquant.runtimes import Program
-from opquant.runtimes.reference import dropped_from_sums
 from opquant.targets import Target
 from opquant.testing._graphs import Graph
 
@@ -32,6 +36,7 @@ _FEWEST = 9  # values in a part; the error of fewer says little
 _MARGIN = 16.0  # of power: the backend may err by four times what dithering does, which is some three steps
 _CEILING = 1e-3  # of the signal's power, or 30 dB: a chip's 16-bit arithmetic is less exact than its grid
 _FLOORS = {4: 6.0, 8: 10.0, 16: 20.0}  # decibels from float, by the scheme's narrowest width
+_BYTE = 256  # units of its sums, which a 16-bit layer on HTP loses
 _FLOAT16_STEP = 2.0**-9  # relative; dithers a graph that has no grids
 
 Calls = list[list[Tensor]]  # per model and output, stacked over the calls
@@ -156,7 +161,7 @@ class _Dithered(Interpreter):
     def run_node(self, n: Node) -> Any:
         if is_quantize(n):
             (values, step, *rest), kwargs = self.fetch_args_kwargs_from_env(n)
-            reach = step + dropped_from_sums(n.all_input_nodes[0]) if read_encoding(n).format.bits > 8 else step
+            reach = step + _BYTE * accumulator_step(n.all_input_nodes[0]) if read_encoding(n).format.bits > 8 else step
             moved = (values + self._noise(values) * reach).to(values.dtype)
             return n.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
         result = super().run_node(n)

@@ -9,11 +9,11 @@ from torch.fx import Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opquant import api
+from opquant.analysis.metrics import sqnr
 from opquant.core import graph as fx
 from opquant.core.demand import OUTPUT, Demand, Operand, Role
 from opquant.core.diagnostics import Kind
 from opquant.core.errors import first_line
-from opquant.core.metrics import sqnr
 from opquant.core.torch_private import pytree, schema
 from opquant.quantizer.validation import validate
 from opquant.rules import OpQuantRule, Pattern

@@ -11,9 +11,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.analysis.metrics import sqnr
 from opquant.core.graph import stored
 from opquant.core.inputs import digest
-from opquant.core.metrics import sqnr
 from opquant.core.qdq import is_dequantize
 from opquant.export.emit import emit
 from opquant.rules import OpQuantRule, Registry, weighted

@@ -9,11 +9,11 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.analysis.metrics import sqnr
 from opquant.api import tuning
 from opquant.api.result import tuned_of
 from opquant.core.devices import on_cpu
 from opquant.core.graph import faking, is_tensor, value
-from opquant.core.metrics import sqnr
 from tests.engine import second_device
 from tests.helpers import (
     TARGET,

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opquant
+from opquant.analysis.losses import Cosine, KLDivergence, SquaredError
 from opquant.core.process_group import ProcessGroup
-from opquant.engine.losses import Cosine, KLDivergence, SquaredError
 from opquant.engine.objective import Objective, OwnObjective, Term
 from opquant.engine.samples import Sample
 from tests.helpers import TARGET, Net, batches, export

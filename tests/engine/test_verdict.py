@@ -5,15 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from opquant.engine.parts import Tally
 from torch import nn
 from torch.nn import functional
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError, QuantizationWarning
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from opquant.engine.budget import Budget
-from opquant.engine.parts import Tally
 from opquant.engine.workbench import Setup
 from tests.helpers import TARGET, Net, batches, decibels, export, fn, quantized, seq
 

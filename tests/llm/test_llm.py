@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import opquant.llm
 from opquant import QuantizationError
+from opquant.analysis.metrics import sqnr
 from opquant.cli import main
-from opquant.core.metrics import sqnr
 from opquant.llm._source import windows
 from tests.helpers import TARGET
 from tests.llm.models import CONFIGS, CONTEXT, VOCABULARY, cached_logits, texts, tiny

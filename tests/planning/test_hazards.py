@@ -7,7 +7,7 @@ from torch.nn import functional
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.helpers import TARGET, Net, batches, decibels, lowered_whole, quantized, seq
 
 LOWEST = torch.finfo(torch.float32).min

@@ -11,7 +11,7 @@ from transformers.integrations.executorch import TorchExportableModuleWithStatic
 
 import opquant
 from opquant import QuantizationError
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from opquant.targets.xnnpack.program import XnnpackProgram
 from tests.helpers import TARGET, Net, batches, decibels, quantized, seq
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from opquant.runtimes.comparison import Expectation
 from torch import nn
 
 import opquant
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import QUANTIZE
 from opquant.runtimes import SimulatorError
-from opquant.runtimes.comparison import Expectation
 from opquant.targets import get_target
 from tests.helpers import Net, aten, batches, export, fn, only, quantized, seq
 

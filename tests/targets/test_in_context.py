@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.helpers import TARGET, Net, SideBySide, aten, below, decibels, export, fn, nodes, quantized
 
 

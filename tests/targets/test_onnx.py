@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import opquant
+from opquant.analysis.metrics import sqnr
 from opquant.core.formats import Format, Granularity
-from opquant.core.metrics import sqnr
 from opquant.core.scales import weight_encoding
 from opquant.targets import get_target
 from opquant.targets.onnx import markers, qdq

@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.training.models import EARLIER
 
 

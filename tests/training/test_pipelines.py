@@ -15,7 +15,7 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.engine import second_device
 from tests.helpers import TARGET, Net, aten, batches, decibels, export, lowered_whole, nodes, same_graph
 from tests.training.models import Recurrent, Residual, classifier, sentences

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
-from opquant.core.metrics import sqnr
+from opquant.analysis.metrics import sqnr
 from tests.helpers import TARGET, batches, constants
 
 BLOCKS = ("blocks.0.0", "blocks.0", "blocks.1")  # one inside another, and one that is called twice

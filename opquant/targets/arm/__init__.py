@@ -2,6 +2,7 @@
 
 from opquant.backend import Scheme, Target
 from opquant.rules import Registry
+from opquant.runtimes import Tolerance
 from opquant.targets.arm import finishing, rewrites, rules, table
 from opquant.targets.arm.lowering import ArmLowering
 from opquant.targets.arm.table import Family
@@ -13,6 +14,9 @@ NPUS = tuple(f"{design}-{size}" for design, sizes in _SIZES.items() for size in 
 _SPARE_ACTIVATIONS = (
     0.1  # each added tensor is one more pass through memory, which is where these NPUs spend their time
 )
+# TOSA's integer ops are exact but for a second rounding when they rescale, and for its 16-bit tables, which
+# interpolate between 513 points. Ops on the CPU compute in float32.
+_TOLERANCE = Tolerance(float_error=2**-16, wide_error=2**-10, negligible=0.003, negligible_in_bytes=0.003)
 _SCHEMES = (Scheme("8a8w", 8, 8), Scheme("16a8w", 16, 8), Scheme("8a4w", 8, 4))
 
 
@@ -31,4 +35,5 @@ def target(npu: str | None = None) -> Target:
         spare_activations=_SPARE_ACTIVATIONS,
         finish=finishing.finish,
         lowering=ArmLowering(npu and f"ethos-{npu}"),
+        tolerance=_TOLERANCE,
     )

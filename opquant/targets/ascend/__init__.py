@@ -7,6 +7,7 @@ from opquant.core.graph import arguments, per_axis, value
 from opquant.planning.target import Target
 from opquant.rewrites import PLAIN_LAYERS, elementwise, layers, reductions, replaces
 from opquant.rules import Registry, by_name, weighted
+from opquant.runtimes import Tolerance
 from opquant.targets.ascend import flatquant, serving  # noqa: F401  (flatquant registers its step)
 from opquant.targets.ascend.lowering import AscendLowering
 from opquant.targets.ascend.ops import conv, kronecker, matmul
@@ -75,4 +76,5 @@ def target(chip: str) -> Target:
         amend=serving.amend,
         keeps_constants=serving.keeps_constants,
         lowering=AscendLowering(RULES, TABLE),
+        tolerance=Tolerance(steps=0.5),  # its operators round to the nearest step, between floats of 16 bits
     )

@@ -7,6 +7,7 @@ from opquant.core.schemes import Scheme
 from opquant.planning.target import Target
 from opquant.rules import Registry
 from opquant.targets.htp import lowering, quirks, rewrites, rules, table
+from opquant.targets.htp.tolerance import TOLERANCE
 
 _SOCS = {
     68: "QCM6490 SA8295 SA8540 SM8350",
@@ -43,6 +44,7 @@ def target(soc: str) -> Target:
         fusions=table.FUSIONS,
         rewrites=rewrites.for_version(VERSIONS[soc]),
         lowering=lowering.HtpLowering(soc),
+        tolerance=TOLERANCE,
         keeps_requantizing=quirks.keeps_requantizing,
         needs_spare_row=rewrites.needs_spare_row,
         skip_advice=quirks.skip_advice,

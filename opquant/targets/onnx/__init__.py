@@ -7,6 +7,7 @@ import torch
 from opquant.backend import Scheme, Target
 from opquant.rewrites import PLAIN_LAYERS, replaces
 from opquant.rules import Registry
+from opquant.runtimes import FLOAT32_CPU
 from opquant.targets.htp.lowering import HtpLowering
 from opquant.targets.onnx import table
 from opquant.targets.onnx.lowering import OnnxLowering
@@ -28,6 +29,7 @@ def target() -> Target:
         runs_float=True,
         rewrites=(*PLAIN_LAYERS, _relu6),
         lowering=OnnxLowering(),
+        tolerance=FLOAT32_CPU,
     )
 
 
@@ -41,6 +43,7 @@ def as_file(target: Target | None) -> Target:
             table=Table(),
             runs_float=True,
             lowering=OnnxLowering(),
+            tolerance=FLOAT32_CPU,
         )
     soc = target.lowering.soc if isinstance(target.lowering, HtpLowering) else None
-    return replace(target, lowering=OnnxLowering(soc))
+    return replace(target, lowering=OnnxLowering(soc), tolerance=target.tolerance if soc else FLOAT32_CPU)

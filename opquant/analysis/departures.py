@@ -1,4 +1,4 @@
-"""Judging a program's outputs against the graph's, with a tolerance that the graph's own rounding sets."""
+"""Judging a program's outputs against its graph's, with a tolerance that the graph's own rounding sets."""
 
 import contextlib
 import math
@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.analysis.calls import Call
+from opquant.analysis.draws import BackendDraw, FloatGuess, ShiftedDraw
+from opquant.analysis.further import further_from_float
+from opquant.analysis.metrics import sqnr
+from opquant.analysis.outline import Outline, OutputSpec
 from opquant.core.inputs import Inputs
-from opquant.core.metrics import sqnr
 from opquant.core.qdq import DEQUANTIZE, read_encoding
 from opquant.core.torch_private import pytree
+from opquant.runtimes import Tolerance
 from opquant.runtimes.reference import MASK, Reference
 
 _CALLS = 2  # of a graph with state: the second shows what the first has stored
@@ -22,9 +27,8 @@ _DRAWS = 32  # before an alarm. A near-tie that flips on a backend has by then a
 # A draw has three times the power of two independent roundings, so this leaves a large part 8 dB above those.
 _MARGIN = 1.5
 _SMALL_PART_MARGIN = 3.0  # more, over the root of the part's size, since few values say little about their noise
-_NEGLIGIBLE = 0.01  # of a part's own level: the 40 dB that conformance asks of a 16-bit op
-_NEGLIGIBLE_IN_BYTES = 0.03  # for an 8-bit output: HTP's softmax errs by 1.5%, which on a fine grid is several steps
-_WIDE_STEPS = 8  # of a 16-bit output: HTP is that far off even where a layer reads only zeros
+_FEWEST_DRAWS = 4  # of many calls, whose noise varies little
+_SLACK = 1.01  # on a number of steps, for float32's own rounding
 _LOWEST = -1e4  # what stands for a mask in float16 is below this
 _FEWEST_FLIPS = 4  # in a slice of integers; fewer may be near-ties that no draw met
 
@@ -40,8 +44,8 @@ class Departure:
 class Expectation:
     """What `module` returns for `example`. `calls` are the inputs to give a program, in a row from its first state."""
 
-    def __init__(self, module: GraphModule, example: Inputs) -> None:
-        self._module, self.reference = module, Reference(module)
+    def __init__(self, module: GraphModule, example: Inputs, tolerance: Tolerance) -> None:
+        self._module, self._tolerance, self.reference = module, tolerance, Reference(module)
         self._results = [self.reference(example)]
         with contextlib.suppress(IndexError, RuntimeError):  # one call may fill a cache
             while self.reference.has_state and len(self._results) < _CALLS:
@@ -49,7 +53,7 @@ class Expectation:
         self.calls = [example] * len(self._results)
 
     def departures(self, results: Sequence[Any]) -> list[Departure]:
-        """At most one for each output, given what a program returned for `calls`."""
+        """Return at most one departure for each output, given what a program returned for `calls`."""
         end, outputs = self._module.graph.output_node(), []
         for call, (expected, result) in enumerate(zip(self._results, results, strict=True)):
             wanted, got = _named(expected), _named(result)
@@ -60,28 +64,74 @@ class Expectation:
             nodes = dict(zip(wanted, leaves, strict=False))
             for name, tensor in wanted.items():
                 node = nodes.get(name)
-                outputs.append(_Output(name, call, node if isinstance(node, Node) else end, tensor, got[name]))
-        # The tolerance only grows with each draw, so a sound program needs few.
-        draws = self._draws()
-        while (outputs := [each for each in outputs if each.fault()]) and (drawn := next(draws, None)):
+                node = node if isinstance(node, Node) else end
+                outputs.append(_Output(name, call, node, tensor, got[name], self._tolerance))
+        return self._beyond_tolerance(outputs) or self._beyond_own_noise(outputs)
+
+    def _beyond_tolerance(self, outputs: list["_Output"]) -> list[Departure]:
+        # The tolerance only grows with each draw, so a correct program needs few.
+        drawn_runs = draws(BackendDraw, self._module, self._tolerance, self.calls)
+        while (outputs := [each for each in outputs if each.fault()]) and (drawn := next(drawn_runs, None)):
             for output in outputs:
-                output.allow(drawn[output.call][output.name])
+                output.allow(_named(drawn[output.call])[output.name])
         first = {output.name: output for output in reversed(outputs)}
         return [Departure(each.node, each.fault()) for each in outputs if first[each.name] is each]
 
-    def _draws(self) -> Iterator[list[dict[str, Tensor]]]:
-        generator = torch.Generator().manual_seed(0)
-        for _ in range(_DRAWS):
-            life = Reference(self._module, generator)
-            with contextlib.suppress(IndexError, RuntimeError):  # an index may be drawn out of its range
-                yield [_named(life(call)) for call in self.calls]
+    def _beyond_own_noise(self, outputs: list["_Output"]) -> list[Departure]:
+        """A sensitive graph magnifies the backend's tolerance, so the program is also held to the graph's own noise."""
+        if all(output.is_negligible() for output in outputs):
+            return []
+        guess = next(draws(FloatGuess, self._module, self._tolerance, self.calls), None)
+        if guess is None:
+            return []
+        by_call = [[output for output in outputs if output.call == call] for call in range(len(self.calls))]
+        found = further_from_float(
+            Outline(tuple(OutputSpec(output.name) for output in by_call[0]), False, {}),
+            [Call((), [True])] * len(self.calls),
+            _leaves(guess),
+            _leaves(self._results),
+            [[output.got for output in own] for own in by_call],
+            map(_leaves, draws(ShiftedDraw, self._module, self._tolerance, self.calls)),
+            [output.negligible for output in by_call[0]],
+        )
+        return [
+            Departure(
+                by_call[0][index].node,
+                f"the program's output{by_call[0][index].name} departs from the graph's: by an estimate, it has "
+                f"{program:.0f} dB against the float model, and the graph {graph:.0f}",
+            )
+            for index, program, graph in found
+        ]
+
+
+def draws(
+    kind: type[BackendDraw | ShiftedDraw], module: GraphModule, tolerance: Tolerance, calls: Sequence[Inputs]
+) -> Iterator[list[Any]]:
+    """Give what one draw after another returns for `calls` in a row."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_DRAWS if len(calls) <= _CALLS else max(_DRAWS // len(calls), _FEWEST_DRAWS)):
+        life = kind(module, tolerance, generator)
+        try:
+            results = [life(call) for call in calls]
+        except torch.OutOfMemoryError:
+            raise
+        except (IndexError, RuntimeError):  # the graph itself runs, so an index was drawn out of its range
+            continue
+        yield results
+
+
+def negligible_error(node: Node, tolerance: Tolerance) -> float:
+    """Return the share of an output's RMS value by which a program may always differ from its graph."""
+    in_bytes = node.target is DEQUANTIZE and read_encoding(node).format.bits <= 8
+    return tolerance.negligible_in_bytes if in_bytes else tolerance.negligible
 
 
 class _Output:
     """One output of one call. Its parts are the whole, and each slice at one index of one axis."""
 
-    def __init__(self, name: str, call: int, node: Node, wanted: Tensor, got: Tensor) -> None:
-        self.name, self.call, self.node = name, call, node
+    def __init__(self, name: str, call: int, node: Node, wanted: Tensor, got: Tensor, tolerance: Tolerance) -> None:
+        self.name, self.call, self.node, self.got = name, call, node, got
+        self.negligible = negligible_error(node, tolerance)
         self._is_float = wanted.is_floating_point() or wanted.is_complex()
         self._wanted, self._got = _real(wanted), _real(got)
         self._settled = torch.ones_like(self._wanted, dtype=torch.bool)  # no draw has made these NaN or infinite
@@ -89,10 +139,18 @@ class _Output:
         axes = [None, *(axis for axis, size in enumerate(self._wanted.shape) if size > 1)] if wanted.numel() else []
         plain = self._wanted.where(self._wanted.isfinite() & (self._wanted > MASK), 0)
         encoding = read_encoding(node) if node.target is DEQUANTIZE else None
-        in_bytes = encoding is not None and encoding.format.bits <= 8
-        share, steps = (_NEGLIGIBLE_IN_BYTES, 1) if in_bytes else (_NEGLIGIBLE, _WIDE_STEPS)
-        least = float(encoding.scale) * steps * (1 + _NEGLIGIBLE) if encoding else _underflow(plain)
-        self._allowed = {axis: (_level(plain, axis) * share * self._is_float).clamp_min(least) for axis in axes}
+        steps = 1 if encoding is not None and encoding.format.bits <= 8 else tolerance.wide_steps
+        least = float(encoding.scale) * steps * _SLACK if encoding else _underflow(plain, self.negligible)
+        share = self.negligible if self._is_float else 0
+        self._allowed = {axis: (_level(plain, axis) * share).clamp_min(least) for axis in axes}
+        self._power = float(plain.square().sum())
+
+    def is_negligible(self) -> bool:
+        """Tell whether the whole output differs from the graph's by less than the target always allows."""
+        if self._got.shape != self._wanted.shape:
+            return False
+        allowed = self._power * self.negligible**2 if self._is_float else 0
+        return float(_error(self._wanted, self._got).square().sum()) <= allowed
 
     def allow(self, drawn: Tensor) -> None:
         """Widen the tolerance by what the graph gives under other roundings."""
@@ -107,7 +165,7 @@ class _Output:
             self._allowed[axis] = allowed.maximum(margin * _level(error.where(self._settled, 0), axis))
 
     def fault(self) -> str:
-        """What is wrong beyond the tolerance so far, if anything."""
+        """Say what is wrong beyond the tolerance so far, if anything."""
         wanted, got, subject = self._wanted, self._got, f"the program's output{self.name}"
         when = f" in call {self.call + 1}" if self.call else ""
         if got.shape != wanted.shape:
@@ -141,18 +199,22 @@ class _Output:
         )
 
 
-def _underflow(values: Tensor) -> float:
-    """What float16 may flush to zero, unless the whole output is that small."""
-    return min(torch.finfo(torch.float16).tiny, _NEGLIGIBLE * float(_level(values, None))) if values.numel() else 0.0
+def _underflow(values: Tensor, negligible: float) -> float:
+    """Return what float16 may flush to zero, unless the whole output is that small."""
+    return min(torch.finfo(torch.float16).tiny, negligible * float(_level(values, None))) if values.numel() else 0.0
 
 
 def _named(result: Any) -> dict[str, Tensor]:
-    """Each number or tensor, under the subscripts that reach it."""
+    """Return each number or tensor, under the subscripts that reach it."""
     return {
         pytree.keystr(path): torch.as_tensor(leaf)
         for path, leaf in pytree.tree_leaves_with_path(result)
         if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float)
     }
+
+
+def _leaves(results: Sequence[Any]) -> list[list[Tensor]]:
+    return [list(_named(result).values()) for result in results]
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -161,7 +223,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _error(wanted: Tensor, got: Tensor) -> Tensor:
-    """Of each value. It is infinite where only one of the two is finite."""
+    """Return the error of each value. It is infinite where only one of the two is finite."""
     same = (wanted == got) | (wanted.isnan() & got.isnan()) | ((wanted <= MASK) & (got <= _LOWEST))
     return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
@@ -171,5 +233,5 @@ def _rows(values: Tensor, axis: int | None) -> Tensor:
 
 
 def _level(values: Tensor, axis: int | None) -> Tensor:
-    """The root mean square of each part."""
+    """Return the root mean square of each part."""
     return _rows(values, axis).square().mean(1).sqrt()

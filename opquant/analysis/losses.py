@@ -1,4 +1,4 @@
-"""The ways to measure one output against the float model's.
+"""The losses that the steps lower. Each measures one output against the float model's.
 
 Each gives a noise and a power, whose ratio is a loss that reads as an SQNR, and a random direction along which an
 error's expected square is its noise. The gradient along that direction estimates the Fisher information.
@@ -7,11 +7,10 @@ error's expected square is its noise. The gradient along that direction estimate
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
-
-from opquant.engine.samples import Sample
 
 _MOST_VALUES = 2**19  # of a larger output, evenly spread values stand for all
 _MOST_CLASSES = 256  # the likeliest of each row; all others count as one
@@ -19,6 +18,15 @@ _AT_PADDING = 0.1  # the factor on outputs that are there only to fill the batch
 
 Reference = tuple[Tensor, ...]  # what is kept of the float output
 Signs = Callable[[], Tensor]  # fresh random ones, in the output's shape
+
+
+class Sample(Protocol):
+    """What a loss needs to know of the inputs: the (row, position) pairs that the model's attention ignores."""
+
+    @property
+    def padding(self) -> Tensor | None: ...
+
+    def padding_in(self, positions: torch.Size) -> Tensor | None: ...
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,12 @@ class SquaredError:
 
     def direction(self, sample: Sample, output: Tensor, signs: Signs) -> Tensor:
         return self._seen(sample, signs().div_(math.sqrt(_stride(output))))
+
+    def for_training(self, sample: Sample, wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean squared error over all values, with its gradient, and the mean power of `wanted`."""
+        counts = (wanted > self.limits[0]) & (wanted < self.limits[1])
+        noise, signal = (SquaredError._seen(self, sample, part.where(counts, 0)) for part in (got - wanted, wanted))
+        return noise.square().mean(), signal.square().mean()
 
     def _seen(self, sample: Sample, output: Tensor) -> Tensor:
         return without_padding(sample, output if self.gains is None else output * self.gains.to(output))
@@ -92,19 +106,24 @@ class KLDivergence:
 
     def power(self, reference: Reference) -> float:
         logs, _, weights = (each.double() for each in reference)
-        shares, logs = logs.softmax(1), logs.nan_to_num(0, 0, 0)
-        return float((weights * (shares * (logs - (shares * logs).sum(1, True)).square()).sum(1)).nansum())
+        return float((weights * _variances(logs)).nansum())
 
     def noise(self, reference: Reference, sample: Sample, output: Tensor) -> float:
         logs, classes, weights = reference
         if len(got := self._logs(output)) != len(logs):
             return self.power(reference)
         wanted, got = logs.double(), got.gather(1, classes.to(got.device)).cpu().double()
-        # Each term is at least 0, so float32's error in the sums of the softmaxes cannot outweigh a small divergence.
-        terms = torch.where(wanted.isfinite(), wanted.exp() * (wanted - got - 1), 0) + got.exp()
-        rest = [(1 - each.exp().sum(1)).clamp_min(1e-4) for each in (wanted, got)]
-        others = rest[0] * (rest[0].log() - rest[1].log() - 1) + rest[1]
-        return 2 * float(torch.where(wanted[:, 0].isfinite(), terms.sum(1) + others, 0) @ weights.double())
+        others = divergences(*((1 - each.exp().sum(1, keepdim=True)).clamp_min(1e-4).log() for each in (wanted, got)))
+        return 2 * float(torch.where(wanted[:, 0].isfinite(), divergences(wanted, got) + others, 0) @ weights.double())
+
+    def for_training(self, sample: Sample, wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
+        """Return twice the mean divergence over all classes, with its gradient, and the mean power of `wanted`."""
+        exact, rounded = (
+            (logits.movedim(self.axis, -1) / self.temperature).log_softmax(-1) for logits in (wanted, got)
+        )
+        weights = without_padding(sample, torch.ones_like(exact[..., 0])).square()
+        noise = 2 * divergences(exact, rounded.nan_to_num(0, 0))
+        return (noise * weights).mean(), (_variances(exact) * weights).mean()
 
     def direction(self, sample: Sample, output: Tensor, signs: Signs) -> Tensor:
         shares = (output.detach() / self.temperature).softmax(self.axis).nan_to_num_(0)
@@ -120,8 +139,24 @@ class KLDivergence:
 Loss = SquaredError | KLDivergence
 
 
+def divergences(wanted: Tensor, got: Tensor) -> Tensor:
+    """Return the KL divergence of each row of log-probabilities in `got` from that in `wanted`.
+
+    Each term is at least 0, so a rounding error in the sums of the softmaxes cannot outweigh a small divergence.
+    """
+    return (torch.where(wanted.isfinite(), wanted.exp() * (wanted - got - 1), 0) + got.exp()).sum(-1)
+
+
+def padding_in(padding: Tensor | None, positions: torch.Size, may_be_swapped: bool = True) -> Tensor | None:
+    """Return the `padding` in the layout of a tensor's leading axes, if they hold just those (row, position) pairs."""
+    if padding is None or positions.numel() != padding.numel() or padding.all():
+        return None
+    is_swapped = may_be_swapped and positions != padding.shape and positions == padding.T.shape
+    return (padding.T if is_swapped else padding).reshape(positions)
+
+
 def without_padding(sample: Sample, output: Tensor) -> Tensor:
-    """With the positions that all attention ignores turned down."""
+    """Return `output` with the positions that all attention ignores turned down."""
     padding = sample.padding_in(output.shape[:2])
     if padding is None or output.dim() < 2 or not output.is_floating_point() or not padding.any():
         return output
@@ -139,6 +174,12 @@ def as_if_pooled(sample: Sample, tokens: Tensor) -> Tensor:
         mean = tokens.masked_fill(padding, 0).sum(1, keepdim=True) / (~padding).sum(1, keepdim=True).clamp_min(1)
         tokens = tokens + mean * ~padding
     return without_padding(sample, tokens)
+
+
+def _variances(logs: Tensor) -> Tensor:
+    """Return the variance of each row of log-probabilities under its own softmax."""
+    shares, logs = logs.softmax(-1), logs.nan_to_num(0, 0, 0)
+    return (shares * (logs - (shares * logs).sum(-1, keepdim=True)).square()).sum(-1)
 
 
 def _stride(output: Tensor) -> int:

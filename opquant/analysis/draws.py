@@ -1,0 +1,158 @@
+"""Running a converted graph with other roundings than its own. Each such run is a *draw*."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from opquant.core import graph as fx
+from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
+from opquant.core.torch_private import OpOverload, pytree
+from opquant.runtimes.reference import MASK, Reference
+from opquant.runtimes.tolerance import Tolerance
+
+_ON_GRID = 1e-3  # of a step; float32 leaves less on a value that was only moved
+_TIE_BREAK = 2**-20  # of a tensor's mean magnitude, which is enough to show in float32
+_ORDERING = "argmax argmin argsort cummax cummin kthvalue max median min mode sort topk"
+
+
+class _Draw(Reference):
+    """Floats move as far as the `tolerance` allows, and ties break at random. Exact values, such as zeros, stay."""
+
+    def __init__(self, module: GraphModule, tolerance: Tolerance, generator: torch.Generator) -> None:
+        super().__init__(module)
+        self._tolerance, self._generator = tolerance, generator
+        self._written = set(filter(_may_be_written, module.graph.nodes)) if self.may_write else set()
+
+    def run_node(self, n: Node) -> Any:
+        if isinstance(n.target, OpOverload) and n.target.overloadpacket.__name__ in _ORDERING.split():
+            (values, *rest), settings = self.fetch_args_kwargs_from_env(n)
+            return n.target(self._without_ties(values), *rest, **settings)
+        result = super().run_node(n)
+        return pytree.tree_map_only(Tensor, self._blurred, result) if _is_rounded_as_float(n, self._written) else result
+
+    def _applied(self, node: Any, first: Tensor) -> Tensor:
+        """Return what a quantize or dequantize node makes of another first operand."""
+        rest, settings = torch.fx.map_arg((node.args[1:], node.kwargs), self.env.__getitem__)
+        return node.target(first, *rest, **settings)
+
+    def _step(self, dequantize: Node, codes: Tensor) -> Tensor:
+        return self._applied(dequantize, torch.ones_like(codes)) - self._applied(dequantize, torch.zeros_like(codes))
+
+    def _blurred(self, values: Tensor) -> Tensor:
+        if not values.is_floating_point():
+            return values
+        return values * (1 + self._tolerance.float_error * self._uniform(values) * (values != values.half()))
+
+    def _without_ties(self, values: Tensor) -> Tensor:
+        if not values.is_floating_point():
+            return values
+        typical = values.where(values.isfinite() & (values > MASK), 0).abs().mean()
+        return values + _TIE_BREAK * (values.abs().nan_to_num(0, 0) + typical) * self._uniform(values)
+
+    def _uniform(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape).uniform_(-1, 1, generator=self._generator).to(like)
+
+
+class BackendDraw(_Draw):
+    """Makes the errors that a correct backend may make: each activation moves a little before it is rounded."""
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        return self._dithered(n, result) if _rounds_activation(n) else result
+
+    def _dithered(self, quantize: Node, codes: Tensor) -> Tensor:
+        known, source = {quantize, *self.env}, quantize.all_input_nodes[0]
+        readers = (user for user in quantize.users if is_dequantize(user) and known.issuperset(user.all_input_nodes))
+        if (dequantize := next(readers, None)) is None:
+            return codes
+        values, rounded, step = self.env[source], self._applied(dequantize, codes), self._step(dequantize, codes)
+        is_wide = codes.element_size() > 1
+        # A runtime chooses a dynamic scale by its own rule, and so rounds on another grid.
+        reach = step * (1.0 if len(quantize.all_input_nodes) > 1 else self._tolerance.steps)
+        if is_wide:
+            reach = reach + self._tolerance.wide_error * rounded.abs().mean()
+        reach = reach * ((values - rounded).abs() > _ON_GRID * step)
+        if is_wide:
+            reach = reach + self._tolerance.dropped_from_sums * accumulator_step(source)
+        return self._applied(quantize, values + (self._uniform(values) * reach).to(values.dtype))
+
+
+class ShiftedDraw(_Draw):
+    """Rounds each activation on a grid that is shifted at random: the graph's own noise, by another chance."""
+
+    def __init__(self, module: GraphModule, tolerance: Tolerance, generator: torch.Generator) -> None:
+        super().__init__(module, tolerance, generator)
+        self._unrounded: dict[Node, Tensor] = {}
+        self._shifts: dict[float, float] = {}  # by step, so that a value which is only moved is not rounded again
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if _rounds_activation(n):
+            self._unrounded[n] = self.env[n.all_input_nodes[0]]
+        elif is_dequantize(n) and (quantize := n.all_input_nodes[0]) in self._unrounded:
+            values, step = self._unrounded[quantize].to(result.dtype), self._step(n, self.env[quantize])
+            if n is max(quantize.users):
+                del self._unrounded[quantize]
+            distance = (values - result).abs()
+            is_rounded = (distance > _ON_GRID * step) & (distance <= (0.5 + _ON_GRID) * step)  # and not clipped
+            return self._moved(values, step).where(is_rounded, result) if values.numel() else result
+        return result
+
+    def _moved(self, values: Tensor, step: Tensor) -> Tensor:
+        shift = self._shifts.setdefault(float(step.max()), float(self._uniform(torch.zeros(()))) / 2)
+        return ((values / step + shift).round() - shift) * step
+
+
+class FloatGuess(ShiftedDraw):
+    """Stands in for a float model that is not at hand, at about its distance from the graph.
+
+    No activation is rounded, and each weight lies somewhere within half a step of its code.
+    """
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" and result.dim() > 1:
+            step = self._step(n, self.env[n.all_input_nodes[0]])
+            return step.mul_(self._uniform(result)).mul_(result != 0).div_(2).add_(result)
+        return result
+
+    def _moved(self, values: Tensor, step: Tensor) -> Tensor:
+        return values
+
+
+def accumulator_step(layer: Node) -> float:
+    """Return the value of one unit of a quantized layer's integer sums, or 0 for another op."""
+    data, weight = (*layer.all_input_nodes, None, None)[:2]
+    if not (is_dequantize(data) and is_dequantize(weight) and isinstance(layer.target, OpOverload)):
+        return 0.0
+    if "weight" not in fx.arguments(layer):
+        return 0.0
+    return float(read_encoding(data).scale.max() * read_encoding(weight).scale.max())
+
+
+def _rounds_activation(node: Node) -> bool:
+    return is_quantize(node) and node.all_input_nodes[0].op != "get_attr"
+
+
+def _is_rounded_as_float(node: Node, written: set[Node]) -> bool:
+    """Tell whether `node` makes a new tensor that the backend holds in float, or weights whose scales it does."""
+    if all(is_quantize(user) or is_dequantize(user) for user in fx.readers(node)):
+        return False
+    if is_dequantize(node):
+        return node.all_input_nodes[0].op == "get_attr"
+    if node.op in ("get_attr", "placeholder"):
+        return node not in written  # a write must reach the tensor itself
+    return isinstance(node.target, OpOverload) and not _aliases(node)
+
+
+def _may_be_written(node: Node) -> bool:
+    """Tell whether a tensor, or a view of it, is an operand of an op that works in place."""
+    users = (user for user in node.users if _aliases(user) or user.target is operator.getitem)
+    return any(fx.is_mutable(user) or _may_be_written(user) for user in users)
+
+
+def _aliases(node: Node) -> bool:
+    return fx.is_mutable(node) or getattr(node.target, "is_view", False)

@@ -1,0 +1,186 @@
+"""Measures for real numbers: the SQNR, and the share of the float model's variance that is explained."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opquant.analysis import intervals, thresholds
+from opquant.analysis.intervals import Estimate, Sums
+from opquant.analysis.measures.base import Pair
+from opquant.analysis.metrics import decibels
+from opquant.analysis.thresholds import Scale
+from opquant.report.data import Figure
+
+_FEWEST_VALUES = 8  # of a part or a column; the error of fewer is mostly chance
+_FEWEST_FOR_MEAN = 4  # values of a column; with fewer, its own mean would take most of its variance
+_GAP = 8.0  # between the quiet entries of an axis and the next louder one, which costs them 3 bits
+_CHANCE = 200.0  # one entry in so many lies that far below its neighbours by chance, and k of them its k-th root
+_LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firings of a sparse feature
+_CONSTANT = 1e-12  # of a column's power; float32's own rounding leaves a variance of 1e-14
+_NEGLIGIBLE = 0.1  # a column of probabilities whose RMS value is lower decides nothing
+_MOST_NAMED = 64  # columns; more are features, unless a layer returns them as they are
+_FEATURE_SHARE = 16  # one feature in so many may be lost, since real networks have nearly dead channels
+_VALUES_PER_SAMPLE = 8  # the most of one column that count as independent, since neighbouring pixels are not
+
+
+class Noise:
+    """The SQNR of a whole output. For indices and flags, each value has the power 1, and so has each difference."""
+
+    def __init__(self, scale: Scale) -> None:
+        self._scale, self._sums = scale, Sums()
+
+    def add(self, pair: Pair) -> None:
+        if pair.wanted.is_floating_point():
+            self._sums.add(pair.errors().sum(), pair.values().square_().sum(), pair.valid.sum())
+        else:
+            self._sums.add(((pair.wanted != pair.got) & pair.valid).sum(), pair.valid.sum(), pair.valid.sum())
+
+    def relative(self) -> Estimate:
+        """Return the power of the noise over that of the signal."""
+        return intervals.error_ratio(*self._sums.parts()[:2]) if self._sums else Estimate(0.0, 0.0, 0.0)
+
+    @property
+    def count(self) -> int:
+        """The number of values that were compared."""
+        return int(self._sums.parts()[2].sum()) if self._sums else 0
+
+    def figures(self) -> Iterator[Figure]:
+        if self._sums:
+            yield self._scale.figure(self.relative().map(decibels))
+
+
+class QuietParts:
+    """The SQNR of the worst part that a loud remainder would hide.
+
+    The parts are the pieces that a final `cat` has joined, and the entries along an axis that are far quieter than all
+    others.
+    """
+
+    def __init__(self, join: tuple[int, tuple[int, ...]] | None, first_axis: int) -> None:
+        self._join, self._first_axis = join, first_axis
+        self._sums: dict[tuple[int, int], Sums] = {}  # by axis and its length
+        self._are_probabilities = True
+
+    def add(self, pair: Pair) -> None:
+        values = pair.values()
+        self._are_probabilities &= _are_probabilities(values)
+        parts = (pair.errors(), values.square(), pair.valid, values != 0)
+        for axis in range(self._first_axis, values.dim()):
+            self._sums.setdefault((axis, values.shape[axis]), Sums()).add(*(_by_index(part, axis) for part in parts))
+
+    def figures(self) -> Iterator[Figure]:
+        found = []
+        axes = [axis for axis, _ in self._sums]
+        for (axis, length), sums in self._sums.items():
+            if axes.count(axis) > 1:  # its length varies, so an index means nothing
+                continue
+            noise, signal, count, nonzero = sums.parts()
+            for indices in (*self._pieces(axis, length), *self._quiet(signal.sum(0), nonzero.sum(0))):
+                if signal[:, indices].any() and count[:, indices].sum() >= _FEWEST_VALUES:
+                    ratio = intervals.error_ratio(noise[:, indices].sum(1), signal[:, indices].sum(1))
+                    found.append(thresholds.SQNR.figure(ratio.map(decibels), f"at {_listed(indices)} of axis {axis}"))
+        if found:
+            yield min(found, key=lambda figure: figure.value)
+
+    def _pieces(self, axis: int, length: int) -> list[list[int]]:
+        if self._join is None or self._join[0] != axis or sum(self._join[1]) != length:
+            return []
+        return [piece.tolist() for piece in torch.arange(length).split(list(self._join[1]))]
+
+    def _quiet(self, signal: Tensor, nonzero: Tensor) -> Iterator[list[int]]:
+        """Give the entries below each gap in loudness. Small probabilities are meant to be negligible."""
+        if self._are_probabilities:
+            return
+        levels, order = (signal / nonzero).sqrt().sort()  # those that are always zero come last, as NaN
+        needed = (_CHANCE ** (1 / torch.arange(1, len(levels)))).clamp_min(_GAP)
+        for below in (levels[1:] >= needed * levels[:-1]).nonzero().flatten().tolist():
+            if nonzero[order[: below + 1]].sum() >= _LEAST_SHARE * nonzero.sum():
+                yield sorted(order[: below + 1].tolist())
+
+
+class ExplainedVariance:
+    """One minus the squared error over the variance of each column about its own mean, which is R squared.
+
+    A constant answer explains nothing, however close it lies to a large mean. The first figure pools all columns, and
+    the second is that of the worst one.
+    """
+
+    def __init__(self, axis: int | None, pooled: Scale, by_column: bool = False, is_head: bool = False) -> None:
+        """Without an `axis`, all values are one column. A head is a layer whose every column is an answer."""
+        self._axis, self._pooled, self._by_column, self._is_head = axis, pooled, by_column, is_head
+        self._sums: dict[int, Sums] = {}  # by the number of columns
+        self._as_one = Sums()  # for an output whose number of columns varies
+
+    def add(self, pair: Pair) -> None:
+        rows = Pair(*(part.reshape(-1, 1) for part in pair[:3])) if self._axis is None else pair.rows(self._axis)
+        values, got = rows.values(), rows.got.double().where(rows.valid, 0)
+        parts = (rows.errors(), rows.valid, values, values.square(), got, got.square(), values != 0, values < 0)
+        sums = [part.sum(0) for part in parts]
+        self._sums.setdefault(values.shape[1], Sums()).add(*sums)
+        self._as_one.add(*(part.sum(0, keepdim=True) for part in sums))
+
+    def figures(self) -> Iterator[Figure]:
+        if not self._as_one:
+            return
+        sums, *others = self._sums.values()
+        if others or sums.parts()[1].sum(0).max() < _FEWEST_FOR_MEAN:
+            sums = self._as_one
+        errors, counts, totals, squares, got, got_squares, nonzero, negative = sums.parts()
+        variances, power = _deviations(counts, totals, squares), squares.sum(0)
+        varies = variances.sum(0) > _CONSTANT * power
+        if counts[:, varies].sum() < _FEWEST_VALUES:
+            return
+        pooled = intervals.error_ratio(errors[:, varies].sum(1), variances[:, varies].sum(1))
+        yield self._pooled.figure(pooled.map(_explained))
+
+        judged = varies & (nonzero.sum(0) >= _FEWEST_VALUES)
+        if not self._is_head:
+            judged &= negative.any(0) | (power >= _NEGLIGIBLE**2 * counts.sum(0))
+        if self._by_column and len(power) > 1 and judged.any():
+            is_stuck = _deviations(counts, got, got_squares).sum(0) <= _CONSTANT * got_squares.sum(0)
+            yield self._worst_column(errors, variances, counts, judged.nonzero().flatten(), is_stuck)
+
+    def _worst_column(
+        self, errors: Tensor, variances: Tensor, counts: Tensor, columns: Tensor, is_stuck: Tensor
+    ) -> Figure:
+        are_features = not self._is_head and len(columns) > _MOST_NAMED
+        rank = len(columns) // _FEATURE_SHARE if are_features else 1
+        column = int(columns[(errors.sum(0) / variances.sum(0))[columns].topk(rank).indices[-1]])
+        ratio = intervals.error_ratio(errors[:, column], variances[:, column])
+        if not is_stuck[column]:
+            # On few samples, the worst of many columns is mostly one whose values happen to lie close together.
+            count = min(float(counts[:, column].sum()), _VALUES_PER_SAMPLE * len(counts))
+            deviation = math.sqrt(float(torch.special.polygamma(1, torch.tensor([count, count - 1]) / 2).sum()))
+            chance = intervals.spread_by(ratio.value, deviation * intervals.normal_quantile(len(columns) / rank))
+            ratio = ratio._replace(low=min(ratio.low, chance.low))
+        return thresholds.COLUMN_VARIANCE.figure(ratio.map(_explained), f"in column {column}")
+
+
+def _explained(relative_error: float) -> float:
+    return 1 - relative_error
+
+
+def _deviations(counts: Tensor, totals: Tensor, squares: Tensor) -> Tensor:
+    """Return each group's squared deviations from the mean of all groups, by column, with Bessel's correction."""
+    count = counts.sum(0)
+    mean = totals.sum(0) / count.clamp_min(1)
+    return (squares - 2 * mean * totals + counts * mean.square()).clamp_min(0) * count / (count - 1).clamp_min(1)
+
+
+def _are_probabilities(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def _by_index(values: Tensor, axis: int) -> Tensor:
+    others = [other for other in range(values.dim()) if other != axis]
+    return values.sum(others) if others else values
+
+
+def _listed(indices: list[int]) -> str:
+    if len(indices) == 1:
+        return f"the index {indices[0]}"
+    if indices[-1] - indices[0] == len(indices) - 1:
+        return f"the indices {indices[0]} to {indices[-1]}"
+    return f"the indices {', '.join(map(str, indices[:4]))}" + (", ..." if len(indices) > 4 else "")
