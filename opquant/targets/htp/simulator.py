@@ -14,6 +14,7 @@ from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec,
 from torch import Tensor
 
 from opquant.core.errors import SimulatorError, first_line
+from opquant.core.formats import Encoding, Format
 from opquant.targets.htp import provider
 
 _ONLY_FATAL = 4
@@ -25,12 +26,18 @@ class _Port(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: list[int]
+    encoding: Encoding | None
 
     @classmethod
     def of(cls, tensor: Any) -> "_Port":
         kind, *_, bits = tensor.GetDataType().name.removeprefix("QNN_DATATYPE_").split("_")
         dtype = np.dtype(_NUMPY_TYPES[kind] + ("" if kind == "BOOL" else bits))
-        return cls(tensor.GetName(), dtype, [int(size) for size in tensor.GetDims()])
+        encoding = None
+        if kind.endswith("FIXED"):
+            grid = tensor.GetEncodings().data  # QNN's offset is the zero point with the other sign
+            format = Format(int(bits), signed=kind == "SFIXED")
+            encoding = Encoding(format, torch.tensor(grid["scale"].item()), -grid["offset"].item())
+        return cls(tensor.GetName(), dtype, [int(size) for size in tensor.GetDims()], encoding)
 
     @property
     def state_index(self) -> str | None:
@@ -43,10 +50,15 @@ class _Port(NamedTuple):
 
 
 class Simulator:
-    """One delegate, called as ExecuTorch's runtime calls it: by position, with its buffers starting at zero."""
+    """One delegate, called as ExecuTorch's runtime calls it: by position, with its buffers starting at zero.
+
+    `input_encodings` and `output_encodings` have one entry for each tensor of a call: `None` unless it holds codes.
+    """
 
     def __init__(self, delegate: bytes, soc: str) -> None:
         graph, self._inputs, self._outputs = _describe(delegate, soc)
+        self.input_encodings = [port.encoding for port in self._inputs if port.state_index is None]
+        self.output_encodings = [port.encoding for port in self._outputs if port.state_index is None]
         context = onnx.helper.make_node(
             "EPContext",
             [port.name for port in self._inputs],
