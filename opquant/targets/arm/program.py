@@ -136,7 +136,7 @@ class _Interpreter(Interpreter):
         if edge.is_delegate(n):
             handle, *operands = n.args
             tosa = self._compiled[str(handle.target)].tosa  # type: ignore[union-attr]
-            return _run_tosa(tosa, [(self.env[each], value(each)) for each in operands], value(n))  # type: ignore[index]
+            return run_tosa(tosa, [(self.env[each], value(each)) for each in operands], value(n))  # type: ignore[index]
         result = super().run_node(n)
         if (
             _is_glue(n)
@@ -154,7 +154,7 @@ def _require_equal(source: Tensor, narrowed: Tensor) -> None:
         )
 
 
-def _run_tosa(tosa: bytes, operands: list[tuple[Tensor, Tensor]], wanted: Sequence[Tensor]) -> list[Tensor]:
+def run_tosa(tosa: bytes, operands: list[tuple[Tensor, Tensor]], wanted: Sequence[Tensor]) -> list[Tensor]:
     """Each operand comes with its fake. A delegate's tensors have their axes in the order that they have in memory."""
     import tosa_reference_model
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.torch_private import pytree
 from opquant.runtimes import edge
 from opquant.targets.xnnpack.program import dense
 
@@ -62,9 +63,9 @@ class SavedProgram:
         self.names: set[str] = self._program.method_names
         self._origin = origin
 
-    def run(self, name: str, *inputs: Tensor) -> list[Any]:
+    def run(self, name: str, *inputs: Any) -> list[Any]:
         try:
-            return self._program.load_method(name).execute(list(map(dense, inputs)))
+            return self._program.load_method(name).execute(pytree.tree_map_only(Tensor, dense, list(inputs)))
         except RuntimeError as error:
             raise QuantizationError(
                 f"ExecuTorch's runtime cannot run {name!r} of {self._origin}: {first_line(error)}. Its log says why."
