@@ -40,10 +40,13 @@ class OnnxLowering:
         with _quietly():
             from opquant.targets.onnx.program import OnnxFile, OnnxProgram
             from opquant.targets.onnx.qnn import QnnProgram
+            from opquant.targets.onnx.saved import describe
             from opquant.targets.onnx.translation import translate
 
             ports = Ports(module, example, fixed)
-            file = OnnxFile(*translate(module, ports), bool(options.get("external_data")))
+            model, origins = translate(module, ports)
+            describe(model, module, example, self.soc, _suits_the_cpu(module))
+            file = OnnxFile(model, origins, bool(options.get("external_data")))
         if self.soc:
             return QnnProgram(file, ports, self, self.soc)
         return OnnxProgram(file, ports, self, optimizes=_suits_the_cpu(module))
