@@ -37,25 +37,33 @@ from opquant.rewrites.specialize import specialized
 from opquant.rewrites.splice import splice
 from opquant.runtimes import edge
 from opquant.runtimes.child import in_child
+from opquant.runtimes.instructions import Instructions, register_kernels
 from opquant.runtimes.output import captured_output
 from opquant.runtimes.program import OwnProgram
+from opquant.runtimes.pte import PteFile
 from opquant.runtimes.reference import placeholder_values
+from opquant.runtimes.saved import checked_inputs, shapes_of
 from opquant.runtimes.shapes import open_sizes
+from opquant.runtimes.worker import Worker
 
 __all__ = [
     "SUBSTITUTES",
     "Diagnostic",
     "Encoding",
     "Inputs",
+    "Instructions",
     "Kind",
     "OwnProgram",
+    "PteFile",
     "QuantizationError",
     "Scheme",
     "Target",
     "Trait",
+    "Worker",
     "add_constant",
     "arguments",
     "captured_output",
+    "checked_inputs",
     "copy_of",
     "edge",
     "first_line",
@@ -78,9 +86,11 @@ __all__ = [
     "range_encoding",
     "read_encoding",
     "readers",
+    "register_kernels",
     "results",
     "scalar",
     "set_mark",
+    "shapes_of",
     "specialized",
     "splice",
     "stored",
