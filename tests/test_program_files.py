@@ -192,7 +192,10 @@ def test_onnx_of_another_target_runs_as_its_program_does(tmp_path, target):
 
 def test_the_description_in_an_onnx_file(tmp_path):
     """`stored` is a sample of version 1 of the description."""
-    stored = '{"version": 1, "soc": null, "optimizes": false, "fixed_inputs": [[0, "2"]], "fixed_outputs": [[1, null]]}'
+    stored = (
+        '{"version": 1, "soc": null, "optimizes": false, "result_count": 2, '
+        '"fixed_inputs": [[0, "2"]], "fixed_outputs": [[1, null]]}'
+    )
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 21]> g (float[N] x) => (float[N] y) {y = Neg(x)}'
     )

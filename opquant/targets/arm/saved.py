@@ -34,7 +34,7 @@ class TosaFile:
 
 def _call(flatbuffer: bytes, arguments: list[Tensor]) -> None:
     """Run one delegate. Its `arguments` are its inputs followed by its outputs."""
-    from tosa.TosaGraph import TosaGraph
+    from tosa.TosaGraph import TosaGraph  # type: ignore[import-untyped]
 
     count = TosaGraph.GetRootAs(flatbuffer).Regions(0).Blocks(0).InputsLength()
     inputs, outputs = arguments[:count], arguments[count:]

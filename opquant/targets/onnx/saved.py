@@ -26,14 +26,16 @@ _VERSION = 1
 def describe(model: ir.Model, module: GraphModule, example: Inputs, soc: str | None, optimizes: bool) -> None:
     """Note in the metadata of `model` what its graph does not say and `SavedOnnx` needs.
 
-    That is how to run it, and the positions of the flat inputs and outputs that are no tensors, which ONNX leaves out.
+    That is how to run it, how many flat outputs the model has, and the positions of the flat inputs and outputs that
+    are no tensors, which ONNX leaves out.
     """
     inputs = enumerate(placeholder_values(module, example))
-    outputs = enumerate(pytree.tree_leaves(module.graph.output_node().args[0]))
+    outputs = list(enumerate(pytree.tree_leaves(module.graph.output_node().args[0])))
     description = {
         "version": _VERSION,
         "soc": soc,
         "optimizes": optimizes,
+        "result_count": len(outputs),
         "fixed_inputs": [(position, repr(leaf)) for position, leaf in inputs if not isinstance(leaf, Tensor)],
         "fixed_outputs": [(position, leaf) for position, leaf in outputs if not isinstance(leaf, Node)],
     }
@@ -86,6 +88,7 @@ class _FlatPorts(Ports):
         for position, text in description["fixed_inputs"]:
             self.expected.insert(position, FixedInput(text))
         self._fixed_outputs, self._origin = dict(description["fixed_outputs"]), origin
+        self._result_count = description["result_count"]
 
     def feed(self, given: Inputs) -> dict[str, Any]:
         """Return the arrays for the file's inputs, by name."""
@@ -95,11 +98,11 @@ class _FlatPorts(Ports):
         return {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
 
     def results(self, arrays: Sequence[Any]) -> list[Any]:
-        """Return the model's flat outputs, from those of the file."""
+        """Return the model's flat outputs, from those of the file, which may have more behind them."""
         outputs: list[Any] = [torch.from_numpy(array) for array in arrays]
         for position, constant in self._fixed_outputs.items():
             outputs.insert(position, constant)
-        return outputs
+        return outputs[: self._result_count]
 
     def _require_equal_sizes(self, tensors: Sequence[Tensor]) -> None:
         """Raise if open sizes of one name differ. onnxruntime would not object, and might broadcast one of them."""
@@ -115,7 +118,7 @@ class _FlatPorts(Ports):
 
 def _description(model: ir.Model, origin: str) -> dict[str, Any]:
     if _KEY not in model.metadata_props:
-        return {"soc": None, "optimizes": True, "fixed_inputs": [], "fixed_outputs": []}
+        return {"soc": None, "optimizes": True, "result_count": None, "fixed_inputs": [], "fixed_outputs": []}
     description = json.loads(model.metadata_props[_KEY])
     if description["version"] != _VERSION:
         raise QuantizationError(f"{origin} was written by a newer release of opquant. Upgrade opquant to open it.")
