@@ -1,6 +1,7 @@
 """What the tests share: tiny models, the stock flow, and ways to look at a converted graph."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from opquant.core.graph import stored
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.engine.workbench import Setup, Workbench
 from opquant.quantizer.quantizer import planner_of
+from opquant.targets import get_target
 
 TARGET = "htp:SM8650"
 V68 = "htp:SA8295"
@@ -135,6 +137,34 @@ def requantizations(graph):
         for node in graph.graph.nodes
         if is_quantize(node) and (is_dequantize(node.args[0]) or node.args[0].target is aten.to.dtype)
     ]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class StandIn:
+    """The program of another team's backend."""
+
+    module: nn.Module
+    spoil: object
+    fallbacks = ()
+    delegates = 1
+
+    def run(self, *args):
+        return self.spoil(self.module(*args))
+
+
+def backend(spoil=lambda outputs: outputs, edit=None):
+    """XNNPACK with a lowering that may `edit` each node, and whose program may `spoil` its outputs."""
+
+    class Lowering:
+        def compile(self, module, example, options):
+            if edit:
+                module = torch.fx.GraphModule(module, module.graph.__deepcopy__())
+                for node in module.graph.nodes:
+                    edit(node)
+                module.recompile()
+            return StandIn(module, spoil)
+
+    return dataclasses.replace(get_target("xnnpack"), lowering=Lowering())
 
 
 class SideBySide(nn.Module):

@@ -168,7 +168,13 @@ class _Tally:
         own = [] if detected and is_replaced else [figure for measure in self._measures for figure in measure.figures()]
         figures, sqnr = (*detected, *own), decibels(self.noise.relative().value)
         parts = [(figure.sqnr, figure.part or _WHOLE[figure.unit]) for figure in own if figure.sqnr is not None]
-        part_sqnr, part = min([(sqnr, ""), *parts])
+        # A ruined part says more than the worst column in it.
+        ruined = [
+            (each.value, each.part)
+            for each in own
+            if each.unit == "dB" and each.part and each.standing is Standing.POOR
+        ]
+        part_sqnr, part = min(ruined or [(sqnr, ""), *parts])
         is_poor = any(figure.standing is Standing.POOR for figure in figures)
         task = Task.DETECTIONS if detected else self._task
         return Output(self._spec.name, sqnr, is_poor, part, part_sqnr, task.value, figures)

@@ -43,7 +43,7 @@ class Sums:
 
     def add(self, *parts: Tensor | float) -> None:
         """Add one sample. Its parts have one shape, which is the same for every sample."""
-        sums = torch.stack([torch.as_tensor(part).to("cpu", torch.float64) for part in parts])
+        sums = torch.stack([torch.as_tensor(part, dtype=torch.float64, device="cpu") for part in parts])
         if len(self._groups) < max(min(_MOST_NUMBERS // sums.numel(), _MOST_GROUPS), _FEWEST_GROUPS):
             self._groups.append(sums)
         else:

@@ -15,6 +15,7 @@ from opquant.core.traits import Trait, has, is_pointwise, passes_values
 aten = torch.ops.aten
 
 _ORDERINGS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default)
+_EXPANSIONS = (aten.expand.default, aten.expand_as.default)
 _SOURCES = (Trait.LAYER, Trait.PRODUCT, Trait.NORM, Trait.SOFTMAX, Trait.LOG_SOFTMAX)
 
 
@@ -171,7 +172,7 @@ def _is_pooled_norm(node: Node) -> bool:
 
 def _has_features(node: Node) -> bool:
     """Tell whether a tensor has its own values along the last axis, as opposed to one that is broadcast."""
-    while has(node, Trait.CAST | Trait.REDUCTION | Trait.CLAMP) or node.target is aten.expand.default:
+    while has(node, Trait.CAST | Trait.REDUCTION | Trait.CLAMP) or node.target in _EXPANSIONS:
         node = node.all_input_nodes[0]
     return fx.value(node).dim() > 0 and str(fx.value(node).shape[-1]) != "1"
 

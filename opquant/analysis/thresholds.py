@@ -66,7 +66,7 @@ AGREEMENT = Scale("agreement", "%", 0.95, 0.7, Role.COUNTED)
 OVERLAP = Scale("overlap", "%", 0.8, 0.5, Role.COUNTED)
 FOUND_AGAIN = Scale("detections found again", "%", 0.95, 0.7, Role.COUNTED)
 CONFIRMED = Scale("detections that float confirms", "%", 0.95, 0.7, Role.SUPPORTING)
-BOX_OVERLAP = Scale("overlap of their boxes", "%", 0.9, 0.7, Role.SUPPORTING)
+BOX_OVERLAP = Scale("overlap of their boxes", "%", 0.85, 0.65, Role.SUPPORTING)
 SELECTED = Scale("selection kept", "%", 0.9, 0.5, Role.COUNTED)
 
 # Other values. An explained variance of 99% is an SQNR of 20 dB about the mean, and 90% one of 10 dB.

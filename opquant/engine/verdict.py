@@ -1,7 +1,7 @@
 """Judging the converted graph against the float model, and explaining an output that is poor."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from opquant.runtimes.reference import Reference, arguments_for
 
 _SHARE_WITHOUT_RESERVE = 1 / 8  # of a pass; such samples can only show that a result is poor, and a few do that
 _MOST_VALUES = 2**24  # of the outputs of those samples, for the same reason
+_HARM = 3.0  # decibels; a smaller loss on a few samples may be the chance of another grid
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
@@ -47,35 +48,36 @@ def judge(
 ) -> Judgement:
     """Convert the bench's graph, and compare it with `exported`, the model's graph from before any rewrite.
 
-    Ranges that come from calibration alone then take the reserved samples in too. A graph that `is_tuned` has biases
-    and codes that fit its present ranges, so it ships as it was judged, unless those samples mend a poor output.
-    `levels` holds the SQNR of each node's result.
+    Ranges that come from calibration alone then take the reserved samples in too, if that does no harm. A graph that
+    `is_tuned` has biases and codes that fit its present ranges, so it ships as it was judged, unless those samples
+    mend a poor output. `levels` holds the SQNR of each node's result.
     """
     chosen = _samples_to_judge(bench)
-    calls, wanted = [call for _, call in chosen], _outputs(bench, exported, chosen)
-
-    def compared(graph: GraphModule) -> Comparison:
-        return Comparison.of(bench.outline, calls, wanted, _outputs(bench, graph, chosen), bench.named_objective)
-
+    compared = _comparer(bench, exported, chosen)
     comparison = compared(converted := _converted(bench))
-    outputs, is_mended, recalibrated = comparison.outputs(), False, False
+    outputs, recalibrated = comparison.outputs(), False
     is_poor = any(output.poor for output in outputs)
     if bench.reserve.reserved and may_recalibrate and (is_poor or not is_tuned):
         del converted  # a large model has no room for two
-        if is_poor:
-            with bench.trial() as keep:
-                bench.calibrate_on_reserve()
-                is_mended = not any(output.poor for output in compared(_converted(bench)).outputs())
-                if recalibrated := is_mended or not is_tuned:
-                    keep()
-        else:
+        with bench.trial() as keep:
             bench.calibrate_on_reserve()
-            recalibrated = True
-        converted = _converted(bench)
-    wanted.clear()
+            converted = _converted(bench)
+            recalibrated = _is_no_worse(compared(converted).outputs(), outputs)
+            if recalibrated and is_poor and not samples.state(bench.graph):
+                # An outlier among the reserved samples hides what its range does to ordinary ones.
+                ordinary = _comparer(bench, exported, _calibration_samples(bench))(converted)
+                recalibrated = not any(output.poor for output in ordinary.outputs())
+            if recalibrated:
+                keep()
+        if not recalibrated:
+            del converted
+            converted = _converted(bench)
+    del compared
 
     source = Source.HELD_OUT if bench.reserve.reserved else Source.CALIBRATION
-    found, suggestions = _uncovered(bench, outputs) if is_mended else _explained(bench, chosen, outputs, levels)
+    found, suggestions = (
+        _uncovered(bench, outputs) if is_poor and recalibrated else _explained(bench, chosen, outputs, levels)
+    )
     encodings = bench.final_encodings()
     for overflow in itertools.islice(overflows(encodings), 1):
         reason = f"the program will compute with infinities at {overflow.node!r}, which the graph does not show"
@@ -84,7 +86,7 @@ def judge(
         converted,
         encodings,
         Measurement(outputs, Evidence(comparison.samples, source, recalibrated=recalibrated)),
-        SampleSet(bench.outline, [call.to("cpu") for call in calls], source, bench.named_objective),
+        SampleSet(bench.outline, [call.to("cpu") for _, call in chosen], source, bench.named_objective),
         found,
         suggestions,
     )
@@ -92,6 +94,20 @@ def judge(
 
 def _converted(bench: Workbench) -> GraphModule:
     return emit(bench.graph, bench.plan, bench.final_encodings())
+
+
+def _comparer(
+    bench: Workbench, exported: GraphModule, chosen: Sequence[tuple[Sample, Call]]
+) -> Callable[[GraphModule], Comparison]:
+    """Return a function that compares a converted graph with the float model on the `chosen` samples."""
+    calls, wanted = [call for _, call in chosen], _outputs(bench, exported, chosen)
+    return lambda graph: Comparison.of(
+        bench.outline, calls, wanted, _outputs(bench, graph, chosen), bench.named_objective
+    )
+
+
+def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
+    return all(not new.poor and new.sqnr >= old.sqnr - _HARM for new, old in zip(outputs, before, strict=True))
 
 
 def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
@@ -107,9 +123,11 @@ def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
             (sample, replace(call, counted=counted.get(id(sample), [False] * len(call.counted))))
             for sample, call in chosen
         ]
-    if reserved:
-        return reserved
-    singles = [member for pack in (*bench.held_out, *bench.fit) for member in pack.members]
+    return reserved or _calibration_samples(bench)
+
+
+def _calibration_samples(bench: Workbench) -> list[tuple[Sample, Call]]:
+    singles, seen = [member for pack in (*bench.held_out, *bench.fit) for member in pack.members], set[int]()
     size = sum(bench.sizes.get(output, 0) for output in bench.outputs)
     singles = bench.some(_SHARE_WITHOUT_RESERVE, singles)[: max(_MOST_VALUES // max(size, 1), 1)]
     chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in singles]

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 import opquant
 from opquant import QuantizationError, Recipe, steps
+from opquant.analysis import metrics
 from opquant.core.progress import Progress
-from opquant.engine import objective
 from opquant.engine.budget import Budget
 from opquant.engine.runner import Runner
 from tests.helpers import TARGET, Net, batches, bench_for, decibels, export, quantized, same_graph, seq
@@ -110,7 +110,7 @@ def test_loading_block_by_block_and_packing_samples_change_little(budget):
     def gain(**setup):
         runner = Runner(bench := bench_for(model, data, "8a4w", **setup))
         runner.run(steps.WeighRanges()), runner.run(steps.RoundWeights())
-        return objective.decibels(bench.loss()), bench
+        return metrics.decibels(bench.loss()), bench
 
     model, data = deep()
     (usual, _), (limited, bench) = gain(), gain(budget=budget)

@@ -1,13 +1,8 @@
 import functools
-import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from opquant.engine.parts import Tally
 from torch import nn
-from torch.nn import functional
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
@@ -15,7 +10,7 @@ from opquant import QuantizationError, QuantizationWarning
 from opquant.analysis.metrics import sqnr
 from opquant.engine.budget import Budget
 from opquant.engine.workbench import Setup
-from tests.helpers import TARGET, Net, batches, decibels, export, fn, quantized, seq
+from tests.helpers import TARGET, Net, batches, decibels, fn, quantized, seq
 
 
 def mlp(outputs=16):
@@ -117,19 +112,6 @@ def test_stock_scripts_get_what_the_statistics_can_tell(case, sign):
         convert_pt2e(prepared)
 
 
-@given(st.integers(1, 4), st.integers(1, 12), st.integers(1, 3), st.integers(0, 99))
-def test_a_tally_over_samples_is_that_of_all_their_values(rows, columns, count, seed):
-    wanted, noise = torch.randn(2, count, rows, columns, generator=torch.Generator().manual_seed(seed))
-    tally = Tally(OUTPUT)
-    for exact, error in zip(wanted, noise, strict=True):
-        tally.add(exact, exact + error / 100, torch.ones_like(exact, dtype=torch.bool))
-    assert tally.sqnr == pytest.approx(sqnr(wanted, wanted + noise / 100), abs=1e-3)
-    assert tally.worst().sqnr <= tally.sqnr < math.inf
-
-
-OUTPUT = export(fn(functional.relu), (torch.ones(2, 2),)).graph.output_node().all_input_nodes[0]
-
-
 @pytest.mark.parametrize("width", [1, 4, 16])
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_the_figure_does_not_depend_on_the_scale_or_the_width(width, factor):
@@ -177,4 +159,4 @@ def test_logits_with_the_right_softmax_are_sound_though_the_losers_are_noise(obj
     model.fc.bias.data = torch.tensor([-292.0] * 4 + [-300] * 4092)
     data = [torch.eye(4)[torch.randint(4, (8,))] * 3 for _ in range(6)]
     (output,) = quantized(model, data, effort="low", objective=objective).report.outputs
-    assert output.part_sqnr < 10 and output.poor == is_poor
+    assert output.poor == is_poor

@@ -65,14 +65,14 @@ def test_json_comes_back_whole(report, tmp_path):
     endless = dataclasses.replace(report, steps=(dataclasses.replace(report.steps[0], after=float("inf")),))
     endless.save(tmp_path / "report.json")
     assert Report.load(tmp_path / "report.json") == endless
-    (tmp_path / "newer.json").write_text(json.dumps(json.loads(report.to_json()) | {"format_version": 3}))
-    with pytest.raises(QuantizationError, match=r"format_version 3.*Upgrade"):
+    (tmp_path / "newer.json").write_text(json.dumps(json.loads(report.to_json()) | {"format_version": 4}))
+    with pytest.raises(QuantizationError, match=r"format_version 4.*Upgrade"):
         Report.load(tmp_path / "newer.json")
     with pytest.raises(QuantizationError, match=r"\.json or \.html"):
         report.save(tmp_path / "report.txt")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_report_opens_whole(version):
     path = Path(__file__).parent / f"report_{version}.json"
     assert json.loads(Report.load(path).to_json()) == json.loads(path.read_text())

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import pytest
 import tomlkit
@@ -8,7 +9,7 @@ from torch import nn
 
 import opquant
 from opquant import Recipe
-from tests.helpers import TARGET, batches, quantized, seq
+from tests.helpers import TARGET, Net, batches, quantized, seq
 
 
 class Loud(nn.Module):
@@ -73,7 +74,7 @@ def test_the_verdict_follows_the_program_and_the_forecast_of_portable_ops_holds(
     model = seq(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 8), nn.Softmax(-1))
     result, example = low(model, target="xnnpack"), batches((16, 8))[0]
     assert [op.op for op in result.report.ops if op.portable] == ["layer_norm.default"]
-    assert "1 on portable kernels" in str(result.report) and "Lower it" in result.report.verdict.next_steps[-1]
+    assert "1 on portable kernels" in str(result.report) and "result.lower()" in result.report.verdict.next_steps[-1]
     tried, untried = (
         result.report.with_program(opquant.lower(result.module, example, target="xnnpack", verify=verify))
         for verify in (True, False)
@@ -89,3 +90,17 @@ def test_htp_s_traffic_follows_the_weights(tmp_path):
     (report := result.report.with_program(program)).save(tmp_path / "report.json")
     assert 512 * 512 < report.program.costs["bytes read"] < 2 * 512 * 512
     assert opquant.Report.load(tmp_path / "report.json") == report
+
+
+def test_the_summary_leads_with_what_matters_and_folds_caches_and_notes():
+    def body(s, x, past):
+        keys = torch.cat([past, s.key(x)], 1)
+        return {"keys": keys, "answer": s.head((x @ keys.mT).softmax(-1) @ keys)}
+
+    model = Net(body, key=nn.Linear(8, 8), head=nn.Linear(8, 8))
+    report = quantized(model, batches((8, 4, 8), (8, 4, 8)), "16a8w", effort="low", overrides={"head": None}).report
+    first, *others = str(report).splitlines()
+    assert first.startswith("Sound against float: answer explained variance") and "1 that only carry state" in first
+    assert [each.kind for each in report.diagnostics] == ["note"] and "1 note(s)" in "".join(others)
+    shown = json.loads(re.search(r'id="data">(.*?)</script>', report.to_html())[1])["shown"]
+    assert [[each["name"] for each in shown[part]] for part in ("outputs", "caches")] == [["answer"], ["keys"]]

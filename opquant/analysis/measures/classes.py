@@ -33,8 +33,8 @@ class Labels:
         if wanted.min() < -1 or wanted.max() >= _MOST_CLASSES:
             self._overlap = None
         if self._overlap:
-            both, *each = (_class_sizes(labels) for labels in (wanted[wanted == got], wanted, got))
-            self._overlapping.add(both, each[0] + each[1] - both)
+            both = _class_sizes(wanted[wanted == got])
+            self._overlapping.add(both, _class_sizes(wanted) + _class_sizes(got) - both)
 
     def figures(self) -> Iterator[Figure]:
         if not self._agreeing:

@@ -7,39 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from opquant.runtimes.comparison import Expectation
 from torch import nn
 
 import opquant
+from opquant.analysis.departures import Expectation
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import QUANTIZE
-from opquant.runtimes import SimulatorError
+from opquant.runtimes import SimulatorError, Tolerance
 from opquant.targets import get_target
-from tests.helpers import Net, aten, batches, export, fn, only, quantized, seq
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Program:
-    module: nn.Module
-    spoil: object
-    fallbacks = ()
-    delegates = 1
-
-    def run(self, *args):
-        return self.spoil(self.module(*args))
-
-
-def backend(spoil=lambda outputs: outputs, edit=None):
-    class Lowering:
-        def compile(self, module, example, options):
-            if edit:
-                module = torch.fx.GraphModule(module, module.graph.__deepcopy__())
-                for node in module.graph.nodes:
-                    edit(node)
-                module.recompile()
-            return Program(module, spoil)
-
-    return dataclasses.replace(get_target("xnnpack"), lowering=Lowering())
+from tests.helpers import TARGET, Net, StandIn, aten, backend, batches, export, fn, only, quantized, seq
 
 
 def converted(model, data, scheme="8a8w"):
@@ -88,7 +64,7 @@ def test_a_lowering_that_edits_the_graph_is_judged_by_what_it_was_given():
         def compile(self, module, example, options):
             only(module, aten.tanh.default).target = aten.cos.default
             module.recompile()
-            return Program(module, lambda outputs: outputs)
+            return StandIn(module, lambda outputs: outputs)
 
     data = batches((4, 8))
     module = converted(seq(nn.Linear(8, 8), nn.Tanh()), data)
@@ -106,7 +82,7 @@ def test_strict_raises_and_verify_false_runs_nothing(head):
 
 def test_a_program_with_no_room_for_diagnostics_keeps_its_type_and_attributes(head):
     program = opquant.lower(*head, target=backend(lambda y: [each.numpy() for each in y]), strict=True)
-    assert isinstance(program, Program) and program.module is head[0]
+    assert isinstance(program, StandIn) and program.module is head[0]
     assert (program.diagnostics, program.delegates) == ([], 1)
 
 
@@ -215,8 +191,43 @@ DOUBLED = export(fn(lambda x: x * 2), (torch.ones(3, 4),))
 @given(st.lists(st.floats(width=32), min_size=12, max_size=12), st.integers(0, 11))
 def test_any_values_agree_with_themselves_and_not_with_a_changed_one(values, place):
     example = torch.tensor(values).reshape(3, 4)
-    expectation, result = Expectation(DOUBLED, Inputs.of(example)), example * 2
+    expectation, result = Expectation(DOUBLED, Inputs.of(example), Tolerance()), example * 2
     assert expectation.departures([result]) == []
     if example.view(-1)[place].abs() < 1e37:
         result.view(-1)[place] = torch.nan
         assert len(expectation.departures([result])) == 1
+
+
+def off_by(share):
+    return lambda y: y * (1 + share)
+
+
+def test_each_target_is_held_to_its_own_arithmetic():
+    model, data = seq(nn.Linear(32, 64)), batches((16, 32))
+    module = quantized(model, data, None, "xnnpack", effort="low").module
+    assert "departs" in reasons(module, data[0], backend(off_by(0.005)))[0]
+    lenient = dataclasses.replace(backend(off_by(0.005)), tolerance=get_target(TARGET).tolerance)
+    assert reasons(module, data[0], lenient) == []
+
+
+def test_a_sensitive_graph_does_not_excuse_a_program_that_is_far_noisier():
+    """The target's slack explains the whole error here, since a cosine magnifies it."""
+
+    def coarse(node):
+        if node.target is aten.cos.default:
+            with node.graph.inserting_before(node):
+                node.update_arg(0, node.graph.call_function(aten.mul.Tensor, (node.args[0], 1.005)))
+
+    model, data = Net(lambda s, x: s.fc((x * 30).cos()), fc=nn.Linear(32, 32)), batches((16, 32))
+    module = quantized(model, data, "16a8w", effort="low").module
+    htp = get_target(TARGET)
+    assert reasons(module, data[0], dataclasses.replace(htp, lowering=backend().lowering)) == []
+    (reason,) = reasons(module, data[0], dataclasses.replace(htp, lowering=backend(edit=coarse).lowering))
+    assert "against the float model" in reason
+
+
+def test_what_lower_cannot_know_is_in_the_report_and_not_in_the_diagnostics(head):
+    program = opquant.lower(*head, target=backend())
+    assert program.diagnostics == [] and program.report.verdict.standing == "unmeasured"
+    assert "not compared with the float model" in str(program.report)
+    assert opquant.lower(*head, target=backend(lambda y: (-y[0], y[1]))).report.verdict.standing == "wrong"
