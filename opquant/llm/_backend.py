@@ -15,7 +15,7 @@ from opquant.core.constants import copy_of
 from opquant.core.qdq import DEQUANTIZE, QUANTIZE, holds_constant, is_dequantize
 from opquant.core.schemes import Scheme
 from opquant.llm._decoder import Decoder, Layer, Shape
-from opquant.llm._source import Window
+from opquant.llm._texts import Window
 from opquant.targets import Target
 
 # One text in the making. It takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).

@@ -15,7 +15,8 @@ from opquant.analysis.metrics import sqnr
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.ownership import copy_with
 from opquant.core.torch_private import pytree
-from opquant.llm._source import Window, transformers
+from opquant.llm._source import transformers
+from opquant.llm._texts import Window
 
 # For a layer's index, its query, key and value as (1, heads, length, width), and the factor on the scores.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]

@@ -28,7 +28,7 @@ from opquant.core.schemes import Scheme
 from opquant.core.torch_private import Signature, pytree
 from opquant.llm._backend import Backend, Session, for_many_steps, unguarded
 from opquant.llm._decoder import Channels, Decoder, Layer, Shape, visible
-from opquant.llm._source import Window
+from opquant.llm._texts import Window
 from opquant.planning.selectors import class_name
 
 aten = torch.ops.aten

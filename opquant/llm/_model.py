@@ -13,7 +13,7 @@ from opquant.api import Result
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, warn
 from opquant.core.errors import QuantizationError, require_number
-from opquant.llm import _decoder, _source
+from opquant.llm import _decoder, _source, _texts
 from opquant.llm._backend import Backend, Session
 from opquant.llm._generation import Generating
 from opquant.llm._htp import Htp
@@ -86,7 +86,7 @@ def quantize(
         raise QuantizationError(
             f"cache_bits={cache_bits!r} is not supported: a cache on {chip.name} has {offered} bits."
         )
-    config, texts = _source.config_of(model), _source.listed(texts)
+    config, texts = _source.config_of(model), _texts.listed(texts)
     _decoder.sliding_windows(config)  # refuses before the weights are loaded
     text_config = config.get_text_config(decoder=True)
     most = getattr(text_config, "max_position_embeddings", None) or 2**31
@@ -94,8 +94,8 @@ def quantize(
     require_number("For this model, context", context, _LEAST_CONTEXT, most, whole=True)
     if tokenizer is not None or any(isinstance(text, str) for text in texts):
         tokenizer = _source.tokenizer_of(model if tokenizer is None else tokenizer)
-    windows = _source.windows(texts, tokenizer, context, text_config.vocab_size)
-    warn(short := _source.shortage(windows), "model.report")
+    windows = _texts.windows(texts, tokenizer, context, text_config.vocab_size)
+    warn(short := _texts.shortage(windows), "model.report")
 
     with torch.inference_mode(False):
         own, shape, layers = _decoder.surveyed(_source.model_of(model), windows, context)

@@ -19,7 +19,7 @@ from opquant.core.schemes import Scheme
 from opquant.core.traits import Trait, has
 from opquant.llm._backend import Backend, Session, for_many_steps, unguarded
 from opquant.llm._decoder import Decoder, Layer, Shape, attention, visible
-from opquant.llm._source import Window
+from opquant.llm._texts import Window
 from opquant.targets.xnnpack import kernels
 
 aten = torch.ops.aten

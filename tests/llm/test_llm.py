@@ -15,7 +15,7 @@ import opquant.llm
 from opquant import QuantizationError
 from opquant.analysis.metrics import sqnr
 from opquant.cli import main
-from opquant.llm._source import windows
+from opquant.llm._texts import windows
 from tests.helpers import TARGET
 from tests.llm.models import CONFIGS, CONTEXT, VOCABULARY, cached_logits, texts, tiny
 
