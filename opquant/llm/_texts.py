@@ -1,5 +1,7 @@
 """Cutting texts into windows to calibrate on."""
 
+import bisect
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +17,11 @@ _MOST_TOKENS = 8192  # the steps would not use more
 _LONGEST = 512  # of a window; attention's cost grows with its square, and the statistics gain nothing
 _SHORTEST = 16
 _FEWEST_WINDOWS = 5  # so that one is held out
+# A tokenizer takes about 200 bytes of memory for each character. Texts up to this size are tokenized whole, and longer
+# ones have enough tokens for every window even at 16 characters per token.
+_MOST_CHARACTERS = 16 * _MOST_TOKENS
+_CHARACTERS_PER_TOKEN = 6  # a little more than English has, so that the first try at an excerpt is usually enough
+_EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word gets other tokens than a whole one
 
 
 class Window(NamedTuple):
@@ -33,12 +40,18 @@ def listed(texts: Iterable[Any]) -> list[Any]:
 
 
 def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> list[Window]:
-    """The texts, joined and cut into equal windows. Each starts as a prompt does, with the tokenizer's own tokens.
+    """Return equal windows, spread over the joined texts. Each starts as a prompt does, with the start token if any.
 
     A row of a causal model is the same whether a prefill or a cached step computes it, so a window stands for both.
     If it is shorter than the context, some skip ahead in their middle, so that late positions are seen too.
     """
-    stream = torch.cat([torch.zeros(0, dtype=torch.long), *(_ids(text, tokenizer) for text in texts)])
+    opening = torch.tensor(_opening(tokenizer), dtype=torch.long)
+    longest = min(context, _LONGEST)
+    parts = [_cleaned(text) for text in texts]
+    if sum(len(part) for part in parts if isinstance(part, str)) > _MOST_CHARACTERS:
+        stream = _Corpus(parts, tokenizer).excerpts(_MOST_TOKENS // longest, longest - len(opening))
+    else:
+        stream = _ids(parts, tokenizer)
     if len(stream) < (fewest := min(context, _FEWEST_TOKENS)):
         raise QuantizationError(
             f"There is too little text to calibrate on: {len(stream)} tokens, where {fewest} are the least. "
@@ -46,8 +59,7 @@ def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> 
         )
     if not 0 <= int(stream.min()) <= int(stream.max()) < vocabulary:
         raise QuantizationError(f"The texts hold ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
-    opening = torch.tensor(_opening(tokenizer), dtype=torch.long)
-    length = min(context, _LONGEST, max(len(stream) // _FEWEST_WINDOWS, _SHORTEST))
+    length = min(longest, max(len(stream) // _FEWEST_WINDOWS, _SHORTEST))
     rows = stream.unfold(0, length - len(opening), length - len(opening))
     rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_TOKENS // length)).round().long()]
     found = []
@@ -65,10 +77,54 @@ def shortage(found: list[Window]) -> list[Diagnostic]:
     return [Diagnostic("tokens", "", reason, remedy, Kind.RANGE)] if count < _ENOUGH_TOKENS else []
 
 
-def _ids(text: Any, tokenizer: Any) -> Tensor:
+class _Corpus:
+    """Joined texts that are too long to tokenize whole. A position counts characters, or ids where a text is ids."""
+
+    def __init__(self, parts: list[str | Tensor], tokenizer: Any) -> None:
+        self._parts, self._tokenizer = parts, tokenizer
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def excerpts(self, count: int, length: int) -> Tensor:
+        """Return `length` tokens from each of `count` equal sections, joined.
+
+        The first excerpt begins with the corpus and the last one ends with it. The others lie evenly in between.
+        """
+        bounds = [self._starts[-1] * index // count for index in range(count + 1)]
+        sections = enumerate(itertools.pairwise(bounds))
+        return torch.cat([self._excerpt(start, end, index / (count - 1), length) for index, (start, end) in sections])
+
+    def _excerpt(self, start: int, end: int, place: float, length: int) -> Tensor:
+        """Return up to `length` tokens of a section: its first if `place` is 0, and its last if `place` is 1."""
+        wanted = length + 2 * _EDGE_TOKENS
+        span = min(wanted * _CHARACTERS_PER_TOKEN, end - start)
+        while True:
+            first = start + round((end - start - span) * place)
+            ids = _ids(self._between(first, first + span), self._tokenizer)
+            if len(ids) >= wanted or span == end - start:
+                break
+            span = min(2 * span, end - start)
+        spare = max(len(ids) - length, 0)
+        skipped = round(spare * place) if place in (0, 1) else spare // 2
+        return ids[skipped : skipped + length]
+
+    def _between(self, start: int, end: int) -> list[str | Tensor]:
+        touched = range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, end))
+        return [self._parts[at][max(start - self._starts[at], 0) : end - self._starts[at]] for at in touched]
+
+
+def _ids(parts: list[str | Tensor], tokenizer: Any) -> Tensor:
+    """Return the token ids of all parts, joined."""
+    found = [torch.zeros(0, dtype=torch.long)]
+    for part in parts:
+        ids = tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] if isinstance(part, str) else part
+        found.append(torch.as_tensor(ids, dtype=torch.long))
+    return torch.cat(found)
+
+
+def _cleaned(text: Any) -> str | Tensor:
+    """Return a string without what Windows adds to it, or token ids as one row."""
     if isinstance(text, str):
-        plain = text.removeprefix("\ufeff").replace("\r\n", "\n")
-        return torch.tensor(tokenizer(plain, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
+        return text.removeprefix("\ufeff").replace("\r\n", "\n")
     try:
         ids = torch.as_tensor(text)
     except (RuntimeError, TypeError, ValueError):
