@@ -17,8 +17,8 @@ _OBJECTS_PER_COLLECTION = 100_000  # tracing makes millions, and the default spe
 _TRUST = "A .pt2 file can run code when it is loaded: open only those that you would trust as a script."
 _MODEL = "the float model: a timm or transformers name or folder, or a .pt2 file from torch.export.save"
 _DATA = (
-    "a folder of images or a text file, for a timm or transformers model; or .npz, .safetensors, .pt or .pth, with one "
-    "tensor per input and the samples along the first axis"
+    "a folder of images, or lines of text, CSV, TSV or JSON Lines, for a timm or transformers model; or .npy, .npz, "
+    ".safetensors, .pt or .pth, with one tensor per input and the samples along the first axis"
 )
 _STRICT = "exit with 3 if an output is poor, 4 if the program is wrong, or 5 if that could not be checked"
 _STATUS = (
@@ -49,8 +49,14 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--batch-size", type=int, metavar="N", help="of the program, for a model by name (default: 1)")
         own.add_argument("--length", type=int, metavar="TOKENS", help="to pad or cut each line to (default: 128)")
 
-    def pairs(own: argparse.ArgumentParser) -> None:
-        own.add_argument("--pairs", action="store_true", default=None, help="each line is two texts, split by a tab")
+    def column(own: argparse.ArgumentParser, repeated: str) -> None:
+        meaning = f"the column of a table that holds the text, by name or by number from 1; {repeated}"
+        own.add_argument("--column", action="append", metavar="COLUMN", help=meaning)
+
+    def data_options(own: argparse.ArgumentParser) -> None:
+        column(own, "give it twice for pairs of texts")
+        two = "each sample is two texts: a table's two text columns, or a line with a tab"
+        own.add_argument("--pairs", action="store_true", default=None, help=two)
 
     def reports(own: argparse.ArgumentParser) -> None:
         own.add_argument("--report", type=expanded, action="append", default=[], help="write it as .html or .json")
@@ -75,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
     quantize.add_argument("--samples", type=int, metavar="N", help="the most images or lines to draw (default: 128)")
     shapes(quantize)
-    pairs(quantize)
+    data_options(quantize)
     settings(quantize)
     tuning(quantize)
     quantize.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
@@ -90,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", type=expanded, required=True, help="the .pte or .onnx file")
     lower.add_argument("--strict", action="store_true", help=_STRICT)
     lower.set_defaults(length=None)
-    pairs(lower)
+    data_options(lower)
     reports(lower)
 
     check = command("check", "Say, without data, whether a model will run whole on a target, and if not why.")
@@ -105,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("quantized", type=expanded, nargs="?", help=converted)
     diagnose.add_argument("data", type=expanded, nargs="?", help=f"{_DATA}. A saved result holds one batch")
     diagnose.set_defaults(length=None)
-    pairs(diagnose)
+    data_options(diagnose)
     diagnose.add_argument("--target", help="suggest only this target's schemes")
     diagnose.add_argument("--lower", action="store_true", help="also find where the target departs from the graph")
 
@@ -115,7 +121,8 @@ def _parser() -> argparse.ArgumentParser:
 
     llm = command("llm", "Turn a language model into a program that generates text.", takes_model=False)
     llm.add_argument("model", help="a name on Hugging Face, or a folder")
-    llm.add_argument("text", type=expanded, help="a text file to calibrate on, of some thousand words")
+    llm.add_argument("text", type=expanded, help="some thousand words to calibrate on: text, CSV, TSV or JSON Lines")
+    column(llm, "repeat it to join several")
     llm.add_argument("-o", "--output", type=expanded, required=True, help="the .pte file")
     llm.add_argument("--target", required=True, help="xnnpack, or one such as htp:SM8650")
     llm.add_argument("--scheme", help="default: 8a4w_dynamic, or 16a4w_block on HTP")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opquant import llm
-from opquant.cli.files import read_text
+from opquant.cli.texts import running_text
 from opquant.core.errors import QuantizationError, require_number
 from opquant.llm._generation import Generating
 from opquant.llm._source import config_of, tokenizer_of
@@ -20,7 +20,7 @@ def converted(args: Namespace) -> tuple[Report, str | None]:
     """Write the program. Returns its report, and its answer if there is a prompt."""
     require_number("--max-new-tokens", args.max_new_tokens, 0, 2**31, whole=True)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    text = read_text(args.text)
+    text = running_text(args.text, args.column or ())
     config_of(args.model)  # refuses another kind of model, which may have no tokenizer
     tokenizer = tokenizer_of(args.model)
     ids = None if args.prompt is None else _prompt(tokenizer, args)  # before the work, so that none is lost to it

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from opquant.core.errors import QuantizationError, first_line, suggest
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import expanded
 from opquant.llm._source import require_all_weights, tokenizer_of
 
@@ -39,18 +39,10 @@ class Pretrained(abc.ABC):
     def from_lines(self, lines: Sequence[str] | Sequence[tuple[str, ...]], length: int | None) -> Batch:
         raise QuantizationError(f"{self.name} takes no text. Pass a folder of images.")
 
-    def from_tensors(self, tensors: Any) -> Batch:
-        """A data file's contents, by the names of the model's inputs. A single tensor needs no name."""
-        names = list(inspect.signature(self.model.forward).parameters)
-        held = dict(tensors) if isinstance(tensors, Mapping) else {"": tensors}
-        found = {name: each for name, each in held.items() if isinstance(each, Tensor) and name != "labels"}
-        found = {names[0]: next(iter(found.values()))} if len(found) == 1 and not found.keys() & names else found
-        for unknown in sorted(found.keys() - names) if found else [""]:
-            raise QuantizationError(
-                f"{self.name} has no input {unknown!r}, which the data file holds. Give each tensor the name of an "
-                f"input, and leave the others out. {suggest(unknown, names)}"
-            )
-        return {name: each.float() if each.is_floating_point() else each for name, each in found.items()}
+    @property
+    def input_names(self) -> list[str]:
+        """The names of the model's inputs, in their order."""
+        return list(inspect.signature(self.model.forward).parameters)
 
 
 def load(name: str) -> Pretrained:
@@ -90,7 +82,7 @@ class _Timm(Pretrained):
         return "images"
 
     def from_image(self, image: Any) -> Batch:
-        return self.from_tensors(self._transform(image.convert("L") if self._is_grey else image)[None])
+        return {self.input_names[0]: self._transform(image.convert("L") if self._is_grey else image)[None]}
 
 
 class _Transformer(Pretrained):
@@ -142,7 +134,7 @@ class _Transformer(Pretrained):
         )
 
     def _accepted(self, inputs: Mapping[str, Any]) -> Batch:
-        names = inspect.signature(self.model.forward).parameters
+        names = self.input_names
         return {name: each for name, each in inputs.items() if name in names and isinstance(each, Tensor)}
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 from torch.fx import GraphModule
 
-from opquant.cli import files, pretrained, samples
+from opquant.cli import files, pretrained, samples, tensors
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
 from opquant.core.inputs import Inputs
@@ -24,7 +24,7 @@ class Exported:
         self.name, self.model = name, model
 
     def batches(self, data: Path) -> list[Inputs]:
-        return files.read_batches(data, self.model)
+        return tensors.read_batches(data, self.model)
 
     def example(self, batch: Inputs | None = None) -> Inputs:
         """Of the shapes that a program gets, with the values of `batch` if there is one."""
@@ -55,7 +55,7 @@ def float_model(name: str, args: Namespace, seed: int = 0, like: Inputs | None =
     if path.is_file() and (path.parent / "config.json").is_file() and path.suffix.lower() != ".pt2":
         raise QuantizationError(f"{name} is one file of a pretrained model. Name its folder, {path.parent}.")
     if path.suffix.lower() == ".pt2" or path.is_file():
-        for option in ("samples", "batch_size", "length", "pairs"):
+        for option in ("samples", "batch_size", "length", "pairs", "column"):
             if getattr(args, option, None) is not None:
                 raise QuantizationError(
                     f"--{option.replace('_', '-')} is for a model by name. A .pt2 file has its own shapes, and takes "
@@ -67,4 +67,5 @@ def float_model(name: str, args: Namespace, seed: int = 0, like: Inputs | None =
     usual = {"samples": 128, "batch_size": 1 if first is None else len(first)}
     count, size = (usual[key] if getattr(args, key, None) is None else getattr(args, key) for key in usual)
     length = first.shape[-1] if first is not None and args.length is None else args.length
-    return Named(name, samples.Sampling(count, size, length, seed, bool(getattr(args, "pairs", None))))
+    pairs, columns = bool(getattr(args, "pairs", None)), tuple(getattr(args, "column", None) or ())
+    return Named(name, samples.Sampling(count, size, length, seed, pairs, columns))

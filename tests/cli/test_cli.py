@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from opquant import Recipe, Report, api
-from opquant.cli import files, main
+from opquant.cli import files, main, tensors
 from opquant.core.files import write_atomically
 from opquant.targets.xnnpack.lowering import XnnpackProgram
 from tests.helpers import TARGET, decibels
@@ -93,7 +93,7 @@ def test_lists(capsys):
     ("data", "message"),
     [
         ({"inputs": torch.ones(8, 8), "gate": torch.ones(8, 1)}, "no tensor 'input'.*'inputs'"),
-        ({"input": torch.ones(8, 8).double(), "gate": torch.ones(8, 1)}, "is torch.float64"),
+        ({"input": torch.full((8, 8), 9).byte(), "gate": torch.ones(8, 1)}, "is uint8.*scaling"),
         ({"input": torch.ones(8, 7), "gate": torch.ones(8, 1)}, r"shape \[8, 7\].*\[4, 8\]"),
         ({"input": torch.ones(8, 8), "gate": torch.ones(4, 1)}, "number of samples"),
         ({"input": torch.ones(8, 8) / 0, "gate": torch.ones(8, 1)}, "infinite"),
@@ -136,7 +136,7 @@ def test_mistakes(folder, capsys, line, message):
 
 @pytest.mark.parametrize("limit", ["MOST_MODEL_BYTES", "MOST_DATA_BYTES", "MOST_NODES"])
 def test_limits(folder, capsys, monkeypatch, limit):
-    monkeypatch.setattr(files, limit, 5)
+    monkeypatch.setattr(tensors if "DATA" in limit else files, limit, 5)
     assert "the limit" in run(capsys, "quantize model.pt2 data.pt --target xnnpack -o q.pt2")[2]
 
 
@@ -160,9 +160,9 @@ def test_other_spellings_of_the_data_read_the_same(folder):
     numpy.savez("unnamed.npz", *data.values(), names, labels=numpy.arange(42))
     numpy.savez("swapped.npz", **{key: numpy.asfortranarray(each.astype(">f4")) for key, each in data.items()})
     torch.save(torch.load("data.pt") | {"names": names}, "data.pth")
-    expected = files.read_batches(folder / "data.pt", model)
+    expected = tensors.read_batches(folder / "data.pt", model)
     for name in ("text.npz", "objects.npz", "unnamed.npz", "swapped.npz", "data.pth"):
-        torch.testing.assert_close(files.read_batches(folder / name, model), expected, rtol=0, atol=0)
+        torch.testing.assert_close(tensors.read_batches(folder / name, model), expected, rtol=0, atol=0)
 
 
 def test_text_where_the_model_takes_numbers(folder, capsys):

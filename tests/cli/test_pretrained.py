@@ -205,6 +205,28 @@ def test_pairs_are_never_taken_for_one_text(home, run, tmp_path):
     assert batch.kwargs["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 0]]
 
 
+def test_a_table_gives_the_batches_of_its_text_column(home, run, tmp_path):
+    model, path = pretrained.load(str(home / "bert")), tmp_path / "table.csv"
+    path.write_text(
+        "title,text,label\n" + "".join(f'bad film {n},"{line}",1\n' for n, line in enumerate(LINES)), "utf-8"
+    )
+    found = samples.batches_of(path, model, ALL._replace(columns=("text",)))
+    torch.testing.assert_close(found, samples.batches_of(home / "lines.txt", model, ALL))
+    status, _, err = run(f"quantize bert {path} --target xnnpack -o q.pte")
+    assert status == 2 and "1 'title'" in err and "--column" in err
+    for command in (f"quantize bert {path}", f"llm bert {path}"):
+        assert "no column 'txt'" in run(f"{command} --column txt --target xnnpack -o q.pte")[2]
+    assert "--column is for a table" in run("quantize timm photos --column 1 --target xnnpack -o q.pte")[2]
+
+
+def test_arrays_get_the_types_that_a_named_model_takes(home, run, tmp_path):
+    numpy.save(tmp_path / "ids.npy", numpy.full((1, 4), 7, "uint16"))
+    (batch,) = samples.batches_of(tmp_path / "ids.npy", pretrained.load(str(home / "bert")), ALL)
+    torch.testing.assert_close(batch.kwargs, {"input_ids": torch.full((1, 4), 7)})
+    numpy.save(tmp_path / "pixels.npy", numpy.full((1, 3, 32, 32), 200, "uint8"))
+    assert "still need scaling" in run(f"quantize timm {tmp_path}/pixels.npy --target xnnpack -o q.pte")[2]
+
+
 def test_a_misnamed_tensor_is_not_dropped(run, tmp_path):
     numpy.savez(tmp_path / "data.npz", input_ids=numpy.ones((4, 8), int), mask=numpy.ones((4, 8), int))
     assert "no input 'mask'" in run(f"quantize bert {tmp_path}/data.npz --target xnnpack -o q.pte")[2]
