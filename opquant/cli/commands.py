@@ -12,7 +12,7 @@ from opquant import api
 from opquant.api import Result
 from opquant.api.recipe import Recipe, with_settings
 from opquant.api.result import tuned_of
-from opquant.cli import files, language, outputs, sources
+from opquant.cli import files, language, outputs, sources, tensors
 from opquant.cli.outputs import FOLDER, PROGRAMS, REPORTS
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
@@ -153,8 +153,8 @@ def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]
         if example is None:
             raise QuantizationError("This result holds no example of its inputs. Name a file of data too.")
         return [example]
-    if data.suffix.lower() in files.TENSOR_FILES or run is None or "/" not in run.model:
-        return files.read_batches(data, result.module)
+    if data.suffix.lower() in tensors.TENSOR_FILES or run is None or "/" not in run.model:
+        return tensors.read_batches(data, result.module)
     return sources.float_model(run.model, args, like=example).batches(data)
 
 
