@@ -83,7 +83,7 @@ def spread_by(value: float, logarithm: float) -> Estimate:
     return Estimate(value, value * math.exp(-logarithm), value * math.exp(logarithm))
 
 
-def proportion(hits: Tensor, trials: Tensor, choices: int = 1, most_per_group: float = math.inf) -> Estimate:
+def proportion(hits: Tensor, trials: Tensor, *, choices: int = 1, most_per_group: float = math.inf) -> Estimate:
     """Estimate a share by Wilson's interval, as the worst of so many `choices`.
 
     Trials count for less where whole samples tend to hit or miss together, and a group's for `most_per_group` at most.

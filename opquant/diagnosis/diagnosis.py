@@ -185,11 +185,11 @@ def _diagnosed(
                 raise QuantizationError(
                     "The graph's results have other shapes than the model's. Pass the model it came from."
                 )
-    nodes, outline = nodes_of(twin.executor.output), Outline.of(twin.module)
-    outline = outline.with_limits([(MASK, math.inf)] * len(nodes))
+    results, outline = nodes_of(twin.executor.output), Outline.of(twin.module)
+    outline = outline.with_limits([(MASK, math.inf)] * len(results))
     terms = (
-        outputs.terms(outline, nodes, expected, outputs.MSE)[0]
-        if len(nodes) == len(expected[0])
+        outputs.terms(outline, results, expected, outputs.MSE)[0]
+        if len(results) == len(expected[0])
         else list(map(Term, range(len(expected[0]))))
     )
     objectives = {

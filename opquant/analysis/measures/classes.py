@@ -45,7 +45,9 @@ class Labels:
         both, either = self._overlapping.parts()
         classes = (either.sum(0) >= _FEWEST_MEMBERS).nonzero().flatten().tolist()
         overlaps = {
-            index: intervals.proportion(both[:, index], either[:, index], len(classes), _TRIALS_PER_SAMPLE)
+            index: intervals.proportion(
+                both[:, index], either[:, index], choices=len(classes), most_per_group=_TRIALS_PER_SAMPLE
+            )
             for index in classes
         }
         if overlaps:

@@ -55,13 +55,16 @@ class DetectorLayout:
 def detector_layout(specs: Sequence[OutputSpec], seen: Sequence[Sequence[Tensor]]) -> DetectorLayout | None:
     """Return the layout of a detector, or `None` for another model. `seen` holds the float outputs of some calls."""
     for layout in _candidates(specs, seen[0]):
-        boxes, scores = (
-            torch.cat([part.flatten(0, 1) for part in parts]) for parts in zip(*map(layout.split, seen), strict=True)
-        )
-        if not scores.numel() or boxes[:, 2:].min() < 0:
+        if not all(layout in _candidates(specs, outputs) for outputs in seen[1:]):
             continue
-        are_probabilities = scores.min() >= 0 and scores.max() <= 1
-        if layout.boxes == layout.scores and not are_probabilities:
+        parts = [layout.split(outputs) for outputs in seen]
+        are_probabilities = all(((scores >= 0) & (scores <= 1)).all() for _, scores in parts)
+        if len({scores.shape[-1] for _, scores in parts}) > 1 or (
+            layout.boxes == layout.scores and not are_probabilities
+        ):
+            continue
+        boxes, scores = (torch.cat([part.flatten(0, 1) for part in own]) for own in zip(*parts, strict=True))
+        if not scores.numel() or boxes[:, 2:].min() < 0:
             continue
         has_corners = (boxes[:, 2:] >= boxes[:, :2]).all(1).float().mean() >= _NEARLY_ALL
         has_background = scores.shape[1] > 1 and (scores.argmax(1) == scores.shape[1] - 1).float().mean() > _SURE
