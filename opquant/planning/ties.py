@@ -1,7 +1,8 @@
 """Settling which slots share an encoding. Each step depends on the graph's shape alone, not on the order of nodes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
 
 import torch
 from torch.fx import Node
@@ -13,21 +14,23 @@ from opquant.core.scales import fixed_encoding
 from opquant.planning.plan import Group, Slot, tensor_of
 from opquant.validators import Row
 
+Item = TypeVar("Item", bound=Hashable)
 
-class DisjointSets:
+
+class DisjointSets(Generic[Item]):
     """Union-find by size, with path halving."""
 
-    def __init__(self, items: Iterable[Slot]) -> None:
+    def __init__(self, items: Iterable[Item]) -> None:
         self._parent = {item: item for item in items}
         self._size = dict.fromkeys(self._parent, 1)
 
-    def find(self, item: Slot) -> Slot:
+    def find(self, item: Item) -> Item:
         while (parent := self._parent[item]) != item:
             self._parent[item] = self._parent[parent]
             item = self._parent[parent]
         return item
 
-    def unite(self, first: Slot, *others: Slot) -> None:
+    def unite(self, first: Item, *others: Item) -> None:
         for other in others:
             large, small = sorted((self.find(first), self.find(other)), key=self._size.__getitem__, reverse=True)
             if large != small:
@@ -126,7 +129,7 @@ def _slots(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row]) -> tuple[dic
 
 
 def _join_sole_readers(
-    sets: DisjointSets,
+    sets: DisjointSets[Slot],
     links: list[tuple[Node, Node]],
     formats: Mapping[Slot, Format],
     fixed: Mapping[Slot, Encoding],
