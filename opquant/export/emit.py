@@ -7,6 +7,7 @@ from opquant.calibration.blueprint import Activation, Dynamic, Floating, Point
 from opquant.calibration.encodings import Encodings
 from opquant.core import constants, dynamic, qdq
 from opquant.core import graph as fx
+from opquant.core.demand import Role
 from opquant.core.devices import follow_inputs
 from opquant.core.provenance import keep_off_chip
 from opquant.planning.plan import Plan, node_of
@@ -68,12 +69,31 @@ def _applied(module: GraphModule, source: Node, point: Point, encodings: Encodin
     codes = encodings.codes(point.name).to(fx.held(source).device)
     if encoding.format.stays_float:
         return fx.add_constant(module, f"{source.name}_rounded", encoding.dequantize(codes))
-    if not (isinstance(point, Activation) and point.needs_spare_row):
+    if not (isinstance(point, Activation) and point.role is Role.TABLE):
         return qdq.quantized_constant(module, source, codes, encoding)
-    table = qdq.quantized_constant(module, source, torch.cat([codes, codes[:1]]), encoding)
-    with fx.faking(module):
-        table.meta["val"] = fx.value(table.args[0]).float()
+    rows = torch.cat([codes, codes[:1]]) if point.needs_spare_row else codes
+    table = qdq.quantized_constant(module, source, rows, encoding)
+    if point.needs_spare_row:
+        with fx.faking(module):
+            table.meta["val"] = fx.value(table.args[0]).float()
+    _share_codes(table)
     return table
+
+
+def _share_codes(table: Node) -> None:
+    """Store a table's codes once if another lookup has the same. Each lookup has a point, and so made a copy."""
+    own, *encoding = table.args
+    assert isinstance(own, Node)
+    for other in table.graph.find_nodes(op="call_function", target=table.target):
+        codes = other.args[0]
+        is_alike = codes is not own and list(other.args[1:]) == encoding
+        if is_alike and fx.is_constant(codes) and torch.equal(fx.held(codes), fx.held(own)):
+            if codes > table:
+                table.prepend(codes)
+            table.replace_input_with(own, codes)
+            delattr(fx.owner(own), str(own.target))
+            table.graph.erase_node(own)
+            return
 
 
 def _saturate_padding(node: Node, low: float, high: float) -> None:
