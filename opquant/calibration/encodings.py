@@ -132,6 +132,8 @@ class Encodings:
 
     def _unfloored(self, tie: Tie) -> Encoding:
         chosen = self.choices.get(tie.name)
+        if isinstance(chosen, Encoding):
+            return chosen
         return self.ranges.encoding(tie, chosen if isinstance(chosen, tuple) else None)
 
     def _of_weight(self, weight: Weight) -> Encoding:
