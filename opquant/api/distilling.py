@@ -87,6 +87,6 @@ def distill(
     steps = [*(recipe.steps or ()), *(distilled.recipe.steps or ())]
     return replace(
         distilled,
-        report=replace(distilled.report, steps=(*result.report.steps, outcome)),
+        report=replace(distilled.report, steps=(*result.report.steps, outcome), float_bytes=result.report.float_bytes),
         recipe=distilled.recipe.model_copy(update={"steps": steps}),
     )

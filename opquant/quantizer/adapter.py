@@ -15,12 +15,13 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import allow_on_chip
 from opquant.core.qdq import is_dequantize
+from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
 from opquant.observers.observer import Session, is_prepared
 from opquant.planning.plan import Plan, tensor_of
 from opquant.planning.planner import Planner
 from opquant.quantizer import annotations, reporting
 from opquant.quantizer.handover import HANDOVER, Handover
-from opquant.report import Report
+from opquant.report import Report, sizes
 from opquant.rewrites.norms import freeze_norms
 from opquant.rewrites.patterns import spell_out
 from opquant.training import losses, stochastic_depth
@@ -75,6 +76,7 @@ def report_of(annotated: Annotated | None) -> Report:
 def transform(model: GraphModule, planner: Planner, training: Training | None = None) -> None:
     if not is_body(model) and model.meta.get(HANDOVER, Handover()).calibration is None:
         _check(model, planner)
+        sizes.note_model_bytes(model)
         handover = _for_training(model, training) if training else Handover()
         planner.rewrite(model)
         model.meta[HANDOVER] = handover
@@ -87,6 +89,7 @@ def annotate(
     if HANDOVER not in model.meta:
         _check(model, planner)
     handover: Handover = model.meta.pop(HANDOVER, Handover())
+    model.meta[FLOAT_GRAPH] = FloatGraph(None, planner.target)  # so that `diagnose` knows the converted graph's target
     plan = planner.plan(model, handover.widened)
     planner.require_given(plan)
     tensors = {point.name: tensor_of(slot) for slot, point in plan.points.items()}

@@ -1,15 +1,17 @@
 """The bytes that a plan's constants take."""
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from opquant.core.formats import Format, Granularity
-from opquant.core.graph import is_tensor, readers, value
+from opquant.core.graph import held, is_tensor, owner, readers, value
 from opquant.core.inputs import type_name
 from opquant.planning.plan import Plan
 from opquant.report.data import Constant
 
 _BFLOAT16 = 8  # significant bits
+_MODEL_BYTES = "opquant_model_bytes"  # in a graph's meta
 
 
 def stored_bytes(tensor: Tensor, format: Format | None) -> int:
@@ -22,8 +24,24 @@ def stored_bytes(tensor: Tensor, format: Format | None) -> int:
     return tensor.numel() * format.bits // 8 + scales * (per_scale + (scales > 1 and not format.symmetric))
 
 
+def model_bytes(*exported: GraphModule) -> int:
+    """Return the bytes of the tensors that these graphs read. A tensor counts once, however many read it."""
+    read = (held(node) for graph in exported for node in graph.graph.find_nodes(op="get_attr") if node.users)
+    tensors = [each for each in read if isinstance(each, Tensor)]
+    # Export wraps a parameter anew for each graph, over the same memory. A sparse or meta tensor has no address.
+    places = {((each.layout == torch.strided and each.data_ptr()) or id(each), each.numel()): each for each in tensors}
+    return sum(stored_bytes(tensor, None) for tensor in places.values())
+
+
+def note_model_bytes(exported: GraphModule) -> None:
+    """Record the model's size for `float_bytes`, before rewrites and steps fold, copy or add any constant."""
+    exported.meta.setdefault(_MODEL_BYTES, model_bytes(exported))
+
+
 def float_bytes(plan: Plan) -> int:
-    return sum(stored_bytes(value(node), None) for node in _stored(plan))
+    """Return the size of the user's model, or that of the planned graph if the model's was not recorded."""
+    modules = {owner(node) for node in plan.requests}
+    return sum(each.meta.get(_MODEL_BYTES) or model_bytes(each) for each in modules)
 
 
 def constants(plan: Plan) -> list[Constant]:
