@@ -3,8 +3,17 @@
 import ctypes
 import platform
 
+import torch
+
 
 def release() -> None:
     """glibc keeps freed tensors below 32 MB for reuse, and takes new memory for larger ones, so the two add up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether `error`, or an error that caused it, says that memory ran out. On the CPU that has no class."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

@@ -23,7 +23,12 @@ from opquant.planning.plan import Edge, Slot
 
 aten = torch.ops.aten
 
-_NO_DERIVATIVE = re.compile("derivative|autograd|backward", re.IGNORECASE)  # torch has no class for this error
+# How torch says that an op cannot be differentiated; it has no class for this error.
+_NO_DERIVATIVE = re.compile(
+    "derivative|differentiab|automatic differentiation|autograd formula|modified by an inplace operation"
+    "|(backward|autograd).*(not (yet )?(implemented|supported))|(not support|not implement).*(backward|autograd)",
+    re.IGNORECASE,
+)
 _BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one in so many
 _SAMPLES_PER_LOAD = 8
 _PARTS = 8  # of a layer that is larger than the store
@@ -271,7 +276,7 @@ def _has_derivative(node: Node, operands: dict[Node, Any], device: torch.device)
             for result in [each for each in results if isinstance(each, Tensor) and each.requires_grad][:1]:
                 result.sum().abs().backward()
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not _NO_DERIVATIVE.search(str(error)):
+            if not _NO_DERIVATIVE.search(str(error)):
                 raise
             return False
     return True

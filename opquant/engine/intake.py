@@ -1,16 +1,17 @@
 """Taking in the user's batches: which are held for the steps, and how many of them run as one."""
 
 import functools
+import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import torch
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.batches import Batches
 from opquant.calibration.blueprint import Dynamic, Point
 from opquant.calibration.statistics import Calibration
 from opquant.core.formats import Granularity
+from opquant.core.memory import is_out_of_memory
 from opquant.core.progress import Progress
 from opquant.engine import packs, samples
 from opquant.engine.budget import Budget
@@ -21,6 +22,8 @@ from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot
 
 _USUAL_PACK = 4  # samples, which is enough to hide Python's share of each op
+# How a guard, a runtime assertion or an op says that a size does not suit it; torch has no class for this error.
+_REFUSED_SIZE = re.compile("Guard failed|Runtime assertion|size|shape|dim|numel|out of range")
 
 
 class Intake(NamedTuple):
@@ -54,12 +57,12 @@ def taken_in(
 
 
 def runs(executor: Executor, sample: Sample) -> bool:
-    """Export may have put conditions on an open size."""
+    """Tell whether the graph takes the sizes of `sample`, since export may have put conditions on an open size."""
     try:
         executor.run(sample)
-    except torch.OutOfMemoryError:
-        raise
-    except (AssertionError, RuntimeError):
+    except (AssertionError, RuntimeError) as error:
+        if is_out_of_memory(error) or not _REFUSED_SIZE.search(str(error)):
+            raise
         return False
     return True
 

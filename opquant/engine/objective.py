@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opquant.analysis.losses import Loss, Reference, SquaredError
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.memory import is_out_of_memory
 from opquant.core.process_group import ProcessGroup
 from opquant.engine.samples import Sample
 
@@ -122,7 +123,10 @@ class OwnObjective(Objective):
             nudges = {at: (_signs(wanted[at], generator) * sizes[at]).requires_grad_() for at in floats}
             try:
                 loss = self._value(wanted, [x + nudges[at] if at in nudges else x for at, x in enumerate(wanted)])
-            except QuantizationError:  # it has run without gradients, so it needs that, as NumPy does
+            except QuantizationError as error:
+                if is_out_of_memory(error):
+                    raise
+                # The function has run on the plain outputs, so it takes no gradients, as NumPy does, or no nudge.
                 return super().probe(sample, outputs)
             if not loss.requires_grad:
                 return super().probe(sample, outputs)

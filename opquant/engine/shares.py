@@ -9,6 +9,7 @@ import collections
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.graph import is_mutable
 from opquant.engine import fisher
 from opquant.engine.executor import IN_FLOAT, Values
@@ -16,10 +17,14 @@ from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 
 _MOST_VALUES = 2**14  # of a layer's gradient that are kept; the errors of rounded weights are spread over all values
+_REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error
 
 
-def shares(bench: Workbench) -> dict[str, float]:
-    """By node, on one held-out sample. They sum to 1, and there are none without gradients."""
+def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
+    """Return each node's share of the error on one held-out sample, and a note if the shares cannot be measured.
+
+    The shares sum to 1. Autograd may refuse to run in a forked process, where calibration alone must still work.
+    """
     executor, sample = bench.executor.exact, bench.held_out[0].members[0]
     stored = {slot for slot in bench.points if not isinstance(slot, Node) and slot[0] in executor.constants}
     layers = {node for node in map(node_of, stored) if not is_mutable(node)}
@@ -36,8 +41,12 @@ def shares(bench: Workbench) -> dict[str, float]:
     objective, recomputes = bench.objective_on([sample]), fisher.must_recompute(bench, sample)
     try:
         fisher.backward(executor, objective, sample, activations | layers, note, recomputes=recomputes)
-    except RuntimeError:  # as in a forked process, where autograd may refuse to run. Calibration alone needs none
-        return {}
+    except RuntimeError as error:
+        if _REFUSED_AFTER_FORK not in str(error):
+            raise
+        reason = "the report lacks each op's share of the error, since autograd refuses to run in this forked process"
+        remedy = "The model is not affected. To get the shares, start the process with the method 'spawn'"
+        return {}, [at(executor.output, Kind.NOTE, reason, remedy)]
 
     constants, alive, start = bench.quantizing({bench.points[slot].name for slot in stored}), Values(sample), 0
     for layer in sorted(gradients, key=executor.position.__getitem__):
@@ -48,7 +57,7 @@ def shares(bench: Workbench) -> dict[str, float]:
         costs[layer] += _cost(gradients[layer], error) * exact.numel() / max(error.numel(), 1)
         alive, start = Values(alive | {layer: exact}), position
     total = sum(costs.values())
-    return {node.name: cost / total for node, cost in costs.items()} if total else {}
+    return {node.name: cost / total for node, cost in costs.items()} if total else {}, []
 
 
 def _charged(slot: Slot, bench: Workbench) -> Node:
