@@ -42,7 +42,6 @@ from opquant.runtimes import Program
 from opquant.runtimes.reference import MASK
 from opquant.targets import Target, get_target
 
-_USUAL_TARGET = "htp:SM8650"
 _MOST_BATCHES = 8
 _NOTABLE = 1.0  # decibels
 _LEAST_DEAD = 0.1  # of the channels, and of the error that their op causes
@@ -144,9 +143,9 @@ def diagnose(
 ) -> Diagnosis:
     """Compare a converted graph, from any PT2E quantizer, with its float model on the first eight of `batches`.
 
-    The suggestions are for `target`, or else for the one that `quantize` had. With `program`, which must take the
-    first batch, the graph is lowered in parts to find where the backend departs from it. For a program in float16, pass
-    the model twice.
+    The suggestions are for `target`, or else for the one that opquant quantized the graph for. For any other graph
+    the target is guessed from its formats, and a note says so. With `program`, which must take the first batch, the
+    graph is lowered in parts to find where the backend departs from it. For a program in float16, pass the model twice.
     """
     module, graph = capture.as_module(model), capture.as_module(converted)
     capture.require_eval(module)
@@ -218,6 +217,7 @@ def _diagnosed(
             f"With those alone the outputs are {closeness(twin.points):.1f} dB from float."
         )
 
+    is_guessed, target = target is None, target or settings.likely_target(twin)
     found = layers.units(twin)
     for sample in samples:
         layers.measure(twin, found, sample, objectives[len(data)])
@@ -240,10 +240,15 @@ def _diagnosed(
 
     setting, mended = None, closeness({point for change in best[:_SUGGESTED] for point in refined[change.layer]})
     if mended < settings.ENOUGH:
-        setting = settings.cheapest(model, twin, data, target or get_target(_USUAL_TARGET), level_of)
+        setting, untried = settings.cheapest(model, twin, data, target, level_of)
+        notes += untried
         setting = setting if setting and setting.decibels > mended + _NOTABLE else None
         advice.append(_advice(mended, setting))
-    op = departure.first_in(twin.module, program, target, data[0]) if program and target and target.lowering else None
+    if is_guessed and (best or setting):
+        advice.append(
+            f"The graph names no target, so the suggestions are for {target.name}. For another, pass target=."
+        )
+    op = departure.first_in(twin.module, program, target, data[0]) if program and target.lowering else None
     notes += ["The program agrees with the graph."] if program and op is None else []
     return Diagnosis(
         decibels,
@@ -297,7 +302,7 @@ def _layer(unit: Unit, total: float) -> Layer:
     )
 
 
-def _refinement(unit: Unit, target: Target | None) -> tuple[list[Node], dict[str, str]]:
+def _refinement(unit: Unit, target: Target) -> tuple[list[Node], dict[str, str]]:
     """The points that a wider scheme refines, and that scheme for each node concerned."""
     if unit.costs[0] > unit.costs[1]:
         return unit.weights, {origin(unit.ops[0]).name: _scheme(unit.ops[0], True, target)}
@@ -312,7 +317,10 @@ def _refinement(unit: Unit, target: Target | None) -> tuple[list[Node], dict[str
         ]
         points += same
         pending += _readers(reader) if same else []
-    return points, {origin(op).name: _scheme(op, False, target) for op in ops}
+    schemes = {origin(op).name: _scheme(op, False, target) for op in ops}
+    if schemes[origin(ops[0]).name] == FLOAT:  # a clamp that was fused into the op would go on rounding its result
+        schemes |= {origin(op).name: FLOAT for op in unit.ops}
+    return points, schemes
 
 
 def _readers(node: Node) -> Iterator[Node]:
@@ -320,7 +328,7 @@ def _readers(node: Node) -> Iterator[Node]:
         yield from [user] if is_op(user) else _readers(user)
 
 
-def _scheme(op: Node, wider_weights: bool, target: Target | None) -> str:
+def _scheme(op: Node, wider_weights: bool, target: Target) -> str:
     formats = [read_encoding(each).format for each in op.all_input_nodes if is_dequantize(each)]
     data = formats[0] if formats else None
     is_layer = any(word in str(op.target) for word in ("conv", "linear", "addmm"))
@@ -330,5 +338,5 @@ def _scheme(op: Node, wider_weights: bool, target: Target | None) -> str:
     else:
         activation = 16
     name = f"{activation}a{weight}w{'_dynamic' if data and data.dynamic else ''}"
-    offered: Sequence[str] = [scheme.name for scheme in (target or get_target(_USUAL_TARGET)).schemes]
+    offered: Sequence[str] = [scheme.name for scheme in target.schemes]
     return name if name in offered and not (data and data.bits == 16 and not wider_weights) else FLOAT

@@ -9,13 +9,14 @@ from torch import nn
 from torch.fx import GraphModule
 
 from opquant.api import quantize
-from opquant.core.errors import QuantizationError, QuantizationWarning
+from opquant.core.errors import QuantizationError, QuantizationWarning, first_line
 from opquant.core.inputs import Inputs
+from opquant.core.memory import is_out_of_memory
 from opquant.core.qdq import read_encoding
 from opquant.core.schemes import Scheme
 from opquant.diagnosis.twin import Twin
 from opquant.export.float_graph import FLOAT_GRAPH
-from opquant.targets import Target
+from opquant.targets import Target, get_target
 
 ENOUGH = 20.0  # decibels: an error of a tenth, at which a classifier's accuracy is within about a point of float
 
@@ -34,12 +35,13 @@ class Setting:
 
 def cheapest(
     model: nn.Module, twin: Twin, data: Sequence[Inputs], target: Target, level: Callable[[GraphModule], float]
-) -> Setting | None:
-    """The first that is `ENOUGH`, or else the best. Each is made from `data` and measured.
+) -> tuple[Setting | None, list[str]]:
+    """Return the first setting that is `ENOUGH`, or else the best, and a note on each that could not be tried.
 
-    The steps cost no bits, so they are tried first if the graph has not had them. A wider scheme is only calibrated.
+    Each setting is made from `data` and measured. The steps cost no bits, so they are tried first if the graph has
+    not had them. A wider scheme is only calibrated.
     """
-    present, tried = _usual_bits(twin), []
+    present, tried, notes = _usual_bits(twin), [], []
     wider = [
         each
         for each in target.schemes
@@ -53,12 +55,22 @@ def cheapest(
             with warnings.catch_warnings(action="ignore", category=QuantizationWarning):
                 settings = {"effort": effort, "progress": False, "distributed": False}
                 result = quantize(model, data, target=target, scheme=scheme.name, **settings)  # type: ignore[arg-type]
-        except QuantizationError:  # such as a graph from another quantizer, for a model that this one cannot take
+        except QuantizationError as error:  # a graph from another quantizer may have a model that this one refuses
+            if is_out_of_memory(error):
+                raise
+            notes.append(f"The scheme {scheme.name!r} could not be tried: {first_line(error)}.")
             continue
         tried.append(Setting(scheme.name, effort, level(result.module)))
         if tried[-1].decibels >= ENOUGH:
             break
-    return max(tried, key=lambda each: each.decibels, default=None)
+    return max(tried, key=lambda each: each.decibels, default=None), notes
+
+
+def likely_target(twin: Twin) -> Target:
+    """Guess the target of a graph that does not name one. HTP has no signed 8-bit activations, and no dynamic ones."""
+    formats = [read_encoding(point).format for point in twin.points if point not in twin.constants]
+    foreign = [format for format in formats if format.dynamic or (format.signed and format.bits <= 8)]
+    return get_target("xnnpack" if 2 * len(foreign) > len(formats) else "htp:SM8650")
 
 
 def _bits(scheme: Scheme) -> tuple[int, int]:

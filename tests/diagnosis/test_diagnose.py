@@ -52,7 +52,7 @@ def test_a_loud_channel_is_named_first_in_any_quantizers_graph(foreign):
     found = opquant.diagnose(model, stock(model, data, quantizer), data)
     assert (found.layers[0].module, found.notes) == ("5", ())
     assert found.layers[0].share > 0.8
-    assert found.changes[0].nodes == dict.fromkeys(("conv2d_2", "flatten", "linear"), "16a8w")
+    assert found.changes[0].nodes == dict.fromkeys(("conv2d_2", "flatten", "linear"), "float" if foreign else "16a8w")
     assert "module '5'" in str(found).splitlines()[2]
 
 
@@ -134,3 +134,18 @@ def test_the_remedies_work_as_overrides_on_the_results_own_target(target, scheme
     for overrides in (found.overrides, bare):
         result = quantized(model, data, scheme, target, effort="low", overrides=overrides)
         assert decibels(model, result.module, data[0]) > found.decibels + 10 and result.recipe.nodes == bare
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "onnxruntime", "foreign"])
+def test_the_suggestions_fit_the_graphs_own_target(target):
+    model, data = seq(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)), batches((32, 16))
+    model[0].weight.data[0] *= 50
+    model[2].weight.data[:, 0] /= 50
+    if is_foreign := target == "foreign":
+        target, quantizer = "xnnpack", XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True))
+    else:
+        quantizer = opquant.OpQuantizer(target)
+    found = opquant.diagnose(model, stock(model, data, quantizer), data)
+    assert any("names no target" in line for line in found.advice) == is_foreign
+    mended = quantized(model, data, target=target, overrides=found.overrides, effort="low")
+    assert decibels(model, mended.module, data[0]) > found.decibels + 6
