@@ -26,7 +26,7 @@ class Folding:
     """
 
     eps: float
-    momentum: float
+    momentum: float | None
     transposed_groups: int | None
     mode: Mode
 
@@ -103,18 +103,23 @@ class Constants(nn.Module):
 
 
 class LiveNorm(nn.Module):
-    """Follows the layer."""
+    """Follows the layer, and normalizes its result by the batch's own statistics while the norm learns."""
 
     def __init__(self, folding: Folding) -> None:
         super().__init__()
         self.folding, self.eps, self.momentum = folding, folding.eps, folding.momentum
 
-    def forward(self, result: Tensor, bias: Tensor, *statistics: Statistics) -> Tensor:
+    def forward(self, result: Tensor, bias: Tensor, count: Tensor | None, *statistics: Statistics) -> Tensor:
+        """Without a momentum, all batches weigh the same, and `count` holds how many there have been."""
         if not self.folding.is_live:
             return result
+        momentum = self.momentum
+        if momentum is None:
+            assert count is not None
+            momentum = 1 / float(count.add_(1))
         gain, shift, mean, variance = statistics
         shape = (-1, *[1] * (result.dim() - 2))
         unfolded = torch.addcmul(
             bias.view(shape), result, self.folding.factors(*statistics)[0].reciprocal().view(shape)
         )
-        return functional.batch_norm(unfolded, mean, variance, gain, shift, True, self.momentum, self.eps)
+        return functional.batch_norm(unfolded, mean, variance, gain, shift, True, momentum, self.eps)

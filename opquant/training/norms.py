@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from opquant.core import graph as fx
+from opquant.core.ownership import copy_with
 from opquant.core.provenance import origin
 from opquant.rewrites import norms
 from opquant.rewrites.splice import Call, splice
@@ -14,15 +15,42 @@ from opquant.rewrites.splice import Call, splice
 aten = torch.ops.aten
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_CUMULATIVE = -1.0  # stands in the exported graph for `momentum=None`; no real momentum is negative
 
 
 @dataclass(frozen=True)
 class Lifted:
-    """`statistics` holds the path and the tensor of the gain, shift, running mean and running variance."""
+    """A batch norm that was taken out of the graph.
+
+    `statistics` holds the path and the tensor of the gain, shift, running mean and running variance. A norm that keeps
+    the cumulative average of all batches has no `momentum`.
+    """
 
     statistics: tuple[tuple[str, Tensor] | None, ...]
     eps: float
-    momentum: float
+    momentum: float | None
+
+
+def exportable(model: nn.Module) -> nn.Module:
+    """Return `model`, or a copy over the same tensors if it has batch norms that learn with `momentum=None`.
+
+    Such a norm reads its count of batches as a Python number, which export refuses. The copy's norms have a mark for a
+    momentum, which `lift` turns back.
+    """
+    if not any(map(_is_cumulative, model.modules())):
+        return model
+    twin = copy_with(model, lambda tensor: tensor)
+    for norm in twin.modules():
+        if isinstance(norm, _BATCH_NORMS) and _is_cumulative(norm):
+            norm.momentum = _CUMULATIVE
+    return twin
+
+
+def _is_cumulative(module: nn.Module) -> bool:
+    return (
+        isinstance(module, _BATCH_NORMS) and module.momentum is None and module.training and module.track_running_stats
+    )
 
 
 def lift(module: GraphModule) -> dict[str, Lifted]:
@@ -47,7 +75,8 @@ def lift(module: GraphModule) -> dict[str, Lifted]:
         else:
             splice(module, norm, Call(norms.as_depthwise_conv, layer, None, None, zeros, zeros + 1, 0.0))
             layer = norm
-        lifted[origin(layer).name] = Lifted(statistics, named["eps"], named["momentum"])
+        momentum = None if named["momentum"] == _CUMULATIVE else named["momentum"]
+        lifted[origin(layer).name] = Lifted(statistics, named["eps"], momentum)
     norms.drop_batch_counts(module)
     return lifted
 
@@ -58,3 +87,12 @@ def read(module: GraphModule, lifted: Lifted) -> list[Node | None]:
         if "." not in path and not hasattr(module, path):  # tidying has dropped it
             setattr(module, path, tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Buffer(tensor))
     return [entry and module.graph.get_attr(entry[0]) for entry in lifted.statistics]
+
+
+def read_count(module: GraphModule, lifted: Lifted) -> Node | None:
+    """Return a node for the norm's `num_batches_tracked`, at the insertion point, if it has no momentum."""
+    if lifted.momentum is not None:
+        return None
+    mean = lifted.statistics[_STATISTICS.index("running_mean")]
+    assert mean is not None
+    return module.graph.get_attr(mean[0].removesuffix("running_mean") + "num_batches_tracked")

@@ -116,6 +116,7 @@ class Scaffold:
         bias = bias if fx.is_constant(bias) else None
         with graph.inserting_before(node):
             statistics = norms.read(self.module, lifted) if lifted else []
+            count = norms.read_count(self.module, lifted) if lifted else None
             given = [weight, bias, *statistics]
             constants = Constants(folding, self._rounding(node, given, folding, next(iter(operands.values()), None)))
             both = self._call(f"_{node.name}_constants", constants, *given)
@@ -128,7 +129,7 @@ class Scaffold:
                     fx.replace_operand(node, old, new)
         if folding:
             with graph.inserting_after(node):
-                _follow(node, self._call(f"_{node.name}_norm", LiveNorm(folding), None, bias, *statistics))
+                _follow(node, self._call(f"_{node.name}_norm", LiveNorm(folding), None, bias, count, *statistics))
         return statistics
 
     def _edges(self, node: Node) -> list[tuple[tuple[Node, Node], Point | None]]:

@@ -118,6 +118,23 @@ def test_a_folded_norm_learns_as_the_float_one_does(name):
     assert decibels(model.eval(), assert_converts_to_what_it_computes(prepared, *data[0]), data[0]) > 22
 
 
+def test_a_norm_without_momentum_keeps_the_cumulative_average():
+    parts = {"conv": nn.Conv2d(4, 6, 3), "a": nn.BatchNorm2d(6, momentum=None), "b": nn.BatchNorm2d(6, momentum=None)}
+    model = Net(lambda s, x: s.b(s.a(s.conv(x)).relu()), **parts).train()
+    data = [(torch.randn(IMAGE) + shift,) for shift in (1.0, 0.0, -1.0, 0.5, 0.0)]
+    with torch.no_grad():
+        model(*data[0])  # training goes on from the model's own count
+    prepared = prepared_for(model, data[0], "16a8w")
+    assert model.a.momentum is None and model.a.num_batches_tracked == 1
+    for batch in data:
+        model(*batch)
+        prepared(*batch).square().sum().backward()
+    prepared.eval()(*data[0])
+    for name, expected in model.named_buffers():
+        torch.testing.assert_close(prepared.state_dict()[name], expected, atol=0.01, rtol=0.02)
+    assert decibels(model.eval(), assert_converts_to_what_it_computes(prepared, *data[0]), data[0]) > 22
+
+
 def test_one_conv_with_two_norms_and_a_gain_of_zero():
     parts = {"conv": nn.Conv2d(4, 4, 1), "a": nn.BatchNorm2d(4), "b": nn.BatchNorm2d(4)}
     model, data = randomized(Net(lambda s, x: s.a(s.conv(x)) + s.b(s.conv(x * 3)), **parts)).train(), batches(IMAGE)
