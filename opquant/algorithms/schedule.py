@@ -67,7 +67,7 @@ def tune(runner: Runner, effort: str, allowed: Allowance) -> None:
     rotated = [runner.run(step) for step in (*folding, CenterKeys(), Rotate())][-1].kept
     first: list[Step] = [RotateShortcuts(spare_bits)]
     first += [RotateHead(spare_bits)] if not (rotated or flattens) and tall_layers(bench) else []
-    first += [EqualizeGates(bench.target.spare_activations)] * (allowed.spare_bits != 0)
+    first += [EqualizeGates(bench.target.spare_activations)] if spare_bits else []
     # After a rotation, equalization gains such a model a tenth of a decibel for a tenth of the time.
     first += [Equalize()] if is_high or bench.is_small or not rotated or not _has_only_narrow_weights(bench) else []
     first += [steps.build("flatten", {"spare_bits": 0.0 if fitting else spare_bits})] if flattens else []
@@ -122,11 +122,13 @@ def _learning(bench: Workbench, is_high: bool) -> list[Step]:
     return [LearnRanges() if _trains_for_free(bench) else LearnRanges(_FIRST_UPDATES), RefineRanges()]
 
 
-def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str] | None]]) -> None:
-    """Run just these. One that has widened nodes widens the same again, and one that adds nodes adds them whatever it
-    gains, since later steps may name them.
+def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str]]]) -> None:
+    """Run just the `recorded` steps of a recipe, each of which comes with the nodes that it has widened.
+
+    A step that widens takes those nodes, and chooses its own if there are none. A step that adds nodes adds them
+    whatever it gains, since later steps may name them.
     """
     runner.bench.progress.expect(sum(step.cost for step, _ in recorded))
     for step, nodes in recorded:
-        widens = step.invalidates is Invalidates.PLAN and nodes is not None
+        widens = step.invalidates is Invalidates.PLAN and bool(nodes)
         runner.run(step, judged=not (widens or step.adds_ops), nodes=nodes if widens else None)

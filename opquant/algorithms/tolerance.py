@@ -14,7 +14,7 @@ from opquant.algorithms import offers
 from opquant.algorithms.mixed_precision import Move, Promote, moves_within, wide_share
 from opquant.algorithms.widening import bits_left
 from opquant.core import diagnostics
-from opquant.core.errors import require_number
+from opquant.core.errors import QuantizationError, require_number
 from opquant.core.schemes import Scheme
 from opquant.engine.steps import register
 from opquant.engine.workbench import Invalidates, Workbench
@@ -42,15 +42,19 @@ class PromoteUntil(Promote):
         require_number("spare_bits", self.spare_bits or 0, 0, 8)
 
     def apply(self, bench: Workbench) -> str | None:
+        if (metric := self.metric) is None:
+            raise QuantizationError(
+                f"The recipe's step {self.name!r} names no nodes, and a file holds no metric to choose them by. "
+                "Remove the step, and pass metric= and tolerance= to quantize."
+            )
         moves: list[Move] = []
 
         @functools.cache
         def score(count: int) -> float:
-            assert self.metric is not None
             with bench.trial():
                 bench.widen(_joined(bench, moves[:count]))
                 bench.invalidate(Invalidates.PLAN)
-                return float(self.metric(emit(bench.graph, bench.plan, bench.final_encodings())))
+                return float(metric(emit(bench.graph, bench.plan, bench.final_encodings())))
 
         moves += self._moves(bench) if score(0) < self.goal else []
         count = min(bisect.bisect_left(range(len(moves) + 1), True, key=lambda n: score(n) >= self.goal), len(moves))

@@ -25,7 +25,7 @@ from opquant.engine.steps import Step
 from opquant.planning import selectors
 from opquant.quantizer.quantizer import OpQuantizer
 from opquant.rules import OpQuantRule, Registry
-from opquant.steps import RotateShortcuts
+from opquant.steps import FitBytes, Promote, RotateHead, RotateShortcuts, WidenWeights
 from opquant.targets import Target, get_target
 from opquant.validators import Table
 
@@ -115,12 +115,27 @@ def objective_of(recipe: Recipe, given: Wish) -> Wish:
 
 
 def recorded_steps(recipe: Recipe) -> list[tuple[Step, Mapping[str, str]]]:
-    """Each with the nodes that it has widened. Format 1 had no parameters, and sized added layers by `spare_bits`."""
-    implied = {RotateShortcuts.name: {"spare_bits": spare_bits_of(recipe)}}
+    """Build the recipe's steps, each with the nodes that it has widened."""
     return [
-        (registry.build(each.name, {**implied.get(each.name, {}), **each.parameters}), each.nodes)
+        (registry.build(each.name, _implied_parameters(recipe, each) | each.parameters), each.nodes)
         for each in recipe.steps or ()
     ]
+
+
+def _implied_parameters(recipe: Recipe, step: Decision) -> dict[str, Any]:
+    """Return the recipe's own limits as the parameters of a step, which hold where the step names none."""
+    growth = {"spare_bits": spare_bits_of(recipe)}
+    if step.name == RotateShortcuts.name:  # format 1 had no parameters, and sized its added layers so
+        return growth
+    if step.nodes:
+        return {}
+    limits: dict[str, dict[str, Any]] = {
+        RotateHead.name: growth,
+        WidenWeights.name: growth,
+        Promote.name: {"share": recipe.promote},
+        FitBytes.name: {"max_bytes": recipe.max_bytes, "spare_bits": recipe.spare_bits},
+    }
+    return {name: limit for name, limit in limits.get(step.name, {}).items() if limit is not None}
 
 
 def with_steps(recipe: Recipe, kept: Iterable[Kept]) -> Recipe:

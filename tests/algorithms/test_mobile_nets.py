@@ -47,9 +47,16 @@ def test_equalisation_passes_a_gate_and_keeps_the_function(activation):
 
 def test_the_chip_confirms_a_gate_and_no_spare_bits_add_none():
     model, data = gated(nn.Hardswish())
-    result = quantized(model, data, strict=True)
+    result = quantized(model, data, strict=True, spare_bits=0.25)
     assert decibels(model, lowered_whole(result.module, data[0]).run, data[0]) > 28
     assert len(nodes(quantized(model, data, spare_bits=0).module, aten.conv2d.default)) == 2
+
+
+def test_strict_adds_no_conv_before_a_gate():
+    model, data = gated(nn.Hardswish())
+    for strict, convs in ((False, 3), (True, 2)):  # the shortcut keeps the strict result from being poor
+        whole = Net(lambda s, x: s.inner(x) + 5 * x[:, :1, 1:-1, 1:-1], inner=model)
+        assert len(nodes(quantized(whole, data, strict=strict).module, aten.conv2d.default)) == convs
 
 
 @pytest.mark.parametrize(("activation", "low", "high"), [(nn.Hardswish(), -3, None), (nn.Hardsigmoid(), -3, 3)])

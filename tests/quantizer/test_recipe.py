@@ -104,3 +104,26 @@ def test_a_recipe_of_format_version_2_opens_whole():
     recipe = Recipe.load(path)
     assert str(recipe) == path.read_text()
     assert [step.parameters for step in recipe.steps] == [{"spare_bits": 2.0}, {"least_share": 0.1}, {}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "step", "least"),
+    [
+        ("", 'name = "promote"\nparameters = {share = 1.0}', 42),
+        ("promote = 1.0", 'name = "promote"', 42),
+        ('scheme = "8a4w"', 'name = "widen_weights"\nparameters = {spare_bits = 4}', 28),
+        ('scheme = "8a4w"\nspare_bits = 4', 'name = "widen_weights"', 28),
+        ('scheme = "8a4w"\nmax_bytes = 2000', 'name = "fit_bytes"', 28),
+    ],
+)
+def test_a_step_without_nodes_chooses_its_own(settings, step, least, tmp_path):
+    model, data = seq(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)), batches((32, 16), count=5)
+    (path := tmp_path / "r.toml").write_text(f'format_version = 2\ntarget = "{TARGET}"\n{settings}\n[[steps]]\n{step}')
+    result = opquant.quantize(model, data, recipe=path, progress=False)
+    assert result.recipe.steps[0].nodes and decibels(model, result.module, data[0]) > least
+
+
+def test_a_step_that_needs_a_metric_asks_for_it():
+    recipe = Recipe(format_version=2, target=TARGET, steps=[{"name": "promote_until"}])
+    with pytest.raises(QuantizationError, match="pass metric="):
+        opquant.quantize(*job(), recipe=recipe, progress=False)
