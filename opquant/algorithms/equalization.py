@@ -6,6 +6,7 @@ one power, over its reach in the readers' weights to another. The powers with th
 
 import functools
 import itertools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,9 +19,11 @@ from opquant.core import graph as fx
 from opquant.core.formats import Format, Granularity
 from opquant.engine.layers import Layer, as_rows
 from opquant.engine.samples import Sample
+from opquant.engine.sharing import Changes, in_step
 from opquant.engine.steps import Step, register
 from opquant.engine.summaries import summaries
 from opquant.engine.workbench import Invalidates, Workbench
+from opquant.planning.plan import Edge
 
 _SHARE = 1 / 6  # of the samples; the scales only need each channel's order of magnitude
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -69,8 +72,9 @@ def equalize(bench: Workbench) -> str | None:
     tensors = {layer.input: layer.channel_axis for site in found for layer in site.readers}
     tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in found}
     spreads = _spreads(bench, tensors) if found else {}
-    best = [(site, *each) for site in found if (each := _best(bench, site, known, spreads))]
-    chosen = [(site, scales) for site, scales, before, after in best if after < _WORTHWHILE * before]
+    groups = [[found[i] for i in group] for group in in_step(bench.plan, [_changes(site, known) for site in found])]
+    best = [(group, *each) for group in groups if (each := _best(bench, group, known, spreads))]
+    chosen = [(site, scales) for group, scales, before, after in best if after < _WORTHWHILE * before for site in group]
     # The trial is most of the cost where the weights are many.
     is_slight = sum(after for *_, after in best) > _WORTH_A_TRIAL * sum(before for *_, before, _ in best)
     if not chosen or (is_slight and bench.executor.is_streaming):
@@ -83,6 +87,18 @@ def equalize(bench: Workbench) -> str | None:
     for node in inputs | outputs:
         rescale(bench, node, known.get(node), inputs.get(node), outputs.get(node))
     return f"{len(chosen)} of {len(found)} sites"
+
+
+def _changes(site: Site, known: Mapping[Node, Layer]) -> Changes:
+    """Describe which of the site's scales each weight takes, on its inputs or on its outputs."""
+    count = len(site.free)
+    changes: dict[Edge, Hashable] = {
+        (layer.weight, layer.node): (count, layer.is_transposed, tuple(channels.tolist()))
+        for layer, channels in site.readers.items()
+    }
+    if source := known.get(site.source):
+        changes[source.weight, source.node] = (count, source.is_transposed)
+    return changes
 
 
 def _made(site: Site) -> Node:
@@ -110,29 +126,31 @@ def _usual_power(rows: Tensor) -> Tensor:
 
 
 def _best(
-    bench: Workbench, site: Site, known: dict[Node, Layer], spreads: dict[Node, _Spread]
+    bench: Workbench, group: Sequence[Site], known: dict[Node, Layer], spreads: dict[Node, _Spread]
 ) -> tuple[Tensor, float, float] | None:
-    """The scales, and the predicted error without and with them."""
-    model = _ErrorModel(bench, site, known.get(site.source), spreads)
-    in_data, usual, in_weights = torch.zeros(3, len(site.free))
-    for layer, channels in site.readers.items():
+    """Return one set of scales for all sites of `group`, and the predicted error without and with them."""
+    models = [_ErrorModel(bench, site, known.get(site.source), spreads) for site in group]
+    weights_of = {layer: weights for model in models for layer, weights in model.weights.items()}
+    in_data, usual, in_weights = torch.zeros(3, len(group[0].free))
+    for layer, channels in (pair for site in group for pair in site.readers.items()):
         own = channels >= 0
-        weights = model.weights[layer]
+        weights = weights_of[layer]
         columns = (weights / weights.amax(2, keepdim=True).clamp_min(1e-30)).square().mean(1).sqrt().flatten()
         in_data.scatter_reduce_(0, channels[own], spreads[layer.input].reach[own], "amax")
         usual.scatter_reduce_(0, channels[own], spreads[layer.input].power[own].sqrt(), "amax")
         in_weights.scatter_reduce_(0, channels[own], columns[own], "amax")
-    free = site.free & (in_data > 0) & (in_weights > 0) & (spreads[_made(site)].reach > 0)
+    at_source = torch.stack([spreads[_made(site)].reach for site in group]).amax(0)
+    free = torch.stack([site.free for site in group]).all(0) & (in_data > 0) & (in_weights > 0) & (at_source > 0)
     if not free.any():
         return None
-    sizes = (in_data, usual, spreads[_made(site)].reach, in_weights)
+    sizes = (in_data, usual, at_source, in_weights)
     data, usual, made, weights = (each.clamp_min(each[free].median() * _QUIETEST) for each in sizes)
 
     def scales(size: Tensor, alpha: float, beta: float) -> Tensor:
         raw = size**alpha / weights**beta
         return torch.where(free, raw * (data / raw)[free].max() / data[free].max(), 1)
 
-    error = functools.cache(lambda *powers: model.error(scales(*powers)))
+    error = functools.cache(lambda *powers: sum(model.error(scales(*powers)) for model in models))
     # Every other power is tried, and then the neighbours of the best.
     size, *coarse = min(
         itertools.product((data, usual, made), _POWERS[::2], _POWERS[::2]), key=lambda each: error(*each)

@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
-from opquant.engine.layers import Layer, by_weight
+from opquant.engine.layers import Layer
+from opquant.engine.sharing import shared_weights
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
 
@@ -34,7 +35,8 @@ class FoldScales(Step):
 
 
 def foldable(bench: Workbench) -> list[tuple[Layer, Node, Tensor]]:
-    single = (layer for layer, *others in by_weight(bench.layers) if not others)
+    shared = {edge for edges in shared_weights(bench.plan) for edge in edges}
+    single = (layer for layer in bench.layers.values() if (layer.weight, layer.node) not in shared)
     return [(layer, *pair) for layer in single if (pair := _scale(bench, layer))]
 
 

@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.offers import size_of
+from opquant.algorithms.passing import passed_tensors
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
+from opquant.engine.sharing import shared_weights, stored_as
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.planning.plan import Group, Slot, Solution, tensor_of
@@ -113,10 +115,12 @@ def _moves(bench: Workbench) -> list[Move]:
             whole = sum(bench.sizes.get(each, 0) for each in group.slots if isinstance(each, Node))
             touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
     # The ops that must be wide for one reader to get the tensor unspoiled, less those that are so by now.
+    teams = _teams(bench, offers, around)
     needs = {
         path: nodes
         for path, error in errors.items()
-        if error > 0 and (nodes := around[path.group] - path.other_readers) and nodes <= offers.keys()
+        if error > 0 and (nodes := _with_teams(around[path.group] - path.other_readers, teams))
+        if nodes <= offers.keys()
     }
     wanting = {path: set(nodes) for path, nodes in needs.items()}
     paths: dict[Group, list[_Path]] = defaultdict(list)
@@ -149,6 +153,29 @@ def _moves(bench: Workbench) -> list[Move]:
         for path in open_paths({other for each in near for node in around[each] for other in touched[node]}):
             worths[path] = worth(path)
     return moves
+
+
+def _teams(bench: Workbench, offers: Mapping[Node, Scheme], around: Mapping[Group, set[Node]]) -> list[set[Node]]:
+    """Return the sets of ops that may only be widened together.
+
+    They are the readers of a shared weight whose format follows the activations', as a table's does, and the ops
+    around a tensor that passes between methods.
+    """
+    plan, teams = bench.plan, list[set[Node]]()
+    if shared := shared_weights(plan):
+        wide = bench.planner.plan(bench.graph, {**bench.widened, **{node.name: each for node, each in offers.items()}})
+        for edges in shared:
+            if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
+                teams.append({reader for _, reader in edges})
+    for tensors in passed_tensors(bench):
+        teams.append({node for each in tensors if each in plan.groups for node in around.get(plan.groups[each], ())})
+    return teams
+
+
+def _with_teams(nodes: set[Node], teams: list[set[Node]]) -> set[Node]:
+    while joining := [team for team in teams if team & nodes and team - nodes]:
+        nodes = nodes.union(*joining)
+    return nodes
 
 
 def _offer(bench: Workbench, node: Node) -> Scheme | None:

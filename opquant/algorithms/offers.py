@@ -16,7 +16,7 @@ from opquant.core.formats import Format
 from opquant.core.scales import weight_encoding
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
-from opquant.engine.layers import by_weight
+from opquant.engine.sharing import shared_weights
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Plan
 from opquant.report import sizes
@@ -55,13 +55,13 @@ def schemes_of(chosen: Mapping[Stored, Offer]) -> dict[Node, Scheme]:
 
 def offers(bench: Workbench) -> dict[Stored, list[Offer]]:
     """For those that no selector names: the present format first, and then all that keep the activations' bits."""
-    weights = [Stored(calls[0].weight, tuple(each.node for each in calls)) for calls in by_weight(bench.layers)]
-    tables = [
-        Stored(each.node, (node,)) for node, op in bench.plan.ops.items() if (each := op.demand.with_role(Role.TABLE))
-    ]
+    weights = [(layer.weight, node) for node, layer in bench.layers.items()]
+    lookups = [(each.node, node) for node, op in bench.plan.ops.items() if (each := op.demand.with_role(Role.TABLE))]
+    readers = {edge: tuple(reader for _, reader in edges) for edges in shared_weights(bench.plan) for edge in edges}
+    every = (Stored(tensor, readers.get((tensor, node), (node,))) for tensor, node in (*weights, *lookups))
     found = {
         stored: [offer]
-        for stored in (*weights, *tables)
+        for stored in dict.fromkeys(every)
         if all(map(bench.scheme_of, stored.readers)) and (offer := _offer(bench.plan, stored, None))
     }
     for scheme in bench.target.schemes:
@@ -78,7 +78,7 @@ def offers(bench: Workbench) -> dict[Stored, list[Offer]]:
 
 def errors(bench: Workbench, found: Mapping[Stored, list[Offer]]) -> Errors:
     """What each adds to the loss: the Fisher information, times the rounding noise of some rows."""
-    lookups = {stored.readers[0] for stored in found if stored.readers[0] not in bench.layers}
+    lookups = {node for stored in found for node in stored.readers if node not in bench.layers}
     at_layers = rounding_errors(bench, {node for stored in found for node in stored.readers} - lookups)
     at_lookups = fisher.summed(bench, lookups, lambda _, __, weights: weights.sum(), _SHARE) if lookups else {}
     priced = {}
@@ -86,7 +86,7 @@ def errors(bench: Workbench, found: Mapping[Stored, list[Offer]]) -> Errors:
         rows = fx.stored(stored.tensor, slice(None, None, len(fx.value(stored.tensor)) // _MOST_ROWS or 1)).detach()
         noises, first = [_noise(rows, offer.format) for offer in own], stored.readers[0]
         if first in lookups:
-            factor = float(at_lookups.get(first, 0))
+            factor = sum(float(at_lookups.get(node, 0)) for node in stored.readers)
         else:
             present = sum(at_layers.get(node, 0) for node in stored.readers)
             factor = present * left_by_feedback(bench, bench.layers[first]) / (noises[0] or 1)

@@ -6,7 +6,8 @@ rotation to keep each vector's mean.
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +18,7 @@ from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
 from opquant.engine.layers import Layer
+from opquant.engine.sharing import Changes, in_step
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.planning.plan import Edge
@@ -47,9 +49,26 @@ class Rotate(Step):
         found = streams(bench.graph, {node: layer for node, layer in bench.layers.items() if layer.groups == 1})
         found = [each for each in found if not any(bench.target.keeps_constants(op) for op, *_ in each.constants)]
         generator = bench.generator("rotations")
-        for stream in bench.progress.track(found, share=0.3 * bool(found)):
-            turn(bench, stream, orthogonal(stream.width, generator))
-        return f"streams of width {', '.join(str(stream.width) for stream in found)}" if found else None
+        groups = [[found[index] for index in group] for group in in_step(bench.plan, list(map(_changes, found)))]
+        for group in bench.progress.track(groups, share=0.3 * bool(groups)):
+            rotation = orthogonal(group[0].width, generator)
+            for stream in group:
+                turn(bench, stream, rotation)
+        widths = [str(stream.width) for group in groups for stream in group]
+        return f"streams of width {', '.join(widths)}" if widths else None
+
+
+def _changes(stream: Residual) -> Changes:
+    """Describe what rotating the stream does to each constant. A reader's weight also takes in its norm's gain."""
+    changes: dict[Edge, list[Hashable]] = defaultdict(list)
+    for layer, norm in stream.readers:
+        gain = None if norm is None else tuple(fx.stored(fx.arguments(norm)["weight"]).tolist())
+        changes[layer.weight, layer.node].append(("inputs", layer.is_transposed, gain))
+    for layer in stream.writers:
+        changes[layer.weight, layer.node].append(("outputs", layer.is_transposed))
+    for reader, constant, axis in stream.constants:
+        changes[constant, reader].append(("axis", axis))
+    return {edge: tuple(own) for edge, own in changes.items()}
 
 
 def streams(graph: GraphModule, foldable: Mapping[Node, Layer], exits: Container[Edge] = ()) -> list[Residual]:

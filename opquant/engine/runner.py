@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from opquant.analysis.metrics import decibels
+from opquant.core.diagnostics import place
 from opquant.core.errors import QuantizationError, suggest
+from opquant.core.provenance import module_path
 from opquant.core.schemes import FLOAT
+from opquant.engine.sharing import Sharing
 from opquant.engine.steps import Step
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.report.data import StepResult
@@ -45,7 +48,10 @@ class Runner:
         self._loss: float | None = None
 
     def run(self, step: Step, *, judged: bool = True, nodes: Mapping[str, str] | None = None) -> StepResult:
-        """Unless it is `judged`, a step that does anything is kept. `nodes` are widened in its place."""
+        """Try `step`, and keep it if it lowers the loss or is not `judged`, unless it splits a shared weight.
+
+        With `nodes`, which come from a recipe, the step does not run, and those nodes get their schemes in its place.
+        """
         bench, name = self.bench, f"{len(self.results):02}-{step.name}"
         judged = judged and step.judged
         if not step.rough and bench.use_all_samples():
@@ -59,7 +65,8 @@ class Runner:
                 bench.journal.write(name, {"json": _to_tensor(asdict(outcome))})
             elif (outcome := _Outcome(**_from_tensor(stored["json"]))).kept:
                 with bench.trial() as keep:
-                    self._apply(step, outcome.nodes if step.invalidates is Invalidates.PLAN else None)
+                    recorded = outcome.nodes if step.invalidates is Invalidates.PLAN else None
+                    self._apply(step, recorded, Sharing(bench.plan))
                     keep()
         self._loss = outcome.after if outcome.kept else outcome.before
         bench.notes |= dict.fromkeys(outcome.nodes if outcome.kept else (), step.note)
@@ -80,7 +87,14 @@ class Runner:
             if not step.rough:
                 bench.encodings  # noqa: B018  (calibrated inside the trial, the statistics would go if it is undone)
             with bench.trial() as keep:
-                if (detail := self._apply(step, nodes)) is not None:
+                sharing = Sharing(bench.plan)
+                detail = self._apply(step, nodes, sharing)
+                # A recipe's nodes are the user's own choice, and a step that erases nodes cannot be undone.
+                is_checked = detail is not None and nodes is None and not step.erases
+                if is_checked and (split := sharing.split_weight(bench.plan)):
+                    where = place(split[1].name, module_path(split[1]))
+                    outcome = replace(outcome, detail=f"it would store the shared weight of {where} more than once")
+                elif detail is not None:
                     after = bench.loss()
                     kept = not judged or after < before * step.worthwhile
                     kept = kept and (step.invalidates is not Invalidates.STATISTICS or step.erases or self.may_keep())
@@ -94,7 +108,7 @@ class Runner:
                         keep()
         return replace(outcome, seconds=time.perf_counter() - started)
 
-    def _apply(self, step: Step, nodes: Mapping[str, str] | None) -> str | None:
+    def _apply(self, step: Step, nodes: Mapping[str, str] | None, sharing: Sharing) -> str | None:
         bench, earlier = self.bench, self.bench.choices
         try:
             detail = step.apply(bench) if nodes is None else _widen(bench, step.name, nodes)
@@ -102,6 +116,8 @@ class Runner:
             bench.check_samples()  # a batch that the model cannot take is the likelier cause
             raise
         if detail is not None:
+            if step.invalidates is Invalidates.STATISTICS:
+                sharing.rejoin()
             bench.invalidate(step.invalidates, earlier)
         return detail
 

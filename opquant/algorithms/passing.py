@@ -1,0 +1,70 @@
+"""One encoding for a tensor that passes between the methods of a program, in a buffer or through the app."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from opquant.calibration.blueprint import Activation, Tie
+from opquant.calibration.encodings import Encodings
+from opquant.core.formats import Encoding, Format
+from opquant.core.scales import range_encoding
+from opquant.engine.steps import Step
+from opquant.engine.workbench import Workbench
+from opquant.export.joining import PASSED
+from opquant.planning.ties import DisjointSets
+
+
+@dataclass(frozen=True)
+class ShareEncodings(Step):
+    """Give all places of a passed tensor one encoding, which holds the ranges that the earlier steps chose for them."""
+
+    name, judged, learns = "share_encodings", False, False
+
+    def apply(self, bench: Workbench) -> str | None:
+        encodings, groups = bench.encodings, _tie_groups(bench)
+        for ties in groups:
+            common = _covering(encodings, ties)
+            bench.choose({tie.name: common for tie in ties if tie.fixed is None})
+        return f"{len(groups)} tensors" if groups else None
+
+
+def passed_tensors(bench: Workbench) -> list[list[Node]]:
+    """Return the outputs and inputs that hold each passed tensor. Only a graph of several methods has any."""
+    inputs = bench.graph.graph.find_nodes(op="placeholder")
+    outputs: Any = bench.executor.output.args[0]
+    return [
+        [*(outputs[index] for index in each.outputs), *(inputs[index] for index in each.inputs)]
+        for each in bench.graph.meta.get(PASSED, ())
+    ]
+
+
+def _tie_groups(bench: Workbench) -> list[list[Tie]]:
+    """Return the ties that must share an encoding. Places whose formats differ, as by an override, stay apart."""
+    ties = bench.plan.blueprint.ties
+    sets = DisjointSets(ties)
+    for tensors in passed_tensors(bench):
+        first_with: dict[Format, str] = {}
+        for point in map(bench.plan.points.get, tensors):
+            if isinstance(point, Activation):
+                sets.unite(first_with.setdefault(point.format, point.tie), point.tie)
+    groups: dict[str, list[Tie]] = defaultdict(list)
+    for name, tie in ties.items():
+        groups[sets.find(name)].append(tie)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _covering(encodings: Encodings, ties: Sequence[Tie]) -> Encoding:
+    """Return an encoding that holds the ranges of all `ties`. One that the backend fixes is taken if it is enough."""
+    seen = {tie.name: encodings.ranges.extremes(tie) for tie in ties}
+    for fixed in (tie.fixed for tie in ties if tie.fixed is not None):
+        (low, high), step = fixed.bounds, float(fixed.scale)
+        if all(low - step <= end <= high + step for ends in seen.values() for end in ends):
+            return fixed
+    # A place that held only zeros, such as the state behind a reset, has a made-up range.
+    own = [encodings[name] for name, ends in seen.items() if any(ends)] or [encodings[ties[0].name]]
+    low, high = min(each.bounds[0] for each in own), max(each.bounds[1] for each in own)
+    widest = max(own, key=lambda each: float(each.scale))
+    return widest if widest.bounds == (low, high) else range_encoding(widest.format, low, high)
