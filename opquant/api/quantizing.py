@@ -41,13 +41,15 @@ from opquant.engine import outputs
 from opquant.engine.journal import Journal
 from opquant.engine.runner import isolated
 from opquant.engine.workbench import Setup
+from opquant.export.joining import PASSED
 from opquant.quantizer import OpQuantizer, adapter, capture, reporting
 from opquant.quantizer.quantizer import planner_of
-from opquant.report import Report
+from opquant.report import Report, sizes
 from opquant.rewrites.norms import fold_norms
 from opquant.rules import OpQuantRule, Registry
 from opquant.targets import Target, get_target
 from opquant.training.migration import fall_back_on
+from opquant.training.norms import exportable
 from opquant.training.running import equip
 
 
@@ -89,15 +91,16 @@ def prepare(
         overrides = with_nodes_marked(overrides, capture.as_module(model))
         quantizer = overridden(OpQuantizer(target, rules=rules, **values(settings | training)), overrides)
         if not qat:
-            graph = fold_norms(capture.export(capture.eval_module(model), Inputs.of(example), dynamic_shapes))
-            return _switchable(prepare_pt2e(graph, quantizer), quantizer)
+            graph = capture.export(capture.eval_module(model), Inputs.of(example), dynamic_shapes)
+            sizes.note_model_bytes(graph)
+            return _switchable(prepare_pt2e(fold_norms(graph), quantizer), quantizer)
         module = capture.as_module(model)
         if not module.training and any(
             "Dropout" in name or "BatchNorm" in name for name in (type(part).__name__ for part in module.modules())
         ):
             advice = "In eval mode the model trains without dropout and with frozen norms. Call model.train() first."
             warnings.warn(advice, QuantizationWarning, stacklevel=2)
-        return _to_train(module, quantizer, Inputs.of(example), dynamic_shapes)
+        return _to_train(exportable(module), quantizer, Inputs.of(example), dynamic_shapes)
 
 
 def quantize(
@@ -178,6 +181,8 @@ def quantize(
         ):
             with torch.enable_grad():
                 graph = capture.export_open(module, data.first, dynamic_shapes, borrows=True)
+            if isinstance(module, GraphModule) and PASSED in module.meta:  # it comes from `quantize_together`
+                graph.meta[PASSED] = module.meta[PASSED]
             journal, wish = Journal(work_dir, data.processes), objective_of(recipe, wish)
             setup = Setup(
                 recipe.seed,

@@ -13,6 +13,7 @@ from opquant.algorithms import schedule
 from opquant.algorithms.byte_budget import require_reachable
 from opquant.algorithms.joins import uneven
 from opquant.algorithms.offers import size_of
+from opquant.algorithms.passing import ShareEncodings, passed_tensors
 from opquant.algorithms.schedule import Allowance
 from opquant.algorithms.tolerance import PromoteUntil
 from opquant.api import recipe as recipes
@@ -74,6 +75,8 @@ def run(
         schedule.tune(runner, recipe.effort, Allowance(promote, recipe.spare_bits, usual_bits, recipe.max_bytes))
     if until:
         runner.run(until)
+    if passed_tensors(bench):
+        runner.run(ShareEncodings())
 
     if (size := size_of(bench.plan)) > bench.max_bytes:
         raise QuantizationError(f"The recipe's steps give {size} bytes, more than its max_bytes. Remove the steps.")
@@ -99,7 +102,7 @@ def finish(
     bench.begin("finish", "convert", 1)
     bench.use_all_samples()
     _free_weights(bench)
-    own_shares = shares(bench)
+    own_shares, no_shares = shares(bench)
     _free_weights(bench)
     measured = profile.measure(bench)
     _free_weights(bench)
@@ -110,6 +113,7 @@ def finish(
     handover = handover_of(bench, notes)
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
+    found += no_shares
     untried = suggestions.untried(
         planner.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )

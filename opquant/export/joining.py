@@ -1,7 +1,7 @@
 """Joining the graphs of several methods into one, and cutting the converted graph apart again."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from opquant.core import graph as fx
 from opquant.core.calling import give_signature, positional_limit, takes_halves
 from opquant.core.constants import copy_of
 from opquant.core.devices import follow_inputs
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs, digest
 from opquant.core.torch_private import Signature, pytree
 from opquant.rewrites.inplace import copy_what_is_overwritten
@@ -22,12 +23,23 @@ from opquant.runtimes.reference import Reference
 
 aten = torch.ops.aten
 
+PASSED = "opquant_passed"  # in a joined graph's meta: a list of `Passed`
 _SHARED = "shared_"
+_OVERWRITING = (aten.copy_, aten.zero_, aten.fill_, aten.index_put_, aten.index_copy_)
+_ALIKE = 1 / 20  # of a tensor's spread, which is more than another kernel or a 16-bit float would change
+
+
+@dataclass(frozen=True)
+class Passed:
+    """The places among a joined graph's outputs and inputs that hold one tensor."""
+
+    outputs: list[int]
+    inputs: list[int]
 
 
 @dataclass
 class _Part:
-    """One method's places in the joined graph. The shared buffers that it has, and that it writes, come last."""
+    """One method's places in the joined graph. The state that it has, and that it writes, comes last."""
 
     graph: GraphModule
     inputs: range
@@ -37,20 +49,16 @@ class _Part:
 
 
 class Joined:
-    """In `graph`, each method takes the buffers that it shares as inputs, and returns those that it writes."""
+    """The methods of one program as one `graph`.
 
-    @dataclass(frozen=True)
-    class Passed:
-        """The outputs and inputs of `graph` that hold one tensor, and its `first` contents if it is a buffer."""
-
-        outputs: list[int]
-        inputs: list[int]
-        first: Tensor | None = None
+    The state, which is all buffers that some method writes, is taken out: each method takes it as inputs, and returns
+    what it writes. So a batch of `graph` may hold calls from any moments of an app's life.
+    """
 
     def __init__(self, graphs: Mapping[str, GraphModule], models: Mapping[str, nn.Module]) -> None:
         self._buffers: dict[str, Tensor] = {}
         self._parts: dict[str, _Part] = {}
-        buffers, functions = self._shared_buffers(graphs, models), {}
+        buffers, functions = self._state(graphs, models), {}
         inputs = outputs = 0
         for name, graph in graphs.items():
             paths, written = buffers[name], written_buffers(graph)
@@ -59,9 +67,7 @@ class Joined:
             places = range(inputs, inputs := inputs + counts[0]), range(outputs, outputs := outputs + counts[1])
             writes = [shared for path, shared in paths.items() if path in written]
             self._parts[name] = _Part(graph, *places, list(paths.values()), writes)
-        weights = _name_shared_weights(list(functions.values()))
-        self.shares_weights = bool(weights)
-        self.graph = in_a_row(functions, weights)
+        self.graph = in_a_row(functions, _name_shared_constants(list(functions.values())))
         self._functions = functions
 
     @property
@@ -74,40 +80,64 @@ class Joined:
             for node in self.graph.graph.find_nodes(op="placeholder")
         )
 
-    def rounds(self, batches: Mapping[str, Sequence[list[Any]]]) -> tuple[list[tuple[Any, ...]], list[Passed]]:
-        """From each method's flat batches: those of `graph`, and the tensors that pass between the methods."""
+    @property
+    def starters(self) -> set[str]:
+        """The methods that set some state without reading it first, as a reset or an encoder does."""
+        found = set()
+        for name, part in self._parts.items():
+            states = self._functions[name].graph.find_nodes(op="placeholder")[len(part.inputs) - len(part.has) :]
+            if any(map(_is_overwritten, states)):
+                found.add(name)
+        return found
+
+    def rounds(
+        self, batches: Mapping[str, Sequence[list[Any]]], sequences: Sequence[Sequence[str]]
+    ) -> tuple[list[tuple[Any, ...]], list[Passed]]:
+        """Return the batches of `graph`, and the tensors that pass between the methods.
+
+        The methods are called in float, as the `sequences` name them, each with its next flat batch. Every call stands
+        in a batch of `graph` with the state that it met. The calls of a rarer method are repeated to fill them all.
+        """
         lives = {name: Reference(function) for name, function in self._functions.items()}
-        contents, rounds, first_results = dict(self._buffers), list[tuple[Any, ...]](), list[Any]()
-        for index in range(max(map(len, batches.values()))):
-            given = []
-            for name, part in self._parts.items():
-                given += (own := [*batches[name][index % len(batches[name])], *map(contents.get, part.has)])
-                if part.writes or not index:
-                    results = pytree.tree_leaves(lives[name](Inputs(tuple(own), {})))
+        calls: dict[str, list[list[Any]]] = {name: [] for name in self._parts}
+        first_results: dict[str, list[Any]] = {}
+        for sequence in sequences:
+            contents = dict(self._buffers)
+            for name in sequence:
+                part, index = self._parts[name], len(calls[name]) % len(batches[name])
+                calls[name].append(given := [*batches[name][index], *map(contents.get, part.has)])
+                if part.writes or name not in first_results:
+                    results = _called(name, len(calls[name]), lives[name], given)
                     contents |= dict(zip(reversed(part.writes), reversed(results), strict=False))
-                    first_results += results * (not index)
-            rounds.append(tuple(given))
-        return rounds, [*self._passed_in_buffers(), *self._passed_by_the_app(first_results, rounds[0])]
+                    first_results.setdefault(name, results)
+        rounds = [
+            tuple(leaf for own in calls.values() for leaf in own[index % len(own)])
+            for index in range(max(map(len, calls.values())))
+        ]
+        made = [leaf for name in self._parts for leaf in first_results[name]]
+        return rounds, [*self._passed_in_buffers(), *self._passed_by_the_app(made, rounds[0])]
 
     def parts(self, converted: GraphModule) -> dict[str, GraphModule]:
         """Each takes and returns what its method did. They hold the same tensors for the shared buffers."""
         buffers = {path: contents.clone() for path, contents in self._buffers.items()}
-        return {name: _cut(converted, index, part, buffers) for index, (name, part) in enumerate(self._parts.items())}
+        return {name: _cut(converted, part, buffers) for name, part in self._parts.items()}
 
-    def _shared_buffers(
-        self, graphs: Mapping[str, GraphModule], models: Mapping[str, nn.Module]
-    ) -> dict[str, dict[str, str]]:
-        """For each method, its own path of each such buffer and the path that all will use."""
-        places: dict[int, list[tuple[str, Node]]] = {}
+    def _state(self, graphs: Mapping[str, GraphModule], models: Mapping[str, nn.Module]) -> dict[str, dict[str, str]]:
+        """Find the buffers that some method writes. Return each method's paths of them, with the paths for all."""
+        places: dict[Hashable, list[tuple[str, Node]]] = {}
         for name, graph in graphs.items():
             own = dict(models[name].named_buffers(remove_duplicate=False))
-            for node in (node for node in graph.graph.find_nodes(op="get_attr") if node.users and node.target in own):
-                places.setdefault(id(own[node.target]), []).append((name, node))
+            for node in (node for node in graph.graph.find_nodes(op="get_attr") if node.users):
+                identity = id(own[node.target]) if node.target in own else (name, node.target)
+                places.setdefault(identity, []).append((name, node))
+        written = {name: written_buffers(graph) for name, graph in graphs.items()}
         found: dict[str, dict[str, str]] = {name: {} for name in graphs}
-        for holders in (each for each in places.values() if len(each) > 1):
-            if any(node.target in written_buffers(graphs[name]) for name, node in holders):
-                path = f"{_SHARED}state_{len(self._buffers)}"
-                self._buffers[path] = fx.stored(holders[0][1]).detach().clone()
+        for holders in places.values():
+            if any(node.target in written[name] for name, node in holders):
+                (name, first), *others = holders
+                private = f"method_{list(graphs).index(name)}.{first.target}"
+                path = f"{_SHARED}state_{len(self._buffers)}" if others else private
+                self._buffers[path] = fx.stored(first).detach().clone()
                 for name, node in holders:
                     found[name][str(node.target)] = path
         return found
@@ -115,12 +145,11 @@ class Joined:
     def _passed_in_buffers(self) -> list[Passed]:
         parts = self._parts.values()
         return [
-            Joined.Passed(
+            Passed(
                 [part.outputs[part.writes.index(path) - len(part.writes)] for part in parts if path in part.writes],
                 [part.inputs[part.has.index(path) - len(part.has)] for part in parts if path in part.has],
-                first,
             )
-            for path, first in self._buffers.items()
+            for path in self._buffers
         ]
 
     def _passed_by_the_app(self, results: Sequence[Any], given: Sequence[Any]) -> list[Passed]:
@@ -130,13 +159,41 @@ class Joined:
             for output, input in itertools.product(outputs, reader.inputs[: len(reader.inputs) - len(reader.has)]):
                 if _are_alike(results[output], given[input]):
                     readers.setdefault(output, []).append(input)
-        return [Joined.Passed([output], inputs) for output, inputs in readers.items()]
+        return [Passed([output], inputs) for output, inputs in readers.items()]
+
+
+def _called(name: str, number: int, method: Reference, given: Sequence[Any]) -> list[Any]:
+    try:
+        return pytree.tree_leaves(method(Inputs(tuple(given), {})))
+    except (AssertionError, IndexError, RuntimeError) as error:
+        raise QuantizationError(
+            f"Call {number} of the method {name!r} fails in calibration: {first_line(error)}. Check its batches. If it "
+            "has run past the end of its state, such as a cache, pass calls= with the order in which an app calls."
+        ) from error
+
+
+def _is_overwritten(state: Node) -> bool:
+    """Tell whether the first op that uses `state`, or a view of it, writes it without reading its values."""
+    first = min([*fx.readers(state), *filter(fx.is_state_write, state.users)], default=None)
+    if first is None or first.args[0] is not state:
+        return False
+    if getattr(first.target, "is_view", False):
+        return _is_overwritten(first)
+    return getattr(first.target, "overloadpacket", None) in _OVERWRITING
 
 
 def _are_alike(made: Any, given: Any) -> bool:
-    """To within what another kernel or a 16-bit float would change."""
-    are_floats = all(isinstance(each, Tensor) and each.is_floating_point() for each in (made, given))
-    return are_floats and made.shape == given.shape and bool((made - given).norm() < made.norm() / 20)
+    """Tell whether two tensors hold the same values. Two that are filled with one number agree only by chance."""
+    if not all(isinstance(each, Tensor) and each.is_floating_point() for each in (made, given)):
+        return False
+    if made.shape != given.shape or (made.numel() != 1 and _is_uniform(made)):
+        return False
+    usual = made.round() if made.numel() == 1 else made.mean()  # a lone whole number may agree by chance too
+    return bool((made - given).norm() < _ALIKE * (made - usual).norm())
+
+
+def _is_uniform(tensor: Tensor) -> bool:
+    return not tensor.numel() or bool(tensor.amin() == tensor.amax())
 
 
 def _results(module: GraphModule) -> list[Any]:
@@ -169,14 +226,19 @@ def _behind_the_inputs(graph: Graph) -> Node:
     return inputs[-1].next if inputs else next(iter(graph.nodes))
 
 
-def _name_shared_weights(functions: Sequence[GraphModule]) -> set[str]:
-    """Give one path to the equal weights of different methods, and return those paths."""
-    readers: dict[tuple[Any, ...], list[Node]] = {}
+def _name_shared_constants(functions: Sequence[GraphModule]) -> set[str]:
+    """Give one path to the equal constants of different methods, and return those paths.
+
+    Vectors count too, so that a shared layer's norm folds into it once. Two weights that are filled with one number,
+    such as zero, are the same weight only if they lie in the same memory.
+    """
+    readers: dict[Hashable, list[Node]] = {}
     for function in functions:
-        written = written_buffers(function)
         for node in function.graph.find_nodes(op="get_attr"):
-            if node.users and fx.is_float(node) and fx.value(node).dim() > 1 and node.target not in written:
-                readers.setdefault((fx.value(node).shape, digest(fx.stored(node), "")), []).append(node)
+            if node.users and fx.is_float(node) and fx.value(node).dim():
+                values = fx.stored(node).detach()
+                contents = values.data_ptr() if values.dim() > 1 and _is_uniform(values) else digest(values, "")
+                readers.setdefault((values.shape, values.dtype, contents), []).append(node)
     paths: set[str] = set()
     for nodes in (nodes for nodes in readers.values() if len({node.graph for node in nodes}) > 1):
         paths.add(path := f"{_SHARED}weight_{len(paths)}")
@@ -186,7 +248,7 @@ def _name_shared_weights(functions: Sequence[GraphModule]) -> set[str]:
     return paths
 
 
-def _cut(converted: GraphModule, index: int, part: _Part, buffers: Mapping[str, Tensor]) -> GraphModule:
+def _cut(converted: GraphModule, part: _Part, buffers: Mapping[str, Tensor]) -> GraphModule:
     inputs, outputs = converted.graph.find_nodes(op="placeholder"), _results(converted)
     own, results = [inputs[each] for each in part.inputs], [outputs[each] for each in part.outputs]
     states = dict(zip(reversed(own), reversed(part.has), strict=False))
@@ -194,9 +256,7 @@ def _cut(converted: GraphModule, index: int, part: _Part, buffers: Mapping[str, 
 
     def is_own_write(node: Node) -> bool:
         holder = node.all_input_nodes[0] if fx.is_state_write(node) else None
-        return (
-            holder is not None and holder not in states and (holder in own or f"method_{index}." in str(holder.target))
-        )
+        return holder in own and holder not in states
 
     needed = {*own, *(each for each in results if isinstance(each, Node)), *filter(is_own_write, converted.graph.nodes)}
     for node in reversed(converted.graph.nodes):
