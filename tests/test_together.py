@@ -182,10 +182,10 @@ def test_tensors_that_are_equal_by_chance_are_not_shared():
     second = Net(lambda s, x, mask: s.fc(x) + x * mask, fc=nn.Linear(8, 8))
     for model in (first, second):
         model.fc.weight.data.zero_()
-    masked = [(torch.randn(4, 8), torch.ones(4, 8)) for _ in range(4)]
-    report = together({"first": (first, batches((4, 8))), "second": (second, masked)}, effort="low").report
-    assert [each.shape for each in report.constants].count((8, 8)) == 2
-    assert not report.steps
+    masked = [(torch.randn(4, 8), torch.full((4, 8), level)) for level in (1.0, 9.0, 9.0, 9.0)]
+    result = together({"first": (first, batches((4, 8))), "second": (second, masked)}, effort="low")
+    assert [each.shape for each in result.report.constants].count((8, 8)) == 2
+    assert read_encoding(result.modules["first"].graph.output_node().args[0][1]).bounds[1] < 2
 
 
 def test_mistakes_are_named():

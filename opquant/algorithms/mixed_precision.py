@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.offers import size_of
-from opquant.algorithms.passing import passed_tensors
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
+from opquant.engine.passing import passed_tensors
 from opquant.engine.sharing import shared_weights, stored_as
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
@@ -167,7 +167,7 @@ def _teams(bench: Workbench, offers: Mapping[Node, Scheme], around: Mapping[Grou
         for edges in shared:
             if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
                 teams.append({reader for _, reader in edges})
-    for tensors in passed_tensors(bench):
+    for tensors in passed_tensors(bench.graph):
         teams.append({node for each in tensors if each in plan.groups for node in around.get(plan.groups[each], ())})
     return teams
 

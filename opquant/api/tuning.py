@@ -13,7 +13,6 @@ from opquant.algorithms import schedule
 from opquant.algorithms.byte_budget import require_reachable
 from opquant.algorithms.joins import uneven
 from opquant.algorithms.offers import size_of
-from opquant.algorithms.passing import ShareEncodings, passed_tensors
 from opquant.algorithms.schedule import Allowance
 from opquant.algorithms.tolerance import PromoteUntil
 from opquant.api import recipe as recipes
@@ -75,8 +74,6 @@ def run(
         schedule.tune(runner, recipe.effort, Allowance(promote, recipe.spare_bits, usual_bits, recipe.max_bytes))
     if until:
         runner.run(until)
-    if passed_tensors(bench):
-        runner.run(ShareEncodings())
 
     if (size := size_of(bench.plan)) > bench.max_bytes:
         raise QuantizationError(f"The recipe's steps give {size} bytes, more than its max_bytes. Remove the steps.")

@@ -28,7 +28,7 @@ from opquant.core.progress import Progress
 from opquant.core.provenance import inherit, mark_changed
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import name_restorer
-from opquant.engine import intake, outputs, samples, shifts
+from opquant.engine import intake, outputs, passing, samples, shifts
 from opquant.engine.budget import Budget
 from opquant.engine.calibrating import Collector
 from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values, has_fast_bfloat16
@@ -162,7 +162,7 @@ class Workbench:
     def final_encodings(self) -> Encodings:
         """Those to convert with."""
         self.use_all_samples()
-        return shifts.absorbed(self.plan, self.encodings, self.layers)
+        return shifts.absorbed(self.plan, passing.shared(self.graph, self.plan, self.encodings), self.layers)
 
     def scheme_of(self, node: Node) -> Scheme | None:
         """The scheme of a node whose precision is left to the steps: one that no selector names."""

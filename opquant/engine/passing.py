@@ -2,52 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from opquant.calibration.blueprint import Activation, Tie
 from opquant.calibration.encodings import Encodings
 from opquant.core.formats import Encoding, Format
 from opquant.core.scales import range_encoding
-from opquant.engine.steps import Step
-from opquant.engine.workbench import Workbench
 from opquant.export.joining import PASSED
+from opquant.planning.plan import Plan
 from opquant.planning.ties import DisjointSets
 
 
-@dataclass(frozen=True)
-class ShareEncodings(Step):
-    """Give all places of a passed tensor one encoding, which holds the ranges that the earlier steps chose for them."""
-
-    name, judged, learns = "share_encodings", False, False
-
-    def apply(self, bench: Workbench) -> str | None:
-        encodings, groups = bench.encodings, _tie_groups(bench)
-        for ties in groups:
-            common = _covering(encodings, ties)
-            bench.choose({tie.name: common for tie in ties if tie.fixed is None})
-        return f"{len(groups)} tensors" if groups else None
+def shared(module: GraphModule, plan: Plan, encodings: Encodings) -> Encodings:
+    """Return `encodings` with one for all places of each passed tensor, which holds the ranges of them all."""
+    choices = dict(encodings.choices)
+    for ties in _tie_groups(module, plan):
+        common = _covering(encodings, ties)
+        choices |= {tie.name: common for tie in ties if tie.fixed is None}
+    return encodings.choosing(choices)
 
 
-def passed_tensors(bench: Workbench) -> list[list[Node]]:
+def passed_tensors(module: GraphModule) -> list[list[Node]]:
     """Return the outputs and inputs that hold each passed tensor. Only a graph of several methods has any."""
-    inputs = bench.graph.graph.find_nodes(op="placeholder")
-    outputs: Any = bench.executor.output.args[0]
+    inputs = module.graph.find_nodes(op="placeholder")
+    outputs: Any = module.graph.output_node().args[0]
     return [
         [*(outputs[index] for index in each.outputs), *(inputs[index] for index in each.inputs)]
-        for each in bench.graph.meta.get(PASSED, ())
+        for each in module.meta.get(PASSED, ())
     ]
 
 
-def _tie_groups(bench: Workbench) -> list[list[Tie]]:
+def _tie_groups(module: GraphModule, plan: Plan) -> list[list[Tie]]:
     """Return the ties that must share an encoding. Places whose formats differ, as by an override, stay apart."""
-    ties = bench.plan.blueprint.ties
+    ties = plan.blueprint.ties
     sets = DisjointSets(ties)
-    for tensors in passed_tensors(bench):
+    for tensors in passed_tensors(module):
         first_with: dict[Format, str] = {}
-        for point in map(bench.plan.points.get, tensors):
+        for point in map(plan.points.get, tensors):
             if isinstance(point, Activation):
                 sets.unite(first_with.setdefault(point.format, point.tie), point.tie)
     groups: dict[str, list[Tie]] = defaultdict(list)
