@@ -98,7 +98,9 @@ def worst_of_steps(step, module, count):
 def test_state_is_calibrated_over_many_steps(order, resets, calls):
     reset, step = accumulator()
     methods = {"reset": (reset, levels(resets)), "step": (step, levels(10))}
-    modules = together({name: methods[name] for name in order}, calls=calls, target="xnnpack", effort="low").modules
+    result = together({name: methods[name] for name in order}, calls=calls, target="xnnpack", effort="low")
+    modules = result.modules
+    assert not [each for each in result.diagnostics if "range is a guess" in each.reason]
     assert worst_of_steps(step, modules["step"], 8) > 20  # the first step fills a tenth of the state's range
     modules["reset"](*levels(1)[0])
     assert worst_of_steps(step, modules["step"], 2) > 20

@@ -8,6 +8,7 @@ from opquant.calibration.blueprint import Activation, Floating, Tie
 from opquant.calibration.encodings import Encodings
 from opquant.calibration.statistics import Statistics
 from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.formats import Encoding
 
 _FEWEST_STEPS = 16  # 4 bits, for a tensor that shares its range with a wider one
 _FEWEST_USUAL_STEPS = 4  # for all but the outliers; with fewer, rounding noise is about a tenth of their power
@@ -76,6 +77,8 @@ def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic |
     if point.is_constant:
         return None
     if seen.span == 0 and not any(seen.beyond) and len(tie.sources) == 1:
+        if isinstance(encodings.choices.get(tie.name), Encoding) and encoding != encodings.ranges.encoding(tie):
+            return None  # it takes the range of another place, as the state behind a reset does
         return point.finding(
             Kind.NOTE if tie.mask else Kind.RANGE,
             "it was zero in every calibration batch, so its range is a guess",

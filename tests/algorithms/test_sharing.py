@@ -159,7 +159,7 @@ def test_any_step_is_dropped_if_it_splits_a_weight():
 
 def test_the_float_size_is_the_models_own_before_any_rewrite():
     parts = {"conv": nn.Conv2d(4, 4, 3, padding=1), "a": nn.BatchNorm2d(4), "b": nn.BatchNorm2d(4)}
-    model, data = Net(lambda s, x: s.a(s.conv(x)) + s.b(s.conv(-x)), **parts), batches((2, 4, 5, 5))
+    model, data = Net(lambda s, x: s.a(s.conv(x)) + s.b(s.conv(x.flip(1))), **parts), batches((2, 4, 5, 5))
     size = sum(each.nbytes for each in model.state_dict().values() if each.is_floating_point())
     assert opquant.check(model, data[0], target=TARGET).float_bytes == size
     assert quantized(model, data, effort="low").report.float_bytes == size
