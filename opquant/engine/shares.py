@@ -41,8 +41,8 @@ def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
     objective, recomputes = bench.objective_on([sample]), fisher.must_recompute(bench, sample)
     try:
         fisher.backward(executor, objective, sample, activations | layers, note, recomputes=recomputes)
-    except RuntimeError as error:
-        if _REFUSED_AFTER_FORK not in str(error):
+    except RuntimeError as failure:
+        if _REFUSED_AFTER_FORK not in str(failure):
             raise
         reason = "the report lacks each op's share of the error, since autograd refuses to run in this forked process"
         remedy = "The model is not affected. To get the shares, start the process with the method 'spawn'"
