@@ -26,7 +26,8 @@ aten = torch.ops.aten
 # How torch says that an op cannot be differentiated; it has no class for this error.
 _NO_DERIVATIVE = re.compile(
     "derivative|differentiab|automatic differentiation|autograd formula|modified by an inplace operation"
-    "|(backward|autograd).*(not (yet )?(implemented|supported))|(not support|not implement).*(backward|autograd)",
+    "|(backward|autograd).*(not (yet )?(implemented|supported))|(not support|not implement).*(backward|autograd)"
+    "|could not run '\\S*backward|backward\\S* does not have a deterministic",
     re.IGNORECASE,
 )
 _BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one in so many
