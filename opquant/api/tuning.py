@@ -99,7 +99,7 @@ def finish(
     bench.begin("finish", "convert", 1)
     bench.use_all_samples()
     _free_weights(bench)
-    own_shares = shares(bench)
+    own_shares, no_shares = shares(bench)
     _free_weights(bench)
     measured = profile.measure(bench)
     _free_weights(bench)
@@ -110,6 +110,7 @@ def finish(
     handover = handover_of(bench, notes)
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     found = [*handover.notes, *bench.plan.diagnostics, *validate(converted, planner.target, rules=planner.rules), *poor]
+    found += no_shares
     untried = suggestions.untried(
         planner.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )
