@@ -1,24 +1,74 @@
 """Reading and writing files."""
 
+import contextlib
+import errno
+import hashlib
 import os
 import shutil
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+
+import filelock
 
 from opquant.core.errors import QuantizationError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class NoRoomError(QuantizationError, OSError):
+    """A file does not fit on its disk or in the user's quota. Code that catches `OSError` catches this too."""
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With `~` for a home folder, as a shell reads it. `Path.expanduser` would refuse a name such as `~draft.toml`."""
+    """Return `path` with `~` read as a shell reads it. `Path.expanduser` would refuse a name such as `~draft.toml`."""
     return Path(os.path.expanduser(path))
+
+
+def without_folders(name: str) -> str:
+    """Return a model's name as a file may hold it: a local path loses its folders, and a hub's name stays whole."""
+    path = PureWindowsPath(name)  # which reads both kinds of separator
+    is_like_a_hub_name = len(path.parts) == 2 and not path.anchor and name[0] not in ".~" and "\\" not in name
+    if is_like_a_hub_name and not os.path.exists(name):
+        return name
+    return path.name or name
+
+
+@contextlib.contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `target`, in which to write its new contents before moving them into place.
+
+    Threads and processes that write one `target` take turns. The folder's name follows from the target's, so each
+    writer removes what a killed one left.
+    """
+    scratch = target.with_name(f".opquant-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}")
+    lock = scratch.with_suffix(".lock")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(lock):
+            try:
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir(mode=0o700)
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                # A waiting writer notices that its lock file is gone, and makes a new one. Windows refuses the removal.
+                with contextlib.suppress(OSError):
+                    lock.unlink()
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        no_room = NoRoomError(
+            f"There is no room for {target}: {os.strerror(error.errno)}. Free some space there, or name another place."
+        )
+        no_room.errno = error.errno
+        raise no_room from error
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the older one whole. It keeps its mode."""
     target = expanded(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".opquant-") as scratch:
-        draft = Path(scratch, target.name)
+    with drafting(target) as scratch:
+        draft = scratch / target.name
         draft.write_bytes(data)
         if target.exists():
             shutil.copymode(target, draft)

@@ -48,13 +48,29 @@ class Journal:
             raise QuantizationError(f"{file} is damaged: {first_line(error)}. Delete it, and run again.") from error
 
     def write(self, name: str, tensors: Tensors) -> None:
-        if self._folder is not None and not self._processes.rank:
-            plain = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
-            write_atomically(self._folder / f"{name}.safetensors", safetensors.torch.save(plain))
+        """Store one piece of work. If the first process cannot, all raise the same error."""
+        if self._folder is None:
+            return
+        failure = "" if self._processes.rank else self._store(self._folder / f"{name}.safetensors", tensors)
+        if reason := self._processes.gather(failure)[0]:
+            raise QuantizationError(
+                f"work_dir={str(self._folder)!r} cannot be written: {reason}. The work that it holds is whole. Make "
+                "room there, or move the folder and name its new place; the same call then goes on from there."
+            )
+
+    @staticmethod
+    def _store(file: Path, tensors: Tensors) -> str:
+        """Return why the file cannot be written, or "" once it is."""
+        plain = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
+        try:
+            write_atomically(file, safetensors.torch.save(plain))
+        except OSError as error:
+            return _reason(error)
+        return ""
 
     @staticmethod
     def _claim(folder: Path, own: Mapping[str, object]) -> str:
-        """Why the folder cannot be used, if so."""
+        """Return why the folder cannot be used, or "" if it can."""
         file, own = folder / _IDENTITY, json.loads(json.dumps(own))
         if not file.exists():
             if folder.is_file() or any(folder.glob("*.safetensors")):
@@ -62,10 +78,14 @@ class Journal:
             try:
                 write_atomically(file, json.dumps(own, indent=1).encode())
             except OSError as error:
-                return f"cannot be written: {error.strerror}"
+                return f"cannot be written: {_reason(error)}"
         try:
             theirs = dict(json.loads(file.read_bytes()))
         except (ValueError, TypeError):
             return f"has a damaged {_IDENTITY}"
         differing = [key for key in own if own[key] != theirs.get(key)]
         return f"is from a run that differs in its {' and '.join(differing)}" if differing else ""
+
+
+def _reason(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno else first_line(error)
