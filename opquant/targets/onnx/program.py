@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import Inputs, OwnProgram, QuantizationError, first_line, is_off_chip, module_path
+from opquant.core.files import drafting
 from opquant.runtimes import Fallback, Lowering
 from opquant.targets.onnx.ports import Ports
 
@@ -42,10 +43,9 @@ class OnnxFile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         target = Path(os.path.expanduser(path)).resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".opquant-") as scratch:
-            self._write(ir.load(self.path), Path(scratch, target.name))
-            for draft in sorted(Path(scratch).iterdir(), reverse=True):  # the data before the model that names it
+        with drafting(target) as scratch:
+            self._write(ir.load(self.path), scratch / target.name)
+            for draft in sorted(scratch.iterdir(), reverse=True):  # the data before the model that names it
                 if (older := target.with_name(draft.name)).exists():
                     shutil.copymode(older, draft)
                 draft.replace(older)
