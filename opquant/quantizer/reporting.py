@@ -14,6 +14,7 @@ from opquant.calibration.encodings import Encodings
 from opquant.calibration.ranges import NotCalibrated
 from opquant.core.demand import OUTPUT
 from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.files import without_folders
 from opquant.core.provenance import module_path
 from opquant.engine.profile import Measured
 from opquant.planning.plan import Plan
@@ -70,18 +71,19 @@ def report(
 
 def run_of(model: str, batch_sizes: Sequence[int], effort: str, seed: int) -> Run:
     versions = {name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)}
-    return Run(model, len(batch_sizes), sum(batch_sizes), effort, seed, versions)
+    return Run(without_folders(model), len(batch_sizes), sum(batch_sizes), effort, seed, versions)
 
 
 def renamed(report: Report, model: str) -> Report:
-    return replace(report, run=report.run and replace(report.run, model=model))
+    """Return the report under another name for its model. Of a local path, only the last part is kept."""
+    return replace(report, run=report.run and replace(report.run, model=without_folders(model)))
 
 
 def name_of(model: nn.Module) -> str:
-    """The name by which transformers or timm loaded it, or else its class."""
+    """Return the name by which transformers or timm loaded the model, without local folders, or else its class."""
     in_timm = getattr(model, "pretrained_cfg", None)
     name = in_timm.get("hf_hub_id") or in_timm.get("architecture") if isinstance(in_timm, dict) else None
-    return str(getattr(model, "name_or_path", None) or name or type(model).__name__)
+    return without_folders(str(getattr(model, "name_or_path", None) or name or type(model).__name__))
 
 
 def _spread(encodings: Encodings, point: Point | None, measured: Measured | None) -> Spread | None:
