@@ -1,19 +1,16 @@
 """The files that a command writes."""
 
-import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-
-import torch
 
 from opquant import api
 from opquant.api import Result
 from opquant.api.onnx import export_onnx
 from opquant.api.result import tuned_of
 from opquant.core.errors import QuantizationError
-from opquant.core.files import write_atomically
 from opquant.core.inputs import Inputs
+from opquant.export import pt2
 from opquant.export.folder import MANIFEST
 from opquant.quantizer import capture
 from opquant.report import Report
@@ -62,9 +59,7 @@ def write(result: Result, paths: Sequence[Path], example: Inputs, batches: Seque
             program.save(path)
             report = report.with_program(program)
         elif _suffix(path) == ".pt2":
-            exported = capture.exported(result.module, *capture.varying_shapes(result.module, batches))
-            torch.export.save(exported, file := io.BytesIO())
-            write_atomically(path, file.getvalue())
+            pt2.save(capture.exported(result.module, *capture.varying_shapes(result.module, batches)), path)
         else:
             result.save(path)
     return report

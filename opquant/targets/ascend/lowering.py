@@ -1,7 +1,6 @@
 """Rewriting each quantized layer to Ascend's operators."""
 
 import functools
-import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,11 @@ from torch.fx import GraphModule, Node
 from opquant.core import graph as fx
 from opquant.core.constants import copy_of
 from opquant.core.errors import QuantizationError
-from opquant.core.files import write_atomically
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
 from opquant.core.torch_private import OpOverload, pytree
 from opquant.core.turns import taking_turns
+from opquant.export import pt2
 from opquant.rewrites.splice import Call, splice
 from opquant.rules import Registry
 from opquant.runtimes.program import Fallback, OwnProgram, Program
@@ -143,8 +142,7 @@ class AscendProgram(OwnProgram):
         for tensor, axes in example.open_axes(self.module).items():
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
         open_sizes = shapes.dynamic_shapes(self.module, *example)
-        torch.export.save(torch.export.export(self.module, *example, dynamic_shapes=open_sizes), file := io.BytesIO())
-        write_atomically(path, file.getvalue())
+        pt2.save(torch.export.export(self.module, *example, dynamic_shapes=open_sizes), path)
 
     def save_for_npu(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.py` and `model.safetensors`, which need only torch, `torch_npu` and safetensors to run."""
