@@ -15,10 +15,13 @@ from opquant.core.formats import Encoding, Format, Granularity
 Tensors = dict[str, Tensor]
 
 _GRANULARITIES = list(Granularity)
+_ESCAPED = "\0"  # stands for a "#" in a name; no graph's names hold this character
 
 
 def flat(nested: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
-    return {f"{name}#{key}": tensor for name, parts in nested.items() for key, tensor in parts.items()}
+    """Join the two levels of names with a "#"."""
+    escaped = {name.replace("#", _ESCAPED): parts for name, parts in nested.items()}
+    return {f"{name}#{key}": tensor for name, parts in escaped.items() for key, tensor in parts.items()}
 
 
 def nested(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
@@ -26,7 +29,7 @@ def nested(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
     found: dict[str, Tensors] = {}
     for key, tensor in tensors.items():
         name, _, part = key.partition("#")
-        found.setdefault(name, {})[part] = tensor
+        found.setdefault(name.replace(_ESCAPED, "#"), {})[part] = tensor
     return found
 
 

@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from opquant.core import constants
+from opquant.core import attributes, constants
 from opquant.core.calling import in_float32, take_arguments_as
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.graph import is_guard, is_tensor, tidy, value
@@ -79,6 +79,7 @@ class _AllInFloat32(TorchFunctionMode):
 
 def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool = False) -> GraphModule:
     program = exported(model, example, dynamic_shapes)
+    attributes.make_plain(program)
     graph = program.module()
     take_arguments_as(model, graph, len(program.example_inputs[0]), widens=is_twin)
     buffers = set(program.graph_signature.buffers)
