@@ -11,32 +11,32 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from opquant.analysis.running import TIME_LIMIT
+from opquant.api import examples
 from opquant.api import recipe as recipes
 from opquant.api.recipe import Recipe
 from opquant.api.tuned import Tuned
 from opquant.calibration import methods, storage
 from opquant.calibration.encodings import Choices
 from opquant.core import constants
+from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.formats import Encoding
-from opquant.core.inputs import Inputs
 from opquant.core.schemes import FLOAT
-from opquant.core.torch_private import Signature
 from opquant.core.turns import taking_turns
 from opquant.export import folder as folders
 from opquant.export import graphs
 from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
 from opquant.observers.observer import FINDINGS
+from opquant.quantizer.capture import READ_BUFFERS
 from opquant.quantizer.handover import Handover
 from opquant.quantizer.quantizer import planner_of
+from opquant.quantizer.reporting import renamed
 from opquant.report import Report
 from opquant.rules import OpQuantRule, Pattern, Registry
 from opquant.runtimes.lowered import LoweredProgram
-from opquant.runtimes.reference import placeholder_values
-from opquant.targets import Target, get_target
-
-_EXAMPLE = "example-"
+from opquant.runtimes.methods import written
+from opquant.targets import Target, get_target, module_to_import
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,15 @@ class Result:
         return lower_result(self, example, batches, inputs, time_limit, **options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write all of it, for `opquant.load`. An earlier result in `folder` is replaced in one step.
+        """Write the result to a folder, for `opquant.load`. An earlier result there is replaced in one step.
 
-        The folder also holds the first calibration batch, on which `opquant lower` verifies its program.
+        The folder holds no calibration sample and no local path. Of the inputs it keeps the shapes, types and ranges.
+        A buffer that the model writes is saved as it was before any call of `module`.
         """
         tuned, handover, tensors = self._tuned, self._tuned.handover, dict[str, Tensor]()
         assert handover.calibration is not None
         document = _Document(
-            converted=graphs.to_document(self.module, "converted", tensors),
+            converted=graphs.to_document(_with_first_state(self.module, tuned.graph), "converted", tensors),
             tuned=graphs.to_document(tuned.graph, "tuned", tensors),
             stores_halves=constants.stores_halves(tuned.graph),
             diagnostics=self.diagnostics,
@@ -97,11 +98,11 @@ class Result:
             widened={name: str(scheme or FLOAT) for name, scheme in handover.widened.items()},
             report=self.report,
             recipe=self.recipe,
+            inputs=examples.described(tuned),
+            read_buffers=sorted(self.module.meta.get(READ_BUFFERS, ())),
         )
         parts = {"encodings": tuned.encodings, "given": planner_of(tuned.quantizer).given, "choices": handover.choices}
         stored = {name: storage.from_choices(each) for name, each in parts.items()}
-        leaves = placeholder_values(self.module, tuned.example) if tuned.example else ()
-        tensors |= {f"{_EXAMPLE}{index}": each for index, each in enumerate(leaves) if isinstance(each, Tensor)}
         tensors |= storage.flat(stored | {"calibration": storage.from_calibration(handover.calibration)})
         folders.write(folder, document.model_dump(mode="json"), tensors)
 
@@ -116,26 +117,42 @@ class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
     widened: dict[str, str]
     report: Report
     recipe: Recipe
+    # Format 1 has neither of these, and holds a calibration batch among its tensors.
+    inputs: list[examples.Input] | None = None
+    read_buffers: list[str] = []
+
+
+def _with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
+    """Return `converted` without what calls have left in its buffers. The float graph is never called."""
+    first = {holder.target: fx.stored(holder) for holder in written(tuned.graph) if holder.op == "get_attr"}
+    if not first:
+        return converted
+    fresh = constants.copy_of(converted)
+    for holder in written(fresh.graph):
+        if holder.op == "get_attr" and holder.target in first:
+            constants.rebind(holder, first[holder.target].detach().clone())
+    return fresh
 
 
 @taking_turns()
 def load(
     folder: str | os.PathLike[str],
     *,
-    target: Target | None = None,
+    target: Target | str | None = None,
     rules: Registry | Iterable[OpQuantRule] = (),
     observer: methods.Method = methods.LEAST_ERROR,
 ) -> Result:
     """Read what `Result.save` wrote, onto the CPU.
 
-    No file holds code. So if `quantize` had a `Target`, `rules` or an `observer` class of your own, pass them again.
+    Loading runs no code from the folder, imports no module that it names and opens no file outside it. So if
+    `quantize` had a `Target`, `rules` or an `observer` class of your own, pass them again.
     """
-    contents, tensors = folders.read(folder)
     try:
+        contents, tensors = folders.read(folder)
         return _read(_Document.model_validate(contents), tensors, target, rules, methods.resolve(observer))
     except QuantizationError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
         raise QuantizationError(
             f"{str(folder)!r} holds no result that opquant wrote: {first_line(error)}. Save the result again."
         ) from error
@@ -148,11 +165,16 @@ def tuned_of(result: Result) -> Tuned:
 def _read(
     document: _Document,
     tensors: dict[str, Tensor],
-    target: Target | None,
+    target: Target | str | None,
     rules: Registry | Iterable[OpQuantRule],
     observer: methods.Method,
 ) -> Result:
     recipe, parts = document.recipe, storage.nested(tensors)
+    if target is None and (plugin := module_to_import(recipe.target)):
+        raise QuantizationError(
+            f"The result is for {recipe.target}, which the module {plugin} adds, and opening a result imports nothing. "
+            f"Pass target={recipe.target!r} to opquant.load, or --import {plugin} to the command."
+        )
     try:
         target = get_target(target or recipe.target)
     except QuantizationError as error:
@@ -166,18 +188,19 @@ def _read(
     graph = graphs.from_document(document.tuned, tensors, patterns, warns=False)
     constants.borrow(graph, document.stores_halves)
     converted.meta |= {FINDINGS: document.findings, FLOAT_GRAPH: FloatGraph(graph, target, recipe.effort != "low")}
+    for module in (converted, graph):
+        module.meta[READ_BUFFERS] = set(document.read_buffers)
     widened = {name: None if scheme == FLOAT else target.scheme(scheme) for name, scheme in document.widened.items()}
     handover = Handover(document.notes, widened, storage.to_calibration(parts.get("calibration", {})), choices)
-    tuned = Tuned(graph, quantizer, handover, _encodings(encodings), _example(converted, tensors))
-    return Result(converted, document.diagnostics, document.report, recipe, tuned)
-
-
-def _example(module: GraphModule, tensors: Mapping[str, Tensor]) -> Inputs | None:
-    if not any(name.startswith(_EXAMPLE) for name in tensors):
-        return None
-    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    leaves = [tensors.get(f"{_EXAMPLE}{index}", node.meta.get("val")) for index, node in inputs]
-    return Inputs(*Signature.of(module).arguments(leaves))
+    tuned = Tuned(graph, quantizer, handover, _encodings(encodings))
+    if document.inputs is None:
+        tuned = examples.with_stored_batch(tuned, tensors)
+    else:
+        tuned = examples.with_made_up_batch(tuned, document.inputs)
+    report = document.report
+    if report.run is not None:
+        report = renamed(report, report.run.model)  # format 1 may hold the whole path of a model's folder
+    return Result(converted, document.diagnostics, report, recipe, tuned)
 
 
 def _encodings(choices: Choices) -> dict[str, Encoding]:

@@ -1,6 +1,8 @@
 """What is left of a workbench once the steps are done: all that converting, diagnosing and training need."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,6 +17,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding
 from opquant.core.inputs import Inputs
 from opquant.engine.workbench import Workbench
+from opquant.export.made_up import Sketch, sketch_of
 from opquant.planning.plan import Plan
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.handover import HANDOVER, Handover
@@ -37,11 +40,19 @@ def handover_of(bench: Workbench, earlier: tuple[Diagnostic, ...] = ()) -> Hando
     return Handover(tuple(notes), bench.widened, encodings.ranges.calibration, encodings.choices)
 
 
+def sketches_of(graph: GraphModule, samples: Sequence[Mapping[Node, Any]]) -> dict[str, Sketch]:
+    """Describe each of the graph's tensor inputs over all `samples`, by its placeholder's name."""
+    inputs = [node for node in graph.graph.find_nodes(op="placeholder") if fx.is_tensor(node)]
+    sizes_vary = len({tuple(sample[node].shape for node in inputs) for sample in samples}) > 1
+    return {node.name: sketch_of([sample[node] for sample in samples], sizes_vary) for node in inputs}
+
+
 @dataclass(frozen=True)
 class Tuned:
     """`graph` is the float graph as the steps left it, and `encodings` are those of the converted one.
 
-    `example` is the first batch, to lower with.
+    `example` is an input to lower with: the first calibration batch, unless `example_is_made_up`. A saved result holds
+    no batch, so loading it makes one up from the `sketches`, which describe each input's values.
     """
 
     graph: GraphModule
@@ -52,6 +63,7 @@ class Tuned:
     example_is_made_up: bool = False
     judged: SampleSet | None = None  # the samples of the verdict, which no file holds
     spent: frozenset[int] = frozenset()  # the digests of the rows that were calibrated or tuned on
+    sketches: Mapping[str, Sketch] = field(default_factory=dict)
 
     def float_model(self) -> GraphModule:
         """It computes what the user's model does, up to rounding."""

@@ -1,5 +1,6 @@
 """Every private name of torch that opquant uses, each with its reason."""
 
+import inspect
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ __all__ = [
     "enable_python_dispatcher",
     "exported_as",
     "flat_arguments",
+    "guard_conditions",
     "int_mm",
     "name_restorer",
     "pytree",
@@ -112,6 +114,13 @@ def exported_as(argument: Any) -> str | None:
             if tracked.fake is leaf:
                 return get_local_source_name(tracked.source)
     return None
+
+
+def guard_conditions(guard: torch.nn.Module) -> list[str]:
+    """Return the conditions that export's guard module checks. Only the messages of its generated code spell them."""
+    generated, opening = inspect.getclosurevars(guard.forward).nonlocals["func"], "Guard failed: "
+    messages = (each for each in generated.__code__.co_consts if isinstance(each, str) and each.startswith(opening))
+    return [message.removeprefix(opening) for message in messages]
 
 
 def name_restorer(graph: torch.fx.Graph) -> Callable[[], None]:

@@ -1,14 +1,15 @@
 """A folder that holds one JSON document and some tensors, replaced in one step and checked when it is read.
 
-The files are named after their checksums, and a small manifest names the files. It is written last, so a save that
-fails leaves the earlier contents whole.
+The files are named after their checksums, and a small manifest holds those. It is moved into place last, so a save
+that fails leaves the earlier contents whole. Writers take turns. A reader takes no lock, so it needs no right to write.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-import tempfile
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,19 +20,19 @@ import torch
 from torch import Tensor
 
 from opquant.core.documents import validated
-from opquant.core.errors import QuantizationError
-from opquant.core.files import expanded, read_bytes
+from opquant.core.errors import QuantizationError, first_line
+from opquant.core.files import drafting, expanded, read_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "opquant-result.json"
 
-_MOST_BYTES = 2**16  # of a manifest
+_MOST_BYTES = 2**16  # of a manifest, which needs some 200
 _OWN_FILE = re.compile(r"document-[0-9a-f]{16}\.json|tensors-[0-9a-f]{16}\.safetensors")
 _Checksum = Annotated[str, pydantic.Field(pattern="^[0-9a-f]{64}$")]
 
 
 class _Manifest(pydantic.BaseModel, extra="forbid"):
-    """With the SHA-256 of each file."""
+    """The format's version, and the SHA-256 of each file."""
 
     format_version: Annotated[int, pydantic.Field(ge=1)]
     document: _Checksum
@@ -44,56 +45,104 @@ class _Manifest(pydantic.BaseModel, extra="forbid"):
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Replace the folder's contents, and remove what earlier saves left. Other files in it stay."""
     folder = expanded(path).resolve()
     if folder.is_file():
         raise QuantizationError(f"{str(path)!r} is a file, and a result is saved as a folder. Name another path.")
-    unique, names = _without_repeats(tensors)
+    is_new = not folder.exists()
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            dir=folder if folder.exists() else folder.parent, prefix=".opquant-"
-        ) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            (draft / "document").write_text(json.dumps({"contents": document, "tensors": names}), encoding="utf-8")
-            safetensors.torch.save_file(unique, draft / "tensors")
-            (draft / "tensors").chmod((draft / "document").stat().st_mode)  # safetensors writes for the owner alone
-            checksums = {name: _checksum(draft / name) for name in ("document", "tensors")}
-            manifest = _Manifest(format_version=FORMAT_VERSION, **checksums)
-            for old, new in zip(checksums, manifest.files, strict=True):
-                (draft / old).rename(draft / new)
-            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-            if not folder.exists():
-                draft.rename(folder)
-                return
+        with drafting(folder / MANIFEST) as draft:
+            _remove_old_drafts(folder)
+            manifest = _write_files(draft, document, tensors)
             for name in (*manifest.files, MANIFEST):
                 (draft / name).replace(folder / name)
-        for stale in [each for each in folder.iterdir() if _OWN_FILE.fullmatch(each.name)]:
-            if stale.name not in manifest.files:
-                stale.unlink()
+            for file in list(folder.iterdir()):
+                if _OWN_FILE.fullmatch(file.name) and file.name not in manifest.files:
+                    with contextlib.suppress(OSError):  # Windows keeps a file that a reader has open
+                        file.unlink()
     except (OSError, safetensors.SafetensorError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else first_line(error)
         raise QuantizationError(
-            f"The result cannot be saved to {str(path)!r}: {error}. Make room there, or name another folder."
+            f"The result cannot be saved to {str(path)!r}: {reason}. Make room there, or name another folder."
         ) from error
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # succeeds only if the save failed and left it empty
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
+    """Return the document and the tensors, in memory of their own. A save that comes between is read in its turn."""
     folder = expanded(path)
     if not (folder / MANIFEST).is_file():
         what = f"it has no {MANIFEST}" if folder.is_dir() else "it is no folder"
         raise QuantizationError(f"{str(path)!r} is no saved result: {what}. Pass the folder that result.save wrote.")
+    while True:
+        stamp = _stamp(folder / MANIFEST)
+        try:
+            return _read_files(folder)
+        except (QuantizationError, OSError, RuntimeError, safetensors.SafetensorError) as error:
+            if _stamp(folder / MANIFEST) != stamp:
+                continue
+            if isinstance(error, QuantizationError):
+                raise
+            raise QuantizationError(
+                f"The saved result {str(path)!r} cannot be read: {first_line(error)}. Copy or save it again."
+            ) from error
+
+
+def _write_files(draft: Path, document: Any, tensors: Mapping[str, Tensor]) -> _Manifest:
+    unique, names = _without_repeats(tensors)
+    (draft / "document").write_text(json.dumps({"contents": document, "tensors": names}), encoding="utf-8")
+    safetensors.torch.save_file(unique, draft / "tensors")
+    (draft / "tensors").chmod((draft / "document").stat().st_mode)  # safetensors writes for the owner alone
+    checksums = {name: _checksum(draft / name) for name in ("document", "tensors")}
+    manifest = _Manifest(format_version=FORMAT_VERSION, **checksums)
+    for old, new in zip(checksums, manifest.files, strict=True):
+        (draft / old).rename(draft / new)
+    (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    return manifest
+
+
+def _remove_old_drafts(folder: Path) -> None:
+    """A killed save of format 1 left its draft under a random name, with a calibration batch in it."""
+    for draft in list(folder.glob(".opquant-*/draft")):
+        if draft.is_dir():
+            shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def _read_files(folder: Path) -> tuple[Any, dict[str, Tensor]]:
     data, name = read_bytes(folder / MANIFEST, _MOST_BYTES), f"The saved result's {folder / MANIFEST}"
     manifest = validated(pydantic.TypeAdapter(_Manifest), data, "json", FORMAT_VERSION, name)
     for file, checksum in manifest.files.items():
-        if not (folder / file).is_file() or _checksum(folder / file) != checksum:
-            fault = "was changed or cut short" if (folder / file).is_file() else "is missing"
-            raise QuantizationError(f"The saved result is damaged: {folder / file} {fault}. Copy or save it again.")
+        _require_intact(folder / file, checksum)
     document, tensors = (folder / file for file in manifest.files)
-    whole, unique = json.loads(document.read_bytes()), safetensors.torch.load_file(tensors)
+    whole = json.loads(document.read_bytes())
+    # safetensors maps the file, so its tensors would change when the file does.
+    unique = {name: mapped.clone() for name, mapped in safetensors.torch.load_file(tensors).items()}
     return whole["contents"], {name: unique[first] for name, first in whole["tensors"].items()}
 
 
+def _require_intact(file: Path, checksum: str) -> None:
+    """A link is followed only to the folder where the manifest really lies, as in a cache that links all its files."""
+    if Path(os.path.realpath(file)).parent != file.with_name(MANIFEST).resolve().parent:
+        raise QuantizationError(
+            f"{file} is a link that leads out of the saved result. If you trust it, copy the result with its links "
+            "resolved, as `cp -rL` does."
+        )
+    if not file.is_file() or _checksum(file) != checksum:
+        fault = "was changed or cut short" if file.is_file() else "is missing"
+        raise QuantizationError(f"The saved result is damaged: {file} {fault}. Copy or save it again.")
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    """Return what tells a file from the one that replaces it, even if their contents are equal."""
+    status = file.stat()
+    return status.st_ino, status.st_ctime_ns
+
+
 def _without_repeats(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor once and in storage of its own, and the name under which each is found."""
+    """Return each tensor once and in storage of its own, and the name under which each is found."""
     unique, firsts, names, storages = {}, dict[object, str](), {}, set()
     for name, tensor in tensors.items():
         key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())

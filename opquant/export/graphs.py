@@ -3,7 +3,8 @@
 `torch.export.save` would pickle parts of it, and trace it again, which loses the names that the encodings go by.
 """
 
-import re
+import contextlib
+import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,16 +15,15 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from opquant.core import calling, constants, provenance
 from opquant.core import graph as fx
+from opquant.core.attributes import require_plain
 from opquant.core.errors import QuantizationError
 from opquant.core.torch_private import FakeTensorMode, Signature, enable_python_dispatcher
-from opquant.export import values
+from opquant.export import guards, nestings, values
 from opquant.rules import Pattern
-
-_PATH = re.compile(r"[^\"'\\\n\r]+")  # FX writes it into the graph's source, in quotes
 
 
 def to_document(module: GraphModule, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """The constants go into `tensors`, under names that start with `prefix`."""
+    """Describe a graph as JSON. Its constants go into `tensors`, under names that start with `prefix`."""
     attributes: dict[str, Any] = {}
     transient = dict(module.named_buffers(remove_duplicate=False)).keys() - module.state_dict().keys()
     for node in module.graph.find_nodes(op="get_attr"):
@@ -37,22 +37,27 @@ def to_document(module: GraphModule, prefix: str, tensors: dict[str, Tensor]) ->
             attributes[str(node.target)] = {"value": values.to_json(held)}
     document: dict[str, Any] = {"nodes": [_from_node(node) for node in module.graph.nodes if not fx.is_guard(node)]}
     document["transient"] = sorted(transient & attributes.keys())  # buffers that no state dict holds
+    document["conditions"] = guards.conditions_of(module)
     return document | {"attributes": attributes, "custom": module.meta.get("custom"), "signature": _signature(module)}
 
 
 def from_document(
     document: Mapping[str, Any], tensors: Mapping[str, Tensor], patterns: Mapping[str, Pattern], warns: bool = True
 ) -> GraphModule:
+    """Build the graph that `to_document` described. A document that it cannot have written raises `ValueError`."""
+    require_plain(document["attributes"])
     graph, nodes = Graph(), dict[str, Node]()
     root = {path: _attribute(entry, tensors, patterns) for path, entry in document["attributes"].items()}
     for entry in document["nodes"]:
         nodes[entry["name"]] = _to_node(graph, entry, nodes, patterns)
     inputs = [entry for entry in document["nodes"] if entry["op"] == "placeholder"]
     if signature := document["signature"]:
-        takes, gives = [values.to_nesting(signature[side], warns) for side in ("inputs", "outputs")]
+        takes, gives = [nestings.from_json(signature[side], warns) for side in ("inputs", "outputs")]
         _require_identifiers([*signature["names"], *takes.child(1).context])
-        calling.give_signature(graph, signature["names"], takes, gives, signature["positional"], signature["widens"])
-        root[fx.GUARD] = _Guard([(entry["name"], entry.get("value")) for entry in inputs])
+        limit = None if signature["positional"] is None else int(signature["positional"])  # it is written as source
+        calling.give_signature(graph, signature["names"], takes, gives, limit, bool(signature["widens"]))
+        conditions = document.get("conditions", ())  # format 1 has none
+        root[fx.GUARD] = guards.Guard({entry["name"]: entry.get("value") for entry in inputs}, conditions)
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if inputs else None):
             graph.create_node("call_module", fx.GUARD, tuple(nodes[entry["name"]] for entry in inputs))
     module = GraphModule(root, graph)
@@ -68,39 +73,17 @@ def from_document(
     return module
 
 
-class _Guard(nn.Module):
-    """Stands for export's own check of the inputs, which is generated code."""
-
-    _is_impure = True
-
-    def __init__(self, inputs: Sequence[tuple[str, Any]]) -> None:
-        super().__init__()
-        self.inputs = inputs
-
-    def forward(self, *given: Any) -> None:
-        for (name, expected), value in zip(self.inputs, given, strict=True):
-            match expected:
-                case {"shape": shape}:
-                    fixed = [size if isinstance(size, int) else "any" for size in shape]
-                    if len(fixed) != value.dim() or any(
-                        a != "any" and a != b for a, b in zip(fixed, value.shape, strict=True)
-                    ):
-                        raise AssertionError(f"The graph takes the shape {fixed} for {name}, not {list(value.shape)}.")
-                case {"fixed": entry} if value != (fixed := values.from_json(entry, {})):
-                    raise AssertionError(f"The graph takes {fixed!r} for {name}, not {value!r}.")
-
-
 def _signature(module: GraphModule) -> dict[str, Any] | None:
     if Signature.codegen(module) is None:
         return None
     signature = Signature.of(module)
-    nestings = {"inputs": signature.info.in_spec, "outputs": signature.info.out_spec}
+    specs = {"inputs": signature.info.in_spec, "outputs": signature.info.out_spec}
     fields = {
         "names": signature.names,
         "positional": calling.positional_limit(module),
         "widens": calling.takes_halves(module),
     }
-    return fields | {side: values.from_nesting(spec) for side, spec in nestings.items()}
+    return fields | {side: nestings.to_json(spec) for side, spec in specs.items()}
 
 
 def _from_node(node: Node) -> dict[str, Any]:
@@ -124,8 +107,10 @@ def _to_node(
 ) -> Node:
     op, target = entry["op"], entry["target"]
     _require_identifiers([entry["name"], *entry["kwargs"], *([target] if op == "placeholder" else [])])
-    if op not in ("placeholder", "get_attr", "call_function", "output") or not _PATH.fullmatch(target):
+    if op not in ("placeholder", "get_attr", "call_function", "output") or not isinstance(target, str):
         raise ValueError(f"{op} of {target!r} is no node")
+    if op == "get_attr":
+        require_plain([target])
     args = tuple(values.from_json(entry["args"], nodes))
     kwargs = {name: values.from_json(each, nodes) for name, each in entry["kwargs"].items()}
     target = values.target_of(target, patterns) if op == "call_function" else target
@@ -137,7 +122,7 @@ def _to_node(
 
 def _require_identifiers(names: Sequence[str]) -> None:
     for name in names:
-        if not name.isidentifier():
+        if not name.isidentifier() or keyword.iskeyword(name):
             raise ValueError(f"{name!r} is no name")
 
 
@@ -187,6 +172,10 @@ def _propagate(module: GraphModule, described: Mapping[Node, Any]) -> None:
             case _ if node.op == "get_attr":
                 held = constants.held(node)
                 found[node] = mode.from_tensor(held, static_shapes=True) if isinstance(held, Tensor) else held
+            case _ if fx.is_guard(node):
+                # Checking symbolic sizes tells their environment the bounds and equalities, which lowering reads.
+                with contextlib.suppress(AssertionError):  # a size whose example is unknown may fail
+                    constants.held(node)(*map(found.get, node.args))
             case _ if callable(node.target):
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), found.get)
                 with mode, enable_python_dispatcher(), torch.no_grad():

@@ -1,16 +1,17 @@
-"""The operators, arguments and nestings of a graph as JSON. Reading them evaluates no text."""
+"""The operators and arguments of a graph as JSON. Reading them evaluates no text."""
 
+import contextlib
 import math
 import operator
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from opquant.core.errors import QuantizationError, QuantizationWarning
-from opquant.core.torch_private import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
+from opquant.core.errors import QuantizationError
+from opquant.core.torch_private import HigherOrderOperator, OpOverload, OpOverloadPacket
 from opquant.rules import Pattern
 
 _ARITHMETIC = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ lshift rshift eq ne lt le gt ge"
@@ -21,9 +22,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     for name in names.split()
 } | {"round": round}
 _SETTINGS = (torch.dtype, torch.layout, torch.memory_format)
+_OPERATOR = re.compile(r"torch\.ops(\.\w+){2,3}")
+_FILE_OPERATORS = ("aten.from_file", "aten.save", "debugprims.load_tensor")  # each opens the file that it is given
 
 
 def name_of(target: Any) -> str:
+    """Return the name under which a node's target is saved."""
+    _refuse_file_operator(target)
     if isinstance(target, OpOverload | OpOverloadPacket):
         return f"torch.ops.{target}"
     if isinstance(target, HigherOrderOperator):
@@ -39,16 +44,27 @@ def name_of(target: Any) -> str:
 
 
 def target_of(name: str, patterns: Mapping[str, Pattern]) -> Any:
+    """Return the function, pattern or registered operator that `name_of` gave this name. Nothing is imported."""
     if name in _FUNCTIONS or name in patterns:
         return _FUNCTIONS.get(name) or patterns[name]
-    try:
-        found = operator.attrgetter(name.removeprefix("torch.ops."))(torch.ops)
-    except AttributeError:
-        found = None
+    found: Any = None
+    if _OPERATOR.fullmatch(name):
+        with contextlib.suppress(AttributeError):
+            found = operator.attrgetter(name.removeprefix("torch.ops."))(torch.ops)
     if not isinstance(found, OpOverload | OpOverloadPacket | HigherOrderOperator):
         remedy = "Import the package that registers it" if name.startswith("torch.") else "Pass its rule in rules="
         raise QuantizationError(f"The saved graph calls {name}, which is unknown here. {remedy}, and load again.")
+    _refuse_file_operator(found)
     return found
+
+
+def _refuse_file_operator(target: Any) -> None:
+    packet = target.overloadpacket if isinstance(target, OpOverload) else target
+    if isinstance(packet, OpOverloadPacket) and str(packet) in _FILE_OPERATORS:
+        raise QuantizationError(
+            f"The graph calls {packet}, and a saved result may open no other file. Hold the file's contents in a "
+            "buffer of the model, and quantize that."
+        )
 
 
 def to_json(argument: Any) -> Any:
@@ -91,45 +107,8 @@ def from_json(entry: Any, nodes: Mapping[str, Node]) -> Any:
             return torch.device("cpu")
         case {"op": name}:
             return target_of(name, {})
-        case {"torch": name} if isinstance(getattr(torch, name), _SETTINGS):
-            return getattr(torch, name)
+        case {"torch": name} if isinstance(vars(torch).get(name), _SETTINGS):  # `getattr` imports some submodules
+            return vars(torch)[name]
         case dict():
             raise ValueError(f"{entry} is no argument")
     return entry
-
-
-def from_nesting(spec: Any) -> dict[str, Any]:
-    """With a plain form beside it, for a process that does not know the model's own classes."""
-    classes: list[str] = []
-
-    def plain(spec: Any) -> Any:
-        if spec.is_leaf():
-            return 0
-        children, kind = (
-            list(map(plain, spec.children())),
-            spec.context if isinstance(spec.context, type) else spec.type,
-        )
-        classes.extend([] if kind in (tuple, list, dict) else [f"{kind.__module__}.{kind.__qualname__}"])
-        keys = spec.context if isinstance(spec.context, list) else None
-        keys = keys[0] if keys and isinstance(keys[0], list) else keys  # a dataclass lists its empty fields too
-        if keys is not None and len(keys) == len(children) and all(isinstance(key, str | int) for key in keys):
-            return dict(zip(keys, children, strict=True))
-        return children if kind is list else tuple(children)
-
-    fallback = pytree.treespec_dumps(pytree.tree_structure(plain(spec)))
-    try:
-        exact = pytree.treespec_dumps(spec)
-    except (NotImplementedError, TypeError):
-        exact = None
-    return {"exact": exact, "plain": fallback, "classes": sorted(set(classes))}
-
-
-def to_nesting(entry: Mapping[str, Any], warns: bool) -> Any:
-    try:
-        return pytree.treespec_loads(entry["exact"])
-    except (NotImplementedError, TypeError):
-        remedy = " To get the model's own, import its module before opquant.load." * bool(entry["exact"])
-        if warns:
-            message = f"The loaded graph has plain dicts and tuples in the place of {', '.join(entry['classes'])}."
-            warnings.warn(message + remedy, QuantizationWarning, stacklevel=2)
-        return pytree.treespec_loads(entry["plain"])

@@ -1,6 +1,7 @@
 """Targets: a backend's table, with the rules, rewrites and runtime that it uses."""
 
 import functools
+import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
@@ -25,6 +26,14 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
 def target_names() -> list[str]:
     """Those built in, and those that installed packages offer as entry points of the group "opquant.targets"."""
     return list(dict.fromkeys([*_BUILT_IN, *(point.name for point in entry_points(group=_GROUP))]))
+
+
+def module_to_import(name: str) -> str | None:
+    """Return the module that `get_target` would import for this name: an entry point's, if it is not imported yet."""
+    if name.lower() in map(str.lower, _BUILT_IN):
+        return None
+    modules = (point.module for point in entry_points(group=_GROUP) if point.name.lower() == name.lower())
+    return next((module for module in modules if module not in sys.modules), None)
 
 
 def get_target(target: str | Target) -> Target:

@@ -1,6 +1,7 @@
 import collections
 import json
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,10 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError
+from opquant.api.result import tuned_of
 from opquant.export import folder as folders
 from opquant.export import values
+from tests.export import stored
 from tests.helpers import TARGET, Net, batches, decibels, quantized, randomized, same_graph, seq
 
 SAMPLE = Path(__file__).parent / "result_1"
@@ -105,6 +108,48 @@ def test_a_result_of_format_version_1_opens_whole():
     assert decibels(result.module, convert_pt2e(opquant.prepare(result, x, target=TARGET, qat=True)), (x,)) > 60
 
 
+def test_a_result_of_format_version_1_has_its_batch_and_does_not_pass_it_on(tmp_path):
+    result = opquant.load(folder := SAMPLE.with_name("result_1_with_batch"))
+    (batch,) = tuned_of(result).example.tensors()
+    assert not tuned_of(result).example_is_made_up and torch.equal(batch, folders.read(folder)[1]["example-0"])
+    result.save(tmp_path)
+    again = opquant.load(tmp_path)
+    assert tuned_of(again).example_is_made_up and tuned_of(again).example.tensors()[0].shape == batch.shape
+    assert same_graph(again.module, result.module) and again.report == result.report
+    written = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert not any(row.numpy().tobytes() in written for row in batch)
+
+
+def test_a_result_of_format_version_2_opens_whole():
+    result, inputs = opquant.load(stored.FOLDER), stored.batches()[0]
+    assert decibels(stored.model(), result.module, inputs) > 25
+    assert result.recipe.target == "xnnpack" and result.report.outputs and "fc.weight" in result.encodings
+    ids, mask, gain = tuned_of(result).example.tensors()
+    assert [each.shape for each in (ids, mask, gain)] == [each.shape for each in inputs]
+    assert tuned_of(result).example_is_made_up and result.module(ids, mask, gain).isfinite().all()
+    with pytest.raises(AssertionError, match="<= 32"):
+        result.module(ids.repeat(1, 9), mask.repeat(1, 9), gain)
+
+
+@pytest.mark.parametrize("name", ["men's", '6" pipe', "a\\b", "a\nb", "größe", "ﬁ", "class", "a#b", "a b/c", "graph"])
+def test_any_name_of_a_module_survives(tmp_path, name):
+    model, data = nn.Sequential(collections.OrderedDict({name: nn.Linear(8, 8)})).eval(), batches((4, 8), count=2)
+    result = quantized(model, data, effort="low")
+    result.save(tmp_path)
+    loaded = opquant.load(tmp_path)
+    assert decibels(model, loaded.module, data[0]) > 25
+    assert loaded.encodings == result.encodings and loaded.report.ops[0].module == name
+
+
+def test_a_loaded_result_does_not_depend_on_its_files(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path / "result")
+    loaded = opquant.load(tmp_path / "result")
+    for file in (tmp_path / "result").iterdir():
+        with file.open("r+b") as opened:
+            opened.write(bytes(file.stat().st_size))
+    assert same_graph(loaded.module, opquant.load(SAMPLE).module)
+
+
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-1], lambda data: data[:-40] + bytes([data[-40] ^ 1]) + data[-39:], None]
 )
@@ -119,7 +164,7 @@ def test_a_damaged_file_is_named(tmp_path, pattern, damage):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / folders.MANIFEST).write_text('{"format_version": 2}')
+    (tmp_path / folders.MANIFEST).write_text('{"format_version": 3}')
     with pytest.raises(QuantizationError, match="Upgrade"):
         opquant.load(tmp_path)
 
