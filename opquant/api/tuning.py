@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import importlib.metadata
-import re
 from dataclasses import replace
 
 from torch import nn
@@ -16,19 +14,18 @@ from opquant.algorithms.offers import size_of
 from opquant.algorithms.schedule import Allowance
 from opquant.algorithms.tolerance import PromoteUntil
 from opquant.api import recipe as recipes
+from opquant.api.identity import identity_of
 from opquant.api.recipe import Recipe
 from opquant.api.result import Result, tuned_of
-from opquant.api.tuned import Tuned, handover_of
+from opquant.api.tuned import Tuned, handover_of, sketches_of
 from opquant.calibration.batches import Batches
 from opquant.calibration.findings import findings
 from opquant.core import constants, memory
 from opquant.core.diagnostics import Diagnostic, departures, place, summary
 from opquant.core.errors import QuantizationError
-from opquant.core.inputs import digest
 from opquant.core.ownership import part_from
 from opquant.core.provenance import module_path
 from opquant.engine import profile, verdict
-from opquant.engine.outputs import Wish
 from opquant.engine.runner import Runner
 from opquant.engine.shares import shares
 from opquant.engine.workbench import Setup, Workbench
@@ -65,7 +62,7 @@ def run(
         )
     if recipe.max_bytes:
         require_reachable(bench, recipe.max_bytes)
-    setup.journal.open(lambda: _identity(bench, recipe, until, setup.objective))
+    setup.journal.open(lambda: identity_of(bench, recipe, bool(until), setup.objective))
     runner = Runner(bench)
     if recipe.steps is not None:
         schedule.repeat(runner, recipes.recorded_steps(recipe))
@@ -123,7 +120,7 @@ def finish(
     ).with_measurement(measurement)
     example = data.first[0].map(lambda tensor: tensor.detach().to("cpu", copy=True))
     tuned = Tuned(constants.copy_of(graph), quantizer, handover, copy.deepcopy(encodings.static()), example)
-    tuned = replace(tuned, judged=judged, spent=bench.reserve.spent)
+    tuned = replace(tuned, judged=judged, spent=bench.reserve.spent, sketches=sketches_of(graph, bench.all_samples))
     converted.meta[FLOAT_GRAPH] = FloatGraph(tuned.graph, planner.target, recipe.effort != "low")
     return Result(converted, found, report, recipes.with_steps(recipe, runner.kept), tuned)
 
@@ -134,19 +131,3 @@ def _free_weights(bench: Workbench) -> None:
     if bench.executor.is_streaming:
         gc.collect()  # the codes of a dropped step may hang in a reference cycle
     memory.release()
-
-
-def _identity(bench: Workbench, recipe: Recipe, until: PromoteUntil | None, wish: Wish) -> dict[str, object]:
-    # A function may hide anything in its closure, so it is known by the loss that it gives before any step.
-    function = f"{bench.loss():.6g}" if callable(wish) else None
-    stored = [constants.held(node) for node in bench.graph.graph.find_nodes(op="get_attr")]
-    given = [(name, each.scale, each.zero_point) for name, each in sorted(bench.planner.given.items())]
-    formats = [(name, repr(point.format)) for name, point in bench.plan.blueprint.points.items()]
-    ops = [re.sub(r" at 0x\w+", "", str(node.format_node())) for node in bench.graph.graph.nodes]
-    methods = sorted({re.sub(r" at 0x\w+", "", repr(tie.method)) for tie in bench.plan.blueprint.ties.values()})
-    return {
-        "model": digest([each for each in stored if not isinstance(each, nn.Module)], ops),
-        "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.all_samples), ""),
-        "settings": digest([given, formats, methods], (str(recipe), bool(until), function, bench.device.type)),
-        "version of opquant": importlib.metadata.version("opquant"),
-    }

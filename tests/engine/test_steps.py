@@ -1,4 +1,7 @@
+import errno
+import importlib.metadata
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,6 +160,43 @@ def test_a_folder_from_another_run_is_noticed(tmp_path):
     (file := next(tmp_path.glob("00-*.safetensors"))).write_bytes(file.read_bytes()[:-9])
     with pytest.raises(QuantizationError, match=f"{file.name} is damaged"):
         quantized(model, data, work_dir=tmp_path)
+
+
+def test_a_folder_from_other_code_is_noticed(tmp_path, monkeypatch):
+    model, data = seq(nn.Linear(8, 8), nn.ReLU()), batches((8, 8), count=2)
+
+    def run(source):
+        exec(source, own := {"__name__": "script", "unary": opquant.rules.unary})
+        rule = opquant.rules.OpQuantRule([torch.ops.aten.relu.default], "Relu", own["annotate"])
+        quantized(model, data, work_dir=tmp_path, effort="low", rules=[rule])
+
+    script = "LIMIT = 1\ndef helper(): return LIMIT\ndef annotate(node): return helper() and unary(node)"
+    run(script)
+    run(f"# Only a comment and another function are new.\ndef other(): pass\n{script}")
+    with pytest.raises(QuantizationError, match="differs in its code of your own"):
+        run(script.replace("= 1", "= 2"))
+    version = importlib.metadata.version
+    with monkeypatch.context() as patch, pytest.raises(QuantizationError, match="differs in its version of torchao"):
+        patch.setattr(importlib.metadata, "version", lambda name: "0" if name == "torchao" else version(name))
+        run(script)
+    monkeypatch.setattr(opquant, "__file__", str(tmp_path / "edited" / "__init__.py"))
+    with pytest.raises(QuantizationError, match="differs in its source of opquant"):
+        run(script)
+
+
+def test_a_full_disk_under_a_work_folder_is_explained_and_loses_no_work(tmp_path, monkeypatch):
+    model, data, write = seq(nn.Linear(8, 8)), batches((8, 8), count=5), Path.write_bytes
+
+    def full(self, contents):
+        if self.name.startswith("01-"):
+            raise OSError(errno.ENOSPC, "full")
+        return write(self, contents)
+
+    with monkeypatch.context() as patch, pytest.raises(QuantizationError, match=r"work_dir=.*No space left.*goes on"):
+        patch.setattr(Path, "write_bytes", full)
+        quantized(model, data, work_dir=tmp_path)
+    assert list(tmp_path.glob("00-*")) and not list(tmp_path.glob(".*"))
+    assert same_graph(quantized(model, data, work_dir=tmp_path).module, quantized(model, data).module)
 
 
 def test_a_log_gets_few_plain_lines_with_the_step_and_the_time_left(capsys, monkeypatch):
