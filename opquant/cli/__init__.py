@@ -58,6 +58,10 @@ def _parser() -> argparse.ArgumentParser:
         two = "each sample is two texts: a table's two text columns, or a line with a tab"
         own.add_argument("--pairs", action="store_true", default=None, help=two)
 
+    def preprocessing(own: argparse.ArgumentParser) -> None:
+        named = "the timm or transformers model whose preprocessing turns images or text into a saved result's inputs"
+        own.add_argument("--model", dest="preprocessing", metavar="MODEL", help=named)
+
     def reports(own: argparse.ArgumentParser) -> None:
         own.add_argument("--report", type=expanded, action="append", default=[], help="write it as .html or .json")
 
@@ -92,11 +96,12 @@ def _parser() -> argparse.ArgumentParser:
 
     lower = command("lower", "Compile a saved result for its target, and verify the program.")
     lower.add_argument("result", type=expanded, help="the folder that quantize or result.save wrote")
-    lower.add_argument("data", type=expanded, nargs="?", help="to verify on (default: the batch that the result holds)")
+    lower.add_argument("data", type=expanded, nargs="?", help="to verify on (default: a made-up input)")
     lower.add_argument("-o", "--output", type=expanded, required=True, help="the .pte or .onnx file")
     lower.add_argument("--strict", action="store_true", help=_STRICT)
     lower.set_defaults(length=None)
     data_options(lower)
+    preprocessing(lower)
     reports(lower)
 
     check = command("check", "Say, without data, whether a model will run whole on a target, and if not why.")
@@ -109,9 +114,10 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("model", help=f"a saved result, or {_MODEL}")
     converted = "a saved result, or the converted graph as .pt2, from any PT2E quantizer"
     diagnose.add_argument("quantized", type=expanded, nargs="?", help=converted)
-    diagnose.add_argument("data", type=expanded, nargs="?", help=f"{_DATA}. A saved result holds one batch")
+    diagnose.add_argument("data", type=expanded, nargs="?", help=f"{_DATA}. Default: a made-up input")
     diagnose.set_defaults(length=None)
     data_options(diagnose)
+    preprocessing(diagnose)
     diagnose.add_argument("--target", help="suggest only this target's schemes")
     diagnose.add_argument("--lower", action="store_true", help="also find where the target departs from the graph")
 

@@ -27,6 +27,10 @@ from opquant.targets import get_target, target_names
 Outcome = tuple[str, int]
 
 _STRICT_STATUS = {Standing.POOR: 3, Standing.WRONG: 4, Standing.UNVERIFIED: 5}
+_MADE_UP = (
+    "These figures are for a made-up input, since a saved result holds no sample. They may differ much from those for "
+    "real inputs, so name some data before you act on them: opquant diagnose RESULT DATA."
+)
 
 
 def quantize(args: Namespace) -> Outcome:
@@ -91,7 +95,12 @@ def diagnose(args: Namespace) -> Outcome:
     for finding in program.diagnostics if program else ():
         print(f"opquant: {finding}", file=sys.stderr)
     found = diagnosed(model, converted, batches, target=target, program=program)
-    return found.to_json() if args.json else str(found), 0
+    if result is None or data is not None or not tuned_of(result).example_is_made_up:
+        return found.to_json() if args.json else str(found), 0
+    if args.json:
+        print(f"opquant: {_MADE_UP}", file=sys.stderr)
+        return json.dumps(json.loads(found.to_json()) | {"input_is_made_up": True}, indent=1), 0
+    return f"{_MADE_UP}\n{found}", 0
 
 
 def llm(args: Namespace) -> Outcome:
@@ -144,18 +153,24 @@ def _recipe(args: Namespace, **more: object) -> Recipe:
 
 
 def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]:
-    """For a saved result. Images and text go through the preprocessing of the model that its report names.
+    """Return a saved result's inputs. Images and text go through the preprocessing of the model in `--model`.
 
-    Only a folder, or a name on Hugging Face, has a slash.
+    The model that the report names is never loaded unasked, since the result may come from anyone.
     """
     example, run = tuned_of(result).example, result.report.run
     if data is None:
         if example is None:
             raise QuantizationError("This result holds no example of its inputs. Name a file of data too.")
         return [example]
-    if data.suffix.lower() in tensors.TENSOR_FILES or run is None or "/" not in run.model:
-        return tensors.read_batches(data, result.module)
-    return sources.float_model(run.model, args, like=example).batches(data)
+    if args.preprocessing is not None:
+        return sources.float_model(args.preprocessing, args, like=example).batches(data)
+    if data.suffix.lower() not in tensors.TENSOR_FILES:
+        made_from = f" The result says that it was made from {run.model!r}." if run else ""
+        raise QuantizationError(
+            f"{data} is no file of tensors ({', '.join(tensors.TENSOR_FILES)}). Images and text need the preprocessing "
+            f"of a timm or transformers model: pass its name or folder as --model.{made_from}"
+        )
+    return tensors.read_batches(data, result.module)
 
 
 def _signature(result: Result, example: Inputs) -> str:

@@ -57,17 +57,22 @@ def photo(seed, size=(40, 32)):
 def test_from_a_timm_folder_and_photos_to_a_saved_result_and_a_program(home, run):
     status, out, _ = run("quantize timm photos --target xnnpack --effort low --batch-size 2 -o saved --json")
     assert (
-        status == 0
-        and json.loads(out)["run"] | {"model": str(home / "timm"), "samples": 6, "batches": 3} == json.loads(out)["run"]
+        status == 0 and json.loads(out)["run"] | {"model": "timm", "samples": 6, "batches": 3} == json.loads(out)["run"]
     )
     status, out, _ = run("lower saved -o timm.pte --report timm.json")
     assert status == 0 and "Wrote timm.pte" in out and (home / "timm.pte").read_bytes()[4:6] == b"ET"
     assert opquant.Report.load("timm.json").program.verified
-    assert run("lower saved -o timm.onnx photos")[0] == 0
+    status, _, err = run("lower saved -o timm.onnx photos")
+    assert status == 2 and "--model" in err and "'timm'" in err
+    assert run("lower saved -o timm.onnx photos --model timm")[0] == 0
+    written = [*(home / "saved").iterdir(), *home.glob("timm.*")]
+    assert not any(str(home).encode() in file.read_bytes() for file in written)
     assert onnxruntime.InferenceSession("timm.onnx").get_inputs()[0].shape[1:] == [3, 32, 32]
     alone, by_name, given = (
-        json.loads(run(f"diagnose {each} --json")[1]) for each in ("saved", "saved photos", "./timm saved photos")
+        json.loads(run(f"diagnose {each} --json")[1])
+        for each in ("saved", "saved photos --model timm", "./timm saved photos")
     )
+    assert alone["input_is_made_up"] and "input_is_made_up" not in by_name
     assert alone["layers"] and [each["node"] for each in by_name["layers"]] == [
         each["node"] for each in given["layers"]
     ]
