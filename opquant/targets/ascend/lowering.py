@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.core import graph as fx
-from opquant.core.constants import copy_of
+from opquant.core.constants import copy_of, rebind
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
@@ -138,15 +138,24 @@ class AscendProgram(OwnProgram):
     @taking_turns()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.pt2` file, atomically. Loading it takes `import opquant.ops`."""
+        module = self._with_first_state()
         example, shapes = self._example.map(torch.clone), torch.export.ShapesCollection()
-        for tensor, axes in example.open_axes(self.module).items():
+        for tensor, axes in example.open_axes(module).items():
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-        open_sizes = shapes.dynamic_shapes(self.module, *example)
-        pt2.save(torch.export.export(self.module, *example, dynamic_shapes=open_sizes), path)
+        open_sizes = shapes.dynamic_shapes(module, *example)
+        pt2.save(torch.export.export(module, *example, dynamic_shapes=open_sizes), path)
 
     def save_for_npu(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.py` and `model.safetensors`, which need only torch, `torch_npu` and safetensors to run."""
-        standalone.write(self.module, folder)
+        standalone.write(self._with_first_state(), folder)
+
+    def _with_first_state(self) -> GraphModule:
+        """Return the graph without what `run` has left in its buffers, which is the user's data."""
+        module = copy_of(self.module)
+        for node in module.graph.find_nodes(op="get_attr"):
+            if node.target in self._first:
+                rebind(node, self._first[node.target].to(fx.held(node).device))
+        return module
 
     @property
     def _runnable(self) -> GraphModule:
