@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from opquant.core.errors import QuantizationWarning
+from opquant.core.files import without_paths
 from opquant.core.provenance import module_path
 
 _SUMMARY_LINES = 5
@@ -34,6 +35,11 @@ class Diagnostic:
     reason: str
     remedy: str
     kind: Kind
+
+    def __post_init__(self) -> None:
+        # A finding may quote another library's error, and goes into reports that are passed on.
+        object.__setattr__(self, "reason", without_paths(self.reason))
+        object.__setattr__(self, "remedy", without_paths(self.remedy))
 
     def __str__(self) -> str:
         return f"{place(self.node, self.module)}: {self.reason}. {self.remedy}."

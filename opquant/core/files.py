@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -13,6 +14,9 @@ import filelock
 from opquant.core.errors import QuantizationError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A folder's name may hold spaces, but neither begins nor ends with one. Quotes and punctuation end a path in a message.
+_FOLDER = r"""(?!\s)[^/\\'"():,;\n]+(?<!\s)"""
+_FOLDERS = re.compile(rf"(?<![\w/.)\]])/(?:{_FOLDER}/)+|\b[A-Za-z]:(?:\\+{_FOLDER})*\\+")
 
 
 class NoRoomError(QuantizationError, OSError):
@@ -31,6 +35,11 @@ def without_folders(name: str) -> str:
     if is_like_a_hub_name and not os.path.exists(name):
         return name
     return path.name or name
+
+
+def without_paths(text: str) -> str:
+    """Return `text` with each absolute path in it cut down to the file's own name."""
+    return _FOLDERS.sub("", text)
 
 
 @contextlib.contextmanager
