@@ -89,7 +89,7 @@ class Result:
         tuned, handover, tensors = self._tuned, self._tuned.handover, dict[str, Tensor]()
         assert handover.calibration is not None
         document = _Document(
-            converted=graphs.to_document(_with_first_state(self.module, tuned.graph), "converted", tensors),
+            converted=graphs.to_document(with_first_state(self.module, tuned.graph), "converted", tensors),
             tuned=graphs.to_document(tuned.graph, "tuned", tensors),
             stores_halves=constants.stores_halves(tuned.graph),
             diagnostics=self.diagnostics,
@@ -122,7 +122,7 @@ class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
     read_buffers: list[str] = []
 
 
-def _with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
+def with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
     """Return `converted` without what calls have left in its buffers. The float graph is never called."""
     first = {holder.target: fx.stored(holder) for holder in written(tuned.graph) if holder.op == "get_attr"}
     if not first:

@@ -100,6 +100,8 @@ def _rows(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()
     if not tensor.is_floating_point() and tensor.dtype not in (torch.uint8, torch.int64):
         tensor = tensor.to(torch.uint8 if tensor.dtype == torch.bool else torch.int64)
     return tensor.reshape(-1, _row_length(tensor.shape))

@@ -35,7 +35,7 @@ def batches():
 
 
 def write(folder=FOLDER):
-    quantized(model(), batches(), target="xnnpack", effort="low").save(folder)
+    quantized(model(), batches(), target="xnnpack", effort="low", observer="minmax").save(folder)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from opquant.api.result import tuned_of
 from opquant.cli import main
 from opquant.core.files import without_folders
 from opquant.export.made_up import sketch_of, tensor_from
-from tests.helpers import Net, batches, quantized, seq
+from tests.helpers import Net, batches, quantized
 
 
 def assert_private(folder, samples):
@@ -40,13 +40,17 @@ def test_the_command_writes_no_sample_and_no_path(tmp_path, monkeypatch, capsys)
     assert "made-up" not in capsys.readouterr().out
 
 
-def test_what_calls_wrote_to_a_buffer_is_not_saved(tmp_path):
+def remembering(width):
     def body(self, x):
         earlier = self.last.clone()
         self.last.copy_(x)
         return self.fc(x + earlier)
 
-    model, data = Net(body, fc=nn.Linear(8, 8), last=torch.zeros(4, 8)), batches((4, 8), count=5)
+    return Net(body, fc=nn.Linear(width, width), last=torch.zeros(4, width)), batches((4, width), count=5)
+
+
+def test_what_calls_wrote_to_a_buffer_is_not_saved(tmp_path):
+    model, data = remembering(8)
     model.name_or_path = str(tmp_path / "models" / "mine")
     result = quantized(model, data, target="xnnpack", work_dir=tmp_path / "out/work")
     first = result.module(*data[0])
@@ -57,11 +61,27 @@ def test_what_calls_wrote_to_a_buffer_is_not_saved(tmp_path):
     assert loaded.report.run.model == "mine"
 
 
-def test_ascend_s_pt2_holds_no_sample_and_no_path(tmp_path):
-    data = batches((4, 32), count=2)
-    result = quantized(seq(nn.Linear(32, 32)), data, target="ascend:910B", effort="low")
-    opquant.lower(result.module, data[0], target="ascend:910B", verify=False).save(tmp_path / "out/model.pt2")
-    assert_private(tmp_path / "out", data[0][0])
+def test_ascend_s_files_hold_no_sample_and_no_path(tmp_path):
+    model, data = remembering(32)
+    result = quantized(model, data, target="ascend:910B", effort="low")
+    program = opquant.lower(result.module, data[0], target="ascend:910B", verify=False)
+    program.run(*data[1])
+    program.save(tmp_path / "out/model.pt2")
+    program.save_for_npu(tmp_path / "out")
+    assert_private(tmp_path / "out", [*data[0][0], *data[1][0]])
+
+
+@pytest.mark.parametrize(
+    ("reason", "kept"),
+    [
+        ("cannot import 'a' from 'b' (/home/ann/env/b.py)", "cannot import 'a' from 'b' (b.py)"),
+        ("/Users/Ann Lee/lib/a.so needs /opt/b.so: no file", "a.so needs b.so: no file"),
+        (r"load C:\Users\Ann Lee\model.onnx failed", "load model.onnx failed"),
+        *((text, text) for text in ("x / 2 / y", "1/2/3 and/or a/b/c", "see https://example.org/a/b", "f(x)/a/b")),
+    ],
+)
+def test_a_finding_quotes_no_path(reason, kept):
+    assert opquant.Diagnostic("node", "", reason, "", "note").reason == kept
 
 
 @pytest.mark.parametrize(
