@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import nn
 
-import opquant
 from opquant.api import recipe as recipes
 from opquant.api.recipe import Recipe
 from opquant.core import constants
@@ -44,7 +43,7 @@ def _without_addresses(text: str) -> str:
 
 def _own_source() -> int:
     """A checkout changes without a new version."""
-    root = Path(opquant.__file__).parent
+    root = Path(__file__).parents[1]
     files = sorted(file for file in root.rglob("*.py") if file.is_file())
     return digest([(file.relative_to(root).as_posix(), file.read_bytes()) for file in files], "")
 

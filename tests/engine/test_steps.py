@@ -179,7 +179,7 @@ def test_a_folder_from_other_code_is_noticed(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(QuantizationError, match="differs in its version of torchao"):
         patch.setattr(importlib.metadata, "version", lambda name: "0" if name == "torchao" else version(name))
         run(script)
-    monkeypatch.setattr(opquant, "__file__", str(tmp_path / "edited" / "__init__.py"))
+    monkeypatch.setattr("opquant.api.identity.__file__", str(tmp_path / "edited" / "api" / "identity.py"))
     with pytest.raises(QuantizationError, match="differs in its source of opquant"):
         run(script)
 
