@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from opquant.analysis.running import TIME_LIMIT
 from opquant.api import examples
@@ -35,7 +35,6 @@ from opquant.quantizer.reporting import renamed
 from opquant.report import Report
 from opquant.rules import OpQuantRule, Pattern, Registry
 from opquant.runtimes.lowered import LoweredProgram
-from opquant.runtimes.methods import written
 from opquant.targets import Target, get_target, module_to_import
 
 
@@ -124,14 +123,19 @@ class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
 
 def with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
     """Return `converted` without what calls have left in its buffers. The float graph is never called."""
-    first = {holder.target: fx.stored(holder) for holder in written(tuned.graph) if holder.op == "get_attr"}
+    first = {holder.target: fx.stored(holder) for holder in _written_buffers(tuned)}
     if not first:
         return converted
     fresh = constants.copy_of(converted)
-    for holder in written(fresh.graph):
-        if holder.op == "get_attr" and holder.target in first:
+    for holder in _written_buffers(fresh):
+        if holder.target in first:
             constants.rebind(holder, first[holder.target].detach().clone())
     return fresh
+
+
+def _written_buffers(module: GraphModule) -> list[Node]:
+    holders = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
+    return [holder for holder in holders if holder.op == "get_attr"]
 
 
 @taking_turns()
