@@ -17,6 +17,7 @@ from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import require_size
 from opquant.core.graph import value
 from opquant.core.inputs import Inputs
+from opquant.core.programs import module_of
 from opquant.core.torch_private import Signature, pytree
 
 MOST_MODEL_BYTES, MOST_NODES = 2**36, 200_000
@@ -46,7 +47,7 @@ def read_model(path: Path, imports: Sequence[str] = ()) -> GraphModule:
         ) from error
     if len(program.graph.nodes) > MOST_NODES:
         raise QuantizationError(f"{path} has more than {MOST_NODES} nodes, which is the limit. Export it in parts.")
-    return program.module()
+    return module_of(program)
 
 
 def example_of(model: GraphModule) -> Inputs:

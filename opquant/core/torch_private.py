@@ -21,6 +21,9 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 # Nodes carry fake tensors, and new nodes need theirs from the same mode.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+# Its functions generate the check of an exported graph's inputs, which `module()` does not always add.
+from torch.export import _unlift
+
 # An exported module orders the leaves of its arguments with this.
 from torch.fx._pytree import tree_flatten_spec
 
@@ -48,6 +51,7 @@ __all__ = [
     "exported_as",
     "flat_arguments",
     "guard_conditions",
+    "guard_for",
     "int_mm",
     "name_restorer",
     "pytree",
@@ -114,6 +118,17 @@ def exported_as(argument: Any) -> str | None:
             if tracked.fake is leaf:
                 return get_local_source_name(tracked.source)
     return None
+
+
+def guard_for(program: torch.export.ExportedProgram, module: torch.fx.GraphModule) -> torch.nn.Module:
+    """Return the guard module that checks the inputs of `module`, which is `program.module()`."""
+    signature, inputs = inspect.signature(module.forward), module.graph.find_nodes(op="placeholder")
+    paths = _unlift._get_input_paths(program.example_inputs, signature)
+    of_ranges = _unlift._get_input_guards_for_graph(inputs, program.range_constraints, paths)
+    traced = _unlift._force_gm_signature_match(
+        _unlift._force_ep_signature_match(program._guards_code, paths), signature
+    )
+    return _unlift._convert_guards_code_to_fn([*of_ranges, *traced], paths)
 
 
 def guard_conditions(guard: torch.nn.Module) -> list[str]:

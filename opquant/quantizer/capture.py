@@ -19,6 +19,7 @@ from opquant.core.graph import is_guard, is_tensor, tidy, value
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout, bound, type_advice
 from opquant.core.ownership import copy_with, tensors_of
+from opquant.core.programs import module_of
 from opquant.quantizer.adapter import require_float32_graph
 from opquant.quantizer.open_sizes import noting_assumptions
 from opquant.rewrites.layers import RECURRENT, has_static_length
@@ -40,7 +41,7 @@ def require_eval(model: nn.Module) -> None:
 
 
 def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
-    module = model.module() if isinstance(model, ExportedProgram) else model
+    module = module_of(model) if isinstance(model, ExportedProgram) else model
     if not isinstance(module, nn.Module):
         raise QuantizationError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     return module
@@ -80,7 +81,7 @@ class _AllInFloat32(TorchFunctionMode):
 def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool = False) -> GraphModule:
     program = exported(model, example, dynamic_shapes)
     attributes.make_plain(program)
-    graph = program.module()
+    graph = module_of(program)
     take_arguments_as(model, graph, len(program.example_inputs[0]), widens=is_twin)
     buffers = set(program.graph_signature.buffers)
     graph.meta[READ_BUFFERS] = {node.target for node in graph.graph.nodes if node.users and node.target in buffers}

@@ -91,6 +91,13 @@ def test_a_loaded_result_is_not_lowered_for_sizes_beyond_its_guards():
         opquant.lower(opquant.load(stored.FOLDER).module, example, target="xnnpack", dynamic_shapes=shapes)
 
 
+def test_guards_do_not_depend_on_where_the_script_lies(tmp_path):
+    script = compile("stored.write(tmp_path)", "executorch_demo/script.py", "exec")
+    exec(script, {"stored": stored, "tmp_path": tmp_path})
+    module, (ids, mask, gain) = opquant.load(tmp_path).module, stored.batches()[0]
+    assert accepts(module, ids, mask, gain) and not accepts(module, ids.repeat(1, 9), mask.repeat(1, 9), gain)
+
+
 SIZES = st.recursive(
     st.sampled_from(["x.size()[0]", "x.size()[1]", "x.stride()[0]", "2", "-3", "0.5"]),
     lambda inner: st.builds(
