@@ -1,7 +1,7 @@
 """Trying a lowered program beside its graph and the float model, and leaving it as it was."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,6 +129,26 @@ class Trial:
 def has_run(found: Sequence[Diagnostic]) -> bool:
     """Tell whether `Trial.verify` could run the program for which it found these."""
     return not any(finding.reason.startswith(_UNVERIFIED) for finding in found)
+
+
+def findings_on(
+    measurement: Measurement,
+    departed: Sequence[Diagnostic],
+    earlier: Sequence[Diagnostic],
+    nodes: Sequence[Node],
+    known_poor: Container[str],
+) -> list[Diagnostic]:
+    """Return what a program's figures add to the `earlier` findings: a departure, or else its newly poor outputs."""
+    if any(getattr(finding, "kind", None) is Kind.DEPARTURE for finding in earlier):
+        return []
+    remedy = "Calibrate on more data of this kind, or run opquant.diagnose on it"
+    return list(departed) or [
+        diagnostics.at(
+            producer(node), Kind.ACCURACY, f"the program's output {output.name!r} is poor: {output.level}", remedy
+        )
+        for node, output in zip(nodes, measurement.outputs, strict=True)
+        if output.poor and output.name not in known_poor
+    ]
 
 
 def departure_from_float(output: str, program: float, graph: float) -> str:

@@ -122,8 +122,11 @@ def compiled(
         return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
 
 
-def reported(program: LoweredProgram, report: Report, strict: bool) -> LoweredProgram:
-    """Give a program the `report` of what came before it, and warn of its findings or, with `strict`, raise."""
+def reported(program: LoweredProgram, report: Report, strict: bool, depth: int = 0) -> LoweredProgram:
+    """Give a program the `report` of what came before it, and warn of its findings or, with `strict`, raise.
+
+    The API lies `depth` calls above this function's caller.
+    """
     findings = [each for each in program.diagnostics if isinstance(each, Diagnostic)]
     if strict and departures(findings):
         raise QuantizationError(f"With strict=True, {summary(departures(findings), 'a run without it')}")
@@ -132,7 +135,7 @@ def reported(program: LoweredProgram, report: Report, strict: bool) -> LoweredPr
     else:
         vars(program)["report"] = report.with_program(program)
     with taking_turns():
-        warn(findings, "program.diagnostics", depth=1)
+        warn(findings, "program.diagnostics", depth + 1)
     return program
 
 

@@ -2,23 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from opquant.analysis.calls import SampleSet
 from opquant.analysis.outline import Outline, nodes_of
 from opquant.analysis.running import fitted
-from opquant.analysis.verification import producer
+from opquant.analysis.verification import Trial, findings_on
 from opquant.api import lowering
-from opquant.api.result import Result, tuned_of
+from opquant.api.result import Result, tuned_of, with_first_state
 from opquant.calibration.batches import Batches
-from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.turns import taking_turns
 from opquant.engine.reading import calls_of
 from opquant.engine.runner import isolated
-from opquant.report.data import Measurement, Source
+from opquant.report.data import Source
 from opquant.runtimes.lowered import LoweredProgram, checks_of, with_checks
 from opquant.runtimes.reference import arguments_for, placeholder_values
 from opquant.runtimes.shapes import accepted
@@ -40,27 +39,33 @@ def lower_result(
 ) -> LoweredProgram:
     """Do the work of `Result.lower`."""
     require_number("time_limit", time_limit, 0, math.inf)
-    tuned, tried_on = tuned_of(result), lowering.EXAMPLE
-    with taking_turns(), isolated(result.recipe.seed):
-        judged = tuned.judged if batches is None else _given(result, Batches(batches, inputs, tuned.graph, False))
+    tuned, tried_on, chip = tuned_of(result), lowering.EXAMPLE, target or tuned_of(result).quantizer.target
+    with taking_turns():
+        with isolated(result.recipe.seed):
+            judged = tuned.judged if batches is None else _given(result, Batches(batches, inputs, tuned.graph, False))
         if example is None:
-            example, tried_on = _own_example(result, judged if batches is not None else None)
-        program, trial = lowering.compiled(
-            result.module, example, target or tuned.quantizer.target, tried_on, **options
-        )
-        checks = checks_of(program)
-        if judged is not None and checks.verified and checks.shapes is not None:
-            remedy = lowering.remedy_for(trial.module, target or result.recipe.target)
-            measurement, found = trial.measure(tuned.graph, judged, checks.shapes, time_limit, remedy)
-            if measurement is not None and measurement.evidence is not None:
-                earlier = result.report.evidence
-                recalibrated = batches is None and earlier is not None and earlier.recalibrated
-                measurement = replace(measurement, evidence=replace(measurement.evidence, recalibrated=recalibrated))
-                if any(finding.kind is Kind.DEPARTURE for finding in program.diagnostics):
-                    found = []
-                found = found or list(_newly_poor(result, measurement))
-                program = with_checks(program, found, replace(checks, measurement=measurement))
-    return lowering.reported(program, result.report, result.recipe.strict if strict is None else strict)
+            example, tried_on = _own_example(result, None if batches is None else judged)
+        module = with_first_state(result.module, tuned.graph)
+        program, trial = lowering.compiled(module, example, chip, tried_on, **options)
+        if judged is not None and checks_of(program).verified:
+            remedy = lowering.remedy_for(module, target or result.recipe.target)
+            with isolated(result.recipe.seed):
+                program = _measured(result, program, trial, judged, time_limit, remedy)
+    return lowering.reported(program, result.report, result.recipe.strict if strict is None else strict, depth=1)
+
+
+def _measured(
+    result: Result, program: LoweredProgram, trial: Trial, judged: SampleSet, seconds: float, remedy: str
+) -> LoweredProgram:
+    checks = checks_of(program)
+    measurement, departed = trial.measure(tuned_of(result).graph, judged, checks.shapes or (), seconds, remedy)
+    if measurement is None or measurement.evidence is None:
+        return program
+    if judged.source is Source.HELD_OUT and result.report.evidence and result.report.evidence.recalibrated:
+        measurement = replace(measurement, evidence=replace(measurement.evidence, recalibrated=True))
+    known = {output.name for output in result.report.outputs if output.poor}
+    found = findings_on(measurement, departed, program.diagnostics, nodes_of(result.module.graph.output_node()), known)
+    return with_checks(program, found, replace(checks, measurement=measurement))
 
 
 def _given(result: Result, data: Batches) -> SampleSet:
@@ -71,24 +76,12 @@ def _given(result: Result, data: Batches) -> SampleSet:
 
 
 def _own_example(result: Result, given: SampleSet | None) -> tuple[Any, str]:
-    """Return the example that the result holds, and what to call it. The user's data replaces made-up values."""
+    """Return the example that the result holds, and what to call it. The user's data replaces its values."""
     tuned = tuned_of(result)
-    if tuned.example is None:
-        raise QuantizationError("This result holds no example of its inputs. Pass one, as in result.lower(example).")
-    if not tuned.example_is_made_up:
-        return tuned.example, lowering.EXAMPLE
     if given is not None:
-        shapes = accepted(placeholder_values(tuned.graph, tuned.example), ())
-        for call in fitted(given.calls[0], shapes, given.outline.is_batched, may_resize=True):
-            return arguments_for(tuned.graph, call.inputs), "your data"
-    return tuned.example, "a made-up input within its ranges"
-
-
-def _newly_poor(result: Result, measurement: Measurement) -> Iterator[Diagnostic]:
-    known = {output.name for output in result.report.outputs if output.poor}
-    remedy = "Calibrate on more data of this kind, or run opquant.diagnose on it"
-    for node, output in zip(nodes_of(result.module.graph.output_node()), measurement.outputs, strict=True):
-        if output.poor and output.name not in known:
-            yield at(
-                producer(node), Kind.ACCURACY, f"the program's output {output.name!r} is poor: {output.level}", remedy
-            )
+        shapes = accepted(placeholder_values(tuned.graph, tuned.example), ()) if tuned.example else ()
+        call, *_ = fitted(given.calls[0], shapes, given.outline.is_batched, may_resize=True) or given.calls
+        return arguments_for(tuned.graph, call.inputs), "your data"
+    if tuned.example is None:
+        raise QuantizationError("This result holds no example of its inputs. Pass one, or some data as batches=.")
+    return tuned.example, "a made-up input within its ranges" if tuned.example_is_made_up else lowering.EXAMPLE

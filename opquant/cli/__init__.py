@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     def reports(own: argparse.ArgumentParser) -> None:
         own.add_argument("--report", type=expanded, action="append", default=[], help="write it as .html or .json")
 
+    def time_limit(own: argparse.ArgumentParser, default: str = "60") -> None:
+        meaning = f"for running the program beside the float model (default: {default})"
+        own.add_argument("--time-limit", type=float, metavar="SECONDS", help=meaning)
+
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
         own.add_argument("--scheme", help="activation bits, then weight bits (default: 8a8w)")
@@ -77,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--spare-bits", type=float, metavar="BITS", help="that may be added per weight")
         own.add_argument("--seed", type=int, help="default: 0")
         own.add_argument("--strict", action="store_true", help=_STRICT)
+        time_limit(own)
 
     quantize = command("quantize", "Quantize a model, and write a compiled program, a graph or a saved result.")
     quantize.add_argument("model", help=_MODEL)
@@ -103,6 +108,24 @@ def _parser() -> argparse.ArgumentParser:
     data_options(lower)
     preprocessing(lower)
     reports(lower)
+    time_limit(lower)
+
+    evaluate = command("evaluate", "Compare a program or a quantized graph with its float model, on test data.")
+    evaluate.add_argument("model", help=_MODEL)
+    evaluate.add_argument("quantized", type=expanded, metavar="file", help="a .pte, .onnx or .pt2, or a saved result")
+    evaluate.add_argument("data", type=expanded, help=f"test data that calibration has not seen: {_DATA}")
+    evaluate.add_argument("--samples", type=int, metavar="N", help="the most images or lines to draw (default: 128)")
+    evaluate.add_argument(
+        "--length", type=int, metavar="TOKENS", help="to pad or cut each line to (default: the file's)"
+    )
+    evaluate.add_argument("--seed", type=int, default=0, help="by which the samples are drawn (default: 0)")
+    data_options(evaluate)
+    evaluate.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
+    evaluate.add_argument("--metric", metavar="MODULE:FUNCTION", help="scores a model; higher is better")
+    evaluate.add_argument("--tolerance", type=float, help="the most of that score which may be lost")
+    evaluate.add_argument("--strict", action="store_true", help=_STRICT)
+    reports(evaluate)
+    time_limit(evaluate, "none")
 
     check = command("check", "Say, without data, whether a model will run whole on a target, and if not why.")
     check.add_argument("model", help=_MODEL)

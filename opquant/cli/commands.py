@@ -1,20 +1,24 @@
 """What each command does. Each returns its text and its exit status."""
 
 import json
+import math
+import pkgutil
 import sys
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from opquant import api
 from opquant.api import Result
+from opquant.api.evaluating import evaluate as evaluated
 from opquant.api.recipe import Recipe, with_settings
 from opquant.api.result import tuned_of
 from opquant.cli import files, language, outputs, sources, tensors
 from opquant.cli.outputs import FOLDER, PROGRAMS, REPORTS
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import QuantizationError, first_line, require_number
 from opquant.core.files import expanded
 from opquant.core.inputs import Inputs, type_name
 from opquant.diagnosis import diagnose as diagnosed
@@ -42,6 +46,7 @@ def quantize(args: Namespace) -> Outcome:
     written |= {args.save_recipe: (".toml",)} if args.save_recipe else {}
     outputs.require_forms(args.output, get_target(recipe.target))
     outputs.require_writable(written, [expanded(args.model), args.data])
+    judging = _time_limit(args)
     source = sources.float_model(args.model, args, recipe.seed)
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
@@ -50,7 +55,7 @@ def quantize(args: Namespace) -> Outcome:
     )
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
-    report = outputs.write(result, args.output, example, batches)
+    report = outputs.write(result, args.output, batches, **judging)
     return _judged(report, args, args.output, _signature(result, example))
 
 
@@ -59,9 +64,21 @@ def lower(args: Namespace) -> Outcome:
     files.import_all(args.imports)
     result = api.load(args.result)
     outputs.require_forms([args.output], tuned_of(result).quantizer.target)
-    example, batch = tuned_of(result).example, _batches(result, args.data, args)[0]
-    example = files.shaped_like(example, batch) if example else batch
-    return _judged(outputs.write(result, [args.output], example, ()), args, [args.output], _signature(result, example))
+    batches = _batches(result, args.data, args)
+    report = outputs.write(result, [args.output], batches=batches if args.data else None, **_time_limit(args))
+    return _judged(report, args, [args.output], _signature(result, tuned_of(result).example or batches[0]))
+
+
+def evaluate(args: Namespace) -> Outcome:
+    outputs.require_writable(dict.fromkeys(args.report, REPORTS), [expanded(args.model), args.quantized, args.data])
+    files.import_all(args.imports)
+    settings = {"metric": args.metric and _function(args.metric), "tolerance": args.tolerance, **_time_limit(args)}
+    if language.is_program(args.quantized):
+        return _judged(language.evaluated(args, **settings), args, [])
+    quantized, like = sources.quantized_model(args.quantized)
+    source = sources.float_model(args.model, args, args.seed, like)
+    report = evaluated(source.model, quantized, source.batches(args.data), objective=args.objective, **settings)
+    return _judged(renamed(report, source.name), args, [])
 
 
 def check(args: Namespace) -> Outcome:
@@ -105,7 +122,7 @@ def diagnose(args: Namespace) -> Outcome:
 
 def llm(args: Namespace) -> Outcome:
     outputs.require_writable({args.output: (".pte",)} | dict.fromkeys(args.report, REPORTS), [args.text])
-    report, answer = language.converted(args)
+    report, answer = language.converted(args, **_time_limit(args))
     shown, status = _judged(report, args, [args.output])
     if answer is not None and args.json:
         return json.dumps({"report": json.loads(shown), "text": answer}, indent=1), status
@@ -150,6 +167,22 @@ def _recipe(args: Namespace, **more: object) -> Recipe:
     recipe = with_settings(Recipe.load(args.recipe) if args.recipe else None, given)
     get_target(recipe.target)
     return recipe
+
+
+def _time_limit(args: Namespace) -> dict[str, Any]:
+    if args.time_limit is None:
+        return {}
+    return {"time_limit": require_number("--time-limit", args.time_limit, 0, math.inf)}
+
+
+def _function(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise QuantizationError(
+            f"--metric {name} cannot be imported: {first_line(error)}. Name it as module:function, with the module's "
+            "folder on PYTHONPATH."
+        ) from error
 
 
 def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 import opquant.ops  # noqa: F401  (a saved graph may call these)
+from opquant.analysis.running import tiled
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import require_size
 from opquant.core.graph import value
@@ -64,16 +65,10 @@ def example_of(model: GraphModule) -> Inputs:
 
 
 def shaped_like(example: Inputs, batch: Inputs) -> Inputs:
-    """The values of `batch`, cut or repeated to the shapes of `example`."""
-
-    def resized(tensor: Tensor, like: Tensor) -> Tensor:
-        for axis, size in enumerate(like.shape):
-            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-        return tensor
-
+    """Return the values of `batch`, cut or repeated to the shapes of `example`."""
     return Inputs(
         *pytree.tree_map(
-            lambda own, like: resized(own, like) if isinstance(own, Tensor) else own,
+            lambda own, like: tiled(own, like.shape) if isinstance(own, Tensor) else own,
             tuple(batch),
             tuple(example),
         )

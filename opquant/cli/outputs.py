@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from opquant import api
 from opquant.api import Result
 from opquant.api.onnx import export_onnx
 from opquant.api.result import tuned_of
@@ -48,18 +48,21 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
 
 
-def write(result: Result, paths: Sequence[Path], example: Inputs, batches: Sequence[Inputs]) -> Report:
-    """Returns the report, with what lowering found. The program comes last, so that its failure loses nothing else."""
+def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:
+    """Write each file, and return the report with what lowering found. `judging` goes to `Result.lower`.
+
+    The program comes last, so that its failure loses nothing else.
+    """
     report, target, strict = result.report, tuned_of(result).quantizer.target, result.recipe.strict
     for path in sorted(paths, key=lambda each: _suffix(each) in PROGRAMS):
         if _suffix(path) == ".onnx":
-            report = report.with_program(export_onnx(result.module, example, path, target=target, strict=strict))
+            report = export_onnx(result, None, path, target=target, strict=strict, **judging).report
         elif _suffix(path) == ".pte":
-            program = api.lower(result.module, example, target=target, strict=strict)
+            program = result.lower(**judging)
             program.save(path)
-            report = report.with_program(program)
+            report = program.report
         elif _suffix(path) == ".pt2":
-            pt2.save(capture.exported(result.module, *capture.varying_shapes(result.module, batches)), path)
+            pt2.save(capture.exported(result.module, *capture.varying_shapes(result.module, calibration)), path)
         else:
             result.save(path)
     return report

@@ -3,9 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from opquant.api.program_files import open_program
+from opquant.api.result import Result, load, tuned_of
 from opquant.cli import files, pretrained, samples, tensors
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
@@ -45,6 +48,20 @@ class Named:
 
     def example(self, batch: Inputs | None = None) -> Inputs:
         return samples.blank(self._pretrained, self._sampling) if batch is None else batch
+
+
+def quantized_model(path: Path) -> tuple[Result | GraphModule | Path, Inputs | None]:
+    """Return what `evaluate` takes for a saved result, a graph or a program, and an input of the shapes that it has."""
+    if path.is_dir():
+        result = load(path)
+        return result, tuned_of(result).example
+    if path.suffix.lower() == ".pt2":
+        graph = files.read_model(path)
+        return graph, files.example_of(graph)
+    shape = next(filter(None, open_program(path).input_shapes), None)
+    if shape is None or shape[-1] is None:
+        return path, None
+    return path, Inputs.of(torch.empty([size or 1 for size in shape], device="meta"))
 
 
 def float_model(name: str, args: Namespace, seed: int = 0, like: Inputs | None = None) -> Exported | Named:

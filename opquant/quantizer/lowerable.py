@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from opquant.core.devices import on_cpu
 from opquant.core.inputs import Inputs
+from opquant.core.programs import module_of
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_dequantize
 from opquant.quantizer import capture
@@ -20,7 +21,7 @@ def as_graph(module: nn.Module, example: Inputs, dynamic_shapes: Any = None) -> 
     if not _is_planned(module):
         return capture.export(module, example, dynamic_shapes)
     is_graph = isinstance(module, GraphModule)
-    return module if is_graph else torch.export.export(module, *example, dynamic_shapes=dynamic_shapes).module()  # type: ignore[return-value]
+    return module if is_graph else module_of(torch.export.export(module, *example, dynamic_shapes=dynamic_shapes))  # type: ignore[return-value]
 
 
 def lowerable(module: nn.Module, example: Inputs, target: Target) -> GraphModule:

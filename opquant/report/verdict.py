@@ -50,8 +50,9 @@ def _worst(
         return _unmeasured(program)
 
     evidence, outputs = measured.evidence, list(measured.outputs)
-    if graph is not None and evidence is not None and evidence.source is not Source.GIVEN:
-        outputs += graph.outputs  # the program may have seen fewer samples, or ranges that they helped to set
+    if graph is not None:
+        # The program may have run on fewer samples, or on some that helped to set its ranges.
+        outputs += [output for output in graph.outputs if output.standing is not Standing.UNVERIFIED]
     worst = min(outputs, key=Output.urgency)
     named = f"{worst.name!r} ({worst.level})"
     if worst.standing is Standing.POOR:
