@@ -67,7 +67,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool
     return graph
 
 
-class _AllInFloat32(TorchFunctionMode):
+class AllInFloat32(TorchFunctionMode):
     """Where a model names one of the 16-bit types itself, its twin takes float32."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,7 +106,7 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
 
     @functools.wraps(forward)
     def all_in_float32(*args: Any, **kwargs: Any) -> Any:
-        with _AllInFloat32():
+        with AllInFloat32():
             return forward(*args, **kwargs)
 
     twin.forward = all_in_float32
