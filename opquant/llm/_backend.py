@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ from opquant.targets import Target
 
 # One text in the making. It takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).
 Session = Callable[[Tensor], Tensor]
+
+
+class FloatCache(Protocol):
+    """A float model with its cache, as the check of a decoder runs it."""
+
+    def feed(self, ids: Tensor) -> Tensor:
+        """Take the next ids as (1, n), and return the last one's logits as (1, 1, vocabulary)."""
+
+    def repeat(self, rows: Tensor) -> None:
+        """Advance without computing, by appending a copy of each of these cached rows. The last one is -1."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder: ...
+
+    @abc.abstractmethod
+    def float_cache(self, decoder: Decoder) -> FloatCache:
+        """Return an empty cache of the backend's own form, but in float, that runs this backend's `decoder`."""
 
     @abc.abstractmethod
     def batch(self, window: Window) -> tuple[Any, ...]:

@@ -11,26 +11,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opquant.analysis.metrics import sqnr
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.ownership import copy_with
-from opquant.core.torch_private import pytree
+from opquant.llm import _rotary
 from opquant.llm._source import transformers
 from opquant.llm._texts import Window
 
 # For a layer's index, its query, key and value as (1, heads, length, width), and the factor on the scores.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
+# What a model's own code raises when it is called in a way that it was not written for.
+MODEL_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
 _NAME = "opquant"
 _CURRENT: contextvars.ContextVar[Callable[..., Tensor]] = contextvars.ContextVar(_NAME)
 _KINDS = {"full_attention", "sliding_attention"}
 _BEYOND_SOFTMAX = {"softcap": "caps its scores", "s_aux": "has attention sinks", "position_bias": "biases its scores"}
-_SAME = {torch.float32: 50.0, torch.float16: 30.0, torch.bfloat16: 15.0}  # decibels, between two orders of summing
 _INSTEAD = "Quantize it with opquant.quantize, with its state as inputs or buffers"
 
 
 class Channels(NamedTuple):
-    """Statistics of keys or values, each of the shape (1, heads, 1, width)."""
+    """Statistics of queries, keys or values, each of the shape (1, heads, 1, width)."""
 
     low: Tensor
     high: Tensor
@@ -40,10 +41,10 @@ class Channels(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """What one attention layer caches."""
+    """The sliding window of one attention layer, and the statistics of its operands."""
 
     window: int | None
-    heads: int  # of the queries
+    queries: Channels
     keys: Channels
     values: Channels
 
@@ -53,6 +54,7 @@ class Shape:
     """What a program must know of its model. A layer with a `window` sees so many tokens, its own included."""
 
     context: int
+    original_length: int  # the context, or less if the model's rope changes for longer texts
     vocabulary: int
     windows: tuple[int | None, ...]
     heads: int  # of the cache
@@ -77,14 +79,15 @@ def sliding_windows(config: Any) -> list[int | None]:
     layers = [] if odd else library.DynamicCache(config=config).layers
     odd |= {type(layer).__name__ for layer in layers if not isinstance(layer, library.cache_utils.DynamicLayer)}
     if odd:
-        raise _unsupported(config, f"it has layers of the kind {', '.join(sorted(odd))}")
+        raise unsupported(config, f"it has layers of the kind {', '.join(sorted(odd))}")
     windows = [getattr(layer, "sliding_window", None) for layer in layers]
     if len(set(windows) - {None}) > 1:
-        raise _unsupported(config, "its sliding windows differ in length")
+        raise unsupported(config, "its sliding windows differ in length")
     return windows
 
 
-def _unsupported(config: Any, reason: str) -> QuantizationError:
+def unsupported(config: Any, reason: str) -> QuantizationError:
+    """Return the error that refuses a model for the way in which it attends."""
     return QuantizationError(
         f"The cache of this {config.model_type} model is not supported: {reason}. opquant.llm takes models whose "
         f"layers all have full or sliding softmax attention over keys and values. {_INSTEAD}."
@@ -93,8 +96,9 @@ def _unsupported(config: Any, reason: str) -> QuantizationError:
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     """Which of the `keys` each of the `queries` attends to. Both are lists of positions."""
-    behind = queries[:, None] - keys[None, :]
-    return behind >= 0 if window is None else (behind >= 0) & (behind < window)
+    # Only booleans have the size of the mask, which a program plans for a prompt as long as the context.
+    is_past = keys[None, :] <= queries[:, None]
+    return is_past if window is None else is_past & (keys[None, :] > queries[:, None] - window)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -116,13 +120,18 @@ class Decoder(nn.Module):
             self.add_module(name, child)
         self.eval()
 
+    @property
+    def device(self) -> torch.device:
+        return self._model[0].device
+
     def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         (model,), count = self._model, 0
 
         def next_layer(query: Tensor, key: Tensor, value: Tensor, scale: float | None, settings: Any) -> Tensor:
             nonlocal count
-            for name in (name for name in _BEYOND_SOFTMAX if settings.get(name) is not None):
-                raise _unsupported(model.config, f"its attention {_BEYOND_SOFTMAX[name]}")
+            for name, deviation in _BEYOND_SOFTMAX.items():
+                if settings.get(name) is not None:
+                    raise unsupported(model.config, f"its attention {deviation}")
             count += 1
             return attend(count - 1, query, key, value, query.shape[-1] ** -0.5 if scale is None else scale)
 
@@ -139,44 +148,19 @@ def _handed_over(
     return _CURRENT.get()(query, key, value, scaling, settings).transpose(1, 2).contiguous(), None
 
 
-class _Tabulated(nn.Module):
-    """A rotary embedding as a lookup. That is faster, and at 16 bits a late position's angle would be coarse."""
-
-    def __init__(self, rotary: nn.Module, context: int) -> None:
-        super().__init__()
-        self._rotary, self._context = (rotary,), context
-        self._names: dict[str, Any] = {}
-
-    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (kind := repr((args, kwargs))) not in self._names:
-            every = torch.arange(self._context, device=x.device)[None]
-            tables, nesting = pytree.tree_flatten(self._rotary[0](x.float(), every, *args, **kwargs))
-            names = [f"table_{len(self._names)}_{index}" for index in range(len(tables))]
-            for name, table in zip(names, tables, strict=True):
-                self.register_buffer(name, table[0].clone())
-            self._names[kind] = nesting.unflatten(names)
-        rows = position_ids.reshape(-1)
-        return pytree.tree_map(
-            lambda name: getattr(self, name).index_select(0, rows)[None].to(x.dtype), self._names[kind]
-        )
-
-
 @torch.no_grad()
 def surveyed(source: Any, windows: Sequence[Window], context: int) -> tuple[Any, Shape, list[Layer]]:
-    """A copy of the model for a `Decoder`, with the same weights, and what its attention layers saw of `windows`.
-
-    The last window also shows that the copy computes what the model does.
-    """
+    """Return a copy of the model for a `Decoder`, with the same weights, and what its layers saw of `windows`."""
     model: Any = copy_with(source, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone()).eval()
     config, slides = model.config, sliding_windows(model.config)
     windows = [Window(*(each.to(model.device) for each in window)) for window in windows]
-    tokens, positions = windows[-1]
-    wanted = model(input_ids=tokens, position_ids=positions, attention_mask=torch.ones_like(tokens), use_cache=False)
-    _hand_over(model, context)
-    seen: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
+    transformers().AttentionInterface.register(_NAME, _handed_over)
+    model.set_attn_implementation(_NAME)
+    tables = _rotary.tabulate(model, context)
+    seen: dict[int, list[list[Tensor]]] = {}
 
     def noting(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        seen.setdefault((index, query.shape[1]), []).append((_summary(key), _summary(value)))
+        seen.setdefault(index, []).append([_summary(query), _summary(key), _summary(value)])
         return attention(query, key, value, scale, slides[index])
 
     try:
@@ -184,27 +168,18 @@ def surveyed(source: Any, windows: Sequence[Window], context: int) -> tuple[Any,
             got = Decoder(model).logits(*window, noting)
     except QuantizationError:
         raise
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise _unsupported(config, f"it does not run with another attention function ({first_line(error)})") from error
-    layers = [Layer(slides[n], heads, *map(_channels, zip(*each, strict=True))) for (n, heads), each in seen.items()]
+    except MODEL_ERRORS as error:
+        raise unsupported(config, f"it does not run with another attention function ({first_line(error)})") from error
+    layers = [Layer(slides[index], *map(_channels, zip(*each, strict=True))) for index, each in seen.items()]
     if len(layers) != len(slides) or not layers:
-        raise _unsupported(config, f"{len(layers)} of its {len(slides)} layers use transformers' attention interface")
+        raise unsupported(config, f"{len(layers)} of its {len(slides)} layers use transformers' attention interface")
     if len({each.mean.shape for layer in layers for each in (layer.keys, layer.values)}) > 1:
-        raise _unsupported(config, "its keys and values differ in shape")
-    if not sqnr(wanted.logits.float(), got.float()) >= _SAME.get(model.dtype, _SAME[torch.float32]):
-        raise _unsupported(config, "with plain causal attention it gives other logits")
+        raise unsupported(config, "its keys and values differ in shape")
     _, heads, _, width = layers[0].keys.mean.shape
     ends, start = model.generation_config.eos_token_id, model.generation_config.bos_token_id
     ends = () if ends is None else tuple(torch.tensor(ends).flatten().tolist())
-    return model, Shape(context, got.shape[-1], tuple(slides), heads, width, start, ends), layers
-
-
-def _hand_over(model: Any, context: int) -> None:
-    transformers().AttentionInterface.register(_NAME, _handed_over)
-    model.set_attn_implementation(_NAME)
-    for path, module in list(model.named_modules()):
-        if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
-            model.set_submodule(path, _Tabulated(module, context).eval())
+    original_length = min((table.original_length for table in tables), default=context)
+    return model, Shape(context, original_length, got.shape[-1], tuple(slides), heads, width, start, ends), layers
 
 
 def _summary(rows: Tensor) -> Tensor:

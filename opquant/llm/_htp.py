@@ -4,6 +4,7 @@ Both are one converted graph at two lengths, so they have the same weights and e
 passes the past keys and values of each layer, with masks that hide the unused rows, and gets the new ones back.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -26,8 +27,9 @@ from opquant.core.provenance import keep_off_chip, modules
 from opquant.core.qdq import read_encoding, round_trip
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import Signature, pytree
-from opquant.llm._backend import Backend, Session, for_many_steps, unguarded
-from opquant.llm._decoder import Channels, Decoder, Layer, Shape, visible
+from opquant.llm._backend import Backend, FloatCache, Session, for_many_steps, unguarded
+from opquant.llm._decoder import Decoder, Layer, Shape, visible
+from opquant.llm._equalizer import Equalizer
 from opquant.llm._texts import Window
 from opquant.planning.selectors import class_name
 
@@ -40,8 +42,6 @@ _PREFILL_LENGTH = 32  # as in Qualcomm's scripts
 _SHARD_BYTES = 10**9  # one context must stay under 2 GB, with its scratch memory
 _HIDDEN = -1e4  # calibration takes this for a mask, and saturates it just below the real scores
 _UNUSED_PAST = 2  # rows in calibration. They are hidden, and export keeps no smaller size open
-_DEVIATIONS = 5  # a normal value lies further out once in two million
-_WIDEST_SPREAD = 64  # between two channels' factors, which are 16-bit constants
 _NARROW_PRODUCT = Scheme("16a8w_cache8", 16, 8, other_bits=8)
 
 
@@ -59,44 +59,23 @@ class _Product(nn.Module):
 
 
 class _Attention(nn.Module):
-    """A cache has one encoding, and a few channels are far louder than the rest.
-
-    So for 8 bits, each channel is scaled to one range, and the queries and the result make up for that. The keys are
-    also centred, which moves all scores of a row alike and so leaves the softmax as it is.
-    """
-
-    keys_centre: Tensor
-    keys_factor: Tensor
-    values_factor: Tensor
-    query_factor: Tensor
-    result_factor: Tensor
+    """Attends to the past keys and values that the app passes, and to the new ones behind them."""
 
     def __init__(self, layer: Layer, equalizes: bool) -> None:
         super().__init__()
-        self.joined, self.product, self._equalizes = _Joined(), _Product(), equalizes
-        keys, values = _reach(layer.keys, layer.keys.mean), _reach(layer.values, 0)
-        self.keys_centre = nn.Buffer(layer.keys.mean)
-        self.keys_factor, self.values_factor = nn.Buffer(1 / keys), nn.Buffer(1 / values)
-        self.query_factor, self.result_factor = (
-            nn.Buffer(each.repeat_interleave(layer.heads // each.shape[1], 1)) for each in (keys, values)
-        )
+        self.joined, self.product = _Joined(), _Product()
+        self.equalizer = Equalizer(layer, rounds_queries=False) if equalizes else None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        if self._equalizes:
-            key, value = (key - self.keys_centre) * self.keys_factor, value * self.values_factor
-        query = query * (self.query_factor * scale if self._equalizes else scale)
-        scores = self.product(query, self.joined(keys, key.transpose(2, 3), 3))
-        result = self.product((scores + mask).softmax(-1), self.joined(values, value, 2))
-        return (result * self.result_factor if self._equalizes else result).to(keys.dtype)
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            scores = self.product(query, self.joined(keys, key.transpose(2, 3), 3))
+            return self.product((scores + mask).softmax(-1), self.joined(values, value, 2))
 
-
-def _reach(channels: Channels, centre: Tensor | int) -> Tensor:
-    """How far each channel goes from `centre`. Its extremes alone would be too tight for a new text."""
-    seen = torch.maximum(channels.high - centre, centre - channels.low)
-    reach = seen.maximum((channels.mean - centre).abs() + _DEVIATIONS * channels.deviation)
-    return reach.clamp_min(float(reach.max()) / _WIDEST_SPREAD or 1.0)
+        if self.equalizer is None:
+            return attend(query * scale, key, value).to(keys.dtype)
+        return self.equalizer(query, key, value, scale, attend).to(keys.dtype)
 
 
 class _Decoder(Decoder):
@@ -130,6 +109,9 @@ class Htp(Backend):
 
     def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
         return _Decoder(model, layers, self.cache_bits == 8)
+
+    def float_cache(self, decoder: Decoder) -> FloatCache:
+        return _FloatCache(self.shape, decoder, self._prefill_length)
 
     def batch(self, window: Window) -> tuple[Any, ...]:
         tokens, masks, _, keys, values = _Cache(self.shape).inputs(window.tokens, _UNUSED_PAST)
@@ -242,6 +224,32 @@ class _Cache:
             return logits
 
         return feed
+
+
+class _FloatCache(_Cache):
+    """The app's cache around the float decoder, which serves as both methods."""
+
+    def __init__(self, shape: Shape, decoder: Decoder, prefill_length: int) -> None:
+        super().__init__(shape)
+        self._decoder, self._prefill_length = decoder, prefill_length
+
+    def feed(self, ids: Tensor) -> Tensor:
+        return self.session(self._run, self._run, self._prefill_length)(ids)
+
+    def repeat(self, rows: Tensor) -> None:
+        self._keys = [torch.cat([keys, keys[..., rows]], 3) for keys in self._keys]
+        self._values = [torch.cat([values, values[:, :, rows]], 2) for values in self._values]
+        self._position += len(rows)
+
+    def _run(self, *inputs: Any) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Return the logits and the new keys and values, which are the rows that each layer joins to its past."""
+        new: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for module in self._decoder.modules():
+                if isinstance(module, _Joined):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda _, args: new.append(args[1].cpu())))
+            logits = self._decoder(*pytree.tree_map(lambda tensor: tensor.to(self._decoder.device), inputs))
+        return logits, new[0::2], new[1::2]
 
 
 def _simulated(method: Any, *inputs: Any) -> Any:

@@ -13,7 +13,7 @@ from opquant.api import Result
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, warn
 from opquant.core.errors import QuantizationError, require_number
-from opquant.llm import _decoder, _source, _texts
+from opquant.llm import _check, _decoder, _rotary, _source, _texts, _weights
 from opquant.llm._backend import Backend, Session
 from opquant.llm._generation import Generating
 from opquant.llm._htp import Htp
@@ -91,16 +91,20 @@ def quantize(
     text_config = config.get_text_config(decoder=True)
     most = getattr(text_config, "max_position_embeddings", None) or 2**31
     context = min(most, _USUAL_CONTEXT) if context is None else context
-    require_number("For this model, context", context, _LEAST_CONTEXT, most, whole=True)
+    require_number("For this model, context", context, _LEAST_CONTEXT, most * _rotary.stretch(text_config), whole=True)
     if tokenizer is not None or any(isinstance(text, str) for text in texts):
         tokenizer = _source.tokenizer_of(model if tokenizer is None else tokenizer)
     windows = _texts.windows(texts, tokenizer, context, text_config.vocab_size)
     warn(short := _texts.shortage(windows), "model.report")
 
     with torch.inference_mode(False):
-        own, shape, layers = _decoder.surveyed(_source.model_of(model), windows, context)
+        source = _source.model_of(model)
+        _weights.require_plain(source)
+        own, shape, layers = _decoder.surveyed(source, windows, context)
         backend = kind(chip, shape, cache_bits or kind.CACHE_BITS[0])
         decoder, batches = backend.decoder(own, layers), list(map(backend.batch, windows))
+        _check.require_same_logits(source, decoder, backend, windows[0].tokens)
+    short += _rotary.notes(shape.original_length, context)
     own_settings, overrides = backend.settings(batches[0]), dict(settings.pop("overrides", None) or {})
     defaults: dict[str, Any] = {"objective": "kl"}
     if settings.get("max_bytes") is None:  # a budget chooses these itself

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
@@ -17,27 +17,63 @@ from opquant.core import graph as fx
 from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.core.schemes import Scheme
 from opquant.core.traits import Trait, has
-from opquant.llm._backend import Backend, Session, for_many_steps, unguarded
-from opquant.llm._decoder import Decoder, Layer, Shape, attention, visible
+from opquant.llm._backend import Backend, FloatCache, Session, for_many_steps, unguarded
+from opquant.llm._decoder import Attend, Decoder, Layer, Shape, attention, visible
+from opquant.llm._equalizer import Equalizer
 from opquant.llm._texts import Window
 from opquant.targets.xnnpack import kernels
 
 aten = torch.ops.aten
 
-_LONGEST_CALL = 512  # tokens. Memory is planned for it, and the runner cuts a longer prompt into pieces
+_LONGEST_CALL = 512  # tokens of a prompt that torch takes at once, since it holds all their scores in memory
 _VERIFIED = 16  # tokens
 
 
 class _Decoder(Decoder):
-    def __init__(self, model: Any, windows: Sequence[int | None]) -> None:
+    def __init__(self, model: Any, windows: Sequence[int | None], equalizers: Sequence[Equalizer]) -> None:
         super().__init__(model)
-        self._windows = windows
+        self.windows, self.cache_equalizers = windows, nn.ModuleList(equalizers).eval()
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         def attend(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            return attention(query, key, value, scale, self._windows[index])
+            return attention(query, key, value, scale, self.windows[index])
 
         return self.logits(tokens, input_pos, attend)
+
+    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        def equalized(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            equalizer = self.cache_equalizers[index]
+            return equalizer(query, key, value, scale, lambda q, k, v: attend(index, q, k, v, 1.0)).to(query.dtype)
+
+        return super().logits(tokens, positions, equalized if self.cache_equalizers else attend)
+
+
+class _FloatCache:
+    """The program's cache around the float decoder: a row for each position, which the fused attention reads."""
+
+    def __init__(self, shape: Shape, decoder: _Decoder) -> None:
+        self._decoder, self._context, self._position = decoder, shape.context, 0
+        self._rows = torch.zeros(len(shape.windows), 2, 1, shape.context, shape.heads, shape.width)
+
+    def feed(self, ids: Tensor) -> Tensor:
+        start, device = self._position, self._decoder.device
+        positions = _positions(ids, torch.tensor([start]))
+        self._position += ids.shape[1]
+
+        def attend(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            (keys, values), window = self._rows[index], self._decoder.windows[index]
+            keys[:, start : self._position] = key.transpose(1, 2)
+            values[:, start : self._position] = value.transpose(1, 2)
+            mask = _mask(positions, self._context, window) if window else None
+            result = kernels.cached_attention([query.transpose(1, 2).cpu()], [keys], [values], start, mask, scale)
+            return result.transpose(1, 2).to(device)
+
+        return self._decoder.logits(ids.to(device), positions.to(device), attend)[:, -1:]
+
+    def repeat(self, rows: Tensor) -> None:
+        start, self._position = self._position, self._position + len(rows)
+        for layer in self._rows:
+            layer[:, :, start : self._position] = layer[:, :, start + rows]
 
 
 @dataclass(frozen=True)
@@ -49,21 +85,29 @@ class Xnnpack(Backend):
         return scheme.name
 
     def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
-        return _Decoder(model, self._windows)
+        equalizers = [Equalizer(layer, rounds_queries=True) for layer in layers] if self.cache_bits == 8 else []
+        return _Decoder(model, self._windows, equalizers)
+
+    def float_cache(self, decoder: Decoder) -> FloatCache:
+        assert isinstance(decoder, _Decoder)
+        return _FloatCache(self.shape, decoder)
 
     def batch(self, window: Window) -> tuple[Any, ...]:
         return tuple(window)
 
     def settings(self, batch: tuple[Any, ...]) -> dict[str, Any]:
-        return {"target": self.target, "dynamic_shapes": ({1: Dim.AUTO}, {1: Dim.AUTO}), "overrides": {}}
+        # The cache rounds what an equalizer gives it, so a static scheme must not round that a second time.
+        overrides = {Equalizer: None} if self.cache_bits == 8 else {}
+        return {"target": self.target, "dynamic_shapes": ({1: Dim.AUTO}, {1: Dim.AUTO}), "overrides": overrides}
 
     def sessions(self, converted: GraphModule) -> Callable[[], Session]:
-        return functools.partial(session, for_many_steps(self._cached(converted)), self._longest)
+        return functools.partial(session, for_many_steps(self._cached(converted)), _LONGEST_CALL)
 
     def lower(self, result: Result, tokens: Tensor, options: dict[str, Any]) -> tuple[Any, Callable[[], Session]]:
         shape = self.shape
         metadata = {
-            "get_max_seq_len": self._longest,
+            # The runner takes anything less than the context for a ring cache, and runs past the end of this one.
+            "get_max_seq_len": shape.context,
             "get_max_context_len": shape.context,
             "get_vocab_size": shape.vocabulary,
             "get_n_layers": len(shape.windows),
@@ -75,15 +119,11 @@ class Xnnpack(Backend):
             self._cached(result.module),
             (tokens[:, : min(_VERIFIED, shape.context // 2)], torch.tensor([0])),
             target=self.target,
-            dynamic_shapes=({1: Dim("length", min=1, max=self._longest)}, None),
+            dynamic_shapes=({1: Dim("length", min=1, max=shape.context)}, None),
             constant_methods=metadata | (options.pop("constant_methods", None) or {}),
             **options,
         )
-        return program, functools.partial(session, program.run, self._longest)
-
-    @property
-    def _longest(self) -> int:
-        return min(self.shape.context, _LONGEST_CALL)
+        return program, functools.partial(session, program.run, _LONGEST_CALL)
 
     @property
     def _windows(self) -> list[int | None]:

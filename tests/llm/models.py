@@ -3,7 +3,13 @@
 import torch
 import transformers
 
+import opquant.llm
+from opquant.analysis.metrics import sqnr
+from tests.helpers import TARGET
+
 VOCABULARY, CONTEXT = 96, 24
+SCHEMES = {"xnnpack": "8a8w_dynamic", TARGET: "16a8w"}
+FLOOR = 20  # decibels; see the test of a wrong window
 
 _SHARED = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _SIZES = {
@@ -26,7 +32,7 @@ CONFIGS = {
 
 
 def tiny(name, layers=2, **changes):
-    kind, sizes = CONFIGS[name]
+    kind, sizes = CONFIGS.get(name, (name, _SIZES))
     if name == "gemma3":
         changes = {"layer_types": ["sliding_attention", "full_attention"][:layers], **changes}
     config = transformers.AutoConfig.for_model(kind, **{**sizes, "num_hidden_layers": layers, **changes})
@@ -35,6 +41,20 @@ def tiny(name, layers=2, **changes):
 
 def texts(count=12):
     return list(torch.randint(3, VOCABULARY, (count, CONTEXT)))
+
+
+def quantized(model, target="xnnpack", **settings):
+    settings = {"scheme": SCHEMES.get(target), "context": CONTEXT, "effort": "low", "progress": False, **settings}
+    return opquant.llm.quantize(model, settings.pop("texts", None) or texts(), target=target, **settings)
+
+
+def prompt(length=CONTEXT):
+    return torch.randint(3, VOCABULARY, (1, length))
+
+
+def worst_row(wanted, got):
+    assert got.shape == wanted.shape
+    return min(map(sqnr, wanted[0], got[0]))
 
 
 @torch.no_grad()

@@ -1,7 +1,9 @@
 """Tiny language models against transformers' own cached logits. `benchmarks.llm_architectures` lowers them all."""
 
 import copy
+import gzip
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -13,28 +15,21 @@ from hypothesis import strategies as st
 
 import opquant.llm
 from opquant import QuantizationError
-from opquant.analysis.metrics import sqnr
 from opquant.cli import main
 from opquant.llm._texts import windows
 from tests.helpers import TARGET
-from tests.llm.models import CONFIGS, CONTEXT, VOCABULARY, cached_logits, texts, tiny
-
-SCHEMES = {"xnnpack": "8a8w_dynamic", TARGET: "16a8w"}
-FLOOR = 20  # decibels; see the test of a wrong window
-
-
-def quantized(model, target="xnnpack", **settings):
-    settings = {"scheme": SCHEMES.get(target), "context": CONTEXT, "effort": "low", "progress": False, **settings}
-    return opquant.llm.quantize(model, settings.pop("texts", None) or texts(), target=target, **settings)
-
-
-def prompt(length=CONTEXT):
-    return torch.randint(3, VOCABULARY, (1, length))
-
-
-def worst_row(wanted, got):
-    assert got.shape == wanted.shape
-    return min(map(sqnr, wanted[0], got[0]))
+from tests.llm.models import (
+    CONFIGS,
+    CONTEXT,
+    FLOOR,
+    SCHEMES,
+    VOCABULARY,
+    cached_logits,
+    prompt,
+    quantized,
+    tiny,
+    worst_row,
+)
 
 
 @pytest.mark.parametrize("target", SCHEMES)
@@ -120,6 +115,29 @@ def test_from_a_folder_to_text_on_the_stock_runner(folder, capsys):
     ):
         with pytest.raises(QuantizationError, match=message):
             call()
+
+
+@pytest.mark.long
+def test_the_stock_runner_stops_where_a_long_context_ends(folder, tmp_path):
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    model = tiny("mistral", layers=1, sliding_window=100, max_position_embeddings=1024, eos_token_id=VOCABULARY - 1)
+    model.lm_head.weight.data[-1] = 0  # so the text never ends by itself
+    program, ids = quantized(model, context=600).lower(), prompt(600)
+    program.save(tmp_path / "model.pte")
+    assert worst_row(cached_logits(model, ids, 595), program.logits(ids, prefill=595)) > FLOOR
+    pieces, runner = [], TextLLMRunner(str(tmp_path / "model.pte"), str(folder / "tokenizer.json"))
+    settings = GenerationConfig(echo=False, max_new_tokens=100, temperature=0.0)
+    runner.generate("A" * 590, settings, pieces.append)
+    assert len(pieces) == 10
+
+
+def test_a_file_whose_calls_are_shorter_than_its_context_still_generates(tmp_path):
+    """Version 0.1 wrote it: a context of 528, and at most 512 tokens in a call. The ids are the float model's."""
+    file = tmp_path / "model.pte"
+    file.write_bytes(gzip.decompress(Path(__file__).with_name("program_1.pte.gz").read_bytes()))
+    ids = torch.arange(520)[None] * 7 % 32
+    assert opquant.llm.load(file).generate(ids, max_new_tokens=6).tolist() == [[16, 13, 30, 30, 30, 13]]
 
 
 def test_htp_follows_qualcomms_runner_in_two_shards(tmp_path):
