@@ -15,10 +15,13 @@ from opquant.analysis.calls import Call
 from opquant.analysis.draws import BackendDraw, FloatGuess, ShiftedDraw
 from opquant.analysis.further import further_from_float
 from opquant.analysis.metrics import sqnr
-from opquant.analysis.outline import Outline, OutputSpec
+from opquant.analysis.outline import Outline, OutputSpec, nodes_of
+from opquant.core import graph as fx
+from opquant.core.devices import on_cpu
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import DEQUANTIZE, read_encoding
 from opquant.core.torch_private import pytree
+from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
 from opquant.runtimes import Tolerance
 from opquant.runtimes.reference import MASK, Reference
 
@@ -81,27 +84,36 @@ class Expectation:
         """A sensitive graph magnifies the backend's tolerance, so the program is also held to the graph's own noise."""
         if all(output.is_negligible() for output in outputs):
             return []
-        guess = next(draws(FloatGuess, self._module, self._tolerance, self.calls), None)
-        if guess is None:
+        known = self._in_float()
+        exact = known or next(draws(FloatGuess, self._module, self._tolerance, self.calls), None)
+        if exact is None:
             return []
         by_call = [[output for output in outputs if output.call == call] for call in range(len(self.calls))]
         found = further_from_float(
             Outline(tuple(OutputSpec(output.name) for output in by_call[0]), False, {}),
             [Call((), [True])] * len(self.calls),
-            _leaves(guess),
+            _leaves(exact),
             _leaves(self._results),
             [[output.got for output in own] for own in by_call],
             map(_leaves, draws(ShiftedDraw, self._module, self._tolerance, self.calls)),
             [output.negligible for output in by_call[0]],
         )
+        basis = "" if known else "by an estimate, "
         return [
             Departure(
                 by_call[0][index].node,
-                f"the program's output{by_call[0][index].name} departs from the graph's: by an estimate, it has "
+                f"the program's output{by_call[0][index].name} departs from the graph's: {basis}it has "
                 f"{program:.0f} dB against the float model, and the graph {graph:.0f}",
             )
             for index, program, graph in found
         ]
+
+    def _in_float(self) -> list[Any] | None:
+        """Return the results of the float graph that a graph from `quantize` carries, if it still fits that one."""
+        graph = self._module.meta.get(FLOAT_GRAPH, FloatGraph(None)).graph
+        if graph is None or self.reference.has_state or _ports(graph) != _ports(self._module):
+            return None
+        return [Reference(on_cpu(graph))(call) for call in self.calls]
 
 
 def draws(
@@ -211,6 +223,16 @@ def _named(result: Any) -> dict[str, Tensor]:
         for path, leaf in pytree.tree_leaves_with_path(result)
         if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float)
     }
+
+
+def _ports(module: GraphModule) -> list[str]:
+    """Describe a graph's inputs, outputs and guards, which an edit that changes its meaning would alter."""
+    graph = module.graph
+    ports = (*graph.find_nodes(op="placeholder"), *nodes_of(graph.output_node()))
+    return [
+        *(str(getattr(fx.value(port), "shape", None)) for port in ports),
+        *(n.op for n in graph.nodes if fx.is_guard(n)),
+    ]
 
 
 def _leaves(results: Sequence[Any]) -> list[list[Tensor]]:

@@ -109,14 +109,16 @@ class ShiftedDraw(_Draw):
 class FloatGuess(ShiftedDraw):
     """Stands in for a float model that is not at hand, at about its distance from the graph.
 
-    No activation is rounded, and each weight lies somewhere within half a step of its code.
+    No activation is rounded, and each weight lies somewhere within half a step of its code. A channel's largest
+    weight stays, since it has set the scale.
     """
 
     def run_node(self, n: Node) -> Any:
         result = super().run_node(n)
-        if is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" and result.dim() > 1:
-            step = self._step(n, self.env[n.all_input_nodes[0]])
-            return step.mul_(self._uniform(result)).mul_(result != 0).div_(2).add_(result)
+        if is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" and result.dim() > 1 and result.numel():
+            step, sizes = self._step(n, self.env[n.all_input_nodes[0]]), result.abs()
+            is_rounded = (sizes > 0) & (sizes < sizes.flatten(1).amax(1).view(-1, *[1] * (result.dim() - 1)))
+            return step.mul_(self._uniform(result)).mul_(is_rounded).div_(2).add_(result)
         return result
 
     def _moved(self, values: Tensor, step: Tensor) -> Tensor:

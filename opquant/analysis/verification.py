@@ -19,6 +19,7 @@ from opquant.analysis.running import fitted, within
 from opquant.core import diagnostics
 from opquant.core import graph as fx
 from opquant.core.constants import copy_of
+from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, SimulatorError, first_line
 from opquant.core.inputs import Inputs
@@ -81,7 +82,7 @@ class Trial:
             return None, []
         calls, got = [call for call, _ in done], [outputs for _, outputs in done]
         inputs = [arguments_for(self.module, call.inputs) for call in calls]
-        float_life, graph_life = Reference(float_graph), Reference(self.module)
+        float_life, graph_life = Reference(on_cpu(float_graph)), Reference(self.module)
         exact, rounded = ([tensors_of(life(own)) for own in inputs] for life in (float_life, graph_life))
         comparison = Comparison.of(outline, calls, exact, got, samples.objective)
         evidence = Evidence(comparison.samples, samples.source, of_program=True, was_cut_short=len(done) < len(offered))

@@ -91,6 +91,15 @@ def candidate_for(quantized: Any, graph: GraphModule) -> Candidate:
     return _of_program(quantized, graph)
 
 
+def findings_of(program: Any) -> Report:
+    """Return a report of what `lower` has found in a program, such as a departure, without its earlier figures."""
+    if not (target := checks_of(program).target):
+        return Report.blank("")
+    report = Report.blank(target).with_program(program)
+    found = tuple(finding for finding in report.diagnostics if finding.kind is not Kind.ACCURACY)
+    return replace(report, diagnostics=found, outputs=(), evidence=None)
+
+
 def _of_module(module: nn.Module) -> Candidate:
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
@@ -102,11 +111,7 @@ def _of_module(module: nn.Module) -> Candidate:
 
 
 def _of_program(program: Any, graph: GraphModule) -> Candidate:
-    checks, report = checks_of(program), Report.blank("")
-    if checks.shapes is not None:  # `lower` has made it, and may have found that it departs
-        report = Report.blank(checks.target).with_program(program)
-        found = tuple(finding for finding in report.diagnostics if finding.kind is not Kind.ACCURACY)
-        report = replace(report, diagnostics=found, outputs=(), evidence=None)
+    checks, report = checks_of(program), findings_of(program)
     if not isinstance(program, OwnProgram):
         return Candidate(_Calling(lambda call: run_by_signature(program, graph, call)), report, checks.shapes, True)
 

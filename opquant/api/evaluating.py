@@ -49,7 +49,7 @@ def evaluate(
 
     Args:
         quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`
-            or `.onnx` file that can run here.
+            or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are texts or ids.
         batches: data that calibration has not seen, with `inputs` as for `quantize`. A program of a fixed batch size
             takes batches of any size. A model that keeps state gets them in their order.
         metric: scores a model; higher is better. `report.score` holds what it gives for both.
@@ -58,6 +58,11 @@ def evaluate(
         time_limit: the seconds after which no more batches are run.
     """
     _require_settings(metric, tolerance, objective, time_limit)
+    if hasattr(quantized, "generate") and hasattr(quantized, "evaluate"):  # a language model, which has its own inputs
+        texts = batches if inputs is None else map(inputs, batches)
+        return quantized.evaluate(
+            model, texts, metric=metric, tolerance=tolerance, time_limit=time_limit, progress=progress
+        )
     with taking_turns(), isolated(0):
         module = capture.eval_module(model)
         data = Batches(batches, inputs, module, False)

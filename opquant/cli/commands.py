@@ -72,7 +72,11 @@ def lower(args: Namespace) -> Outcome:
 def evaluate(args: Namespace) -> Outcome:
     outputs.require_writable(dict.fromkeys(args.report, REPORTS), [expanded(args.model), args.quantized, args.data])
     files.import_all(args.imports)
-    settings = {"metric": args.metric and _function(args.metric), "tolerance": args.tolerance, **_time_limit(args)}
+    settings: dict[str, Any] = {
+        "metric": args.metric and _function(args.metric),
+        "tolerance": args.tolerance,
+        **_time_limit(args),
+    }
     if language.is_program(args.quantized):
         return _judged(language.evaluated(args, **settings), args, [])
     quantized, like = sources.quantized_model(args.quantized)

@@ -2,13 +2,16 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from opquant import llm
+from opquant.api.evaluating import evaluate
 from opquant.cli.texts import running_text
 from opquant.core.errors import QuantizationError, require_number
+from opquant.llm import _program
 from opquant.llm._generation import Generating
 from opquant.llm._source import config_of, tokenizer_of
 from opquant.report import Report
@@ -16,7 +19,7 @@ from opquant.report import Report
 _SETTINGS = ("scheme", "context", "cache_bits", "effort", "max_bytes", "spare_bits", "seed")
 
 
-def converted(args: Namespace) -> tuple[Report, str | None]:
+def converted(args: Namespace, **judging: Any) -> tuple[Report, str | None]:
     """Write the program. Returns its report, and its answer if there is a prompt."""
     require_number("--max-new-tokens", args.max_new_tokens, 0, 2**31, whole=True)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
@@ -25,9 +28,22 @@ def converted(args: Namespace) -> tuple[Report, str | None]:
     tokenizer = tokenizer_of(args.model)
     ids = None if args.prompt is None else _prompt(tokenizer, args)  # before the work, so that none is lost to it
     model = llm.quantize(args.model, [text], target=args.target, tokenizer=tokenizer, **settings)
-    program = model.lower()
+    program = model.lower(**judging)
     program.save(args.output)
-    return model.report.with_program(program), None if ids is None else _answer(program, tokenizer, ids, args)
+    return program.report, None if ids is None else _answer(program, tokenizer, ids, args)
+
+
+def is_program(path: Path) -> bool:
+    """Tell whether a path names a language model's program."""
+    return path.suffix.lower() == ".pte" and _program.is_program(path)
+
+
+def evaluated(args: Namespace, **settings: Any) -> Report:
+    """Compare a language model's program with the float model on a text."""
+    for option in ("samples", "length", "pairs", "objective"):
+        if getattr(args, option) is not None:
+            raise QuantizationError(f"--{option} is not for a language model's program. Leave it out.")
+    return evaluate(args.model, llm.load(args.quantized), [running_text(args.data, args.column or ())], **settings)
 
 
 def generated(args: Namespace) -> str:

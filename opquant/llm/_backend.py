@@ -65,13 +65,17 @@ class Backend(abc.ABC):
     def settings(self, batch: tuple[Any, ...]) -> dict[str, Any]:
         """The `target`, `dynamic_shapes` and `overrides` for `opquant.quantize`."""
 
+    def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
+        """Return a graph for whole windows that also rounds what the cache will, or `converted` if it does already."""
+        return converted
+
     @abc.abstractmethod
     def sessions(self, converted: GraphModule) -> Callable[[], Session]:
         """Of the graph with its cache, in torch."""
 
     @abc.abstractmethod
     def lower(self, result: Result, tokens: Tensor, options: dict[str, Any]) -> tuple[Any, Callable[[], Session]]:
-        """The program, verified on some real `tokens`, and its sessions."""
+        """Return the program, verified on some real `tokens`, and its sessions. Nothing is warned of yet."""
 
 
 def unguarded(converted: GraphModule) -> GraphModule:

@@ -1,18 +1,31 @@
 """Prefill and cached steps, on a converted graph or on a program."""
 
 import abc
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opquant.api.candidates import findings_of
+from opquant.api.evaluating import scored
 from opquant.core.errors import QuantizationError, require_number
+from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
+from opquant.llm import _judging, _source, _texts
 from opquant.llm._backend import Session
+from opquant.quantizer import reporting
+from opquant.quantizer.capture import require_eval
+from opquant.report import Report
+from opquant.report.data import Score
 
 
 class Generating(abc.ABC):
     """`context` is the most tokens that a text may have, the prompt's included."""
+
+    _IS_PROGRAM = True
 
     def __init__(self, context: int, vocabulary: int, end_ids: tuple[int, ...]) -> None:
         self.context, self._vocabulary, self._end_ids = context, vocabulary, end_ids
@@ -54,6 +67,39 @@ class Generating(abc.ABC):
         require_number("prefill", prefill, 1, ids.shape[1], whole=True)
         pieces = ids.split([prefill, *[1] * (ids.shape[1] - prefill)], 1)
         return torch.cat(list(map(self._session(), pieces)), 1)
+
+    @taking_turns()
+    def evaluate(
+        self,
+        model: _source.Source,
+        texts: Iterable[str] | Iterable[Tensor],
+        *,
+        tokenizer: Any = None,
+        metric: Callable[[Any], float] | None = None,
+        tolerance: float | None = None,
+        time_limit: float = math.inf,
+        progress: bool = True,
+    ) -> Report:
+        """Compare it with the float `model` through cached steps on some `texts`, as `opquant.evaluate` does.
+
+        `model` and `tokenizer` are as for `opquant.llm.quantize`. `metric` gets the float model, and then this object.
+        """
+        _source.config_of(model)
+        texts = _texts.listed(texts)
+        if any(isinstance(text, str) for text in texts):
+            tokenizer = _source.tokenizer_of(tokenizer or getattr(self, "tokenizer", None) or model)
+        windows = [window.tokens for window in _texts.windows(texts, tokenizer, self.context, self._vocabulary)]
+        reference = _source.model_of(model)
+        require_eval(reference)
+        with Progress(progress) as shown:
+            measurement = _judging.against(reference, self._session, windows, self._IS_PROGRAM, time_limit, shown)
+        run = reporting.run_of(reporting.name_of(reference), (), "", 0)
+        report = replace(findings_of(self), run=run).with_measurement(measurement)
+        return (
+            report
+            if metric is None
+            else scored(report, Score(float(metric(reference)), float(metric(self))), tolerance)
+        )
 
     def _checked(self, ids: Any, most: int, more: str) -> Tensor:
         if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.shape[:-1] != (1,) or not ids.numel():

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from opquant import api
 from opquant.api import Result
+from opquant.api.lowering import EXAMPLE, compiled
 from opquant.core import graph as fx
 from opquant.core.calling import give_signature
 from opquant.core.errors import QuantizationError, require_number
@@ -143,7 +143,7 @@ class Htp(Backend):
         methods = {DECODE: (graph, cache.inputs(tokens[:, length:], shape.context - 1)), PREFILL: (graph, prefill)}
         metadata = self._metadata(graph) | (options.pop("constant_methods", None) or {})
         options = {"integer_io": True, "shared_buffer": True, "use_multi_contexts": shards > 1, **options}
-        program = api.lower(methods, target=self.target, constant_methods=metadata, **options)
+        program, _ = compiled(methods, None, self.target, EXAMPLE, constant_methods=metadata, **options)
         steps = [functools.partial(_simulated, program.methods[name]) for name in (PREFILL, DECODE)]
         return program, lambda: _Cache(shape).session(steps[0], steps[1], length)
 

@@ -1,5 +1,6 @@
 """Quantizing a language model."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -9,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from opquant import api
+from opquant.analysis.running import TIME_LIMIT
 from opquant.api import Result
+from opquant.api.lowering import reported
 from opquant.core.devices import on_cpu
-from opquant.core.diagnostics import Diagnostic, warn
+from opquant.core.diagnostics import Diagnostic, summary, warn
 from opquant.core.errors import QuantizationError, require_number
-from opquant.llm import _check, _decoder, _rotary, _source, _texts, _weights
+from opquant.core.turns import taking_turns
+from opquant.llm import _check, _decoder, _rotary, _source, _texts, _verdict, _weights
 from opquant.llm._backend import Backend, Session
 from opquant.llm._generation import Generating
 from opquant.llm._htp import Htp
@@ -31,6 +35,8 @@ _LEAST_CONTEXT = 8
 class LanguageModel(Generating):
     """A quantized language model. Its `generate` and `logits` run the converted graph with its cache, in torch."""
 
+    _IS_PROGRAM = False
+
     def __init__(self, result: Result, backend: Backend, tokenizer: Any, tokens: Tensor) -> None:
         super().__init__(backend.shape.context, backend.shape.vocabulary, backend.shape.end_ids)
         self.report: Report = result.report
@@ -38,13 +44,20 @@ class LanguageModel(Generating):
         self.tokenizer = tokenizer
         self._result, self._backend, self._tokens = result, backend, tokens
 
-    def lower(self, **options: Any) -> LanguageProgram:
+    def lower(self, *, time_limit: float = TIME_LIMIT, strict: bool | None = None, **options: Any) -> LanguageProgram:
         """Compile and verify it. The options are those of `opquant.lower`.
+
+        `program.report` judges the program against the float model, through cached steps on the held-out text, for at
+        most `time_limit` seconds.
 
         For HTP, `prefill_length` is the number of tokens in one call of the prefill method. `shards` is the number of
         contexts; by default there is one for each gigabyte.
         """
-        program, sessions = self._backend.lower(self._result, self._tokens, options)
+        require_number("time_limit", time_limit, 0, math.inf)
+        with taking_turns():
+            program, sessions = self._backend.lower(self._result, self._tokens, options)
+            program = _verdict.judged(program, sessions, self._result, self._backend, time_limit)
+        program = reported(program, self.report, self._result.recipe.strict if strict is None else strict)
         return LanguageProgram(program, sessions, self.context, self._vocabulary, self._end_ids)
 
     @cached_property
@@ -114,6 +127,13 @@ def quantize(
     own_settings["overrides"] |= overrides
     result = api.quantize(decoder, batches, scheme=chosen.name, **own_settings, **defaults | settings)
     name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
-    report = replace(reporting.renamed(result.report, name), diagnostics=(*short, *result.report.diagnostics))
+    report = reporting.renamed(result.report, name)
+    if (cached := _verdict.with_cache(result, backend)) is not None:
+        report, ruined = report.with_measurement(cached[0]), cached[1]
+        if ruined and result.recipe.strict:
+            raise QuantizationError(f"With strict=True, {summary(ruined, 'a run without it')}")
+        warn(ruined, "model.report")
+        short += ruined
+    report = replace(report, diagnostics=(*short, *report.diagnostics))
     result = replace(result, report=report, diagnostics=[*short, *result.diagnostics])
     return LanguageModel(result, backend, tokenizer, windows[0].tokens)

@@ -11,6 +11,7 @@ from opquant.core.files import read_bytes
 from opquant.llm import _xnnpack
 from opquant.llm._backend import Session
 from opquant.llm._generation import Generating
+from opquant.report import Report
 from opquant.runtimes import Fallback
 from opquant.targets.xnnpack.kernels import SavedProgram
 
@@ -30,6 +31,11 @@ class LanguageProgram(Generating):
     @property
     def diagnostics(self) -> list[Diagnostic]:
         return self.program.diagnostics
+
+    @property
+    def report(self) -> Report:
+        """The model's report, with the program's figures against the float model."""
+        return self.program.report
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -66,6 +72,11 @@ class _Loaded(Generating):
 
     def _session(self) -> Session:
         return _xnnpack.session(lambda *inputs: self._run(*inputs)[0].view(1, 1, -1), self._longest)
+
+
+def is_program(path: str | os.PathLike[str]) -> bool:
+    """Tell whether a `.pte` file holds a language model, for either backend."""
+    return "get_vocab_size" in SavedProgram(read_bytes(path, _MOST_BYTES), str(path)).names
 
 
 def load(path: str | os.PathLike[str]) -> Generating:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from opquant import api
 from opquant.api import Result
+from opquant.api.lowering import EXAMPLE, compiled
 from opquant.core import graph as fx
+from opquant.core.constants import copy_of
 from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.core.schemes import Scheme
 from opquant.core.traits import Trait, has
@@ -100,6 +101,17 @@ class Xnnpack(Backend):
         overrides = {Equalizer: None} if self.cache_bits == 8 else {}
         return {"target": self.target, "dynamic_shapes": ({1: Dim.AUTO}, {1: Dim.AUTO}), "overrides": overrides}
 
+    def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
+        if self.cache_bits != 8:
+            return converted
+        module = copy_of(converted)
+        for node in [node for node in module.graph.nodes if has(node, Trait.ATTENTION)]:
+            with module.graph.inserting_before(node):
+                for name in ("query", "key", "value"):
+                    fx.set_argument(node, name, module.graph.call_function(_rounded, (fx.arguments(node)[name],)))
+        module.recompile()
+        return module
+
     def sessions(self, converted: GraphModule) -> Callable[[], Session]:
         return functools.partial(session, for_many_steps(self._cached(converted)), _LONGEST_CALL)
 
@@ -115,10 +127,11 @@ class Xnnpack(Backend):
             **({"get_eos_ids": list(shape.end_ids)} if shape.end_ids else {}),
             **dict.fromkeys(("use_kv_cache", "use_sdpa_with_kv_cache", "enable_dynamic_shape"), True),
         }
-        program = api.lower(
+        program, _ = compiled(
             self._cached(result.module),
             (tokens[:, : min(_VERIFIED, shape.context // 2)], torch.tensor([0])),
-            target=self.target,
+            self.target,
+            EXAMPLE,
             dynamic_shapes=({1: Dim("length", min=1, max=shape.context)}, None),
             constant_methods=metadata | (options.pop("constant_methods", None) or {}),
             **options,
@@ -191,6 +204,11 @@ def _fuse(module: GraphModule, node: Node, start: Node, mask: Node | None, shape
     for reader in list(filter(_is_swap, node.users)):
         fx.replace(reader, fused)
     fx.replace(node, _swapped(fused))
+
+
+def _rounded(rows: Tensor) -> Tensor:
+    codes, zero_points, scales = kernels.per_token(rows)
+    return (codes.float() - zero_points) * scales
 
 
 def _is_swap(node: Node) -> bool:

@@ -54,7 +54,8 @@ def with_checks(program: Any, found: list[Diagnostic], checks: Checks) -> Lowere
 
 def checks_of(program: Any) -> Checks:
     """Return what `lower` has noted on a program. One that it has not seen counts as unverified."""
-    return getattr(program, _CHECKS, Checks())
+    wrapped = getattr(program, "program", None)  # a language model's program holds the backend's
+    return getattr(program, _CHECKS, None) or getattr(wrapped, _CHECKS, Checks())
 
 
 class _Proxy:

@@ -15,7 +15,7 @@ from opquant.core.inputs import Inputs
 from opquant.core.qdq import QUANTIZE
 from opquant.runtimes import SimulatorError, Tolerance
 from opquant.targets import get_target
-from tests.helpers import TARGET, Net, StandIn, aten, backend, batches, export, fn, only, quantized, seq
+from tests.helpers import TARGET, Net, StandIn, aten, backend, batches, export, fn, only, quantized, seq, stock
 
 
 def converted(model, data, scheme="8a8w"):
@@ -210,7 +210,8 @@ def test_each_target_is_held_to_its_own_arithmetic():
     assert reasons(module, data[0], lenient) == []
 
 
-def test_a_sensitive_graph_does_not_excuse_a_program_that_is_far_noisier():
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_sensitive_graph_does_not_excuse_a_program_that_is_far_noisier(is_stock):
     """The target's slack explains the whole error here, since a cosine magnifies it."""
 
     def coarse(node):
@@ -219,11 +220,11 @@ def test_a_sensitive_graph_does_not_excuse_a_program_that_is_far_noisier():
                 node.update_arg(0, node.graph.call_function(aten.mul.Tensor, (node.args[0], 1.005)))
 
     model, data = Net(lambda s, x: s.fc((x * 30).cos()), fc=nn.Linear(32, 32)), batches((16, 32))
-    module = quantized(model, data, "16a8w", effort="low").module
+    module = stock(model, data, "16a8w") if is_stock else quantized(model, data, "16a8w", effort="low").module
     htp = get_target(TARGET)
     assert reasons(module, data[0], dataclasses.replace(htp, lowering=backend().lowering)) == []
     (reason,) = reasons(module, data[0], dataclasses.replace(htp, lowering=backend(edit=coarse).lowering))
-    assert "against the float model" in reason
+    assert "against the float model" in reason and ("estimate" in reason) == is_stock
 
 
 def test_what_lower_cannot_know_is_in_the_report_and_not_in_the_diagnostics(head):

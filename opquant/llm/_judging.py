@@ -1,0 +1,151 @@
+"""Judging a language model against the float one as it will run: a prefill, and then a cached step for each token."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opquant.analysis.calls import TOKENS_PER_SAMPLE, Call
+from opquant.analysis.compare import Comparison
+from opquant.analysis.further import further_from_float
+from opquant.analysis.outline import Outline, OutputSpec
+from opquant.core.errors import QuantizationError
+from opquant.core.inputs import digest
+from opquant.core.progress import Progress
+from opquant.core.traits import Trait
+from opquant.llm._backend import Session
+from opquant.report.data import Evidence, Measurement, Source
+
+NAME = "output"  # as `quantize` calls a model's only output
+
+_PASSAGE = 2 * TOKENS_PER_SAMPLE  # rows of logits
+_MOST_PASSAGES = 8  # which are 16 samples, and some seconds of a small model's program
+_SHORTEST_PROMPT = 2  # tokens, so that a prefill is tried too
+
+Logits = Callable[[Tensor], Tensor]  # from a window's ids as (1, n) to all its logits as (1, n, vocabulary)
+
+
+class Passage(NamedTuple):
+    """The logits of a `window` from the position `start` up to `stop`. The tokens through `start` are the prompt."""
+
+    window: Tensor
+    start: int
+    stop: int
+
+    @property
+    def call(self) -> Call:
+        """The passage's own tokens, for the comparer."""
+        return Call([self.window[:, self.start : self.stop]], [True])
+
+
+def whole(window: Tensor) -> Passage:
+    """Return all of a window behind the shortest prompt."""
+    return Passage(window, _SHORTEST_PROMPT - 1, window.shape[1])
+
+
+def spread(windows: Sequence[Tensor]) -> list[Passage]:
+    """Return some passages that do not overlap, behind prompts from the shortest to the longest."""
+    found = [
+        Passage(window, max(start, _SHORTEST_PROMPT - 1), min(start + _PASSAGE, window.shape[1]))
+        for window in windows
+        for start in range(0, window.shape[1], _PASSAGE)
+    ]
+    places = torch.linspace(0, len(found) - 1, min(len(found), _MOST_PASSAGES)).round().long()
+    return [found[place] for place in places]
+
+
+def stepped(
+    sessions: Callable[[], Session], passages: Iterable[Passage], seconds: float
+) -> Iterator[tuple[Passage, Tensor]]:
+    """Give each passage with its logits from cached steps. After so many `seconds`, the present one ends early."""
+    deadline = time.monotonic() + seconds
+    for window, start, stop in passages:
+        feed = sessions()
+        rows = [feed(window[:, : start + 1]).clone()]
+        while start + len(rows) < stop and time.monotonic() < deadline:
+            rows.append(feed(window[:, start + len(rows), None]).clone())
+        yield Passage(window, start, start + len(rows)), torch.cat(rows, 1)
+        if time.monotonic() >= deadline:
+            return
+
+
+def at_once(logits: Logits, passages: Iterable[Passage]) -> Iterator[Tensor]:
+    """Give each passage's logits from one call on its whole window."""
+    last, rows = None, torch.empty(0)
+    for window, start, stop in passages:
+        if window is not last:
+            last, rows = window, logits(window)
+        yield rows[:, start:stop].to("cpu", torch.float32, copy=True)
+
+
+def compared(vocabulary: int, rows: Iterable[tuple[Passage, Tensor, Tensor]]) -> Comparison:
+    """Compare the float model's logits of each passage with the others."""
+    comparison = Comparison(_outline(vocabulary))
+    for passage, wanted, got in rows:
+        comparison.add(passage.call, _centred(wanted), _centred(got))
+    return comparison
+
+
+@torch.no_grad()
+def against(
+    model: Any,
+    sessions: Callable[[], Session],
+    windows: Sequence[Tensor],
+    is_program: bool,
+    seconds: float,
+    progress: Progress,
+) -> Measurement:
+    """Compare cached steps over whole `windows` with a model of transformers. A repeated window counts once."""
+    offered = [whole(window) for window in {digest(window, ""): window for window in windows}.values()]
+    done: list[Passage] = []
+
+    def logits(ids: Tensor) -> Tensor:
+        return model(input_ids=ids.to(model.device), use_cache=False, return_dict=True).logits
+
+    def rows() -> Iterator[tuple[Passage, Tensor, Tensor]]:
+        progress.stage("evaluate", 1)
+        for passage, got in stepped(sessions, progress.track(offered), seconds):
+            (wanted,) = at_once(logits, [passage])
+            if wanted.shape != got.shape:
+                raise QuantizationError(
+                    f"The float model has {wanted.shape[-1]} tokens, and the quantized one {got.shape[-1]}. "
+                    "Pass the model that it was made from."
+                )
+            done.append(passage)
+            yield passage, wanted, got
+
+    comparison = compared(model.config.get_text_config(decoder=True).vocab_size, rows())
+    evidence = Evidence(comparison.samples, Source.GIVEN, is_program, was_cut_short=is_cut_short(done, offered))
+    return Measurement(comparison.outputs(), evidence)
+
+
+def is_cut_short(done: Sequence[Passage], offered: Sequence[Passage]) -> bool:
+    """Tell whether `stepped` reached its time limit."""
+    return len(done) < len(offered) or done[-1].stop < offered[-1].stop
+
+
+def departure(
+    passages: Sequence[Passage],
+    exact: Sequence[Tensor],
+    graph: Sequence[Tensor],
+    program: Sequence[Tensor],
+    negligible: float,
+) -> tuple[float, float] | None:
+    """Return the SQNR of the program and of its graph against float, if the program's is clearly lower."""
+    if sum(stop - start for _, start, stop in passages) < TOKENS_PER_SAMPLE:  # single rows differ by 10 dB by chance
+        return None
+    outline, calls = _outline(exact[0].shape[-1]), [passage.call for passage in passages]
+    outputs = (list(map(_centred, rows)) for rows in (exact, graph, program))
+    found = further_from_float(outline, calls, next(outputs), next(outputs), next(outputs), (), [negligible])
+    return next(((own, theirs) for _, own, theirs in found), None)
+
+
+def _outline(vocabulary: int) -> Outline:
+    return Outline((OutputSpec(NAME, Trait.LAYER),), True, {vocabulary: 0}, token_input=0)
+
+
+def _centred(logits: Tensor) -> list[Tensor]:
+    """Return the one output without what each row shares. The softmax ignores that, and it may be most of the power."""
+    return [logits - logits.nan_to_num(0, 0, 0).mean(-1, keepdim=True)]
