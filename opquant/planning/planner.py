@@ -11,8 +11,9 @@ from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
 from opquant.core.graph import other_float_type
+from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
-from opquant.planning import choice, points, solver
+from opquant.planning import choice, indices, points, solver
 from opquant.planning.plan import Plan, Solution
 from opquant.planning.selectors import Request, Selection
 from opquant.planning.target import Amendment, Target
@@ -40,7 +41,15 @@ class Planner:
     def rewrite(self, module: GraphModule) -> None:
         """Bring the graph, in place, into the ops that the target has."""
         decomposes = not self.target.runs_float
-        rewrite(module, self.target.rewrites, self.rules, self._rewritten_for, decomposes, self._meets_conditions)
+        # A rewrite may move a float's last bit, as a product with 1/41 does for a division, and so shift an index.
+        exact = {origin(node).name for node in indices.exact_tensors(module.graph)}
+
+        def scheme_of(node: Node) -> Scheme | None:
+            stays_exact = origin(node).name in exact and self.selection.request(node).setting is None
+            return None if stays_exact else self._rewritten_for(node)
+
+        rewrite(module, self.target.rewrites, self.rules, scheme_of, decomposes, self._meets_conditions)
+        indices.branch_off_other_readers(module)
 
     def solve(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Solution:
         """The target's amendments prevail over the default scheme and the steps, but not over a selector."""

@@ -24,7 +24,7 @@ from opquant.core.graph import (
 from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
 from opquant.core.traits import Trait, has, passes_values
-from opquant.planning import choice, floats, ties
+from opquant.planning import choice, floats, indices, ties
 from opquant.planning.plan import Solution
 from opquant.planning.selectors import Request
 from opquant.planning.target import Target
@@ -55,6 +55,7 @@ def solve(
     found: dict[Node, Diagnostic] = {}
     off_chip: list[Node] = []
     requests: dict[Node, Request] = {}
+    exact = indices.exact_tensors(graph)
 
     def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
         off_chip.append(node)
@@ -68,6 +69,12 @@ def solve(
         if request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
+        elif indices.is_branch(node):
+            leave_in_float(node, Kind.NOTE, "it keeps rounding away from values that become indices", _NOTHING)
+        elif node in exact and request.setting is None:
+            reason = f"'{exact[node].name}' turns its values into integers, which any rounding error would shift"
+            kind, remedy = (Kind.NOTE, _NOTHING) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
+            leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
         elif rule is None and target.runs_float and not _hides_layers(node):
             leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", _NOTHING)
         elif rule is None:
@@ -99,11 +106,6 @@ def solve(
                 node, chosen.kind, chosen.reason, _NOTHING if chosen.kind is Kind.NOTE else remedy
             )
 
-    for node, reason in list(floats.making_indices(graph, ops)):
-        if requests[node].setting is None:
-            del ops[node]
-            kind, remedy = (Kind.NOTE, _NOTHING) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
-            leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
     for node, reason in list(floats.better_in_float(graph, ops)) if target.runs_float else ():
         del ops[node]
         leave_in_float(node, Kind.NOTE, f"{reason}, so it runs in float", _NOTHING)
