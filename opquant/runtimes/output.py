@@ -16,8 +16,9 @@ def captured_output() -> Iterator[Callable[[], str]]:
     """Divert file descriptors 1 and 2, to which native code writes. The function given returns the text so far."""
 
     def flush() -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            if stream is not None and not getattr(stream, "closed", False):  # a service may run without them
+                stream.flush()
         ctypes.CDLL(None).fflush(None)
 
     with taking_turns(), tempfile.NamedTemporaryFile("ab") as log, contextlib.ExitStack() as undo:

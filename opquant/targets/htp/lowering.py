@@ -1,7 +1,6 @@
 """From a converted graph to a program for HTP."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,8 +77,7 @@ class HtpLowering:
 
     @contextlib.contextmanager
     def _running(self, module: GraphModule) -> Iterator[Callable[[], str]]:
-        with toolchain.activated(), toolchain.captured_output() as output, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with toolchain.activated(), toolchain.captured_output() as output:
             try:
                 yield output
             except QuantizationError:

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,8 +55,11 @@ def _as_sdk(folder: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def activated() -> Iterator[None]:
-    """Let ExecuTorch find the libraries, which it would otherwise download, and undo what it changes globally."""
-    with taking_turns(), keeping_logging(), contextlib.ExitStack() as undo:
+    """Let ExecuTorch find the libraries, which it would otherwise download, and undo what it changes globally.
+
+    The toolchain's own warnings are ignored, since they would stop it in a process that turns warnings into errors.
+    """
+    with taking_turns(), keeping_logging(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
         folder = library_folder()
         with captured_output():
             for library in _LIBRARIES:
