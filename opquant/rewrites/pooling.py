@@ -257,7 +257,9 @@ def _linear_by_lookups(node: Node) -> Call | None:
             x = sum(second, first)
         return x
 
-    nearest = [matrix.topk(min(2, matrix.shape[1])) for matrix in _axis_maps(node, len(after), blend) or ()]
+    # Where all samples fall on pixels, one lookup is enough.
+    matrices = _axis_maps(node, len(after), blend) or ()
+    nearest = [matrix.topk(int((matrix > 0).sum(1).max())) for matrix in matrices]
     return Call(upsampled, x, [(shares.T, positions.T.int()) for shares, positions in nearest]) if nearest else None
 
 

@@ -18,12 +18,12 @@ from torch.fx import Node
 from opquant.backend import arguments, is_dequantize, is_float, read_encoding, readers, stored, value
 from opquant.rewrites import Call
 from opquant.targets.arm.fixed_point import WIDE_MAX, Arithmetic, Grid, up_to, wide
+from opquant.targets.arm.table import is_box_mean
 
 aten = torch.ops.aten
 
 _LONGEST_OPEN_ROW = 2**14  # assumed for a softmax over an open size
 _LONGEST_PLAIN_ROW = 128  # beyond this, the terms that an 8-bit exponential drops add up to a share of the sum
-_WIDEST_KERNEL = 64  # that U55 takes
 _CLIPPED_BY = 8  # the most by which a softmax's results are taken to pass their calibrated range
 _FEWEST_TURNED_ROWS = 8  # with fewer, most lanes of the NPU would stay idle
 _EXPONENT_REACH = math.log(2 * WIDE_MAX)  # below minus this, an exponential is less than half a step
@@ -78,9 +78,7 @@ def _mean(site: Site) -> Call | None:
 
     if not isinstance(count, int):
         return None
-    _, *sizes = value(x).shape
-    is_spatial = len(sizes) == 3 and sorted(axis % 4 for axis in axes) == [2, 3] and isinstance(sizes[0], int)
-    return _box_filter(site, keep) if is_spatial and max(sizes[1:]) <= _WIDEST_KERNEL else site.call(mean, x)
+    return _box_filter(site, keep) if is_box_mean(site.node) else site.call(mean, x)
 
 
 def _box_filter(site: Site, keep: bool) -> Call:

@@ -204,7 +204,9 @@ def for_family(family: Family) -> tuple[Rewrite, ...]:
         *(only_where(_needs_general_form, rewrite) for rewrite in PLAIN_OPS),
         *((_flip_as_lookups, _thinned_afterwards, _padded_first, _constant_choice) if is_u55 else _WITH_FLAGS),
         average_pools(lambda node, _: not is_u55 or table.is_small_pool(node)),
-        only_where(lambda node, _: is_u55 and not _is_native_on_u55(node), upsampling_by_lookups),
+        only_where(
+            lambda node, _: not (_is_native_on_u55 if is_u55 else table.fits_resize)(node), upsampling_by_lookups
+        ),
         *integers.REWRITES,
         integers.narrowed(*(op for op, name in BACKEND_OPS.items() if name not in lacking and op not in apart)),
         within_rank(lambda node, _: table.MAX_RANK),

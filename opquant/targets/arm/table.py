@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 import torch
 from torch.fx import Node
@@ -28,6 +29,10 @@ MAX_RANK = 6
 _WIDTHS = (INT8, INT16)
 _FOLDED = "never reaches the compiler: lowering fixes the sizes and folds it"
 _USER = "assumed for a user's rule; not confirmed"
+# The limits of RESIZE at TOSA's level 8K. Its numerator may reach 2048, and ExecuTorch doubles the ratio's.
+_LEAST_RATIO, _MOST_RATIO, _MOST_NUMERATOR, _MOST_RESIZED = Fraction(1, 16), 256, 1024, 16383
+_LONGEST_ON_U55 = 65536  # elements on one axis of a tensor
+_WIDEST_KERNEL = 64  # columns of a conv on U55
 
 LAYERS = ("CONV2D", "CONV3D", "TRANSPOSE_CONV2D", "Linear")
 # Each ends by rescaling to its result's grid and saturating there, which is all that a clamp behind it would do.
@@ -47,6 +52,11 @@ def _types(node: Node) -> set[torch.dtype]:
 
 def _of_types(words: str, *dtypes: torch.dtype) -> Condition:
     return Condition(words, lambda node: _types(node) <= {torch.float32, *dtypes})
+
+
+def _sizes(node: Node) -> list[int]:
+    """Return a tensor's sizes. An open one is only known at lowering, so the calibration example's stands for it."""
+    return [size if isinstance(size, int) else size.node.hint or 1 for size in value(node).shape]
 
 
 def _kernel(node: Node) -> list[int]:
@@ -84,9 +94,51 @@ def doubles_evenly(node: Node) -> bool:
     return is_single(node) and factors in ({2}, {4}, {8})
 
 
+def fits_resize(node: Node) -> bool:
+    """Return whether TOSA's RESIZE can express the ratios of an upsampling's output sizes to its input sizes."""
+    aligns = bool(arguments(node).get("align_corners"))
+    for before, after in zip(_sizes(node.all_input_nodes[0])[2:], _sizes(node)[2:], strict=True):
+        if aligns and before != after and 1 in (before, after):
+            return False  # lowering would sample the middle, where torch samples the first pixel
+        ratio = Fraction(after - 1, before - 1) if aligns and before > 1 else Fraction(after, before)
+        if not _LEAST_RATIO < ratio <= _MOST_RATIO or ratio.numerator > _MOST_NUMERATOR:
+            return False
+        if max(before, after) > _MOST_RESIZED:
+            return False
+    return True
+
+
 def _has_even_or_no_stride(node: Node) -> bool:
-    is_row = strides(node) == [1, 2] and value(node).shape[2] == 1
+    is_row = strides(node) == [1, 2] and value(node).shape[2] == 1 and _kernel(node)[0] == 1
     return strides(node) in ([1, 1], [2, 2]) or is_row
+
+
+def _pads_less_than_its_kernel(node: Node) -> bool:
+    return all(pad < size for pad, size in zip(per_axis(arguments(node)["padding"], 2), _kernel(node), strict=True))
+
+
+def _has_short_axes(node: Node) -> bool:
+    return max(_sizes(node.all_input_nodes[0])[1:], default=1) <= _LONGEST_ON_U55
+
+
+def _has_short_sums(node: Node) -> bool:
+    """Return whether each summed axis, all axes before it together and all behind it fit one axis of U55.
+
+    A softmax and a norm sum over the last axis. An open size counts as 1, since a program may be lowered for that.
+    """
+    sizes = [size if isinstance(size, int) else 1 for size in value(node.args[0]).shape]
+    is_reduction = node.target in (torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
+    summed = (arguments(node)["dim"] or range(len(sizes))) if is_reduction else [-1]
+    axes = [axis % len(sizes) for axis in summed] if sizes else []
+    parts = (part for axis in axes for part in (sizes[:axis], [sizes[axis]], sizes[axis + 1 :]))
+    return all(math.prod(part) <= _LONGEST_ON_U55 for part in parts)
+
+
+def is_box_mean(node: Node) -> bool:
+    """Return whether a mean is one over a small image's height and width, which runs as a depthwise conv."""
+    sizes, axes = value(node.args[0]).shape[1:], arguments(node)["dim"] or ()
+    is_spatial = len(sizes) == 3 and sorted(axis % 4 for axis in axes) == [2, 3]
+    return is_spatial and all(isinstance(size, int) for size in sizes) and max(sizes[1:]) <= _WIDEST_KERNEL
 
 
 def _casts_to_an_integer_type(node: Node) -> bool:
@@ -108,8 +160,16 @@ _ANY = _of_types("float, int32 or boolean operands", torch.int32, torch.bool)
 _FLAGS = Condition("boolean operands", lambda node: _types(node) == {torch.bool})
 _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node)["groups"] == 1)
 _TENSORS = Condition("two tensors", lambda node: all(map(is_tensor, node.args[:2])))
+_RESIZABLE = Condition("a ratio of sizes above 1/16 and up to 256, with a numerator up to 1024", fits_resize)
+_SHORT_AXES = Condition("at most 65536 elements on each axis", _has_short_axes)
+_FEW_ELEMENTS = "at most 65536 elements before, on and behind each axis that it sums"
+_SHORT_SUMS = Condition(_FEW_ELEMENTS, _has_short_sums)
 _CONDITIONS = {
-    "TRANSPOSE_CONV2D": (Condition("no dilation", lambda node: max(arguments(node)["dilation"]) == 1),),
+    "TRANSPOSE_CONV2D": (
+        Condition("no dilation", lambda node: max(arguments(node)["dilation"]) == 1),
+        Condition("less padding than its kernel's size", _pads_less_than_its_kernel),
+    ),
+    **dict.fromkeys(("RESIZE:nearest", "RESIZE:bilinear"), (_RESIZABLE,)),
     "CAST": (Condition("an integer or boolean operand", _casts_to_an_integer_type),),
     "ARGMAX": (Condition("a float operand", lambda node: is_float(node.args[0])),),
     "SCATTER": (Condition("integer indices and accumulate=False", _puts_by_integers),),
@@ -124,9 +184,22 @@ _ON_U55 = {
             lambda node: math.prod(_kernel(node)) <= 4096 and max(_kernel(node)[1:], default=1) <= 64,
         ),
     ),
-    "TRANSPOSE_CONV2D": (Condition("a stride of 1 or 2, the same for height and width", _has_even_or_no_stride),),
-    "AVG_POOL2D": (Condition("a batch of 1, and strides up to 3", is_small_pool),),
-    "MAX_POOL2D": (Condition("strides up to 3", lambda node: max(strides(node)) <= 3),),
+    "TRANSPOSE_CONV2D": (
+        Condition("a stride of 1 or 2, the same for height and width", _has_even_or_no_stride),
+        Condition(
+            "a kernel of at most 4096 taps and 64 rows",
+            lambda node: math.prod(_kernel(node)) <= 4096 and _kernel(node)[0] <= 64,
+        ),
+        _SHORT_AXES,
+    ),
+    "AVG_POOL2D": (Condition("a batch of 1, and strides up to 3", is_small_pool), _SHORT_AXES),
+    "MAX_POOL2D": (
+        Condition("strides up to 3", lambda node: max(strides(node)) <= 3),
+        Condition("a kernel of at most 256 columns", lambda node: _kernel(node)[1] <= 256),
+        _SHORT_AXES,
+    ),
+    **dict.fromkeys(("REDUCE_SUM", "Softmax", "LogSoftmax", "LayerNorm", "RmsNorm"), (_SHORT_SUMS,)),
+    "Mean": (Condition(_FEW_ELEMENTS, lambda node: is_box_mean(node) or _has_short_sums(node)),),
     "RESIZE:nearest": (Condition("a batch of 1, and a factor of 2, 4 or 8", doubles_evenly),),
     "GATHER": (Condition("constant indices", lambda node: holds_constant(node.all_input_nodes[-1])),),
     "CAST": (Condition("an operand that is not boolean", lambda node: torch.bool not in _types(node)),),
