@@ -12,6 +12,9 @@ from torch._decomp import decomposition_table
 # Without it, some C++ shape functions fix every dynamic size that they meet.
 from torch._dispatch.python import enable_python_dispatcher
 
+# Export raises this when an open size cannot take all values of its range.
+from torch._dynamo.exc import UserError, UserErrorType
+
 # Export notes where each input came from as one of Dynamo's sources.
 from torch._dynamo.source import get_local_source_name
 
@@ -44,6 +47,8 @@ __all__ = [
     "PyTreeCodeGen",
     "PyTreeInfo",
     "Signature",
+    "UserError",
+    "UserErrorType",
     "adopt_contents",
     "after_deepcopy",
     "decomposition_table",

@@ -12,12 +12,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from opquant.core import graph as fx
+from opquant.core import size_conditions
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_quantize, quantized_constant, read_encoding
 from opquant.core.scales import range_encoding
-from opquant.core.torch_private import FakeTensorMode, OpOverload, flat_arguments
+from opquant.core.torch_private import FakeTensorMode, OpOverload, UserError, UserErrorType, flat_arguments
 from opquant.rewrites import decompose, engine, portable
 from opquant.rewrites.splice import Call
 
@@ -59,13 +60,30 @@ def specialized(
         if dynamic or lacks_kernels or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
             engine.walk(module, lambda node: _float_parts(node, kept_whole))
         edit(module)
-        return Specialized(torch.export.export(module, inputs.args, dynamic_shapes=dynamic_shapes), inputs, list(named))
+        return Specialized(_exported(module, inputs, dynamic_shapes), inputs, list(named))
     except Exception as error:
         raise QuantizationError(
             f"The model cannot be exported for the example {example}"
             f"{'' if dynamic_shapes is None else ' with these dynamic_shapes'}: {first_line(error)}. Pass an example "
             "like the calibration batches, or name the sizes that differ in dynamic_shapes= when quantizing."
         ) from error
+
+
+def _exported(module: GraphModule, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+    """Export `module`, and accept conditions on its open sizes that always hold although export cannot prove it.
+
+    A pool with `ceil_mode` has such a condition: `2 * ((height - 1) // 2) < height`.
+    """
+    try:
+        return torch.export.export(module, inputs.args, dynamic_shapes=dynamic_shapes)
+    except UserError as error:
+        if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+    program = torch.export.export(
+        module, inputs.args, dynamic_shapes=dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
+    )
+    size_conditions.discharge(program)
+    return program
 
 
 def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:

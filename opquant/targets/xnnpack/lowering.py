@@ -12,7 +12,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.core.inputs import Inputs
-from opquant.rewrites.specialize import specialized
+from opquant.rewrites.specialize import Specialized, specialized
 from opquant.runtimes import edge
 from opquant.runtimes.program import FORWARD, Method, Program
 from opquant.targets.xnnpack import delegation, tables
@@ -39,10 +39,7 @@ class XnnpackLowering:
             from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
             _require_known(options, XnnpackPartitioner)
-            exported = {
-                name: specialized(each.module, each.example.map(dense), None, each.dynamic_shapes, _for_the_runtime)
-                for name, each in methods.items()
-            }
+            exported = {name: _exported(method) for name, method in methods.items()}
             try:
                 lowered = to_edge_transform_and_lower(
                     {name: each.program for name, each in exported.items()},
@@ -61,6 +58,16 @@ class XnnpackLowering:
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         with edge.keeping_logging():
             return specialized(module, example, None, None, _for_the_runtime).program, set()
+
+
+def _exported(method: Method) -> Specialized:
+    edit = _for_the_runtime if method.dynamic_shapes is None else _for_open_sizes
+    return specialized(method.module, method.example.map(dense), None, method.dynamic_shapes, edit)
+
+
+def _for_open_sizes(module: GraphModule) -> None:
+    delegation.pad_for_ceil_mode(module)
+    _for_the_runtime(module)
 
 
 def _for_the_runtime(module: GraphModule) -> None:
