@@ -3,6 +3,7 @@
 The backends in `opquant.targets` may be read as examples of each name.
 """
 
+from opquant.core import size_conditions
 from opquant.core.constants import copy_of
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, first_line, suggest
@@ -13,6 +14,7 @@ from opquant.core.graph import (
     arguments,
     is_constant,
     is_float,
+    is_guard,
     is_state_write,
     is_tensor,
     makes_tensors,
@@ -43,8 +45,9 @@ from opquant.runtimes.program import OwnProgram
 from opquant.runtimes.pte import PteFile
 from opquant.runtimes.reference import placeholder_values
 from opquant.runtimes.saved import checked_inputs, shapes_of
-from opquant.runtimes.shapes import open_sizes
+from opquant.runtimes.shapes import open_sizes, size_bounds
 from opquant.runtimes.worker import Worker
+from opquant.runtimes.writes import write_back, written_buffers, written_inputs, written_positions
 
 __all__ = [
     "SUBSTITUTES",
@@ -73,6 +76,7 @@ __all__ = [
     "is_constant",
     "is_dequantize",
     "is_float",
+    "is_guard",
     "is_off_chip",
     "is_quantize",
     "is_state_write",
@@ -91,6 +95,8 @@ __all__ = [
     "scalar",
     "set_mark",
     "shapes_of",
+    "size_bounds",
+    "size_conditions",
     "specialized",
     "splice",
     "stored",
@@ -98,4 +104,8 @@ __all__ = [
     "tidy",
     "value",
     "write_atomically",
+    "write_back",
+    "written_buffers",
+    "written_inputs",
+    "written_positions",
 ]

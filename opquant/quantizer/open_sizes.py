@@ -21,9 +21,9 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 from opquant.runtimes.reference import Reference, placeholder_values
+from opquant.runtimes.shapes import SIZE_BOUNDS
 
 _CUSTOM = "custom"  # the part of a module's meta that export copies and saving keeps
-_ASSUMED = "opquant_open_sizes"  # rows of a placeholder's name, an axis, and its least and greatest size or None
 _SAME = 80.0  # decibels; the graph calls the model's own kernels
 
 
@@ -36,7 +36,7 @@ def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) ->
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.shape_env:
                 places[size.node.expr].append((index, axis))
                 sizes[size.node.expr] = size.node.shape_env.bound_sympy(size.node.expr)
-    rows = list(model.meta.get(_CUSTOM, {}).get(_ASSUMED, ())) if isinstance(model, GraphModule) else []
+    rows = list(model.meta.get(_CUSTOM, {}).get(SIZE_BOUNDS, ())) if isinstance(model, GraphModule) else []
     for symbol, (first, *_) in places.items():
         least, most = int(sizes[symbol].lower), sizes[symbol].upper
         if least <= 2:
@@ -44,13 +44,13 @@ def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) ->
         if least or most.is_Integer:
             rows.append([inputs[first[0]].name, first[1], least, int(most) if most.is_Integer else None])
     if rows:
-        graph.meta[_CUSTOM] = {**graph.meta.get(_CUSTOM, {}), _ASSUMED: rows}
+        graph.meta[_CUSTOM] = {**graph.meta.get(_CUSTOM, {}), SIZE_BOUNDS: rows}
     return graph
 
 
 def broken_assumptions(graph: GraphModule, example: Inputs) -> list[Diagnostic]:
     """A finding for each size of `example` at which the model computes something else than `graph`."""
-    rows = graph.meta.get(_CUSTOM, {}).get(_ASSUMED, ())
+    rows = graph.meta.get(_CUSTOM, {}).get(SIZE_BOUNDS, ())
     inputs = graph.graph.find_nodes(op="placeholder")
     return [
         diagnostics.at(

@@ -118,8 +118,6 @@ class _Functionalizer:
                 with graph.inserting_before(node.next):
                     self._remove(node, destination)
         for contents, holder in self._state.items():
-            if holder.op == "placeholder" and graph.output_node() in contents.users:
-                continue  # the caller gets it as a result, and a delegate cannot return one tensor twice
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(aten.copy_.default, (holder, contents)).meta["val"] = fx.value(holder)
             if holder.op == "get_attr":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, Node
 
 from opquant.core.errors import QuantizationError
@@ -17,14 +18,19 @@ from opquant.core.provenance import is_off_chip, module_path
 from opquant.core.torch_private import pytree
 from opquant.runtimes.program import Fallback
 from opquant.runtimes.shapes import OpenSize, require_within
+from opquant.runtimes.writes import input_writes
 
 
 def is_delegate(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "executorch_call_delegate"
 
 
-def fallbacks(graph: Graph, refusal: str) -> list[Fallback]:
-    """`refusal` is the reason for those that the quantizer had meant for the backend."""
+def fallbacks(graph: Graph, refusal: str, signature: ExportGraphSignature | None = None) -> list[Fallback]:
+    """List the ops of an edge graph that run on the CPU. `refusal` is the reason for those meant for the backend.
+
+    With the program's `signature`, the copies into written inputs are left out, since no backend could take them.
+    """
+    writes = input_writes(graph, signature) if signature else []
     return [
         Fallback(
             node.name,
@@ -33,7 +39,7 @@ def fallbacks(graph: Graph, refusal: str) -> list[Fallback]:
             "left in float; the quantizer's diagnostics say why" if is_off_chip(node) else refusal,
         )
         for node in graph.nodes
-        if makes_tensors(node) and not is_delegate(node)
+        if makes_tensors(node) and not is_delegate(node) and node not in writes
     ]
 
 

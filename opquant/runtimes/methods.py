@@ -13,9 +13,10 @@ from opquant.core.calling import give_signature
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.inputs import Inputs
-from opquant.core.torch_private import Signature, pytree, schema
+from opquant.core.torch_private import Signature, pytree
 from opquant.runtimes.program import FORWARD, Fallback, Method, OwnProgram, Program, Reporting
 from opquant.runtimes.reference import placeholder_values
+from opquant.runtimes.writes import written_buffers
 
 aten = torch.ops.aten
 
@@ -57,25 +58,6 @@ class Methods(Reporting):
                 f"The program has no method 'forward'. Call program.methods[name].run. {suggest('', self.methods)}"
             )
         return self.methods[FORWARD].run(*args, **kwargs)
-
-
-def written(graph: Graph) -> set[Node]:
-    """The tensors that ops change in place, perhaps through a view."""
-    found = set()
-    for write in filter(fx.is_mutable, graph.nodes):
-        named = fx.arguments(write)
-        for spec in schema(write.target).arguments:
-            holder = named[spec.name] if spec.is_write else None
-            while isinstance(holder, Node) and getattr(holder.target, "is_view", False):
-                holder = holder.args[0]
-            if isinstance(holder, Node):
-                found.add(holder)
-    return found
-
-
-def written_buffers(module: GraphModule) -> set[str]:
-    """Their paths."""
-    return {str(node.target) for node in written(module.graph) if node.op == "get_attr"}
 
 
 def shared_buffers(modules: Mapping[str, GraphModule]) -> set[str]:

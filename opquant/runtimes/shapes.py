@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule
 
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import value
@@ -15,6 +16,7 @@ from opquant.core.inputs import Inputs
 from opquant.core.torch_private import pytree
 
 Shapes = Sequence[Sequence[range] | None]  # for each flat input that is a tensor, the sizes that each axis may have
+SIZE_BOUNDS = "opquant_open_sizes"  # rows of a placeholder's name, an axis, and its least and greatest size or None
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,29 @@ class OpenSize:
     formula: str
     least: int
     most: int
+
+
+@dataclass(frozen=True)
+class SizeBound:
+    """The sizes of one axis of one flat input for which a graph computes what its model does. `most` may be unset."""
+
+    leaf: int
+    axis: int
+    least: int
+    most: int | None
+
+    def admits(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is within the bound. One of too few axes passes, since other checks refuse it."""
+        if self.axis >= tensor.dim():
+            return True
+        return self.least <= tensor.shape[self.axis] and (self.most is None or tensor.shape[self.axis] <= self.most)
+
+
+def size_bounds(module: GraphModule) -> list[SizeBound]:
+    """Return the bounds on open sizes that were noted in the graph's meta when its model was exported."""
+    positions = {node.name: index for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    rows = module.meta.get("custom", {}).get(SIZE_BOUNDS, ())
+    return [SizeBound(positions[name], *limits) for name, *limits in rows if name in positions]
 
 
 def open_sizes(program: ExportedProgram) -> list[OpenSize]:

@@ -240,8 +240,6 @@ def test_what_onnx_cannot_say_is_refused_by_name(path):
     counter = Net(lambda s, x: x + s.total.add_(x), total=torch.zeros(2, 8))
     with pytest.raises(opquant.QuantizationError, match="writes its buffer 'total'"):
         opquant.export_onnx(counter, example, path)
-    with pytest.raises(opquant.QuantizationError, match="writes its input"):
-        opquant.export_onnx(Net(lambda s, x: x.add_(1) * 2), example, path)
     assert not path.exists()
 
 

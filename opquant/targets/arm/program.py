@@ -23,6 +23,8 @@ from opquant.backend import (
     pytree,
     value,
     write_atomically,
+    write_back,
+    written_positions,
 )
 
 
@@ -48,7 +50,7 @@ class ArmProgram(OwnProgram):
         self.delegates = len(compiled)
         self.tosa = [each.tosa for each in compiled.values()]
         glue = {node.name for node in program.graph.nodes if _is_glue(node)}
-        refused = edge.fallbacks(program.graph, "not accepted by Arm's partitioner")
+        refused = edge.fallbacks(program.graph, "not accepted by Arm's partitioner", program.graph_signature)
         self.fallbacks = [each for each in refused if each.node not in glue]
         self.cycles = sum(each.cycles for each in compiled.values() if each.cycles is not None) or None
         self.sram_bytes = max((each.sram_bytes or 0 for each in compiled.values()), default=0) if self.cycles else None
@@ -75,7 +77,7 @@ class ArmProgram(OwnProgram):
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         fresh = copy.copy(self._model)
         fresh.reset()
-        return [self._run(fresh, call) for call in calls]
+        return [self._run(fresh, call.map(torch.clone)) for call in calls]
 
     def _run(self, model: "_ReferenceModel", call: Inputs) -> Any:
         leaves = edge.flat_inputs(call, self._names, self._example)
@@ -103,6 +105,7 @@ class _ReferenceModel:
         self._module = GraphModule(program.graph_module, copy.deepcopy(program.graph))  # emitting edits the original
         self._compiled, self._outputs = compiled, list(signature.output_specs)
         self._inputs = [(spec.target or spec.arg.name, spec.target is None) for spec in signature.input_specs]
+        self._written = written_positions(signature)
         self._first = {name: stored[name].detach().clone() for name, is_given in self._inputs if not is_given}
         self.reset()
 
@@ -115,14 +118,15 @@ class _ReferenceModel:
         values = self._state | pytree.tree_map_only(Tensor, Tensor.cpu, given)
         arguments = (values[name] for name, _ in self._inputs)
         found = _Interpreter(self._module, self._compiled).run(*arguments, enable_io_processing=False)
-        results = []
+        results, contents = [], []
         for spec, result in zip(self._outputs, found, strict=True):
             if spec.target is None:
                 results.append(result)
             elif spec.target in given:
-                given[spec.target].copy_(result)
+                contents.append(result)
             else:
                 self._state[spec.target] = result.clone()
+        write_back(leaves, self._written, contents)
         return results
 
 

@@ -132,7 +132,7 @@ class AscendProgram(OwnProgram):
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         now = dict(self.module.named_buffers())
         buffers = {name: self._first.get(name, buffer).to(buffer.device, copy=True) for name, buffer in now.items()}
-        results = (torch.func.functional_call(self._runnable, buffers, *call) for call in calls)
+        results = (torch.func.functional_call(self._runnable, buffers, *call.map(torch.clone)) for call in calls)
         return [pytree.tree_map_only(Tensor, torch.clone, result) for result in results]
 
     @taking_turns()

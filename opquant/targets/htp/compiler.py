@@ -31,8 +31,8 @@ from torch.fx import Graph, GraphModule, Node
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding, Format
 from opquant.core.provenance import is_off_chip
-from opquant.runtimes.methods import written
 from opquant.runtimes.program import FORWARD
+from opquant.runtimes.writes import input_writes, written
 
 _SET_HERE = {"module", "inputs", "compiler_specs", "soc_model", "backend_options", "dynamic_shapes", "constant_methods"}
 
@@ -64,13 +64,20 @@ def compile_programs(
         for node in filter(is_off_chip, graph.nodes):
             node.meta[constants.QCOM_FALLBACK_NODE] = True
         signature = programs[name].graph_signature
+        writes = input_writes(graph, signature)
+        for node in writes:
+            node.meta[constants.QCOM_FALLBACK_NODE] = True  # a delegate cannot write to an input
         if len(programs) > 1:
             _keep_unread_buffers(graph, [each for each in signature.inputs_to_buffers if each in changed[name]])
         if integer_io:
             inputs = graph.find_nodes(op="placeholder")[-len(signature.user_inputs) :]
-            outputs = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
-            ports[name].inputs = [_make_integer(node, list(node.users)) for node in inputs]
-            ports[name].outputs = [_make_integer(node, [node]) for node in outputs]  # type: ignore[arg-type, list-item, union-attr]
+            outputs: Any = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
+            # An input that the model writes stays float, since its new contents have another encoding than its old.
+            ports[name].inputs = [
+                None if node.name in changed[name] else _make_integer(node, list(node.users)) for node in inputs
+            ]
+            contents = {*writes, *(write.all_input_nodes[-1] for write in writes)}
+            ports[name].outputs = [None if node in contents else _make_integer(node, [node]) for node in outputs]
 
     edge = _lower(programs, values, soc, options, finish)
     for name in programs if options.get("use_multi_contexts") else ():

@@ -27,6 +27,7 @@ from opquant.core.turns import taking_turns
 from opquant.rewrites.specialize import Specialized
 from opquant.runtimes.edge import fallbacks, flat_inputs, serialized, without_kernel
 from opquant.runtimes.program import Fallback, OwnProgram
+from opquant.runtimes.writes import write_back, written_positions
 from opquant.targets.htp import toolchain
 from opquant.targets.htp.compiler import Ports, declare_as_halves, without_shared_weights
 
@@ -95,7 +96,7 @@ class HtpProgram(OwnProgram):
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return fallbacks(self._module.graph, "not accepted by the compiler; compiler_log may say why")
+        return fallbacks(self._module.graph, "not accepted by the compiler; compiler_log may say why", self._signature)
 
     @property
     def costs(self) -> dict[str, int]:
@@ -114,7 +115,10 @@ class HtpProgram(OwnProgram):
 
     @taking_turns()
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run delegates on the simulator and fallbacks in torch. Returns what the model returns."""
+        """Run delegates on the simulator and fallbacks in torch, and return the model's results.
+
+        The inputs that the model writes are updated.
+        """
         wanted = _converted(
             _converted(self._example.args, self.input_encodings, _codes), self.input_encodings, self._declared
         )
@@ -129,7 +133,7 @@ class HtpProgram(OwnProgram):
         """As `trial`, for any methods of this file."""
         life, results = _Life(), []
         for method, call in calls:
-            leaves = flat_inputs(call.map(Tensor.cpu), method._names, method._example)
+            leaves = flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
             returned = method._execute(life, _converted(leaves, method.input_encodings, _codes))
             results.append(_converted(returned, method.output_encodings, Encoding.dequantize))
         return results
@@ -145,12 +149,15 @@ class HtpProgram(OwnProgram):
         runner = _Runner(self._module, functools.partial(self._simulator, life))
         with toolchain.activated(), toolchain.captured_output(), torch.no_grad():
             outputs = runner.run(*inputs, enable_io_processing=False)
-        returned = []
+        returned, contents = [], []
         for spec, output in zip(self._signature.output_specs, outputs, strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:
                 returned.append(output)
             elif spec.kind is OutputKind.BUFFER_MUTATION:
                 life.written[spec.target] = output.clone()  # it may be an input or a result too
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                contents.append(output)
+        write_back(leaves, written_positions(self._signature), contents)
         return pytree.tree_unflatten(returned, self._out_spec)
 
     def _simulator(self, life: _Life, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:

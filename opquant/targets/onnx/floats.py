@@ -1,14 +1,26 @@
-"""Float ops that torch's exporter lacks, gets wrong or spells slowly."""
+"""Float ops in an ONNX file: keeping them in float, and spelling those that torch's exporter lacks or gets wrong."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from opquant.backend import SUBSTITUTES, Scheme, arguments, is_float, splice
+from opquant.backend import (
+    SUBSTITUTES,
+    Scheme,
+    arguments,
+    is_dequantize,
+    is_float,
+    is_off_chip,
+    is_quantize,
+    makes_tensors,
+    splice,
+    value,
+)
 from opquant.rewrites import Call, average_pools
+from opquant.targets.onnx.operators import onnx_op
 
 aten = torch.ops.aten
 
@@ -63,3 +75,24 @@ def respell(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if str(node.target).startswith("aten.") and isinstance(call := _substitute(node), Call):
             splice(module, node, call)
+
+
+def fence(graph: Graph) -> None:
+    """Put a copy between each op that was left in float and the dequantize nodes that it reads.
+
+    onnxruntime takes an op between DequantizeLinear and QuantizeLinear for a quantized one. It would run that on an
+    integer kernel, which may not know all of the op's settings, and would quantize a float weight by itself.
+    """
+    for node in list(graph.nodes):
+        if not is_off_chip(node) or not makes_tensors(node) or is_quantize(node) or is_dequantize(node):
+            continue
+        for operand in filter(is_dequantize, node.all_input_nodes):
+            with graph.inserting_before(node):
+                copy = graph.call_function(_lasting_copy, (operand,))
+            copy.meta["val"] = value(operand)
+            node.replace_input_with(operand, copy)
+
+
+def _lasting_copy(x: Tensor) -> Tensor:
+    """Copy `x` as a Sum of one operand. onnxruntime would remove an Identity, a Cast or a product with 1."""
+    return onnx_op("Sum", x, like=x)

@@ -44,7 +44,7 @@ class OnnxLowering:
             from opquant.targets.onnx.translation import translate
 
             ports = Ports(module, example, fixed)
-            model, origins = translate(module, ports)
+            model, origins = translate(module, ports, for_cpu=not self.soc)
             describe(model, module, example, self.soc, _suits_the_cpu(module))
             file = OnnxFile(model, origins, bool(options.get("external_data")))
         if self.soc:
@@ -73,16 +73,11 @@ def _quietly() -> Iterator[None]:
 
 
 def _refuse_state(module: GraphModule) -> None:
-    """torch's exporter would drop the write without a word."""
-    for write in filter(backend.is_state_write, module.graph.nodes):
-        if (holder := write.all_input_nodes[0]).op == "get_attr":
-            raise QuantizationError(
-                f"The model writes its buffer '{holder.target}', and an ONNX file keeps nothing between calls. "
-                "Take that state as an input, and return its new value."
-            )
+    """Refuse a model that writes a buffer, since torch's exporter would drop the write without a word."""
+    if written := sorted(backend.written_buffers(module)):
         raise QuantizationError(
-            f"The model writes its input '{holder.name}', and an ONNX file never changes an input. "
-            "Compute the new value out of place, and return it."
+            f"The model writes its buffer '{written[0]}', and an ONNX file keeps nothing between calls. "
+            "Take that state as an input, and return its new value."
         )
 
 

@@ -16,12 +16,16 @@ DOMAIN = "opquant"
 
 @dataclass(frozen=True)
 class Rounding:
-    """An activation is quantized to the codes from `qmin` to `qmax`, and dequantized."""
+    """An activation is quantized to the codes from `qmin` to `qmax`, and dequantized.
+
+    `clip` holds the lowest and highest code of a clamp that is applied to the codes in between.
+    """
 
     name: str = field(compare=False)
     encoding: Encoding
     qmin: int
     qmax: int
+    clip: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import CodeGen, GraphModule, Node
+from torch.fx import CodeGen, Graph, GraphModule, Node
 
 from opquant import backend
 from opquant.backend import Encoding, arguments, is_dequantize, is_quantize, read_encoding, value
@@ -25,12 +25,19 @@ _QUANTIZE, _DEQUANTIZE = _ops.quantize_per_tensor.default, _ops.dequantize_per_t
 _SOURCE = "opquant_onnx_source"
 
 
-def marked(module: GraphModule) -> tuple[GraphModule, list[Marker]]:
-    """A copy that takes and returns flat tuples and runs only under export, and what each marker's index means."""
-    marking = _Marking(backend.copy_of(module))
+def marked(module: GraphModule, for_cpu: bool) -> tuple[GraphModule, list[Marker]]:
+    """Return a copy of `module` for the exporter, and what each marker's index means.
+
+    The copy takes and returns flat tuples, and runs only under export. Behind the model's results it returns the new
+    contents of the inputs that the model writes. `for_cpu` chooses the CPU provider's spellings over QNN's.
+    """
+    marking = _Marking(backend.copy_of(module), for_cpu)
+    _return_written_inputs(marking.graph)
     for node in filter(backend.makes_tensors, marking.graph.nodes):
         if not (is_quantize(node) or is_dequantize(node)):
             backend.set_mark(node, _SOURCE, node.name)
+    if for_cpu:
+        floats.fence(marking.graph)
     floats.respell(marking.module)
     for node in list(marking.graph.nodes):
         marking.visit(node)
@@ -44,9 +51,16 @@ def source_of(exported: Node) -> str | None:
     return exported.meta.get("custom", {}).get(_SOURCE)
 
 
+def _return_written_inputs(graph: Graph) -> None:
+    end = graph.output_node()
+    with graph.inserting_before(end):
+        contents = [graph.call_function(torch.clone, (holder,)) for holder in backend.written_inputs(graph).values()]
+    end.args = ((*backend.pytree.tree_leaves(end.args[0]), *contents),)
+
+
 class _Marking:
-    def __init__(self, module: GraphModule) -> None:
-        self.module, self.graph = module, module.graph
+    def __init__(self, module: GraphModule, for_cpu: bool) -> None:
+        self.module, self.graph, self._for_cpu = module, module.graph, for_cpu
         self.markers: list[Marker] = []
         self._indices: dict[int, int] = {}
         self._meanings: dict[Node, Marker | Format] = {}  # of the markers, and the formats of dynamic roundings
@@ -54,9 +68,7 @@ class _Marking:
     def visit(self, node: Node) -> None:
         """Nodes come in the graph's order, so the operands of each are markers already."""
         first = self._meanings.get(node.all_input_nodes[0]) if node.all_input_nodes else None
-        if node.op == "call_module" and not node.users:  # it checks the inputs
-            self.graph.erase_node(node)
-        elif node.target is _QUANTIZE:
+        if node.target is _QUANTIZE:
             self._round(node)
         elif is_quantize(node) and read_encoding(node).format.dynamic:
             self._round_dynamically(node)
@@ -75,8 +87,10 @@ class _Marking:
             self._replace(node, function, *arguments(node).values())
 
     def _round(self, quantize: Node) -> None:
-        rounding = _rounding(quantize)
-        result = self._rounded(quantize, quantize.all_input_nodes[0], rounding)
+        source, rounding = quantize.all_input_nodes[0], _rounding(quantize)
+        if self._for_cpu and (clip := _clip_of_codes(source, rounding)):
+            source, rounding = source.all_input_nodes[0], replace(rounding, clip=clip)
+        result = self._rounded(quantize, source, rounding)
         for reader in list(quantize.users):
             if reader.target is _DEQUANTIZE and read_encoding(reader) == rounding.encoding:
                 reader.replace_all_uses_with(result)
@@ -110,7 +124,8 @@ class _Marking:
             self._replace(node, operators.linear_on_rows, x, weight, bias, *indices)
 
     def _lookup(self, node: Node, table: Constant) -> None:
-        if _is_by_row(table.encoding.format) and not _sole_rounding(node):
+        """Dequantize only the rows that are read. The QNN provider instead fuses a lookup with a rounding behind it."""
+        if _is_by_row(table.encoding.format) and (self._for_cpu or not _sole_rounding(node)):
             codes, scale = self._plain(node, table.name, quantized=table.codes, scale=table.encoding.scale[:, None])
             self._replace(node, operators.lookup, codes, scale, node.args[1])
 
@@ -124,10 +139,10 @@ class _Marking:
     def _rounded(self, place: Node, source: Node, rounding: Rounding) -> Node:
         while _is_saturated_anyway(source, rounding):
             source = source.all_input_nodes[0]
-        earlier, fake, format = self._meanings.get(source), value(source), rounding.encoding.format
+        earlier, fake = self._meanings.get(source), value(source)
         if earlier == rounding:
             return source
-        if isinstance(earlier, Rounding) and earlier.encoding.format.dtype == format.dtype:
+        if isinstance(earlier, Rounding) and _would_merge(earlier, rounding):
             # onnxruntime would merge the two into a third grid, which neither a bias nor a tied tensor fits.
             unit = Encoding(earlier.encoding.format, torch.tensor(2.0 ** (2 - earlier.encoding.format.bits)))
             one = self._stored(place, Constant("one", unit, unit.quantize(torch.tensor(1.0))))
@@ -197,3 +212,23 @@ def _is_saturated_anyway(node: Node, rounding: Rounding) -> bool:
         return False
     low, high = rounding.encoding.exact_codes(torch.tensor(bounds)).round().tolist()
     return low <= rounding.qmin and high >= rounding.qmax
+
+
+def _clip_of_codes(node: Node, rounding: Rounding) -> tuple[int, int] | None:
+    """Return the bounds as codes if `node` is a quantized clamp that cuts into the 8-bit grid of `rounding`.
+
+    Rounding is monotonic, so the codes can be clamped in place of the floats, and for that onnxruntime has a kernel.
+    """
+    bounds = _bounds(node)
+    if not bounds or backend.is_off_chip(node) or rounding.encoding.format.bits != 8:
+        return None
+    if _is_saturated_anyway(node, rounding):
+        return None
+    low, high = rounding.encoding.exact_codes(torch.tensor(bounds)).round().clamp(rounding.qmin, rounding.qmax).tolist()
+    return int(low), int(high)
+
+
+def _would_merge(first: Rounding, second: Rounding) -> bool:
+    """Return whether onnxruntime would replace two roundings in a row by one on a third grid."""
+    is_same_grid = replace(first, clip=None) == replace(second, clip=None)
+    return first.encoding.format.dtype == second.encoding.format.dtype and not is_same_grid

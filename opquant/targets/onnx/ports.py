@@ -11,11 +11,25 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Node
 
-from opquant.backend import Inputs, QuantizationError, open_sizes, placeholder_values, pytree, value
+from opquant.backend import (
+    Inputs,
+    QuantizationError,
+    open_sizes,
+    placeholder_values,
+    pytree,
+    size_bounds,
+    value,
+    write_back,
+    written_inputs,
+)
 
 
 class Ports:
-    """`inputs` and `outputs` are the file's names. Arguments that are no tensors keep the example's values."""
+    """The inputs and outputs of an ONNX file, whose names stand in `inputs` and `outputs`.
+
+    Arguments that are no tensors keep the example's values. Behind the model's results, the file has an output for each
+    input that the model writes. `names` has the name of each tensor input by its placeholder's position.
+    """
 
     def __init__(self, module: GraphModule, example: Inputs, fixed: bool) -> None:
         self._fixed = fixed
@@ -24,13 +38,18 @@ class Ports:
         given = inspect.signature(module.forward).bind(*self._example.args, **self._example.kwargs).arguments
         names = {id(leaf): _name(path) for path, leaf in pytree.tree_leaves_with_path(dict(given))}
         self.inputs = _distinct([names[id(leaf)] for leaf in self._leaves if isinstance(leaf, Tensor)], [])
+        tensors = [index for index, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
+        self.names = dict(zip(tensors, self.inputs, strict=True))
+        self._written = list(written_inputs(module.graph))
         self._places = {id(leaf): place for place, leaf in enumerate(pytree.tree_leaves(tuple(given.values())))}
         self.open_sizes: list[Any] = []
+        # `lower` warns of an example that is out of bounds, and the file must still take that example.
+        self.bounds = [each for each in size_bounds(module) if each.admits(self._leaves[each.leaf])]
         self._results = pytree.tree_leaves(module.graph.output_node().args[0])
         nested = module.graph.process_outputs(list(range(len(self._results))))
         names = {index: _output_name(path) for path, index in pytree.tree_leaves_with_path(nested)}
         computed = [names[index] for index, result in enumerate(self._results) if isinstance(result, Node)]
-        self.outputs = _distinct(computed, self.inputs)
+        self.outputs = _distinct([*computed, *(self.names[index] for index in self._written)], self.inputs)
 
     def to_trace(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Flat arguments and their `dynamic_shapes`, which leave open what the graph does, unless sizes are fixed."""
@@ -50,9 +69,15 @@ class Ports:
         return tuple(arguments), tuple(shapes)
 
     def note_open_sizes(self, exported: ExportedProgram) -> None:
-        """Those that the export of `to_trace` has left open, by their leaf's place in the example."""
+        """Record the sizes that the export of `to_trace` has left open, by their leaf's place in the example."""
+        least = {(bound.leaf, bound.axis): bound.least for bound in self.bounds}
         self.open_sizes = [
-            replace(size, leaf=self._places[id(self._leaves[size.leaf])]) for size in open_sizes(exported)
+            replace(
+                size,
+                leaf=self._places[id(self._leaves[size.leaf])],
+                least=max(size.least, least.get((size.leaf, size.axis), 0)),
+            )
+            for size in open_sizes(exported)
         ]
 
     def feed(self, given: Inputs) -> dict[str, Any]:
@@ -68,10 +93,11 @@ class Ports:
         tensors = (leaf.detach().cpu().contiguous().numpy() for leaf in leaves if isinstance(leaf, Tensor))
         return dict(zip(self.inputs, tensors, strict=True))
 
-    def results(self, arrays: Sequence[Any]) -> Any:
-        """What the model returns, from the file's outputs."""
+    def results(self, given: Inputs, arrays: Sequence[Any]) -> Any:
+        """Return the model's results from the file's outputs, and update the inputs that the model writes."""
         tensors = map(torch.from_numpy, arrays)
         flat = [next(tensors) if isinstance(result, Node) else result for result in self._results]
+        write_back(self._flat(given), self._written, list(tensors))
         return self._module.graph.process_outputs(flat)
 
     def _flat(self, given: Inputs) -> list[Any]:

@@ -90,10 +90,10 @@ class OnnxProgram(OwnProgram):
         self._file.save(path)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the file on onnxruntime. Returns what the model returns."""
+        """Run the file on onnxruntime, update the inputs that the model writes, and return the model's results."""
         feed = self._ports.feed(Inputs(args, kwargs))
         try:
-            return self._ports.results(self._outputs(feed))
+            return self._ports.results(Inputs(args, kwargs), self._outputs(feed))
         except QuantizationError:
             raise
         except Exception as error:
@@ -101,7 +101,7 @@ class OnnxProgram(OwnProgram):
             raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {said}.") from error
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
-        return [self.run(*args, **kwargs) for args, kwargs in calls]
+        return [self.run(*args, **kwargs) for args, kwargs in (call.map(torch.clone) for call in calls)]
 
     def _outputs(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         return self._session.run(None, feed)

@@ -17,7 +17,7 @@ _CONSTANT_BITS = (4, 8, 16, 32)
 
 def expand(model: ir.Model, markers: Sequence[Marker]) -> None:
     writer = _Writer(model.graph)
-    for node in [node for node in model.graph if node.domain == DOMAIN]:
+    for node in [node for node in model.graph if node.domain == DOMAIN and node.op_type == "Marker"]:
         marker = markers[node.attributes["index"].as_int()]
         nodes = writer.rounding(marker, node.inputs[0]) if isinstance(marker, Rounding) else writer.constant(marker)
         node.outputs[0].name = nodes[-1].outputs[0].name
@@ -52,8 +52,11 @@ class _Writer:
             limits = [self._initializer(f"{name}_bound", bound, ir.DataType.FLOAT) for bound in bounds]
             nodes.append(self._node("Clip", f"{name}_clipped", [source, *limits]))
             source = nodes[0].outputs[0]
-        quantize = self._node("QuantizeLinear", f"{name}_quantized", [source, *grid])
-        return [*nodes, quantize, self._node("DequantizeLinear", f"{name}_dequantized", [*quantize.outputs, *grid])]
+        nodes.append(self._node("QuantizeLinear", f"{name}_quantized", [source, *grid]))
+        if marker.clip is not None:
+            limits = [self._initializer(f"{name}_limit", torch.tensor(code), dtype) for code in marker.clip]
+            nodes.append(self._node("Clip", f"{name}_clamped", [*nodes[-1].outputs, *limits]))
+        return [*nodes, self._node("DequantizeLinear", f"{name}_dequantized", [*nodes[-1].outputs, *grid])]
 
     def constant(self, marker: Constant) -> list[ir.Node]:
         name, format = marker.name, marker.encoding.format

@@ -97,7 +97,7 @@ class _FlatPorts(Ports):
         self._require_equal_sizes(tensors)
         return {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
 
-    def results(self, arrays: Sequence[Any]) -> list[Any]:
+    def results(self, given: Inputs, arrays: Sequence[Any]) -> list[Any]:
         """Return the model's flat outputs, from those of the file, which may have more behind them."""
         outputs: list[Any] = [torch.from_numpy(array) for array in arrays]
         for position, constant in self._fixed_outputs.items():

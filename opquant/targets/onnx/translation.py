@@ -9,17 +9,19 @@ from onnxscript import optimizer
 from torch.fx import GraphModule, Node
 
 from opquant.backend import QuantizationError, first_line, module_path
-from opquant.targets.onnx import qdq
+from opquant.targets.onnx import guards, qdq
 from opquant.targets.onnx.markers import DOMAIN
 from opquant.targets.onnx.marking import marked, source_of
 from opquant.targets.onnx.operators import OPSET
 from opquant.targets.onnx.ports import Ports
 
 
-def translate(module: GraphModule, ports: Ports) -> tuple[ir.Model, dict[str, Node]]:
-    """Also returns, by the ONNX nodes' names, the ops of `module` that they stand for."""
+def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Model, dict[str, Node]]:
+    """Return the ONNX model for `module`, and by each ONNX node's name the op of `module` that it stands for."""
     arguments, shapes = ports.to_trace()
-    graph, markers = marked(module)
+    checks = guards.size_checks(module, ports, arguments, shapes)
+    graph, markers = marked(module, for_cpu)
+    guards.insert(graph, checks)
     try:
         exported = torch.export.export(graph, arguments, dynamic_shapes=shapes)
         program = torch.onnx.export(exported, opset_version=OPSET, optimize=False, verbose=False)
@@ -40,6 +42,7 @@ def translate(module: GraphModule, ports: Ports) -> tuple[ir.Model, dict[str, No
         passes.OutputFixPass(),
     )(model)
     qdq.expand(model, markers)
+    guards.expand(model, checks)
     passes.RemoveUnusedOpsetsPass()(model)
     _name_ports(model, ports)
     own = {node.name: node for node in module.graph.nodes}

@@ -20,6 +20,7 @@ from opquant.rewrites.specialize import Specialized
 from opquant.runtimes import edge, shapes
 from opquant.runtimes.child import in_child
 from opquant.runtimes.program import OwnProgram
+from opquant.runtimes.writes import write_back, written_positions
 from opquant.targets.xnnpack.tables import KERNELS
 
 
@@ -56,11 +57,12 @@ class XnnpackProgram(OwnProgram):
     def __init__(self, name: str, program: Any, exported: Specialized) -> None:
         self.diagnostics = []
         self.delegates: int = sum(map(edge.is_delegate, program.graph.nodes))
-        outside = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner")
+        outside = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner", program.graph_signature)
         self.fallbacks = [each for each in outside if not any(kernel in each.op for kernel in KERNELS)]
         self.open_sizes = shapes.open_sizes(exported.program)
         self._name, self._names = name, exported.names
         self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
+        self._written = written_positions(program.graph_signature)
         self._out_spec = program.call_spec.out_spec
         self._results = sum(spec.kind is OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs)
 
@@ -75,7 +77,7 @@ class XnnpackProgram(OwnProgram):
 
     @taking_turns()
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run on ExecuTorch's runtime. Returns what the model returns."""
+        """Run on ExecuTorch's runtime, update the inputs that the model writes, and return the model's results."""
         leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, self._example, self.open_sizes)
         try:
             outputs = self._file.methods[self._name].execute(pytree.tree_map_only(Tensor, dense, leaves))
@@ -83,7 +85,10 @@ class XnnpackProgram(OwnProgram):
             raise QuantizationError(
                 f"ExecuTorch's runtime cannot run the program: {first_line(error)}. Its log names the operator."
             ) from error
-        return pytree.tree_unflatten(outputs[len(outputs) - self._results :], self._out_spec)
+        # The file returns the new contents of the written inputs before the model's results.
+        first = len(outputs) - self._results
+        write_back(leaves, self._written, outputs[first - len(self._written) : first])
+        return pytree.tree_unflatten(outputs[first:], self._out_spec)
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return self.trial_of([(self, call) for call in calls])
