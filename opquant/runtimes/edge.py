@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,18 +113,22 @@ class ConstantMethod:
 
     def run(self) -> Any:
         """Several values come as a list."""
-        from executorch.runtime import Runtime
-
-        loaded = Runtime.get().load_program(self.program.buffer)
+        loaded = runtime().load_program(self.program.buffer)
         values = loaded.load_method(self.name).execute([])
         return values[0] if len(values) == 1 else list(values)
 
 
+def runtime() -> Any:
+    """Return ExecuTorch's runtime. Its import warns that it is experimental, which some processes make an error."""
+    with warnings.catch_warnings(action="ignore"):
+        from executorch.runtime import Runtime
+
+        return Runtime.get()
+
+
 def without_kernel(ops: Iterable[str]) -> list[str]:
     """Those of `ops`, named like "aten::add", that ExecuTorch's runtime has in no overload."""
-    from executorch.runtime import Runtime
-
-    return sorted({*ops} - {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names})
+    return sorted({*ops} - {name.partition(".")[0] for name in runtime().operator_registry.operator_names})
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ import copy
 import onnxruntime
 import pytest
 import torch
-from opquant.core.metrics import sqnr
 from torch import nn
 
 import opquant
+from opquant.analysis.metrics import sqnr
 from tests.helpers import TARGET, Net, batches, quantized
 
 

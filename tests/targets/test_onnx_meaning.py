@@ -6,11 +6,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from opquant.core.metrics import sqnr
 from torch import nn
 from torch.nn import functional as F
 
 import opquant
+from opquant.analysis.metrics import sqnr
 from tests.helpers import Net, batches, quantized
 
 

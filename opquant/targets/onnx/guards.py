@@ -13,7 +13,7 @@ import onnx_ir as ir
 import sympy
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from opquant import backend
 from opquant.backend import QuantizationError, first_line, size_conditions
@@ -96,9 +96,8 @@ def _size(x: Tensor, axis: int) -> Tensor:
 
 
 def _is_tensor(result: Any) -> bool:
-    return isinstance(result, torch.fx.Node) and not isinstance(
-        backend.value(result), torch.SymInt | torch.SymFloat | torch.SymBool | int
-    )
+    """Return whether a result of a marked graph is a tensor. The nodes that marking has added carry no value."""
+    return isinstance(result, Node) and isinstance(backend.value(result), Tensor | None)
 
 
 def _text(condition: Any) -> str:

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,9 @@ class OnnxFile:
     def __init__(self, model: ir.Model, origins: Mapping[str, Node], external_data: bool) -> None:
         sizes = (value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         self._is_split = external_data or sum(sizes) > _MOST_INLINE
-        self._folder = tempfile.TemporaryDirectory(prefix="opquant-onnx-")
-        self.path, self.origins = Path(self._folder.name, "model.onnx"), origins
+        folder = tempfile.mkdtemp(prefix="opquant-onnx-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)  # a TemporaryDirectory would warn as it goes
+        self.path, self.origins = Path(folder, "model.onnx"), origins
         self._write(model, self.path)
         try:
             onnx.checker.check_model(self.path, full_check=True)

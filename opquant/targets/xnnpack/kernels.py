@@ -51,11 +51,9 @@ class SavedProgram:
     """The contents of a `.pte` file. A method is loaded when it first runs."""
 
     def __init__(self, buffer: bytes, origin: str) -> None:
-        from executorch.runtime import Runtime
-
         llm_ops()
         try:
-            self._program = Runtime.get().load_program(buffer)
+            self._program = edge.runtime().load_program(buffer)
         except RuntimeError as error:
             raise QuantizationError(
                 f"{origin} is not a whole .pte file: {first_line(error)}. Save it again."

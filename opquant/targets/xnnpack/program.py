@@ -42,10 +42,8 @@ class _File:
     @functools.cached_property
     def methods(self) -> dict[str, Any]:
         """Loading one gives its buffers their first values, so all are loaded before any runs."""
-        from executorch.runtime import Runtime
-
         self.require_kernels()
-        self._loaded = Runtime.get().load_program(self.buffer)  # a method does not keep it alive
+        self._loaded = edge.runtime().load_program(self.buffer)  # a method does not keep it alive
         return {name: self._loaded.load_method(name) for name in self.names}
 
 
