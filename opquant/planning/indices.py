@@ -7,12 +7,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opquant.core import graph as fx
-from opquant.core.provenance import inherit, origin
+from opquant.core.provenance import inherit, origin, set_mark
 from opquant.core.traits import Trait, has, is_pointwise, passes_values
 
 aten = torch.ops.aten
 
-_BRANCH = "opquant_branch"  # in a node's meta
+_BRANCH = "opquant_branch"  # a node's mark, which lasts through saving
 # Beside the casts, these ops give integers or Python numbers that depend on their operand's exact values.
 _EXACT_READERS = (aten.bucketize, aten.searchsorted, aten.item, aten._local_scalar_dense)
 
@@ -55,7 +55,8 @@ def branch_off_other_readers(module: GraphModule) -> None:
             )
         inherit(branch, first)
         with fx.faking(module):
-            branch.meta |= {"val": fx.value(tensor).clone(), _BRANCH: True}
+            branch.meta["val"] = fx.value(tensor).clone()
+        set_mark(branch, _BRANCH, True)
         for reader in others:
             fx.replace_operand(reader, tensor, branch)
     if exact:
@@ -64,7 +65,7 @@ def branch_off_other_readers(module: GraphModule) -> None:
 
 def is_branch(node: Node) -> bool:
     """Return whether `node` is a copy that `branch_off_other_readers` has added."""
-    return _BRANCH in node.meta
+    return _BRANCH in node.meta.get("custom", {})
 
 
 def _feeding(graph: Graph, casts: list[Node], inexact: set[Node]) -> dict[Node, Node]:
