@@ -105,7 +105,7 @@ def discharge(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _range(size: torch.SymInt) -> range:
+def _range(size: Any) -> range:
     """Return the values of an open size. Without an upper bound, a program takes sizes up to its example's."""
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return range(int(bounds.lower), (int(bounds.upper) if bounds.upper.is_Integer else size.node.hint) + 1)

@@ -34,6 +34,19 @@ def exact_tensors(graph: Graph) -> dict[Node, Node]:
     return _feeding(graph, pixels, layers | mixing) | _feeding(graph, others, layers)
 
 
+def not_to_rewrite(graph: Graph) -> set[str]:
+    """Return the original names of the ops behind exact tensors that a target's rewrites must leave as they are.
+
+    A rewrite may move a float's last bit, as a product with 1/41 does in place of a division, and so shift an index.
+    Those of sums and products only align the operands.
+    """
+    return {
+        origin(node).name
+        for node in exact_tensors(graph)
+        if getattr(node.target, "overloadpacket", None) not in (aten.add, aten.sub, aten.mul)
+    }
+
+
 def branch_off_other_readers(module: GraphModule) -> None:
     """Give the readers of an exact tensor that make no indices a copy of it, which can then be quantized.
 

@@ -41,8 +41,7 @@ class Planner:
     def rewrite(self, module: GraphModule) -> None:
         """Bring the graph, in place, into the ops that the target has."""
         decomposes = not self.target.runs_float
-        # A rewrite may move a float's last bit, as a product with 1/41 does for a division, and so shift an index.
-        exact = {origin(node).name for node in indices.exact_tensors(module.graph)}
+        exact = indices.not_to_rewrite(module.graph)
 
         def scheme_of(node: Node) -> Scheme | None:
             stays_exact = origin(node).name in exact and self.selection.request(node).setting is None
