@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, Node
 
 from opquant.core.errors import QuantizationError
@@ -17,14 +19,19 @@ from opquant.core.provenance import is_off_chip, module_path
 from opquant.core.torch_private import pytree
 from opquant.runtimes.program import Fallback
 from opquant.runtimes.shapes import OpenSize, require_within
+from opquant.runtimes.writes import input_writes
 
 
 def is_delegate(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "executorch_call_delegate"
 
 
-def fallbacks(graph: Graph, refusal: str) -> list[Fallback]:
-    """`refusal` is the reason for those that the quantizer had meant for the backend."""
+def fallbacks(graph: Graph, refusal: str, signature: ExportGraphSignature | None = None) -> list[Fallback]:
+    """List the ops of an edge graph that run on the CPU. `refusal` is the reason for those meant for the backend.
+
+    With the program's `signature`, the copies into written inputs are left out, since no backend could take them.
+    """
+    writes = input_writes(graph, signature) if signature else []
     return [
         Fallback(
             node.name,
@@ -33,7 +40,7 @@ def fallbacks(graph: Graph, refusal: str) -> list[Fallback]:
             "left in float; the quantizer's diagnostics say why" if is_off_chip(node) else refusal,
         )
         for node in graph.nodes
-        if makes_tensors(node) and not is_delegate(node)
+        if makes_tensors(node) and not is_delegate(node) and node not in writes
     ]
 
 
@@ -106,18 +113,22 @@ class ConstantMethod:
 
     def run(self) -> Any:
         """Several values come as a list."""
-        from executorch.runtime import Runtime
-
-        loaded = Runtime.get().load_program(self.program.buffer)
+        loaded = runtime().load_program(self.program.buffer)
         values = loaded.load_method(self.name).execute([])
         return values[0] if len(values) == 1 else list(values)
 
 
+def runtime() -> Any:
+    """Return ExecuTorch's runtime. Its import warns that it is experimental, which some processes make an error."""
+    with warnings.catch_warnings(action="ignore"):
+        from executorch.runtime import Runtime
+
+        return Runtime.get()
+
+
 def without_kernel(ops: Iterable[str]) -> list[str]:
     """Those of `ops`, named like "aten::add", that ExecuTorch's runtime has in no overload."""
-    from executorch.runtime import Runtime
-
-    return sorted({*ops} - {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names})
+    return sorted({*ops} - {name.partition(".")[0] for name in runtime().operator_registry.operator_names})
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,9 @@ class OnnxFile:
     def __init__(self, model: ir.Model, origins: Mapping[str, Node], external_data: bool) -> None:
         sizes = (value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         self._is_split = external_data or sum(sizes) > _MOST_INLINE
-        self._folder = tempfile.TemporaryDirectory(prefix="opquant-onnx-")
-        self.path, self.origins = Path(self._folder.name, "model.onnx"), origins
+        folder = tempfile.mkdtemp(prefix="opquant-onnx-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)  # a TemporaryDirectory would warn as it goes
+        self.path, self.origins = Path(folder, "model.onnx"), origins
         self._write(model, self.path)
         try:
             onnx.checker.check_model(self.path, full_check=True)
@@ -90,10 +92,10 @@ class OnnxProgram(OwnProgram):
         self._file.save(path)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the file on onnxruntime. Returns what the model returns."""
+        """Run the file on onnxruntime, update the inputs that the model writes, and return the model's results."""
         feed = self._ports.feed(Inputs(args, kwargs))
         try:
-            return self._ports.results(self._outputs(feed))
+            return self._ports.results(Inputs(args, kwargs), self._outputs(feed))
         except QuantizationError:
             raise
         except Exception as error:
@@ -101,7 +103,7 @@ class OnnxProgram(OwnProgram):
             raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {said}.") from error
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
-        return [self.run(*args, **kwargs) for args, kwargs in calls]
+        return [self.run(*args, **kwargs) for args, kwargs in (call.map(torch.clone) for call in calls)]
 
     def _outputs(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         return self._session.run(None, feed)
