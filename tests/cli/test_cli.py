@@ -69,6 +69,29 @@ def test_from_float_to_a_diagnosis_and_a_program(folder, capsys):
     assert (folder / "out/model.pte").read_bytes()[4:6] == b"ET"
 
 
+def loudness(module):
+    return float(module(torch.ones(4, 8), torch.ones(4, 1)).abs().sum())
+
+
+def test_each_file_is_evaluated_on_test_data(folder, capsys):
+    line = "quantize model.pt2 data.npz --target xnnpack --effort low -o result -o q.pt2 -o model.pte --strict --json"
+    status, out, _ = run(capsys, line)
+    evidence = json.loads(out)["evidence"]
+    assert (status, evidence["of_program"], evidence["source"]) == (0, True, "held-out")
+    for name, size in (("test", 1), ("loud", 20)):
+        numpy.savez(name, input=torch.randn(40, 8) * size, gate=torch.rand(40, 1))
+    for file in ("model.pte", "q.pt2", "result"):
+        status, out, _ = run(capsys, f"evaluate model.pt2 {file} test.npz --strict --report r.json")
+        assert (status, Report.load("r.json").evidence.samples) == (0, 40) and out.startswith("Sound")
+    assert run(capsys, "evaluate model.pt2 model.pte loud.npz --strict")[0] == 3
+    status, out, _ = run(capsys, f"evaluate model.pt2 model.pte test.npz --metric {__name__}:loudness")
+    assert status == 0 and "Your metric gives" in out
+    status, _, err = run(capsys, "evaluate model.pt2 model.pte test.npz --metric missing:score")
+    assert status == 2 and "PYTHONPATH" in err
+    assert "made-up input" in run(capsys, "lower result -o again.pte")[1]
+    assert "40 of your samples" in run(capsys, "lower result test.npz -o again.pte")[1]
+
+
 def test_open_sizes_stay_open(folder, capsys):
     example, sizes = (torch.ones(4, 5, 8), torch.ones(4, 5, 1)), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2
     torch.export.save(program := torch.export.export(Model().eval(), example, dynamic_shapes=sizes), "open.pt2")

@@ -6,13 +6,7 @@ import torch
 import opquant
 from opquant import QuantizationError, QuantizationWarning
 from opquant.llm import _xnnpack
-from tests.llm.models import CONTEXT, VOCABULARY, tiny
-
-
-def quantized(model, **settings):
-    ids = list(torch.randint(3, VOCABULARY, (1, 20 * CONTEXT)))
-    settings = {"scheme": "8a8w_dynamic", "context": CONTEXT, "effort": "low", "progress": False} | settings
-    return opquant.llm.quantize(model, ids, target="xnnpack", **settings)
+from tests.llm.models import CONTEXT, VOCABULARY, quantized, tiny
 
 
 def test_a_cache_that_ruins_the_logits_is_in_the_model_s_report(monkeypatch):
@@ -28,7 +22,7 @@ def test_a_cache_that_ruins_the_logits_is_in_the_model_s_report(monkeypatch):
     with pytest.warns(QuantizationWarning, match="cache_bits=32"):
         assert quantized(model, cache_bits=8).report.verdict.standing == "poor"
     with pytest.raises(QuantizationError, match="strict=True"):
-        quantized(model, cache_bits=8, strict=True, overrides={})
+        quantized(model, cache_bits=8, strict=True)
 
 
 @pytest.mark.long
