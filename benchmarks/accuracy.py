@@ -43,16 +43,17 @@ def show(label: str, figures: dict[str, float]) -> None:
     print(f"{label:<36}", "  ".join(f"{name} {figure:.5g}" for name, figure in figures.items()), flush=True)
 
 
-def _tuned(task: Task, scheme: str, args: argparse.Namespace) -> nn.Module:
+def _tuned(task: Task, scheme: str, args: argparse.Namespace) -> opquant.Result:
     # Rolled copies stand for more data: they cost the same, and no two are alike.
     data = (tuple(x.roll(turn, -1) for x in batch) for turn in range(args.data_times) for batch in task.calibration)
     started = time.process_time()
     settings = {"promote": args.promote, "effort": args.effort, "seed": args.seed, "progress": False}
     result = opquant.quantize(task.model, data, target=TARGET, scheme=scheme, **settings)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(result.report.objective, *result.report.outputs, *result.report.steps, sep="\n")
+    print(*str(result.report).splitlines()[:2], result.report.evidence, sep="\n")
+    print(result.report.objective, *result.report.steps, sep="\n")
     show("", {"seconds": time.process_time() - started, "peak GB so far": peak, "threads": torch.get_num_threads()})
-    return result.module
+    return result
 
 
 def main() -> None:
@@ -66,6 +67,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data-times", type=int, default=1, metavar="N", help="give quantize N times the data")
     parser.add_argument("--simulate", type=int, default=4, metavar="N", help="samples to simulate (default 4)")
+    parser.add_argument("--judge", action="store_true", help="also give the verdict on the program")
     parser.add_argument("--no-score", action="store_true", help="only lower and simulate")
     args = parser.parse_args()
     if not all((args.data / part).is_dir() for part in ("photos", "text")):
@@ -78,13 +80,16 @@ def main() -> None:
             show(f"{name} float", task.score(reference, reference))
         for scheme, label in itertools.product(args.schemes, args.quantizers):
             if label == TUNED:
-                converted = _tuned(task, scheme, args)
+                converted = (result := _tuned(task, scheme, args)).module
             else:
                 converted = convert(task.model, task.calibration, QUANTIZERS[label](scheme))
             scores = (
                 {} if args.no_score else task.score(outputs_of(with_weights_dequantized(converted), task), reference)
             )
             show(f"{name} {scheme} {label}", scores | spending(converted, task.evaluation[0]))
+            if args.judge and label == TUNED:
+                report = result.lower().report
+                print(*str(report).splitlines()[:2], report.evidence, sep="\n", flush=True)
             if args.simulate:
                 show("", on_simulator(task.model, converted, task.evaluation[: args.simulate]))
 

@@ -69,9 +69,9 @@ def main() -> None:
     calibration = images[shown:] if len(images) > shown else images
     print(f"Quantizing ResNet-18 for {args.target} on {len(calibration)} photos, and compiling it...", flush=True)
     result = opquant.quantize(model, calibration.split(1), target=args.target, scheme="8a8w", progress=False)
-    program = opquant.lower(result.module, (images[:1],), target=args.target)
+    program = result.lower(time_limit=10)  # the simulator takes seconds for each photo
     program.save(args.output)
-    report, page = result.report.with_program(program), args.output.with_suffix(".html")
+    report, page = program.report, args.output.with_suffix(".html")
     report.save(page)
     size = args.output.stat().st_size / 1e6
     print(f"\n{report.verdict.standing.capitalize()}: {report.verdict.headline}")

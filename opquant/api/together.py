@@ -18,6 +18,7 @@ from opquant.core.turns import taking_turns
 from opquant.export.joining import PASSED, Joined
 from opquant.quantizer import capture, reporting
 from opquant.report import Report, sizes
+from opquant.report.data import Measurement, Source
 from opquant.runtimes.reference import placeholder_values
 
 _ONLY_FOR_ONE = ("inputs", "metric", "tolerance", "encodings")
@@ -69,6 +70,10 @@ def quantize_together(
         result = quantize(joined.graph, rounds, dynamic_shapes=joined.open_sizes, **settings)
         names = ", ".join(dict.fromkeys(map(reporting.name_of, models.values())))
         report = replace(reporting.renamed(result.report, names), float_bytes=float_bytes)
+        if len(set(counts.values())) > 1 and report.evidence is not None:
+            # A rarer method's batches stand in several rounds, and so in the held-out ones and the others alike.
+            evidence = replace(report.evidence, source=Source.CALIBRATION)
+            report = report.with_measurement(Measurement(report.outputs, evidence))
         return JointResult(joined.parts(result.module), result.diagnostics, report)
 
 

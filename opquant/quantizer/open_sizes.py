@@ -4,7 +4,6 @@ It takes each to be 2 or more, and keeps no guard for that: of `if len(x) > 1`, 
 """
 
 import contextlib
-import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from opquant.core import diagnostics
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
+from opquant.core.ownership import copy_with
 from opquant.core.torch_private import pytree
 from opquant.runtimes.reference import Reference, placeholder_values
 from opquant.runtimes.shapes import SIZE_BOUNDS
@@ -81,7 +81,7 @@ def _branches_at_one(graph: GraphModule, model: nn.Module, example: Inputs, plac
 
 
 def _agree(graph: GraphModule, model: nn.Module, example: Inputs) -> bool:
-    scratch = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    scratch = copy_with(model, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone())
     args, kwargs = example.map(torch.clone)
     with torch.random.fork_rng():
         got = _tensors(Reference(graph)(example))
