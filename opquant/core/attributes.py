@@ -18,7 +18,10 @@ _BREAKS_A_LITERAL = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
 
 
 def require_plain(paths: Iterable[str]) -> None:
-    """Raise `ValueError` unless each path can only name an attribute that the graph gets for it."""
+    """Raise `ValueError` unless each path is safe in FX's source and names only its own tensor.
+
+    A path may not shadow an attribute of the module, nor lie inside another path.
+    """
     known = set(paths)
     for path in known:
         parts = path.split(".")
@@ -52,6 +55,7 @@ def make_plain(program: ExportedProgram) -> None:
 
 
 def _is_plain(part: str, depth: int) -> bool:
+    """Tell whether FX can write this component of a path as it is. `depth` is its position in the path."""
     if part in _reserved(is_root=depth == 0):
         return False
     if part.isidentifier():  # FX writes `self.part`, and Python normalizes that name

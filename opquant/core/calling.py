@@ -1,4 +1,4 @@
-"""How an exported graph takes its arguments: as the model did, whatever the order of the keys."""
+"""Making an exported graph take its arguments as the model did, whatever the order of the keywords."""
 
 import functools
 import inspect
@@ -15,9 +15,10 @@ from opquant.core.torch_private import PyTreeCodeGen, PyTreeInfo, Signature, exp
 
 
 class _ByName(PyTreeCodeGen):
-    """Takes at most `positional` arguments by position, and sorts those that torch's interpreter is given.
+    """A code generator whose `forward` takes at most `positional` arguments by position.
 
-    One that `widens` takes bfloat16 and float16 for float32, as the graph of a model in those types must.
+    It also puts the arguments that torch's interpreter is given into the graph's order. With `widens`, it converts
+    bfloat16 and float16 inputs to float32, as the graph of a model in those types must.
     """
 
     def __init__(self, info: Any, positional: int | None, widens: bool = False) -> None:
@@ -25,7 +26,10 @@ class _ByName(PyTreeCodeGen):
         self.positional, self.widens = positional, widens
 
     def process_inputs(self, *given: Any) -> Any:  # type: ignore[override]
-        """`torch.export.export` passes a graph the bare values of its keywords, in the caller's order."""
+        """Return the flat inputs in the order of the graph's placeholders.
+
+        `torch.export.export` passes a graph the bare values of its keywords, in the caller's order.
+        """
         signature, given = Signature(self.pytree_info), in_float32(given) if self.widens else given
         if len(given) != len(signature.names):
             return super().process_inputs(*given)
@@ -46,10 +50,18 @@ class _ByName(PyTreeCodeGen):
 
 
 def take_arguments_as(model: nn.Module, graph: GraphModule, positional: int, widens: bool = False) -> None:
-    """For `model`'s graph, exported with `positional` arguments and then keywords, which may have skipped some."""
+    """Make `graph` take its arguments as `model` does.
+
+    The graph was exported with `positional` positional arguments and then keywords, which may have skipped some
+    parameters. With `widens`, it converts 16-bit float inputs to float32.
+    """
     signature, limit = Signature.of(graph), positional_limit(model)
-    own = [each for each in inspect.signature(model.forward).parameters.values() if each.kind < each.KEYWORD_ONLY]
-    places = zip(signature.names[positional:], own[positional:], strict=False)
+    parameters = [
+        parameter
+        for parameter in inspect.signature(model.forward).parameters.values()
+        if parameter.kind < parameter.KEYWORD_ONLY
+    ]
+    places = zip(signature.names[positional:], parameters[positional:], strict=False)
     skips = (index for index, (name, parameter) in enumerate(places, positional) if name != parameter.name)
     graph.graph.set_codegen(_ByName(signature.info, next(skips, limit), widens or takes_halves(model)))
     graph.recompile()
@@ -58,25 +70,36 @@ def take_arguments_as(model: nn.Module, graph: GraphModule, positional: int, wid
 def give_signature(
     graph: Graph, names: Sequence[str], inputs: Any, outputs: Any, positional: int | None, widens: bool
 ) -> None:
-    """`inputs` and `outputs` are pytree specs."""
+    """Set the parameter names of `graph`, and the pytree specs of its `inputs` and `outputs`.
+
+    It will take at most `positional` arguments by position. With `widens`, it converts 16-bit floats to float32.
+    """
     graph.set_codegen(_ByName(PyTreeInfo(list(names), inputs, outputs), positional, widens))
 
 
 def positional_limit(module: nn.Module) -> int | None:
-    """The place of the first parameter of the model's that its graph has skipped, if later ones follow."""
+    """Return how many arguments a graph takes by position, or `None` if there is no limit.
+
+    The limit is the position of the first parameter of the model that export has skipped, if later ones follow.
+    """
     codegen = Signature.codegen(module)
     return codegen.positional if isinstance(codegen, _ByName) else None
 
 
 def takes_halves(module: nn.Module) -> bool:
+    """Tell whether `module` is a graph that converts bfloat16 and float16 inputs to float32."""
     return getattr(Signature.codegen(module), "widens", False)
 
 
 def in_float32(values: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype in HALVES else each, values)
+    return pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, values
+    )
 
 
 def widening(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that its bfloat16 and float16 arguments are converted to float32."""
+
     @functools.wraps(function)
     def widened(*args: Any, **kwargs: Any) -> Any:
         return function(*in_float32(args), **in_float32(kwargs))
@@ -85,7 +108,7 @@ def widening(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def require_named(names: Sequence[str], limit: int | None, count: int) -> None:
-    """Refuse `count` positional arguments if the model would read one of them as another than the graph does."""
+    """Refuse `count` positional arguments if the model and the graph would bind one to different parameters."""
     if limit is not None and limit < min(count, len(names)):
         raise QuantizationError(
             f"The model was exported with keywords that skip one of its parameters, so argument {limit + 1} would be "
@@ -95,7 +118,10 @@ def require_named(names: Sequence[str], limit: int | None, count: int) -> None:
 
 
 def by_position_at_most(limit: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates a graph's `forward`. An export is exempt, since ExecuTorch's lowering for HTP passes no keywords."""
+    """Return a decorator that makes a graph's `forward` refuse more than `limit` positional arguments.
+
+    Calls during an export are exempt, since ExecuTorch's lowering for HTP passes no keywords.
+    """
 
     def decorated(forward: Callable[..., Any]) -> Callable[..., Any]:
         names = list(inspect.signature(forward).parameters)[1:]
@@ -112,7 +138,7 @@ def by_position_at_most(limit: int) -> Callable[[Callable[..., Any]], Callable[.
 
 
 def guarded(run: Callable[..., Any], graph: GraphModule) -> Callable[..., Any]:
-    """`run`, which takes the arguments of `graph`, refusing the positional ones that `graph` refuses."""
+    """Wrap `run`, which takes the arguments of `graph`, to refuse the positional ones that `graph` refuses."""
 
     @functools.wraps(run)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -128,6 +154,7 @@ def guarded(run: Callable[..., Any], graph: GraphModule) -> Callable[..., Any]:
 
 
 def _sorted_like(template: Any, value: Any) -> Any:
+    """Return `value` with each dict replaced by a list of its values, in the key order of `template`."""
     if isinstance(template, dict) and isinstance(value, dict) and template.keys() == value.keys():
         return [_sorted_like(template[key], value[key]) for key in template]
     if isinstance(template, list | tuple) and isinstance(value, list | tuple) and len(template) == len(value):

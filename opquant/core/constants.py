@@ -1,8 +1,8 @@
-"""A graph's constants, held in as little memory as will do and computed in float32 when they are read.
+"""A graph's constants, which are stored in as little memory as possible and read as float32.
 
-A graph that `borrows` may share storage with the user's model, since nothing will write to it. If that model is in
-bfloat16 or float16, its large constants stay so, although the graph's own types all say float32. A large model's
-changed constants are stored so too.
+A graph that *borrows* may share storage with the user's model, since nothing will write to it. If that model is in
+bfloat16 or float16 (the *halves*), its large constants keep that type, although the graph's own types all say float32.
+The constants that are changed in a large model are stored that way too.
 """
 
 import copy
@@ -19,16 +19,20 @@ HALVES = (torch.bfloat16, torch.float16)
 _BORROWS = "opquant_borrows"  # in a module's meta; the value says whether it stores halves
 _FACTORS = "opquant_factors"  # in a node's meta
 _FLOAT16_ERROR = 2.0**-11  # half a unit in the last place, which is far below the error of 8 bits
-_VALUES_AT_ONCE = 2**22  # few enough that temporaries are small beside any model that needs this
+_VALUES_AT_ONCE = 2**22  # keeps temporaries small compared with any model that must be processed in parts
 
 
 def is_half(model: nn.Module) -> bool:
-    """Whether it has parameters in bfloat16 or float16. An exported graph has its types written into its ops."""
+    """Tell whether `model` has parameters in bfloat16 or float16.
+
+    An exported graph never counts, since its types are written into its ops.
+    """
     is_exported = any(isinstance(part, GraphModule) for part in model.modules())
     return not is_exported and any(parameter.dtype in HALVES for parameter in model.parameters())
 
 
 def borrow(module: GraphModule, halves: bool) -> None:
+    """Mark `module` as free to share storage with the model. With `halves`, it may store 16-bit constants."""
     module.meta[_BORROWS] = halves
 
 
@@ -45,12 +49,15 @@ def stores_halves(module: GraphModule) -> bool:
 
 
 def held(node: Node) -> Any:
-    """The very attribute that a `get_attr` or `call_module` node names."""
+    """Return the attribute that a `get_attr` or `call_module` node names, without converting or copying it."""
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def stored(node: Node, rows: Any = None, device: torch.device | None = None) -> Any:
-    """What a `get_attr` node reads, or some of its rows."""
+    """Return the value that a `get_attr` node reads, or some of its `rows`.
+
+    A 16-bit tensor is converted to float32 if the graph says so, and the factors of `scale_lazily` are applied.
+    """
     whole = held(node)
     if not isinstance(whole, Tensor):
         return whole
@@ -65,17 +72,20 @@ def stored(node: Node, rows: Any = None, device: torch.device | None = None) -> 
 
 
 def is_plain(node: Node) -> bool:
-    """Whether reading it costs nothing."""
+    """Tell whether a constant can be read as it is held, with no conversion and no pending factors."""
     return _FACTORS not in node.meta and getattr(held(node), "dtype", None) not in HALVES
 
 
 def compact(node: Node, device: torch.device) -> Tensor:
-    """`stored`, but still in bfloat16 or float16 where it can be, for a reader that converts it in parts."""
+    """Return a constant's values, still in bfloat16 or float16 if possible, for a caller that converts in parts."""
     return (stored(node, device=device) if _FACTORS in node.meta else held(node).to(device)).detach()
 
 
 def to_store(module: GraphModule, tensor: Tensor) -> Tensor:
-    """A contiguous tensor with these values that `module` may keep."""
+    """Return a contiguous tensor with these values that `module` may keep, in 16 bits if it stores halves.
+
+    A tensor stays in float32 if it has fewer than two axes, or if 16 bits would change it too much.
+    """
     tensor = tensor.detach()
     if stores_halves(module) and tensor.dtype == torch.float32 and tensor.dim() > 1:
         for dtype in HALVES[::-1]:
@@ -87,12 +97,16 @@ def to_store(module: GraphModule, tensor: Tensor) -> Tensor:
 
 
 def row_slices(shape: torch.Size) -> list[slice]:
+    """Return slices of axis 0 that cut a tensor of this shape into parts of a bounded size."""
     rows = max(_VALUES_AT_ONCE // max(shape[1:].numel(), 1), 1)
     return [slice(start, start + rows) for start in range(0, max(shape[0], 1), rows)]
 
 
 def by_rows(node: Node, function: Callable[[Tensor], Tensor], device: torch.device | None = None) -> Tensor:
-    """A function of each row of a constant, ready to be stored. The whole is never held in float32 twice."""
+    """Apply `function` to a constant, a slice of rows at a time, and return the result ready to be stored.
+
+    The whole constant is never held in float32 twice.
+    """
     module, whole = node.graph.owning_module, held(node)
     assert module is not None
     results = (function(stored(node, rows, device).detach()) for rows in row_slices(whole.shape))
@@ -103,12 +117,12 @@ def by_rows(node: Node, function: Callable[[Tensor], Tensor], device: torch.devi
 
 
 def scale_lazily(node: Node, source: Node, *factors: Tensor) -> None:
-    """Make `node`, which holds the tensor of `source`, read as the values of that times `factors`."""
+    """Make `node`, which holds the same tensor as `source`, read as the values of `source` times `factors`."""
     node.meta[_FACTORS] = (*source.meta.get(_FACTORS, ()), *factors)
 
 
 def settle_factors(module: GraphModule) -> list[Node]:
-    """Multiply them in, one constant at a time. Returns those constants."""
+    """Multiply the factors of `scale_lazily` into their constants, one at a time, and return those constants."""
     scaled = [node for node in module.graph.find_nodes(op="get_attr") if _FACTORS in node.meta]
     for node in scaled:
         rebind(node, by_rows(node, lambda rows: rows))
@@ -117,7 +131,7 @@ def settle_factors(module: GraphModule) -> list[Node]:
 
 
 def rebind(node: Node, tensor: Tensor) -> None:
-    """Put another tensor in the place of a constant. A parameter stays one."""
+    """Replace the tensor of a constant. A parameter stays a parameter."""
     path, _, name = str(node.target).rpartition(".")
     module, old = node.graph.owning_module, held(node)
     assert module is not None
@@ -126,14 +140,17 @@ def rebind(node: Node, tensor: Tensor) -> None:
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """A graph of its own over the same tensors, without those that it does not read."""
+    """Return a copy of the graph that shares the tensors of `module`, and drops those that it does not read."""
     twin = GraphModule(module, copy.deepcopy(module.graph))
     twin.meta = dict(module.meta)
     return twin
 
 
 def own_in_float32(module: GraphModule, is_own: Callable[[Tensor], bool] = lambda tensor: False) -> None:
-    """Give a `copy_of` a graph its own tensors, in the types that the graph names."""
+    """Give a graph from `copy_of` its own tensors, in the types that the graph names.
+
+    The tensors for which `is_own` is true are left as they are.
+    """
     done: dict[int, Tensor] = {}
     originals = [(node, held(node)) for node in module.graph.find_nodes(op="get_attr")]
     for node, tensor in originals:

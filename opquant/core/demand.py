@@ -28,16 +28,16 @@ class Operand:
     node: Node
     port: str = "input"
     role: Role = Role.ACTIVATION
-    axis: int = 0  # of a weight's output channels
+    axis: int = 0  # the axis of a weight's output channels
 
 
 @dataclass(frozen=True)
 class Demand:
     """The float tensors of one operator, and how their encodings relate.
 
-    `shared`: inputs and outputs have one encoding. The outputs then hold only values of the inputs, unless
-    `adds_values` says that they must be observed too. `output_range`: the outputs' bounds, whatever the data.
-    `ranks_values`: the result depends on which value is largest, so no input may be clipped.
+    With `shared`, the inputs and outputs have one encoding. The outputs then hold only values of the inputs, unless
+    `adds_values` says that they must be observed too. `output_range` bounds the outputs, whatever the data. With
+    `ranks_values`, the result depends on which value is largest, so no input may be clipped.
     """
 
     inputs: tuple[Operand, ...]
@@ -48,17 +48,20 @@ class Demand:
     ranks_values: bool = False
 
     def is_activation(self, operand: Operand) -> bool:
-        """Whether `operand` gets a range, as opposed to the scales of a weight or a bias."""
+        """Tell whether `operand` gets a range, as opposed to the scales of a weight or a bias."""
         return self.shared if operand.role is Role.TABLE else operand.role in (Role.ACTIVATION, Role.CACHE)
 
     def with_role(self, role: Role) -> Operand | None:
         return next((operand for operand in self.inputs if operand.role is role), None)
 
     def with_table_as_weight(self) -> "Demand":
-        """For a lookup whose table has scales of its own, at the port "weight", and not its result's encoding."""
+        """Return a lookup's demand with its table at the port "weight".
+
+        The table then has scales of its own, and does not share the result's encoding.
+        """
         if self.with_role(Role.TABLE) is None:
             return self
-        inputs = (replace(each, port="weight") if each.role is Role.TABLE else each for each in self.inputs)
+        inputs = (replace(operand, port="weight") if operand.role is Role.TABLE else operand for operand in self.inputs)
         return replace(self, inputs=tuple(inputs), shared=False)
 
 

@@ -17,10 +17,10 @@ def follow_inputs(module: GraphModule, skips: Callable[[Node], bool] = lambda no
     anchor = next(filter(fx.is_tensor, module.graph.find_nodes(op="placeholder")), None)
     if anchor is None:
         return
-    own = fx.value(anchor).device
+    export_device = fx.value(anchor).device
 
     def is_own(argument: object) -> bool:
-        return isinstance(argument, torch.device) and argument == own
+        return isinstance(argument, torch.device) and argument == export_device
 
     fixed = [node for node in module.graph.nodes if any(map(is_own, (*node.args, *node.kwargs.values())))]
     fixed = [node for node in fixed if not skips(node)]
@@ -29,21 +29,23 @@ def follow_inputs(module: GraphModule, skips: Callable[[Node], bool] = lambda no
     with module.graph.inserting_before(fixed[0]):
         device = module.graph.call_function(fx.DEVICE_OF, (anchor,))
     for node in fixed:
-        node.args = tuple(device if is_own(each) else each for each in node.args)
-        node.kwargs = {name: device if is_own(each) else each for name, each in node.kwargs.items()}
+        node.args = tuple(device if is_own(argument) else argument for argument in node.args)
+        node.kwargs = {name: device if is_own(argument) else argument for name, argument in node.kwargs.items()}
 
 
 def on_cpu(module: GraphModule) -> GraphModule:
-    """`module`, or a copy in which all tensors lie on the CPU and all ops name it, as the compilers want."""
-    asks = module.graph.find_nodes(op="call_function", target=fx.DEVICE_OF)
-    if not asks and not any(_is_elsewhere(leaf) for node in module.graph.nodes for leaf in _leaves(node)):
+    """Return `module`, or a copy in which all tensors and device arguments are the CPU's, as compilers require."""
+    device_reads = module.graph.find_nodes(op="call_function", target=fx.DEVICE_OF)
+    if not device_reads and not any(_is_elsewhere(leaf) for node in module.graph.nodes for leaf in _leaves(node)):
         return module
     module = constants.copy_of(module)
-    asks, cpu = module.graph.find_nodes(op="call_function", target=fx.DEVICE_OF), torch.device("cpu")
+    device_reads, cpu = module.graph.find_nodes(op="call_function", target=fx.DEVICE_OF), torch.device("cpu")
 
     def moved(argument: Any) -> Any:
         return (
-            cpu if isinstance(argument, torch.device) or (isinstance(argument, Node) and argument in asks) else argument
+            cpu
+            if isinstance(argument, torch.device) or (isinstance(argument, Node) and argument in device_reads)
+            else argument
         )
 
     for node in module.graph.nodes:
@@ -53,7 +55,7 @@ def on_cpu(module: GraphModule) -> GraphModule:
         if any(map(_is_elsewhere, pytree.tree_leaves(fx.value(node)))):
             with fx.faking(module):
                 node.meta["val"] = pytree.tree_map_only(Tensor, Tensor.cpu, fx.value(node))
-    for node in asks:
+    for node in device_reads:
         module.graph.erase_node(node)
     module.recompile()
     return module

@@ -54,17 +54,21 @@ def at(node: Node, kind: Kind, reason: str, remedy: str) -> Diagnostic:
 
 
 def departures(diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
+    """Return the diagnostics that say the result is not what was asked for: all but the notes."""
     return [diagnostic for diagnostic in diagnostics if diagnostic.kind is not Kind.NOTE]
 
 
 def summary(diagnostics: Sequence[Diagnostic], source: str) -> str:
-    """The first few findings, and `source`, where the user can read them all."""
+    """Return a text with the first few findings. It names `source` as the place to read them all."""
     lines = [f"opquant has {len(diagnostics)} finding(s); {source} lists them all:"]
     lines += [f"  - {diagnostic}" for diagnostic in diagnostics[:_SUMMARY_LINES]]
     return "\n".join(lines)
 
 
 def warn(diagnostics: Sequence[Diagnostic], source: str, depth: int = 0) -> None:
-    """Issue one warning for all departures from the request. The API lies `depth` calls above the caller."""
-    if found := departures(diagnostics):
-        warnings.warn(summary(found, source), QuantizationWarning, stacklevel=3 + depth)
+    """Issue one warning for all diagnostics other than notes.
+
+    `depth` is the number of calls between the public function and this function's caller.
+    """
+    if problems := departures(diagnostics):
+        warnings.warn(summary(problems, source), QuantizationWarning, stacklevel=3 + depth)

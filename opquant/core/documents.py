@@ -17,6 +17,10 @@ _PROBLEMS_SHOWN = 5
 def validated(
     adapter: pydantic.TypeAdapter[Document], data: bytes, syntax: Literal["json", "toml"], newest: int, name: str
 ) -> Document:
+    """Parse `data` and return it validated by `adapter`. Errors call the file `name`.
+
+    A file whose `format_version` is above `newest` is refused.
+    """
     try:
         parsed = (json.loads if syntax == "json" else tomllib.loads)(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
@@ -33,10 +37,11 @@ def validated(
 
 
 def explained(error: pydantic.ValidationError, adapter: pydantic.TypeAdapter[Any], name: str) -> QuantizationError:
+    """Return an error that describes pydantic's first few problems in terms of the file's keys."""
     # A misspelt key is also a missing one, and the spelling is the better clue.
-    own = (problem for problem in error.errors() if problem["type"] != "default_factory_not_called")
-    found = sorted(own, key=lambda problem: problem["type"] == "missing")
-    problems = [_problem(problem, adapter.json_schema()) for problem in found[:_PROBLEMS_SHOWN]]
+    relevant = (problem for problem in error.errors() if problem["type"] != "default_factory_not_called")
+    ordered = sorted(relevant, key=lambda problem: problem["type"] == "missing")
+    problems = [_problem(problem, adapter.json_schema()) for problem in ordered[:_PROBLEMS_SHOWN]]
     return QuantizationError(f"{name} is not valid. {' '.join(problems)}")
 
 

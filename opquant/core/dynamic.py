@@ -16,7 +16,10 @@ _LEAST_SCALE = torch.finfo(torch.float32).eps
 
 
 def rounded(values: Tensor, format: Format, clip: Tensor | float = 1.0) -> Tensor:
-    """What the nodes of `round_trip` compute, with a straight-through gradient. `clip` shrinks a symmetric range."""
+    """Return what the nodes of `round_trip` compute, with a straight-through gradient.
+
+    `clip` shrinks a symmetric range.
+    """
     if not values.numel():
         return values
     values = values.float()
@@ -31,7 +34,10 @@ def rounded(values: Tensor, format: Format, clip: Tensor | float = 1.0) -> Tenso
 
 
 def round_trip(module: GraphModule, source: Node, format: Format, clip: float = 1.0) -> Node:
-    """Choose the scales of `source`, then quantize and dequantize it, at the graph's insertion point."""
+    """Add nodes that choose the scales of `source`, quantize and dequantize it, and return the last one.
+
+    They go at the graph's insertion point.
+    """
     call, limits = module.graph.call_function, (format.qmin, format.qmax, format.dtype)
     per_token = format.granularity is Granularity.TOKEN
     if format.symmetric:
@@ -56,7 +62,7 @@ def round_trip(module: GraphModule, source: Node, format: Format, clip: float = 
 
 
 def clip_of(quantize: Node, format: Format) -> float:
-    """The `clip` with which `round_trip` wrote a quantize node."""
+    """Return the `clip` with which `round_trip` wrote a quantize node."""
     if not (format.dynamic and format.symmetric):
         return 1.0
     factor: Any = quantize.all_input_nodes[1].all_input_nodes[0].args[1]

@@ -18,7 +18,7 @@ class QuantizationWarning(UserWarning):
 
 
 def first_line(error: Exception) -> str:
-    """The gist of another library's error, to stand inside a sentence."""
+    """Return the first line of another library's error, without its full stop, to quote inside a sentence."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
@@ -31,7 +31,7 @@ def require_number(name: str, given: object, low: float, high: float, *, whole: 
 
 
 def suggest(given: str, known: Iterable[str], *, limit: int = 12) -> str:
-    """A sentence that lists the near matches of `given`, or else the first choices."""
+    """Return a sentence that lists the near matches of `given`, or else the first choices."""
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(given.lower(), by_lower, n=4, cutoff=0.6)
     if near:

@@ -11,15 +11,15 @@ from torch import Tensor
 
 
 def rounded(values: Tensor, scale: Tensor, lowest: Tensor | float, highest: Tensor | float, clips: bool) -> Tensor:
-    """`values` on the multiples of `scale` from `lowest` to `highest`, in float32 even under autocast.
+    """Round `values` to the multiples of `scale` from `lowest` to `highest`, in float32 even under autocast.
 
-    With `clips`, a value beyond those gets no gradient. A parameter needs one, or it could never come back.
+    With `clips`, a value beyond those codes gets no gradient. A parameter needs one, or it could never come back.
     """
     return _Round.apply(values.float(), scale, lowest, highest, clips)
 
 
 def rounded_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """`values` clipped to a range of so many steps and rounded, with a gradient for each bound."""
+    """Clip `values` to [low, high] and round them to that range's `steps`, with a gradient for each bound."""
     return _RoundWithin.apply(values, low, high, steps)
 
 
@@ -44,7 +44,10 @@ class _Round(torch.autograd.Function):
 
 
 class _RoundWithin(torch.autograd.Function):
-    """Autograd's own way through `clamp` with tensor bounds costs more than the layers between."""
+    """Clipping and rounding with an explicit backward pass.
+
+    Autograd's own backward pass through `clamp` with tensor bounds costs more than the layers in between.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
@@ -66,6 +69,6 @@ class _RoundWithin(torch.autograd.Function):
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
-    """In one pass, if both lie in memory in their own order."""
+    """Return the sum of the elementwise products, in one pass if both tensors are contiguous."""
     are_plain = first.is_contiguous() and second.is_contiguous()
     return first.flatten() @ second.flatten() if are_plain else (first * second).sum()

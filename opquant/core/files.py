@@ -85,6 +85,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def require_size(path: str | os.PathLike[str], most: int) -> None:
+    """Raise an error unless `path` is a file of at most `most` bytes."""
     file = expanded(path)
     if not file.is_file():
         raise QuantizationError(f"There is no file {str(path)!r}. Check the path.")

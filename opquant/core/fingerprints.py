@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-# Their versions stand for their code.
+# The code of these libraries is not described, since their versions identify it.
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"numpy", "opquant", "torch", "torchao"}
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 _NO_BEHAVIOUR = ("__doc__", "__firstlineno__", "__module__")
@@ -32,17 +32,22 @@ def code_of(roots: Iterable[Any]) -> list[str]:
 
 
 class _Walk:
+    """A traversal of the code and constants that one root refers to."""
+
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
-        self._package: str | None = None  # that of the first function or class
+        self._package: str | None = None  # the package of the first function or class
 
     def of(self, value: Any, has_owner: bool = False) -> Iterator[str]:
-        """Literals count only if they `has_owner`: a function or class that is described."""
+        """Yield the lines that describe `value`.
+
+        A literal counts only with `has_owner`, which says that it belongs to a function or class that is described.
+        """
         if isinstance(value, _LITERALS):
             if has_owner:
                 yield repr(value)
         elif isinstance(value, frozenset):  # whose order differs between processes
-            yield from sorted(line for each in value for line in self.of(each, has_owner))
+            yield from sorted(line for member in value for line in self.of(member, has_owner))
         else:
             yield from self._of_object(value, has_owner)
 
@@ -84,11 +89,14 @@ def _parts_of_class(kind: type) -> list[Any]:
 
 
 def _parts_of(function: FunctionType) -> list[Any]:
-    """A variable that the function assigns, such as a counter, is state and no part of its code."""
+    """Return a function's code and defaults, and the outer variables and module members that it reads.
+
+    A variable that the function assigns, such as a counter, is state and is left out.
+    """
     instructions = list(_instructions(function.__code__))
-    assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    assigned = {step.argval for step in instructions if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     variables = {
-        each.argval: function.__globals__.get(each.argval) for each in instructions if each.opname == "LOAD_GLOBAL"
+        step.argval: function.__globals__.get(step.argval) for step in instructions if step.opname == "LOAD_GLOBAL"
     }
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -96,9 +104,9 @@ def _parts_of(function: FunctionType) -> list[Any]:
         except ValueError:  # it has no value yet
             continue
     named = [value for name, value in variables.items() if name not in assigned]
-    attributes = dict.fromkeys(each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    modules = [each for each in named if isinstance(each, ModuleType)]
-    own_modules = [each for each in modules if each.__name__.partition(".")[0] not in _LIBRARIES]
+    attributes = dict.fromkeys(step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    modules = [module for module in named if isinstance(module, ModuleType)]
+    own_modules = [module for module in modules if module.__name__.partition(".")[0] not in _LIBRARIES]
     members = [inspect.getattr_static(module, name, None) for module in own_modules for name in attributes]
     return [function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).items(), *named, *members]
 

@@ -22,12 +22,13 @@ class Granularity(enum.StrEnum):
 class Format:
     """How a tensor is stored, before calibration has given it scales.
 
-    A symmetric format is signed and has a zero point of 0; any other has one zero point for each of its scales.
-    `axis` holds the channels. A block is `block_size`
-    neighbours along axis 1; with `block_steps`, each block's scale is a whole multiple of its channel's largest
-    scale divided by `block_steps` (LPBQ). A `dynamic` activation gets its scales at run time. A scale has `scale_bits`
-    significant bits at most: 1 makes it a power of two, and 8 a bfloat16. A bias that `stays_float` is stored so, and
-    the backend rounds it. A bias's scale is the input's times the weight's, unless it has its `own_scale`.
+    A symmetric format is signed and has a zero point of 0; any other has one zero point for each of its scales. `axis`
+    is the axis of the channels. A block is `block_size` neighbours along axis 1. With `block_steps`, each block's scale
+    is a whole multiple of its channel's largest scale divided by `block_steps` (LPBQ).
+
+    A `dynamic` activation gets its scales at run time. A scale has `scale_bits` significant bits at most: 1 makes it a
+    power of two, and 8 a bfloat16. A bias that `stays_float` is stored in float, and the backend rounds it. A bias's
+    scale is the input's times the weight's, unless it has its `own_scale`.
     """
 
     bits: int
@@ -55,7 +56,7 @@ class Format:
             raise ValueError("scale_bits lies between 1 and 24, and does not go with block_steps.")
 
     def snapped(self, scale: Tensor) -> Tensor:
-        """The nearest scales from `scale` up that the backend can hold, with the gradient of `scale`."""
+        """Return `scale` rounded up to `scale_bits` significant bits, with a straight-through gradient."""
         if self.scale_bits is None:
             return scale
         dropped = 2 ** (24 - self.scale_bits) - 1
@@ -129,6 +130,7 @@ class Encoding:
         return hash(self.format)
 
     def matches(self, other: "Encoding") -> bool:
+        """Tell whether both encodings have the same bits, sign, scales and zero points."""
         return (
             (self.format.bits, self.format.signed) == (other.format.bits, other.format.signed)
             and torch.equal(self.scale.cpu(), other.scale.cpu())
@@ -137,7 +139,7 @@ class Encoding:
 
     @property
     def zero_points(self) -> Tensor:
-        """One for each scale."""
+        """The zero points as an int32 tensor, with one for each scale."""
         return torch.as_tensor(self.zero_point).to(self.scale.device, torch.int32).expand_as(self.scale)
 
     def to(self, device: torch.device | str) -> "Encoding":
@@ -158,12 +160,12 @@ class Encoding:
         return self.scale
 
     def stretched(self, factors: Tensor) -> "Encoding":
-        """With each channel's scales times its factor, which keeps blocks on their grid."""
+        """Return the encoding with each channel's scales times its factor. Block scales stay on their grid."""
         shape = self.channel_scale.shape + (1,) * (self.scale.dim() - 1)
         return Encoding(self.format, self.scale * factors.reshape(shape), self.zero_point)
 
     def quantize(self, values: Tensor) -> Tensor:
-        """Round to nearest, ties to even, and saturate."""
+        """Return the codes of `values`: rounded to nearest, with ties to even, and saturated."""
         parts = row_slices(values.shape) if values.dim() and not self.format.axis else []
         if len(parts) > 1:
             codes = torch.empty_like(values, dtype=self.format.dtype)
@@ -174,7 +176,7 @@ class Encoding:
         return steps.clamp_(self.format.qmin, self.format.qmax).to(self.format.dtype).reshape(values.shape)
 
     def exact_codes(self, values: Tensor) -> Tensor:
-        """The codes before rounding and saturating."""
+        """Return the codes of `values` as floats, before rounding and saturating."""
         return (self._in_steps(values) + self._spread(self.zero_point, values)).reshape(values.shape)
 
     def dequantize(self, codes: Tensor) -> Tensor:
@@ -183,7 +185,7 @@ class Encoding:
         return (steps * scale if self.scale.requires_grad else steps.mul_(scale)).reshape(codes.shape)
 
     def of_rows(self, rows: slice | Tensor) -> "Encoding":
-        """For some entries along axis 0, which must hold the channels if there are any."""
+        """Return the encoding of some entries along axis 0, which must be the channel axis if there is one."""
         if self.format.granularity is Granularity.TENSOR:
             return self
         zero_point = self.zero_point if isinstance(self.zero_point, int) else self.zero_point[rows]
@@ -198,7 +200,7 @@ class Encoding:
         return values if self.format.block_size is None else values.unflatten(1, (-1, self.format.block_size))
 
     def _spread(self, each: Tensor | int, values: Tensor) -> Tensor | int:
-        """Scales or zero points, to broadcast over the `_grouped` values."""
+        """Reshape scales or zero points so that they broadcast over the `_grouped` values."""
         if isinstance(each, int):
             return each
         each = each.to(values.device)

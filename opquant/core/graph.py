@@ -36,7 +36,7 @@ class Composite(abc.ABC):
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """All arguments of an operator by their schema names, with the defaults filled in.
+    """Return all arguments of an operator by their schema names, with the defaults filled in.
 
     For a pattern with a conv or linear layer, they are those of that layer.
     """
@@ -50,7 +50,10 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def set_argument(node: Node, name: str, argument: Argument) -> None:
-    """By position if it is not a keyword already, since torchao takes no tensor as one."""
+    """Set an operator's argument by its schema name.
+
+    It is passed by position unless it is a keyword already, since torchao takes no tensor as a keyword.
+    """
     named = arguments(node) | {name: argument}
     if name in node.kwargs:
         node.update_kwarg(name, argument)
@@ -59,12 +62,12 @@ def set_argument(node: Node, name: str, argument: Argument) -> None:
 
 
 def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
-    """A stride, padding or the like with one entry per axis. ATen also takes one for all."""
+    """Return a stride, padding or the like with one entry per axis. ATen also takes one entry for all axes."""
     return ([setting] * rank if isinstance(setting, int) else list(setting) * rank)[:rank]
 
 
 def value(node: Argument) -> Any:
-    """The fake value that export recorded: shapes and types, no data."""
+    """Return the fake value that export recorded for `node`: shapes and types, but no data."""
     assert isinstance(node, Node)
     return node.meta.get("val")
 
@@ -78,28 +81,28 @@ def is_float(operand: object) -> TypeGuard[Node]:
 
 
 def makes_tensors(node: Node) -> bool:
-    """Whether `node` is an operator with tensor results, as opposed to size arithmetic or a check."""
+    """Tell whether `node` is an operator with tensor results, as opposed to size arithmetic or a check."""
     if node.op != "call_function" or node.target is operator.getitem or is_state_write(node):
         return False
     return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value(node)))
 
 
 def results(node: Node) -> list[Node]:
-    """The nodes that hold an operator's results: itself, or the items taken from it."""
+    """Return the nodes that hold an operator's results: the node itself, or the items taken from it."""
     if isinstance(value(node), tuple | list):
         return [user for user in node.users if user.target is operator.getitem]
     return [node]
 
 
 def result_index(result: Node) -> int:
-    """Which of its operator's results a node of `results` holds."""
+    """Return the position among its operator's results of a node from `results`."""
     index = result.args[1] if result.target is operator.getitem else 0
     assert isinstance(index, int)
     return index
 
 
 def readers(node: Node) -> list[Node]:
-    """The users that read a tensor's values, not only its shape."""
+    """Return the users that read a tensor's values, and not only its shape."""
     return [
         user
         for user in node.users
@@ -111,8 +114,8 @@ def readers(node: Node) -> list[Node]:
 
 
 def float_sources(node: Node) -> list[Node]:
-    """The operands that are float tensors, or tuples of results."""
-    return [each for each in node.all_input_nodes if is_float(each) or isinstance(value(each), tuple | list)]
+    """Return the operands of `node` that are float tensors, or tuples of results."""
+    return [source for source in node.all_input_nodes if is_float(source) or isinstance(value(source), tuple | list)]
 
 
 def is_guard(node: Node) -> bool:
@@ -120,7 +123,7 @@ def is_guard(node: Node) -> bool:
 
 
 def other_float_type(node: Node) -> torch.dtype | None:
-    """A float type other than float32 among an operator's operands and results."""
+    """Return a float type other than float32 among an operator's operands and results, if there is one."""
     tensors = filter(is_float, (*node.all_input_nodes, *results(node)))
     return next((value(tensor).dtype for tensor in tensors if value(tensor).dtype != torch.float32), None)
 
@@ -130,12 +133,12 @@ def is_mutable(node: Node) -> bool:
 
 
 def is_state_write(node: Node) -> bool:
-    """Whether `node` stores a new value in a buffer or an input."""
+    """Tell whether `node` stores a new value in a buffer or an input."""
     return node.target is aten.copy_.default and node.all_input_nodes[0].op in ("get_attr", "placeholder")
 
 
 def is_constant(operand: object) -> TypeGuard[Node]:
-    """Whether `operand` is a stored tensor that the graph never writes."""
+    """Tell whether `operand` is a stored tensor that the graph never writes."""
     return (
         isinstance(operand, Node)
         and operand.op == "get_attr"
@@ -151,14 +154,14 @@ def owner(node: Node) -> GraphModule:
 
 
 def device_of(module: GraphModule) -> torch.device:
-    """Where its constants lie, or else its inputs."""
+    """Return the device of the graph's constants, or else of its inputs, or else the CPU."""
     tensors = (held(node) for node in module.graph.find_nodes(op="get_attr"))
     fakes = map(value, module.graph.find_nodes(op="placeholder"))
-    return next((each.device for each in (*tensors, *fakes) if isinstance(each, Tensor)), torch.device("cpu"))
+    return next((tensor.device for tensor in (*tensors, *fakes) if isinstance(tensor, Tensor)), torch.device("cpu"))
 
 
 def scalar(operand: object) -> float | None:
-    """The number that a literal or a one-element constant holds."""
+    """Return the number that a literal or a one-element constant holds, or `None` for any other operand."""
     if isinstance(operand, bool | int | float):
         return operand
     if is_constant(operand) and held(operand).numel() == 1:
@@ -167,7 +170,7 @@ def scalar(operand: object) -> float | None:
 
 
 def clamp_bounds(node: Node) -> tuple[float, float]:
-    """Those that are numbers. All others are infinite, and so are both of any other op."""
+    """Return a clamp's low and high bound. One that is not a number is infinite, as are both for any other op."""
     _, low, high = arguments(node).values() if node.target in CLAMPS else (None, None, None)
     return low if isinstance(low, int | float) else -math.inf, high if isinstance(high, int | float) else math.inf
 
@@ -181,15 +184,16 @@ def fake_mode(module: GraphModule) -> FakeTensorMode:
 
 @contextlib.contextmanager
 def faking(module: GraphModule) -> Iterator[None]:
-    """A context in which operators run on the graph's fake values and leave its dynamic sizes open."""
+    """Enter a context in which operators run on the graph's fake values and leave its dynamic sizes open."""
     with fake_mode(module), enable_python_dispatcher(), torch.no_grad():
         yield
 
 
 def add_constant(module: GraphModule, name: str, tensor: Tensor, *, as_it_is: bool = False) -> Node:
-    """Store a copy of `tensor` under a fresh name and read it at the graph's insertion point.
+    """Store a copy of `tensor` under a fresh name, and return a node that reads it at the insertion point.
 
-    What was computed from parameters becomes a parameter, so that it can still be trained.
+    A tensor that was computed from parameters becomes a parameter, so that it can still be trained. With `as_it_is`,
+    the tensor itself is stored, neither copied nor converted.
     """
     node = module.graph.create_node("get_attr", name)
     node.target = f"_{node.name}"
@@ -233,12 +237,12 @@ def replace_operand(user: Node, old: Node, new: Node) -> None:
 def replace_with_number(node: Node, number: float) -> None:
     for user in list(node.users):
         user.args, user.kwargs = torch.fx.map_arg(
-            (user.args, user.kwargs), lambda each: number if each is node else each
+            (user.args, user.kwargs), lambda operand: number if operand is node else operand
         )
 
 
 def is_annotated(node: Node) -> bool:
-    """Whether a quantizer has claimed `node`."""
+    """Tell whether a quantizer has claimed `node`."""
     annotation = node.meta.get(ANNOTATION)
     return annotation is not None and bool(
         annotation._annotated or annotation.input_qspec_map or annotation.output_qspec

@@ -19,7 +19,10 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, batch: object) -> "Inputs":
-        """A tensor is the one argument, a tuple or list holds positional ones, and a mapping keywords."""
+        """Return a batch as a model's arguments.
+
+        A tensor is the only argument, a tuple or list holds positional arguments, and a mapping holds keywords.
+        """
         if isinstance(batch, cls):
             return batch
         if isinstance(batch, Tensor):
@@ -40,7 +43,7 @@ class Inputs(NamedTuple):
         return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
     def open_axes(self, module: nn.Module) -> dict[Tensor, list[int]]:
-        """Per tensor, the sizes that an exported graph leaves open."""
+        """Return, for each tensor, its axes longer than 1 whose size the exported graph `module` leaves open."""
         if not isinstance(module, GraphModule) or not hasattr(module, "_in_spec"):
             return {}
         given = inspect.signature(module.forward).bind(*self.args, **self.kwargs).arguments.values()
@@ -70,7 +73,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def digest(values: Any, salt: object) -> int:
-    """A number that depends on the contents alone."""
+    """Return a hash that depends only on the contents of `values` and on `salt`."""
     hashed = hashlib.sha256(str(salt).encode())
     for leaf in pytree.tree_leaves(values):
         flat = (

@@ -1,4 +1,4 @@
-"""Holding batches to the arguments that a model is exported with."""
+"""Checking batches against the arguments that a model is exported with, and arranging them alike."""
 
 import inspect
 import re
@@ -13,7 +13,7 @@ from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs, type_name
 from opquant.core.torch_private import Signature, pytree
 
-# How torch's kernels speak of a wrong dtype. They raise no class of error for it.
+# The phrases in which torch's kernels report a wrong dtype. They have no error class for it.
 _ABOUT_TYPES = re.compile(r"dtype|scalar ?type|input type \(|not implemented for '|LongTensor|int64", re.IGNORECASE)
 _ABSENT = inspect.Parameter.empty
 _CONVERT = "Convert it to that dtype, scaling pixels as in training."
@@ -21,7 +21,10 @@ _COMPLETE = "A graph has fixed arguments, so all batches need the same. For no m
 
 
 class Layout:
-    """The arguments of an exported graph, or else those of `model`'s `first` batch. Export fixes them."""
+    """The arguments that all batches must have, since export fixes them.
+
+    They are those of `model` if it is an exported graph, and otherwise those of the `first` batch.
+    """
 
     def __init__(self, model: nn.Module, first: Inputs) -> None:
         self._source = "the first batch has"
@@ -35,7 +38,7 @@ class Layout:
         self._order = sorted(places, key=places.__getitem__)
 
     def arranged(self, batch: Inputs) -> Inputs:
-        """`batch` with the same arguments by position and by name, and its keys in the same order."""
+        """Return `batch` with the layout's split into positional and keyword arguments, and its order of keys."""
         require_named(list(self._signature.parameters), self._limit, len(batch.args))
         given = self._named(batch)
         for name in given | self._expected:
@@ -48,7 +51,7 @@ class Layout:
         return Inputs(*pytree.tree_unflatten([given[name] for name in self._order], self._spec))
 
     def _named(self, batch: Inputs) -> dict[str, Any]:
-        """The leaves by their paths, such as `masks[0]`."""
+        """Return the leaves of `batch` by their paths, such as `masks[0]`."""
         return {
             name + pytree.keystr(path): leaf
             for name, argument in bound(self._signature, batch).items()
@@ -57,6 +60,7 @@ class Layout:
 
 
 def bound(signature: inspect.Signature, batch: Inputs) -> dict[str, Any]:
+    """Return the arguments of `batch` by the names of the parameters that take them."""
     try:
         return signature.bind(*batch.args, **batch.kwargs).arguments
     except TypeError as error:
@@ -67,7 +71,7 @@ def bound(signature: inspect.Signature, batch: Inputs) -> dict[str, Any]:
 
 
 def type_advice(batch: Inputs, error: Exception) -> str:
-    """The cause and the remedy, if `batch` has made a model raise `error` by its types."""
+    """Return the cause and the remedy if the dtypes in `batch` made a model raise `error`, or else ""."""
     odd = dict.fromkeys(tensor.dtype for tensor in batch.tensors() if tensor.dtype != torch.float32)
     suspects = [dtype for dtype in odd if dtype not in (torch.int64, torch.bool)] or list(odd)
     if not suspects or not _ABOUT_TYPES.search(first_line(error)):
@@ -85,5 +89,8 @@ def _described(leaf: object) -> str:
 
 
 def _kind(leaf: object) -> tuple[bool, ...]:
-    """Types of one kind differ in precision alone. Across kinds, values mean something else, as pixels and masks do."""
+    """Return a key that is equal for leaves that differ in precision at most.
+
+    Floats, integers and booleans have different keys, since their values mean different things, as pixels and masks do.
+    """
     return (leaf.is_floating_point(), leaf.dtype == torch.bool) if isinstance(leaf, Tensor) else (leaf is _ABSENT,)

@@ -7,13 +7,19 @@ import torch
 
 
 def release() -> None:
-    """glibc keeps freed tensors below 32 MB for reuse, and takes new memory for larger ones, so the two add up."""
+    """Return freed heap memory to the system, where the C library is glibc.
+
+    glibc keeps freed tensors below 32 MB for reuse, and takes new memory for larger ones, so the two add up.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Tell whether `error`, or an error that caused it, says that memory ran out. On the CPU that has no class."""
+    """Tell whether `error`, or an error that caused it, says that memory ran out.
+
+    torch has no error class for that on the CPU, so the message is checked too.
+    """
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)

@@ -13,13 +13,13 @@ from opquant.core.torch_private import pytree
 
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
-    """Parameters, buffers and plain attributes, each once."""
+    """Return the tensors among a model's parameters, buffers and plain attributes, each once."""
     leaves = (leaf for module in model.modules() for leaf in pytree.tree_leaves(vars(module)))
     return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
 
 
 def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A deep copy that holds `function` of each tensor. A parameter stays one."""
+    """Return a deep copy of `model` that holds `function` of each tensor. A parameter stays a parameter."""
 
     def like(old: Tensor, new: Tensor) -> Tensor:
         return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) and new is not old else new
@@ -40,14 +40,16 @@ def part_from(model: nn.Module, graph: GraphModule) -> None:
 
 @contextlib.contextmanager
 def restoring(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model has its tensors, their values, its attributes and its mode back."""
+    """Restore the model's tensors, their values, its attributes and its mode when the context ends."""
     attributes = {module: dict(vars(module)) for module in model.modules()}
-    tables = [(each, each.copy()) for own in attributes.values() for each in own.values() if isinstance(each, dict)]
+    tables = [
+        (table, table.copy()) for saved in attributes.values() for table in saved.values() if isinstance(table, dict)
+    ]
     tensors = [(tensor, tensor.data, tensor.data.clone()) for tensor in tensors_of(model)]
     try:
         yield
     finally:
-        for table, contents in [*tables, *((vars(module), own) for module, own in attributes.items())]:
+        for table, contents in [*tables, *((vars(module), saved) for module, saved in attributes.items())]:
             table.clear()
             table.update(contents)
         for tensor, data, values in tensors:

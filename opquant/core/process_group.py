@@ -21,14 +21,14 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """This process's place among them. A group of one needs no `torch.distributed`."""
+    """This process's rank among those that share a job. A group of one needs no `torch.distributed`."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def assembled(cls) -> "ProcessGroup":
-        """All processes of the default group if they all call this soon, or else this one alone."""
+        """Return the default group if all its processes call this in time, or else a group of this one alone."""
         if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
             return cls()
         size, store = distributed.get_world_size(), distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
@@ -50,7 +50,7 @@ class ProcessGroup:
         return cls(distributed.get_rank(), size)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """In place, and unseen by autograd."""
+        """Replace each tensor by its mean over all processes, in place and unseen by autograd."""
         if self.size > 1 and tensors:
             flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.size
             distributed.all_reduce(flat)
@@ -58,7 +58,7 @@ class ProcessGroup:
                 tensor.data.copy_(mean.view_as(tensor))
 
     def gather(self, own: Item) -> list[Item]:
-        """Each member's item, by rank."""
+        """Return the item that each process passes as `own`, in the order of their ranks."""
         items = [own] * self.size
         if self.size == 1:
             return items
@@ -66,28 +66,32 @@ class ProcessGroup:
         return pytree.tree_map_only(Tensor, _brought_here, items)
 
     def owns(self, index: int) -> bool:
+        """Tell whether the item at `index` is this process's to compute."""
         return index % self.size == self.rank
 
     def spread(self, function: Callable[[Sequence[Item]], Iterable[Outcome]], items: Sequence[Item]) -> list[Outcome]:
-        """As `map`, for a function that takes all of a member's items at once."""
+        """Return the outcomes of all items in order. Each process calls `function` once, on all that it `owns`."""
         parts = self.gather(list(function(items[self.rank :: self.size])))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
     def pick(self, function: Callable[[int], Outcome], indices: Sequence[int]) -> list[Outcome]:
-        """As `map`, for some indices into a longer list."""
+        """Return `function` of each of `indices`, in order. Each process computes the indices that it `owns`."""
         parts = self.gather({index: function(index) for index in indices if self.owns(index)})
         return [parts[index % self.size][index] for index in indices]
 
     def map(self, function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
-        """Each member computes the outcomes that it `owns` and gets all in order, so sums match to the last bit."""
+        """Yield `function` of each item, which the process that `owns` the item computes.
+
+        All processes get all outcomes in the same order, so their sums match to the last bit.
+        """
         for start in range(0, len(items), self.size):
-            own = items[start + self.rank : start + self.rank + 1]
-            for outcomes in self.gather([function(item) for item in own]):
+            local_items = items[start + self.rank : start + self.rank + 1]
+            for outcomes in self.gather([function(item) for item in local_items]):
                 yield from outcomes
 
 
 def _brought_here(tensor: Tensor) -> Tensor:
-    """From the sender's accelerator to this process's own."""
+    """Move a tensor from the sender's accelerator to this process's own. A CPU or meta tensor stays as it is."""
     return (
         tensor
         if tensor.is_cpu or tensor.is_meta

@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
 
-_SECONDS_PER_LINE = 20  # in a log
-_FINISH = 2.0  # calibrating, converting and measuring
+_SECONDS_PER_LINE = 20  # the least time between two lines, where there is no terminal
+_FINISH = 2.0  # the cost of the final calibrating, converting and measuring
 _BAR = "{desc:<18}{percentage:3.0f}% |{bar}| {elapsed}{postfix}"
 
 
 class Progress:
-    """A bar on a terminal, and elsewhere a plain line now and then. Costs are in passes over the data."""
+    """A progress bar on a terminal, and elsewhere a plain line now and then. Costs are in passes over the data."""
 
     def __init__(self, shown: bool) -> None:
         self._shown, self._work = shown, 0.0
@@ -32,17 +32,17 @@ class Progress:
         self._bar = None
 
     def stage(self, name: str, cost: float) -> None:
-        """Begin the next one. If the last had nothing to track, its cost is taken off the work."""
+        """Begin the next stage. If the last one tracked nothing, its cost is taken off the total work."""
         self._done += self._cost * bool(self._share)
         self._work = max(self._work - self._cost * (not self._share), self._done + cost)
         self._name, self._cost, self._share = name, cost, 0.0
 
     def expect(self, cost: float) -> None:
-        """Of all stages after the present one."""
+        """Set the expected cost of all stages after the present one."""
         self._work = self._done + self._cost + cost + _FINISH
 
     def track(self, items: Iterable[Item], total: int | None = None, share: float = 1.0) -> Iterator[Item]:
-        """The items, which make up `share` of what is left of the stage."""
+        """Yield `items` and advance the display. They make up `share` of what is left of the stage."""
         total, start = len(items) if total is None and isinstance(items, Sized) else total, self._share
         self._show()
         for index, item in enumerate(items, 1):

@@ -36,29 +36,29 @@ def inherit(node: Node, source: Node) -> None:
 
 
 def record_of(node: Node) -> dict[str, Any]:
-    """What `inherit` would hand on, as entries for another node's meta."""
+    """Return the module stack, stack trace and origin of `node`, as entries for another node's meta."""
     return {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta} | {
         _ORIGIN: origin(node)
     }
 
 
 def modules(node: Node) -> list[tuple[str, str]]:
-    """The path and qualified class name of each module around `node`, outermost first."""
+    """Return the path and qualified class name of each module around `node`, outermost first."""
     return [(path, str(kind)) for path, kind in (node.meta.get("nn_module_stack") or {}).values()]
 
 
 def module_path(node: Node) -> str:
-    """The innermost module around `node`; "" is the model itself."""
+    """Return the path of the innermost module around `node`; "" is the model itself."""
     around = modules(node)
     return around[-1][0] if around else ""
 
 
 def to_json(node: Node) -> dict[str, Any]:
-    """Of the operator that a node came from, only the name is kept."""
-    own = {"modules": modules(node), "changed": is_changed(node), "off_chip": is_off_chip(node)}
-    own |= {"marks": node.meta.get(_MARKS)}
-    own |= {"origin": (origin(node).name, str(origin(node).target))} if _ORIGIN in node.meta else {}
-    return {key: entry for key, entry in own.items() if entry}
+    """Return a node's provenance and marks as JSON. Of the operator that it came from, only the name is kept."""
+    entries = {"modules": modules(node), "changed": is_changed(node), "off_chip": is_off_chip(node)}
+    entries |= {"marks": node.meta.get(_MARKS)}
+    entries |= {"origin": (origin(node).name, str(origin(node).target))} if _ORIGIN in node.meta else {}
+    return {key: entry for key, entry in entries.items() if entry}
 
 
 def from_json(node: Node, entry: dict[str, Any]) -> None:
@@ -79,7 +79,7 @@ def mark_changed(constant: Node) -> None:
 
 
 def is_changed(constant: Node) -> bool:
-    """Whether an algorithm has given it other values than the model has."""
+    """Tell whether an algorithm has given a constant other values than it has in the model."""
     return _CHANGED in constant.meta
 
 

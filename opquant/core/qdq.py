@@ -38,14 +38,14 @@ def is_dequantize(node: object) -> TypeGuard[Node]:
 
 
 def is_private_to_each_reader(node: Node) -> bool:
-    """Whether torchao would give each quantized reader a copy of this dequantize node."""
+    """Tell whether torchao would give each quantized reader a copy of this dequantize node."""
     source = node.args[0] if node.target is _ops.dequantize_per_tensor.tensor else None
     is_symmetric = isinstance(source, Node) and source.all_input_nodes[1].target is not operator.getitem
     return node.target in (DEQUANTIZE, _DEQUANTIZE_CHANNELS) or is_symmetric
 
 
 def holds_constant(node: object) -> bool:
-    """Whether `node` is a constant, in float or as codes that it dequantizes."""
+    """Tell whether `node` is a constant, in float or as codes that it dequantizes."""
     return is_constant(node.args[0] if is_dequantize(node) else node)
 
 
@@ -57,13 +57,14 @@ def round_trip(module: GraphModule, source: Node, encoding: Encoding) -> Node:
 
 
 def through_cast(module: GraphModule, dequantized: Node) -> Node:
-    """The same values as `dequantized`, behind a cast that lowering keeps and turns into a conversion."""
+    """Return a node with the values of `dequantized`, behind a cast that lowering keeps as a conversion."""
     wide = module.graph.call_function(DEQUANTIZE, dequantized.args, {"out_dtype": torch.float64})
     cast = module.graph.call_function(torch.ops.aten.to.dtype, (_like(wide, dequantized), torch.float32))
     return _like(cast, dequantized)
 
 
 def is_requantizing_cast(node: Node) -> bool:
+    """Tell whether `node` is a cast that `through_cast` has added."""
     source = node.all_input_nodes[0] if node.target is torch.ops.aten.to.dtype else None
     return is_dequantize(source) and source.kwargs.get("out_dtype") is torch.float64
 
@@ -89,15 +90,15 @@ def quantized_constant(module: GraphModule, source: Node, values: Tensor, encodi
 
 
 def read_encoding(node: Node) -> Encoding:
-    """The encoding that a quantize or dequantize node applies, whichever quantizer wrote it."""
+    """Return the encoding that a quantize or dequantize node applies, whichever quantizer wrote it."""
     names = [spec.name for spec in schema(_overload(node)).arguments]
     given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     qmin, qmax = given["quant_min"], given["quant_max"]
     bits, chosen = max(2, (qmax - qmin).bit_length()), given.get("zero_point", given.get("zero_points"))
     if isinstance(chosen, Node) and chosen.op != "get_attr":
-        each = Granularity.TOKEN if "scales" in given else Granularity.TENSOR
+        granularity = Granularity.TOKEN if "scales" in given else Granularity.TENSOR
         symmetric = chosen.target is torch.ops.aten.zeros_like.default
-        return Encoding(Format(bits, qmin < 0, symmetric, each, dynamic=True), torch.ones(()))
+        return Encoding(Format(bits, qmin < 0, symmetric, granularity, dynamic=True), torch.ones(()))
     scale, zero = (
         torch.as_tensor(stored(operand) if isinstance(operand, Node) else operand or 0).detach()
         for operand in (given.get("scale", given.get("scales")), chosen)
@@ -120,5 +121,6 @@ def _per_tensor(encoding: Encoding) -> tuple[float, int, int, int, torch.dtype]:
 
 
 def _like(node: Node, source: Node) -> Node:
+    """Give `node` the fake value of `source`, and return it."""
     node.meta["val"] = value(source)
     return node

@@ -1,4 +1,4 @@
-"""From ranges and weights to encodings."""
+"""Computing encodings from ranges, weights and biases."""
 
 import math
 from collections.abc import Callable
@@ -14,12 +14,12 @@ MIN_SCALE = 2.0**-60
 BIAS_CODE_LIMIT = 2**30
 # Clipping a weight pays only where the grid is this coarse.
 _WIDEST_CLIPPED_WEIGHT = 4
-_CLIP_STEP, _CLIP_STEPS = 0.04, 18
+_CLIP_STEP, _CLIP_STEPS = 0.04, 18  # the spacing and number of the ratios by which a weight's range may be clipped
 _VALUES_IN_CACHE = 2**16  # with its two temporaries, a part fits the L2 cache of a CPU
 
 
 def range_encoding(format: Format, low: float, high: float) -> Encoding:
-    """The finest per-tensor encoding that holds `low`, `high` and an exact zero."""
+    """Return the finest per-tensor encoding that holds `low`, `high` and an exact zero."""
     low, high = min(low, 0.0), max(high, 0.0)
     if low == high:
         # Nothing but zeros was seen. A unit range keeps the neighbours' rescaling factors sane.
@@ -35,7 +35,7 @@ def range_encoding(format: Format, low: float, high: float) -> Encoding:
 
 
 def fixed_encoding(format: Format, low: float, high: float) -> Encoding:
-    """The encoding that cuts a known range into `2**bits` steps, as lookup tables do."""
+    """Return the encoding that cuts a known range into `2**bits` steps, as lookup tables do."""
     if format.symmetric or not low <= 0 < high:
         return range_encoding(format, low, high)
     scale = (high - low) / 2**format.bits
@@ -43,17 +43,17 @@ def fixed_encoding(format: Format, low: float, high: float) -> Encoding:
 
 
 def bias_limit(format: Format) -> int:
-    """The largest code that a bias may need. The last ones of a format are left for the scales' own rounding."""
+    """Return the largest code that a bias may need. A format's last codes are a margin for the scales' rounding."""
     return min(max(format.qmax - 1 - (format.qmax >> 10), 1), BIAS_CODE_LIMIT)
 
 
 def bias_floor(bias: Tensor, input_scale: Tensor | float, limit: int = BIAS_CODE_LIMIT) -> Tensor:
-    """The smallest accumulator step, per output channel, at which no code of `bias` passes `limit`."""
+    """Return the smallest accumulator step, per output channel, at which no code of `bias` passes `limit`."""
     return (bias.double().abs() / (input_scale * limit)).float()
 
 
 def bias_encoding(format: Format, bias: Tensor) -> Encoding:
-    """For a bias with scales of its own."""
+    """Return the encoding of a bias that has scales of its own."""
     reach = bias.detach().abs()
     reach = reach.max() if format.granularity is Granularity.TENSOR else reach.where(reach > 0, reach.max())
     return Encoding(format, (reach.float() / bias_limit(format)).clamp_min(MIN_SCALE))
@@ -62,7 +62,7 @@ def bias_encoding(format: Format, bias: Tensor) -> Encoding:
 def weight_encoding(
     format: Format, weight: Tensor, floor: Tensor | None = None, importance: Tensor | None = None
 ) -> Encoding:
-    """Scales for `weight`, with no channel's accumulator step below `floor`.
+    """Return an encoding for `weight`, with no channel's accumulator step below `floor`.
 
     `importance`, which broadcasts to the weight's shape, multiplies each value's squared error.
     """
@@ -85,7 +85,7 @@ def weight_encoding(
         whole = scale
         scale = least_error([format.snapped(whole * (1 - _CLIP_STEP * step)) for step in range(1, _CLIP_STEPS, 3)])
         scale = least_error([format.snapped(scale + whole * (_CLIP_STEP * step)) for step in (1, 0, -1)])
-    # An all-zero group is exact at any scale; that of its neighbours is one the backend can rescale.
+    # An all-zero channel is exact at any scale. It takes the largest of the others, which the backend can rescale.
     idle = scale.amax(1, keepdim=True) == 0
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)
     least = scale.new_zeros(()) if floor is None else floor.to(scale.device)
@@ -128,7 +128,7 @@ def _per_tensor(format: Format, scale: float, zero_point: int) -> Encoding:
 
 
 def _grouped(format: Format, weight: Tensor) -> Tensor:
-    """`weight` as (channels, groups, values), where each group has one scale."""
+    """Return `weight` in the shape (channels, groups, values), where each group has one scale."""
     if format.granularity is Granularity.TENSOR:
         return weight.reshape(1, 1, -1)
     rows = weight.movedim(format.axis, 0)
@@ -139,6 +139,8 @@ def _grouped(format: Format, weight: Tensor) -> Tensor:
 def _least_error(
     format: Format, groups: Tensor, zero: Tensor | None, candidates: list[Tensor], emphasis: Tensor | None
 ) -> Tensor:
+    """Return, for each group, the scale among `candidates` with the least squared error."""
+
     def error(scale: Tensor, part: slice) -> Tensor:
         exact = groups[part] * scale[part].clamp_min(MIN_SCALE).reciprocal().unsqueeze(-1)
         exact = exact if zero is None else exact.add_(zero[part].unsqueeze(-1))
@@ -154,6 +156,7 @@ def _least_error(
 
 
 def _on_block_grid(steps: int, scale: Tensor, least: Tensor, least_error: Callable[[list[Tensor]], Tensor]) -> Tensor:
+    """Return the block scales as whole multiples, from 1 to `steps`, of one unit per channel (LPBQ)."""
     largest, where = scale.max(1, keepdim=True)
     unit = torch.maximum(largest / steps, least)
     multiples = [(scale / unit).floor().clamp(1, steps), (scale / unit).ceil().clamp(1, steps)]

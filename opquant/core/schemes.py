@@ -17,7 +17,7 @@ class Scheme:
     granularity: Granularity = Granularity.CHANNEL
     block_size: int | None = None  # None takes the first that the table offers and the layer allows
     dynamic: bool = False  # whether activations get their scales at run time
-    other_bits: int | None = None  # of a product's second activation, such as a cache, if not `activation_bits`
+    other_bits: int | None = None  # for a product's second activation, such as a cache; None is `activation_bits`
 
     def __str__(self) -> str:
         return self.name

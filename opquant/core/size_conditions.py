@@ -63,7 +63,7 @@ def evaluate(expression: Any, sizes: Mapping[Any, Tensor]) -> Tensor:
         return sizes[expression]
     if expression.is_Number:
         return torch.scalar_tensor(float(expression), dtype=torch.float64)
-    name, operands = type(expression).__name__, [evaluate(each, sizes) for each in expression.args]
+    name, operands = type(expression).__name__, [evaluate(operand, sizes) for operand in expression.args]
     if name in _UNARY:
         return _UNARY[name](*operands)
     if name in _BINARY:
@@ -117,7 +117,7 @@ def _counterexample(condition: Any, ranges: Mapping[Any, range]) -> dict[Any, in
         return None if condition else {}
     if math.prod(map(len, ranges.values())) > _MOST_TRIED:
         raise QuantizationError(f"the ranges of the open sizes are too wide to check that {condition} always holds")
-    axes = [torch.arange(each.start, each.stop, dtype=torch.float64) for each in ranges.values()]
+    axes = [torch.arange(sizes.start, sizes.stop, dtype=torch.float64) for sizes in ranges.values()]
     grids = dict(zip(ranges, torch.meshgrid(axes, indexing="ij"), strict=True))
     fails = ~evaluate(condition, grids)
     return {symbol: int(grid[fails][0]) for symbol, grid in grids.items()} if fails.any() else None

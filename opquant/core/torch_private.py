@@ -9,7 +9,7 @@ import torch
 # Export removes most decompositions from its public table, among them those of LSTM and GRU.
 from torch._decomp import decomposition_table
 
-# Without it, some C++ shape functions fix every dynamic size that they meet.
+# Without the Python dispatcher, some C++ shape functions fix every dynamic size that they meet.
 from torch._dispatch.python import enable_python_dispatcher
 
 # Export raises this when an open size cannot take all values of its range.
@@ -24,13 +24,13 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 # Nodes carry fake tensors, and new nodes need theirs from the same mode.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-# Its functions generate the check of an exported graph's inputs, which `module()` does not always add.
+# This module's functions generate the check of an exported graph's inputs, which `module()` does not always add.
 from torch.export import _unlift
 
 # An exported module orders the leaves of its arguments with this.
 from torch.fx._pytree import tree_flatten_spec
 
-# It writes an exported graph's `forward`, and flattens the arguments for the interpreter.
+# This code generator writes an exported graph's `forward`, and flattens the arguments for the interpreter.
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 from torch.fx.graph import _PyTreeInfo as PyTreeInfo
 
@@ -80,16 +80,16 @@ class Signature(NamedTuple):
 
     @staticmethod
     def codegen(module: torch.nn.Module) -> PyTreeCodeGen | None:
-        """`None` for a module that export has not made."""
-        found = module.graph._codegen if isinstance(module, torch.fx.GraphModule) else None
-        return found if isinstance(found, PyTreeCodeGen) else None
+        """Return the code generator of an exported graph, or `None` for a module that export has not made."""
+        generator = module.graph._codegen if isinstance(module, torch.fx.GraphModule) else None
+        return generator if isinstance(generator, PyTreeCodeGen) else None
 
     @property
     def names(self) -> list[str]:
         return list(self.info.orig_args)
 
     def arguments(self, flat: Any) -> Any:
-        """The positional arguments and the keywords."""
+        """Return the values of the placeholders, nested as positional arguments and keywords."""
         return pytree.tree_unflatten(flat, self.info.in_spec)
 
     def results(self, flat: Any) -> Any:
@@ -116,7 +116,10 @@ class Signature(NamedTuple):
 
 
 def exported_as(argument: Any) -> str | None:
-    """During an export, the name under which this argument was passed. Only its fake tensors' sources remember it."""
+    """Return the name under which `argument` was passed to the running export, if any.
+
+    Only the sources of its fake tensors remember that name.
+    """
     for leaf in pytree.tree_leaves(argument):
         environment = leaf.fake_mode.shape_env if isinstance(leaf, FakeTensor) else None
         for tracked in getattr(environment, "tracked_fakes", None) or ():
@@ -139,12 +142,12 @@ def guard_for(program: torch.export.ExportedProgram, module: torch.fx.GraphModul
 def guard_conditions(guard: torch.nn.Module) -> list[str]:
     """Return the conditions that export's guard module checks. Only the messages of its generated code spell them."""
     generated, opening = inspect.getclosurevars(guard.forward).nonlocals["func"], "Guard failed: "
-    messages = (each for each in generated.__code__.co_consts if isinstance(each, str) and each.startswith(opening))
+    messages = (text for text in generated.__code__.co_consts if isinstance(text, str) and text.startswith(opening))
     return [message.removeprefix(opening) for message in messages]
 
 
 def name_restorer(graph: torch.fx.Graph) -> Callable[[], None]:
-    """A function that frees the names which were given out since. FX never takes one back."""
+    """Return a function that frees all node names given out after this call. FX never frees one itself."""
     namespace = graph._graph_namespace
     used, counts = set(namespace._used_names), dict(namespace._base_count)
 
@@ -166,27 +169,30 @@ def adopt_contents(module: torch.fx.GraphModule, other: torch.fx.GraphModule) ->
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The only product of int8 matrices that accumulates in int32."""
+    """Multiply two int8 matrices. No other product in torch accumulates them in int32."""
     return torch._int_mm(a, b)
 
 
 def without_overrides() -> Any:
-    """A context in which a composite operator runs its own C++ body, where a tracer would record it whole."""
+    """Return a context in which a composite operator runs its C++ body, where a tracer would record it whole."""
     return torch._C.DisableTorchFunction()
 
 
 def flat_arguments(module: torch.fx.GraphModule, given: list[Any]) -> list[Any]:
-    """The values of an exported module's placeholders, from those of its `forward`. Only the spec knows their order."""
+    """Return the values of an exported module's placeholders, given the arguments of its `forward`.
+
+    Only the module's private input spec knows their order.
+    """
     spec: Any = module._in_spec
     count = spec.child(0).num_children
     return tree_flatten_spec((given[:count], dict(zip(spec.child(1).context, given[count:], strict=True))), spec)
 
 
 def schema(op: OpOverload) -> Any:
-    """The operator's signature: the only source of its argument names, defaults and writes."""
+    """Return the operator's signature, which is the only source of its argument names, defaults and writes."""
     return op._schema
 
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two tensors alias. Fake tensors have no data pointer to compare."""
+    """Tell whether two tensors alias. Fake tensors have no data pointer to compare."""
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What kind of thing an ATen operator does, whichever backend runs it. All passes and algorithms ask this table."""
+"""The traits of ATen operators: what each does, whichever backend runs it. All passes and algorithms use them."""
 
 import enum
 import operator
@@ -72,28 +72,30 @@ _TABLE = {
 
 
 def _by_op() -> dict[object, Trait]:
-    found: dict[object, Trait] = {}
+    traits: dict[object, Trait] = {}
     for trait, names in _TABLE.items():
         for name in names.split():
             named = operator.attrgetter(name)(torch.ops.aten)
-            for op in [named] if "." in name else [getattr(named, each) for each in named.overloads()]:
-                found[op] = found.get(op, Trait(0)) | trait
-    return found
+            for op in [named] if "." in name else [getattr(named, overload) for overload in named.overloads()]:
+                traits[op] = traits.get(op, Trait(0)) | trait
+    return traits
 
 
 _TRAITS = _by_op()
 
 
 def has(node: Node, traits: Trait) -> bool:
-    """Whether the operator of `node` has one of `traits`."""
+    """Tell whether the operator of `node` has one of `traits`."""
     return node.target in _TRAITS and bool(_TRAITS[node.target] & traits)
 
 
 def ops(traits: Trait) -> tuple[Any, ...]:
-    return tuple(op for op, own in _TRAITS.items() if own & traits)
+    """Return the operators that have one of `traits`."""
+    return tuple(op for op, op_traits in _TRAITS.items() if op_traits & traits)
 
 
 def passes_values(node: Node) -> bool:
+    """Tell whether the results of `node` hold only values of its operands, or a padding value."""
     return node.target is operator.getitem or has(node, Trait.MOVE | Trait.PICK)
 
 

@@ -9,7 +9,7 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def taking_turns() -> Iterator[None]:
-    """A context, or as `@taking_turns()` a decorator, that one thread is inside at a time. It may be nested.
+    """Let one thread at a time into this context, which may be nested. `@taking_turns()` decorates a function.
 
     `torch.export`, the warning filters, the random generator and the standard streams all belong to the whole process.
     """
