@@ -15,11 +15,12 @@ from opquant.core.traits import Trait, has
 
 
 class Pattern(Composite):
-    """Stands in a rule where an overload would. `function` maps tensors like those of `example` to one tensor.
+    """Several operators that a rule treats as one, and names where it would name an overload.
 
-    Wherever a graph computes the same, only the operands and the result are quantized. Numbers in the function must
-    match too, but a conv or linear layer matches with any stride, padding, dilation and groups, and with or without
-    a bias. The converted graph keeps the operators, for the backend's lowering to fuse.
+    `function` maps tensors like those of `example` to one tensor. Wherever a graph computes the same, only the operands
+    and the result are quantized. Numbers in the function must match too, but a conv or linear layer matches with any
+    stride, padding, dilation and groups, and with or without a bias. The converted graph keeps the operators, for the
+    backend's lowering to fuse.
     """
 
     def __init__(self, function: Callable[..., Tensor], *example: Tensor) -> None:
@@ -28,15 +29,15 @@ class Pattern(Composite):
         self.__name__ = "pattern"
 
     def __call__(self, *operands: Tensor | None, **settings: Any) -> Tensor:
-        """`settings` replace those of the function's layers, by the keys of `open_settings`."""
+        """Compute the pattern. `settings` replace arguments of its layers, by the keys of `open_settings`."""
         if not self.layers:
             return self.function(*operands)
         values: dict[Node, Any] = dict(zip(self.operands, operands, strict=True))
         for node in self.traced.graph.nodes:
             if node in self.layers:
                 named: Any = torch.fx.map_arg(arguments(node), values.__getitem__)
-                own = {name: settings[key] for name, key in self.open_settings(node).items() if key in settings}
-                values[node] = node.target(*{**named, **own}.values())
+                overrides = {name: settings[key] for name, key in self.open_settings(node).items() if key in settings}
+                values[node] = node.target(*{**named, **overrides}.values())
             elif node.op == "call_function":
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = node.target(*args, **kwargs)
@@ -87,16 +88,19 @@ class Pattern(Composite):
         return self.traced.graph.output_node().all_input_nodes[0]
 
     def open_settings(self, layer: Node) -> dict[str, str]:
-        """The arguments of one of the `layers` that match any value, each with its keyword in a matched node."""
+        """Return the arguments of one of the `layers` that match any value, each with its keyword in a match."""
         suffix = f"_{index}" if (index := self.layers.index(layer)) else ""
         return {name: name + suffix for name, given in arguments(layer).items() if not isinstance(given, Node)}
 
     def arguments(self, node: Node) -> dict[str, Any]:
-        """Those of the first layer, or else the operands. The first operand stands for an input computed inside."""
+        """Return a matched node's arguments as those of the first layer, or its operands if there is no layer.
+
+        Where that layer reads a tensor computed inside the pattern, the node's first operand stands for it.
+        """
         if not self.layers:
             return {f"operand_{index}": operand for index, operand in enumerate(node.args)}
         given = dict(zip(self.operands, node.args, strict=True))
         return {
-            name: given.get(own, node.args[0]) if isinstance(own, Node) else node.kwargs.get(name, own)
-            for name, own in arguments(self.layers[0]).items()
+            name: given.get(argument, node.args[0]) if isinstance(argument, Node) else node.kwargs.get(name, argument)
+            for name, argument in arguments(self.layers[0]).items()
         }

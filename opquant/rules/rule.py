@@ -42,6 +42,7 @@ class OpQuantRule:
         object.__setattr__(self, "aten_ops", tuple(self.aten_ops))
 
     def objections(self, op: PlannedOp) -> list[str]:
+        """Return the reasons for which `validate_fn` refuses the formats of `op`."""
         reasons = self.validate_fn(op)
         if isinstance(reasons, bool):
             raise QuantizationError(f"validate_fn of {self.backend_op} returned a bool. Yield the reasons to refuse.")
@@ -49,7 +50,10 @@ class OpQuantRule:
 
 
 def by_name(table: Mapping[str, tuple[Callable[[Node], Demand], str]]) -> list[OpQuantRule]:
-    """Rules from a shape and some ATen overloads per backend op, as in `{"Relu": (unary, "relu.default")}`."""
+    """Return one rule per backend op, given its annotation shape and the names of its ATen overloads.
+
+    An example of `table` is `{"Relu": (unary, "relu.default")}`.
+    """
     return [
         OpQuantRule([operator.attrgetter(name)(torch.ops.aten) for name in names.split()], backend_op, shape)
         for backend_op, (shape, names) in table.items()
@@ -57,7 +61,7 @@ def by_name(table: Mapping[str, tuple[Callable[[Node], Demand], str]]) -> list[O
 
 
 class Registry(Mapping[object, OpQuantRule]):
-    """Rules by operator overload."""
+    """A mapping from operator overloads and patterns to their rules."""
 
     def __init__(self, rules: Iterable[OpQuantRule] = ()) -> None:
         self._rules: dict[object, OpQuantRule] = {}
@@ -78,7 +82,7 @@ class Registry(Mapping[object, OpQuantRule]):
         self._rules |= dict.fromkeys(rule.aten_ops, rule)
 
     def extended(self, rules: "Registry | Iterable[OpQuantRule]") -> "Registry":
-        """A new registry in which `rules` take precedence over these, which stay as they are."""
+        """Return a new registry in which `rules` take precedence over this one's. This one is not changed."""
         merged = Registry()
         merged._rules = self._rules | (rules if isinstance(rules, Registry) else Registry(rules))._rules
         return merged
