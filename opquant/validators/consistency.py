@@ -8,12 +8,13 @@ from opquant.validators.schema import Port, Row, Table
 
 
 def contradictions(table: Table) -> Iterator[str]:
+    """Yield a message for each way in which a row contradicts itself or another row."""
     for op, rows in itertools.groupby(table, lambda row: row.op):
-        own = list(rows)
-        for row in own:
+        op_rows = list(rows)
+        for row in op_rows:
             yield from (f"{op}'s {name} {why}" for name, port in row.ports.items() for why in _of_port(port))
             yield from (f"a row of {op} {why}" for why in _of_row(row))
-        for first, second in itertools.combinations(own, 2):
+        for first, second in itertools.combinations(op_rows, 2):
             if _reach(first) == _reach(second) and _demands(first) != _demands(second):
                 yield f"two rows of {op} have the same formats and limits, but ask for different encodings; keep one"
 
@@ -62,9 +63,11 @@ def _of_row(row: Row) -> Iterator[str]:
 
 
 def _reach(row: Row) -> object:
+    """Return the parts of `row` that decide which ops it accepts."""
     ports = {name: (port.format, port.max_rank, port.max_size, port.constant) for name, port in row.ports.items()}
     return ports, row.since, row.conditions
 
 
 def _demands(row: Row) -> object:
+    """Return the parts of `row` that constrain the encodings."""
     return row.equal, {name: (port.fixed, port.min_scale) for name, port in row.ports.items()}

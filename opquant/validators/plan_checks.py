@@ -13,12 +13,13 @@ from opquant.validators.schema import Port, Row
 
 
 def has_ports(row: Row, demand: Demand) -> bool:
+    """Tell whether `row` has each port that `demand` uses, and a weight only if `demand` has one."""
     ports = {operand.port for operand in demand.inputs} | ({OUTPUT} if demand.outputs else set())
     return ports <= row.ports.keys() and ("weight" in ports or "weight" not in row.ports)
 
 
 def shape_violations(row: Row, node: Node, demand: Demand) -> Iterator[str]:
-    """Why `row` does not fit the shapes and arguments of `node`."""
+    """Yield the reasons why `row` does not fit the shapes and arguments of `node`."""
     for condition in row.conditions:
         if not condition.holds(node):
             yield f"{row.op} needs {condition.requirement}"

@@ -44,7 +44,7 @@ class ConvertedOp:
 
 
 def fits(wanted: Format | None, found: Encoding | None) -> bool:
-    """Whether a port of format `wanted` takes a tensor with the encoding `found`."""
+    """Tell whether a port of format `wanted` takes a tensor with the encoding `found`."""
     if wanted is None or found is None:
         return found is None and (wanted is None or wanted.stays_float)
     given = found.format
@@ -61,7 +61,7 @@ def encoding_violations(encoding: Encoding) -> Iterator[Violation]:
 
 
 def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
-    """What the scales of `op` break, given that its formats are those of `row`."""
+    """Yield the constraints that the scales of `op` break, given that its formats are those of `row`."""
     quantized = [(name, encoding) for name, encoding in op.ports() if encoding is not None]
     if (row.equal or op.demand.shared) and not all(encoding.matches(quantized[0][1]) for _, encoding in quantized):
         yield f"{row.op} needs equal encodings on its inputs and outputs, and their scales differ", _REQUANTIZE
@@ -92,20 +92,20 @@ def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
 
 def _bias_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
     operands = [op.demand.with_role(role) for role in (Role.ACTIVATION, Role.WEIGHT, Role.BIAS)]
-    found = [operand for operand in operands if operand is not None and operand.node in op.encodings]
-    if len(found) < len(operands):
+    quantized = [operand for operand in operands if operand is not None and operand.node in op.encodings]
+    if len(quantized) < len(operands):
         return
-    if (wanted := row.ports[found[2].port].format) is None or wanted.own_scale:
+    if (wanted := row.ports[quantized[2].port].format) is None or wanted.own_scale:
         return
-    activation, weight, bias = (op.encodings[operand.node] for operand in found)
-    weight = Encoding(row.ports[found[1].port].format or weight.format, weight.scale)
+    activation, weight, bias = (op.encodings[operand.node] for operand in quantized)
+    weight = Encoding(row.ports[quantized[1].port].format or weight.format, weight.scale)
     step = activation.scale * weight.channel_scale
     if weight.format.granularity is not Granularity.TENSOR and step.shape != bias.scale.shape:
         yield f"the bias has {bias.scale.numel()} scales for {step.numel()} weight scales", _REQUANTIZE
         return
     if not _close(bias.scale, step):
         yield "the bias's scale is not the input's scale times the weight's", _REQUANTIZE
-    codes = found[2].node.args[0]
+    codes = quantized[2].node.args[0]
     if is_constant(codes):
         # The backend holds the bias in steps of the accumulator. A saturated code has already lost its value.
         held = stored(codes).double().abs().cpu() * bias.scale.cpu() / step.cpu()

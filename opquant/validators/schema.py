@@ -12,10 +12,10 @@ from opquant.core.formats import Format
 class Port:
     """What one operand or result may be. A `format` of `None` is the backend's own floating point.
 
-    `fixed` is a required (scale, zero point), and `min_scale` the finest that a result may have. `max_size` bounds
-    each dimension. A `constant` port takes no tensor that depends on the model's inputs. A result's scale is at most
-    `max_refinement` times finer than any operand's. The backend rounds a constant that is `in_output_steps` to whole
-    steps of the result, so the graph does too.
+    `fixed` is a required (scale, zero point), and `min_scale` the finest scale that a result may have. `max_size`
+    bounds each dimension. A `constant` port takes no tensor that depends on the model's inputs. A result's scale is at
+    most `max_refinement` times finer than any operand's. The backend rounds a constant that is `in_output_steps` to
+    whole steps of the result, so the graph does too.
     """
 
     format: Format | None
