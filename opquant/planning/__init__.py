@@ -1,1 +1,1 @@
-"""From a graph, the rules and a table to a plan: the format of each tensor, and which tensors are tied."""
+"""Making a plan from a graph, the rules and a table: the format of each tensor, and which tensors are tied."""

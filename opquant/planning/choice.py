@@ -29,6 +29,7 @@ class Choice:
 
 
 def choose(node: Node, demand: Demand, rule: OpQuantRule, scheme: Scheme, target: Target) -> Choice:
+    """Return the row nearest to `scheme` that accepts `node`, or a fallback with the reason why none does."""
     if demand.with_role(Role.TABLE) and demand.shared and _saves_bytes_by_row(scheme):
         by_row = choose(node, demand.with_table_as_weight(), rule, scheme, target)
         if by_row.op and by_row.op.output and by_row.op.output.bits == scheme.activation_bits:
@@ -49,7 +50,7 @@ def choose(node: Node, demand: Demand, rule: OpQuantRule, scheme: Scheme, target
 
 
 def _saves_bytes_by_row(scheme: Scheme) -> bool:
-    """Whether a table with the weights' bits is smaller than one with the activations'."""
+    """Tell whether a lookup table is smaller with the weights' bits than with the activations' bits."""
     return bool(scheme.activation_bits and scheme.weight_bits and scheme.weight_bits < scheme.activation_bits)
 
 
@@ -64,6 +65,7 @@ def _objections(row: Row, op: PlannedOp, rule: OpQuantRule, target: Target) -> I
 
 
 def _accepted(op: PlannedOp, row: Row, scheme: Scheme, refusals: list[tuple[Row, str]], target: Target) -> Choice:
+    """Return the choice of `row`, with a reason if its formats differ from those that `scheme` asks for."""
     *bits, coarser = _distance(row, op.demand, scheme)
     if not any(bits) and not coarser:
         return Choice(op, row)
@@ -77,7 +79,7 @@ def _accepted(op: PlannedOp, row: Row, scheme: Scheme, refusals: list[tuple[Row,
 
 
 def _judged(demand: Demand) -> list[tuple[str, Role]]:
-    """The ports whose formats the scheme speaks of."""
+    """Return the ports whose formats the scheme sets, each with its role as an activation or a weight."""
     judged = (operand for operand in demand.inputs if operand.role is not Role.BIAS)
     ports = {operand.port: Role.ACTIVATION if demand.is_activation(operand) else Role.WEIGHT for operand in judged}
     ports.pop("shift", None)
@@ -85,7 +87,10 @@ def _judged(demand: Demand) -> list[tuple[str, Role]]:
 
 
 def _is_on_time(row: Row, demand: Demand, scheme: Scheme) -> bool:
-    """Whether the activations are static, dynamic or float as the scheme's are. A table's float rows suit all."""
+    """Tell whether the row's activations are static, dynamic or float as the scheme's are.
+
+    The float rows of a lookup whose table has its own scales suit every scheme.
+    """
     formats = [row.ports[name].format for name, role in _judged(demand) if role is Role.ACTIVATION]
     if not any(formats):
         return not scheme.activation_bits or (demand.with_role(Role.TABLE) is not None and not demand.shared)
@@ -93,7 +98,11 @@ def _is_on_time(row: Row, demand: Demand, scheme: Scheme) -> bool:
 
 
 def _distance(row: Row, demand: Demand, scheme: Scheme) -> tuple[int, ...]:
-    """Lower is better. The op's own input and output count first, and losing bits is worse than gaining them."""
+    """Return how far `row` lies from `scheme`, as a sort key in which lower is better.
+
+    The bits of the op's main input and output count first, then those of its other ports, then the weight's
+    granularity. Losing bits is worse than gaining them.
+    """
 
     def gap(format: Format | None, wanted: int | None) -> int:
         missing = (wanted or _FLOAT_BITS) - (format.bits if format else _FLOAT_BITS)

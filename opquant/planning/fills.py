@@ -25,16 +25,18 @@ _BOUNDS = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.maximum, aten.minimu
 
 
 def holds_huge(operand: object) -> bool:
-    """Whether `operand` is a huge number, or a constant with one."""
+    """Tell whether `operand` is a huge number, or a constant with one."""
     if fx.is_constant(operand) and fx.is_float(operand) and fx.value(operand).numel():
         return max(abs(float(extreme)) for extreme in fx.stored(operand).detach().aminmax()) >= MASK_THRESHOLD
     return isinstance(operand, int | float) and abs(operand) >= MASK_THRESHOLD
 
 
 class Fills:
+    """An analysis of which tensors of a graph may hold a fill, and on which sides."""
+
     def __init__(self, graph: Graph) -> None:
         self._literal: dict[Slot, bool] = {}  # the slots that a fill may reach, and whether it is a literal one
-        self._sides: dict[Slot, frozenset[int]] = {}  # on which all that follows ignores a huge value
+        self._sides: dict[Slot, frozenset[int]] = {}  # the sides on which all later ops ignore a huge value
         floats = [node for node in graph.nodes if fx.is_float(node) or isinstance(fx.value(node), tuple | list)]
         for node in reversed(floats):
             edges: dict[Slot, frozenset[int]] = {
@@ -48,40 +50,50 @@ class Fills:
         return self._literal.get(tensor, False) or (tensor in self._literal and -1 in self._sides[tensor])
 
     def of(self, group: Group, groups: Mapping[Slot, Group], names: Mapping[Group, str]) -> Fill | None:
+        """Return the description of the fills that `group` may hold, or `None` if it can hold none."""
         reached = [self._literal.get(slot, self._literal.get(tensor_of(slot))) for slot in group.slots]
-        sides = _BOTH if any(reached) else _BOTH.intersection(*(self._sides.get(each, ()) for each in group.sources))
-        if not sides or all(each is None for each in reached):
+        sides = (
+            _BOTH if any(reached) else _BOTH.intersection(*(self._sides.get(source, ()) for source in group.sources))
+        )
+        if not sides or all(is_literal is None for is_literal in reached):
             return None
         edges = (slot for slot in group.slots if not isinstance(slot, Node))
         results = (slot for slot in group.slots if isinstance(slot, Node))
         exits = [
             *edges,
-            *((each, reader) for each in results for reader in fx.readers(each) if (each, reader) not in groups),
+            *(
+                (tensor, reader)
+                for tensor in results
+                for reader in fx.readers(tensor)
+                if (tensor, reader) not in groups
+            ),
         ]
-        onward = (each for edge in exits for each in _onward(*edge, groups) if each[0] is not group)
+        onward = (hop for edge in exits for hop in _onward(*edge, groups) if hop[0] is not group)
         return Fill(sides, any(reached), tuple(dict.fromkeys((names[to], gain, adds) for to, gain, adds in onward)))
 
     def product_of(self, group: Group, groups: Mapping[Slot, Group], names: Mapping[Group, str]) -> str | None:
-        """The tie of the product, if `group` is just a huge factor."""
+        """Return the name of the product's tie, if `group` is only a huge constant factor of that product."""
         match group.slots:
             case [(constant, product)] if _packet(product) is aten.mul and holds_huge(constant) and product in groups:
                 return names[groups[product]]
         return None
 
     def _ignored_by(self, tensor: Node, reader: Node) -> frozenset[int]:
+        """Return the sides on which `reader`, or all that follows it, ignores how huge a value of `tensor` is."""
         if reader.op == "output" or (has(reader, Trait.ATTENTION) and fx.arguments(reader)["attn_mask"] is tensor):
             return _LOW
-        own = {-1} if has(reader, Trait.IGNORES_LOW) else set()
-        own |= {1} if has(reader, Trait.IGNORES_HIGH) else set()
+        sides = {-1} if has(reader, Trait.IGNORES_LOW) else set()
+        sides |= {1} if has(reader, Trait.IGNORES_HIGH) else set()
         if _packet(reader) in (aten.topk, aten.sort) and not fx.arguments(reader).get("largest", True):
-            own = {1}
+            sides = {1}
         if _packet(reader) in _BOUNDS[:3]:
             bounds = fx.arguments(reader)
-            own = {side for side, name in ((-1, "min"), (1, "max")) if _is_ordinary(bounds.get(name))}
+            sides = {side for side, name in ((-1, "min"), (1, "max")) if _is_ordinary(bounds.get(name))}
         gain = _gain(tensor, reader)
-        return frozenset(own | {side if gain > 0 else -side for side in self._sides.get(reader, ()) if gain})
+        return frozenset(sides | {side if gain > 0 else -side for side in self._sides.get(reader, ()) if gain})
 
     def _spread_to(self, node: Node) -> None:
+        """Record whether `node` may hold a fill, either one that it makes or one from an operand."""
         if fx.is_constant(node):
             return
         operands = [*node.args, *node.kwargs.values()]
@@ -102,7 +114,11 @@ class Fills:
                 self._literal[node] = literal or self._literal.get(node, False)
 
     def _may_be_written(self, constant: Node, reader: Node) -> bool:
-        """A constant that is huge throughout is no mask in a sum, and outside a `where` only if that is harmless."""
+        """Tell whether `reader` may take a fill from `constant`.
+
+        Outside a `where`, that needs a side on which huge values are ignored. A constant that is huge throughout is no
+        mask in a sum or a product.
+        """
         if _packet(reader) is aten.where or self._sides.get((constant, reader)):
             return holds_huge(constant) and not (_is_all_huge(constant) and _packet(reader) in (*_SUMS, aten.mul))
         return False
@@ -126,7 +142,7 @@ def _is_all_huge(constant: Node) -> bool:
 
 
 def _gain(tensor: Node, reader: Node) -> float:
-    """What `reader` multiplies a fill in `tensor` by, or 0 if it does not pass one on."""
+    """Return the factor by which `reader` multiplies a fill in `tensor`, or 0 if it does not pass one on."""
     packet, is_first = _packet(reader), bool(reader.args) and reader.args[0] is tensor
     if passes_values(reader) or has(reader, Trait.CAST) or packet in (aten.add, *_WRITERS, *_BOUNDS):
         return 1.0
@@ -139,7 +155,7 @@ def _gain(tensor: Node, reader: Node) -> float:
 
 
 def _onward(tensor: Node, reader: Node, groups: Mapping[Slot, Group]) -> Iterator[tuple[Group, float, bool]]:
-    """The next groups that a fill reaches, each with the factor on the way and whether there is a sum on it."""
+    """Yield the next groups that a fill reaches, each with the factor on the way and whether a sum lies on it."""
     pending, seen = [(tensor, reader, 1.0, False)], set()
     while pending:
         tensor, reader, gain, is_sum = pending.pop()
@@ -150,4 +166,4 @@ def _onward(tensor: Node, reader: Node, groups: Mapping[Slot, Group]) -> Iterato
         if reader in groups:
             yield groups[reader], gain, is_sum
         else:
-            pending += [(reader, each, gain, is_sum) for each in fx.readers(reader)]
+            pending += [(reader, user, gain, is_sum) for user in fx.readers(reader)]

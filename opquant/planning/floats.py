@@ -1,4 +1,4 @@
-"""The ops that could be quantized, but would only lose by it. Each comes with the reason, in the graph's order."""
+"""Finding the ops that could be quantized, but would only lose by it."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +10,10 @@ from opquant.core.traits import Trait, has
 
 
 def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tuple[Node, str]]:
-    """On a backend that runs float as well."""
+    """Yield each op that is better left in float, with the reason, in the graph's order.
+
+    This applies only to a backend that runs float as well as integers.
+    """
     scores = _scores(graph, ops)
     quantized = set(graph.find_nodes(op="placeholder"))
     for node, op in ops.items():
@@ -24,18 +27,18 @@ def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tup
 
 
 def _scores(graph: Graph, ops: Mapping[Node, PlannedOp]) -> set[Node]:
-    """The nodes without weights whose results end in softmaxes that are not quantized, before any other product."""
+    """Return the nodes without weights whose results end in unquantized softmaxes, before any other product."""
 
     def passes_on(tensor: Node, reader: Node) -> bool:
         if has(reader, Trait.ATTENTION):
             return arguments(reader)["attn_mask"] is tensor
         if has(reader, Trait.SOFTMAX) and reader not in ops:
             return True
-        return reader in found and not has(reader, Trait.PRODUCT)
+        return reader in scores and not has(reader, Trait.PRODUCT)
 
-    found: set[Node] = set()
+    scores: set[Node] = set()
     for node in reversed(graph.nodes):
         is_layer = node in ops and ops[node].demand.with_role(Role.WEIGHT)
         if not is_layer and (users := readers(node)) and all(passes_on(node, reader) for reader in users):
-            found.add(node)
-    return found
+            scores.add(node)
+    return scores

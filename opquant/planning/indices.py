@@ -38,7 +38,7 @@ def not_to_rewrite(graph: Graph) -> set[str]:
     """Return the original names of the ops behind exact tensors that a target's rewrites must leave as they are.
 
     A rewrite may move a float's last bit, as a product with 1/41 does in place of a division, and so shift an index.
-    Those of sums and products only align the operands.
+    The rewrites of sums and products only align the operands, and so are allowed.
     """
     return {
         origin(node).name
@@ -53,7 +53,7 @@ def branch_off_other_readers(module: GraphModule) -> None:
     An encoding on the tensor itself would round it for all of its readers.
     """
     exact = exact_tensors(module.graph)
-    for tensor in [each for each in exact if fx.is_float(each) and not fx.is_constant(each)]:
+    for tensor in [node for node in exact if fx.is_float(node) and not fx.is_constant(node)]:
         others = [
             reader
             for reader in fx.readers(tensor)
@@ -90,22 +90,22 @@ def _feeding(graph: Graph, casts: list[Node], inexact: set[Node]) -> dict[Node, 
             unrounded.add(node)
         if has(node, Trait.ROUNDING) or (node not in inexact and not whole.isdisjoint(sources)):
             whole.add(node)
-    found: dict[Node, Node] = {}
+    cast_of: dict[Node, Node] = {}
     pending = [(cast, cast) for cast in casts]
     while pending:
         node, cast = pending.pop()
         # A position that the model keeps in a buffer is only as exact as what the last call wrote there.
         writes = [user for user in node.users if fx.is_state_write(user) and user.args[0] is node]
         for source in (*fx.float_sources(node), *(write.all_input_nodes[-1] for write in writes)):
-            if source not in found and (source in unrounded or (source in whole and not has(node, Trait.ROUNDING))):
-                found[source] = cast
+            if source not in cast_of and (source in unrounded or (source in whole and not has(node, Trait.ROUNDING))):
+                cast_of[source] = cast
                 pending.append((source, cast))
-    return found
+    return cast_of
 
 
 def _inexact_ops(graph: Graph) -> set[Node]:
     """Return the layers of the network. A product with whole numbers only counts or selects, and is no such layer."""
-    found: set[Node] = set()
+    layers: set[Node] = set()
     behind: set[Node] = set()  # the floats that are computed from a layer's result
     constants: dict[Node, set[Node]] = {}  # for each node that depends on no input, the stored tensors that it reads
     for node in graph.nodes:
@@ -117,12 +117,12 @@ def _inexact_ops(graph: Graph) -> set[Node]:
         elif has(node, Trait.LAYER | Trait.PRODUCT):
             weights = (weight for operand in operands for weight in constants.get(operand, ()))
             if not behind.isdisjoint(operands) or any(map(_has_fractions, weights)):
-                found.add(node)
+                layers.add(node)
         elif has(node, Trait.ATTENTION | Trait.NORM | Trait.SOFTMAX | Trait.LOG_SOFTMAX) or _is_foreign(node):
-            found.add(node)
-        if node in found or not behind.isdisjoint(fx.float_sources(node)):
+            layers.add(node)
+        if node in layers or not behind.isdisjoint(fx.float_sources(node)):
             behind.add(node)
-    return found
+    return layers
 
 
 def _has_fractions(constant: Node) -> bool:

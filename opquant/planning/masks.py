@@ -20,7 +20,10 @@ Gains = Mapping[Node, float]  # per softmax, the factor between a tensor and tha
 
 
 def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dict[Group, MaskPath], dict[str, Softmax]]:
-    """The path of each group on the way to softmaxes, and the quantized softmaxes. `names` are those of the ties."""
+    """Return the path of each group on the way to softmaxes, and the quantized softmaxes by name.
+
+    `names` holds the name of each group's tie.
+    """
     gains = _gains(graph, plan)
     carriers, entries = _carriers(graph, gains), _entries(graph, plan, gains)
     summed = _summed(graph, gains)
@@ -30,14 +33,14 @@ def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dic
         if has(node, Trait.SOFTMAX) and (edge := (node.all_input_nodes[0], node)) in plan.groups
     }
     upstream: dict[Node, list[tuple[str, float]]] = {node: [] for node in inputs}
-    found = {}
+    by_group = {}
     for group, name in names.items():
         if group.fixed is not None or not all(slot in gains for slot in group.slots):
             continue
         reached = {softmax: gain for slot in group.slots for softmax, gain in gains[slot].items()}
         if len({gain > 0 for gain in reached.values()}) != 1:
             continue
-        found[group] = MaskPath(
+        by_group[group] = MaskPath(
             tuple((softmax.name, gain) for softmax, gain in reached.items()),
             is_input=all(inputs[softmax] is group for softmax in reached),
             carries_mask=any(slot in carriers for slot in group.slots),
@@ -50,14 +53,15 @@ def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dic
             case [(constant, product)] if product.target is aten.mul.Tensor:
                 (flags,) = set(product.all_input_nodes) - {constant} or {constant}
                 if (number := scalar(constant)) is not None:
-                    found[group] = replace(found[group], gate=names[plan.groups[flags, product]], constant=number)
-    return found, {
+                    by_group[group] = replace(by_group[group], gate=names[plan.groups[flags, product]], constant=number)
+    return by_group, {
         node.name: Softmax(arguments(node)["dim"], group.format.bits, tuple(upstream[node]))
         for node, group in inputs.items()
     }
 
 
 def _gains(graph: Graph, plan: Solution) -> dict[Slot, Gains]:
+    """Return, for each slot that leads only to quantized softmaxes, the factor on the way to each of them."""
     gains: dict[Slot, Gains] = {}
     for node in reversed(graph.nodes):
         edges = [(node, reader) for reader in readers(node)]
@@ -76,31 +80,31 @@ def _gains(graph: Graph, plan: Solution) -> dict[Slot, Gains]:
 
 
 def _factor(node: Node, tensor: Node, plan: Solution) -> float | None:
-    """What `node` multiplies a mask in `tensor` by, if it passes one on."""
+    """Return the factor by which `node` multiplies a mask in `tensor`, or `None` if it does not pass one on."""
     if node.target in _MONOTONE or plan.ops[node].demand.shared:
         return 1.0
     if node.target is aten.sub.Tensor:
         return 1.0 if tensor is node.args[0] else -1.0
     if node.target is aten.mul.Tensor:
         first, second = node.args
-        own, other = scalar(tensor), scalar(second if tensor is first else first)
-        if own is not None:
-            return 1.0 if abs(own) >= MASK_THRESHOLD else None
+        number, other = scalar(tensor), scalar(second if tensor is first else first)
+        if number is not None:
+            return 1.0 if abs(number) >= MASK_THRESHOLD else None
         return other if other is not None and abs(other) < MASK_THRESHOLD else None
     return None
 
 
 def _summed(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Node]:
-    """The tensors that meet a sum or a difference on their way."""
-    found: set[Node] = set()
+    """Return the tensors that meet a sum or a difference on their way to a softmax."""
+    summed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in found or node.target in (aten.add.Tensor, aten.sub.Tensor):
-            found.update(tensor for tensor in node.all_input_nodes if (tensor, node) in gains)
-    return found
+        if node in summed or node.target in (aten.add.Tensor, aten.sub.Tensor):
+            summed.update(tensor for tensor in node.all_input_nodes if (tensor, node) in gains)
+    return summed
 
 
 def _carriers(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Slot]:
-    """The slots that a huge constant flows through."""
+    """Return the slots that a huge constant flows through on its way to a softmax."""
     carriers: set[Slot] = set()
     for node in graph.nodes:
         for tensor in node.all_input_nodes:
@@ -110,7 +114,7 @@ def _carriers(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Slot]:
 
 
 def _entries(graph: Graph, plan: Solution, gains: Mapping[Slot, Gains]) -> dict[Slot, set[Group]]:
-    """For each slot on a path, the groups from which values that are no constants have entered it."""
+    """Return, for each slot on a path, the groups from which values other than constants have entered it."""
     entries: dict[Slot, set[Group]] = {}
     for node in graph.nodes:
         for tensor in node.all_input_nodes:

@@ -22,7 +22,7 @@ def tensor_of(slot: Slot) -> Node:
 
 
 def node_of(slot: Slot) -> Node:
-    """The node at which the slot's values are made or read."""
+    """Return the node at which the slot's values are made or read."""
     return slot if isinstance(slot, Node) else slot[1]
 
 
@@ -48,10 +48,11 @@ class Solution:
     groups: Mapping[Slot, Group]
     off_chip: list[Node]
     diagnostics: list[Diagnostic]
-    requests: Mapping[Node, Request]  # of all ops, quantized or not, in the graph's order
-    constants: list[Edge]  # all that those ops read
+    requests: Mapping[Node, Request]  # the request for each op, quantized or not, in the graph's order
+    constants: list[Edge]  # each stored tensor that one of those ops reads, with that op
 
     def is_own_result(self, tensor: Node) -> bool:
+        """Tell whether `tensor` is the result of a planned op."""
         ops = self.ops
         return any(tensor in ops[node].demand.outputs for node in (tensor, *tensor.all_input_nodes) if node in ops)
 
@@ -62,20 +63,21 @@ class Plan(Solution):
 
     blueprint: Blueprint
     points: Mapping[Slot, Point]
-    finish: Callable[[GraphModule], None] | None = None  # the target's
+    finish: Callable[[GraphModule], None] | None = None  # the target's `finish`
 
     @cached_property
     def applied(self) -> dict[Slot, Point]:
-        """The slots at which the converted graph quantizes, and the watched floats.
+        """The points at which the converted graph quantizes, and the watched floats, by slot.
 
-        A tensor from outside is quantized on its edges alone if it can be, so that float readers get it untouched.
+        A tensor that no planned op produces is quantized only on its edges if possible, so that float readers get it
+        untouched.
         """
 
         def on_result(tensor: Node) -> bool:
-            own = self.points.get(tensor)
-            if own is None or isinstance(own, Floating):
+            point = self.points.get(tensor)
+            if point is None or isinstance(point, Floating):
                 return False
-            requantized = any(self.points.get((tensor, reader), own) is not own for reader in readers(tensor))
+            requantized = any(self.points.get((tensor, reader), point) is not point for reader in readers(tensor))
             return requantized or self.is_own_result(tensor)
 
         results = {slot for slot in self.points if isinstance(slot, Node) and on_result(slot)}
@@ -92,5 +94,5 @@ class Plan(Solution):
 
     @cached_property
     def constant_nodes(self) -> dict[str, Node]:
-        """By the name of each point that stands on a constant."""
+        """The node of each constant that has a point, by that point's name."""
         return {point.name: tensor_of(slot) for slot, point in self.points.items() if is_constant(tensor_of(slot))}

@@ -1,4 +1,4 @@
-"""The planner: all that decides a graph's formats, and no state."""
+"""The planner, which holds all settings that decide a graph's formats, and no state."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,11 @@ Widened = Mapping[str, Scheme | None]  # by node name: another scheme than the s
 
 @dataclass(frozen=True)
 class Planner:
-    """`skips` tells the nodes that are no part of the model, such as a loss. `given` encodings are fixed."""
+    """The settings by which a graph is rewritten and planned for one target.
+
+    `method_of` returns a node's range method. `skips` is true for the nodes that are no part of the model, such as a
+    loss. `given` holds the encodings that the user has fixed, by point.
+    """
 
     target: Target
     rules: Registry
@@ -51,7 +55,10 @@ class Planner:
         indices.branch_off_other_readers(module)
 
     def solve(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Solution:
-        """The target's amendments prevail over the default scheme and the steps, but not over a selector."""
+        """Return the formats and ties of the graph's ops. `widened` gives some nodes another scheme.
+
+        The target's amendments prevail over the default scheme and the steps, but not over a selector.
+        """
 
         def request(node: Node) -> Request:
             return Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
@@ -65,13 +72,16 @@ class Planner:
         solution = solver.solve(
             module.graph, self.target, self.rules, lambda node: amended.get(node) or request(node), self.skips
         )
-        found = [_explained(node, amendment, self.selection.request(node)) for node, amendment in amendments.items()]
-        return replace(solution, diagnostics=found + solution.diagnostics)
+        explanations = [
+            _explained(node, amendment, self.selection.request(node)) for node, amendment in amendments.items()
+        ]
+        return replace(solution, diagnostics=explanations + solution.diagnostics)
 
     def plan(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Plan:
         return points.planned(module.graph, self.solve(module, widened), self.target, self.method_of, self.given)
 
     def require_given(self, plan: Plan) -> None:
+        """Raise an error if a `given` encoding names no quantized activation of `plan`."""
         known = plan.blueprint.activations
         for name in self.given.keys() - known.keys():
             raise QuantizationError(
@@ -79,17 +89,23 @@ class Planner:
             )
 
     def accepts(self, plan: Solution, node: Node, scheme: Scheme) -> bool:
-        """Whether the target's table has a row that runs a planned op at `scheme`."""
+        """Tell whether the target's table has a row that runs a planned op at `scheme`."""
         chosen = choice.choose(node, plan.ops[node].demand, self.rules[node.target], scheme, self.target)
         return chosen.kind in (None, Kind.NOTE)
 
     def _meets_conditions(self, node: Node) -> bool:
-        """Those of some row. The parts of a pattern that does not are left to their own rules."""
+        """Tell whether `node` meets the conditions of some row of its op, or the op has no rows.
+
+        The parts of a pattern that does not are left to their own rules.
+        """
         rows = self.target.rows(self.rules[node.target].backend_op)
         return not rows or any(all(condition.holds(node) for condition in row.conditions) for row in rows)
 
     def _rewritten_for(self, node: Node) -> Scheme | None:
-        """A node is not rewritten if it stays in float, or if only the user has a rule for it."""
+        """Return the scheme for which `node` is rewritten, or `None` to leave it as it is.
+
+        A node is not rewritten if it stays in float, or if only the user has a rule for it.
+        """
         if self.skips(node) or other_float_type(node):
             return None
         if node.target in self.rules and node.target not in self.target.rules:

@@ -1,4 +1,4 @@
-"""From a solution to its blueprint: a named point for each place that is quantized.
+"""Building the blueprint of a solution: a named point for each place that is quantized.
 
 A result has its node's name, a written buffer its path, and a requantized operand is "tensor->reader". A constant is
 named after its reader, as in "fc.weight", so that the name outlasts any algorithm that replaces its values.
@@ -35,7 +35,10 @@ def edge_name(tensor: Node, reader: Node) -> str:
 def planned(
     graph: Graph, solution: Solution, target: Target, method_of: Callable[[Node], Method], given: Mapping[str, Encoding]
 ) -> Plan:
-    """`given` holds encodings that are settled elsewhere, by the name of any point of their ties."""
+    """Return the plan that adds a blueprint to `solution`.
+
+    `given` holds encodings that are fixed elsewhere, each by the name of any point of its tie.
+    """
     builder, fills = _Builder(solution), Fills(graph)
     names = builder.add_activations(target)
     for op in solution.ops.values():
@@ -73,29 +76,33 @@ def planned(
 
 
 def _bounds(group: Group) -> tuple[float, float]:
-    """A written buffer adds no values but its first, which calibration sees."""
+    """Return the bounds of the clamps that produce the group's values. They are infinite for any other source.
+
+    A written buffer is left out: it adds no values but its first, which calibration sees.
+    """
     made = [fx.clamp_bounds(tensor) for tensor in map(tensor_of, group.sources) if tensor.op != "get_attr"]
     return min((low for low, _ in made), default=-math.inf), max((high for _, high in made), default=math.inf)
 
 
 def _given(group: Group, names: list[str], given: Mapping[str, Encoding]) -> Encoding | None:
-    found = {name: given[name] for name in names if name in given}
-    for name, encoding in found.items():
+    """Return the encoding that `given` sets for any of the group's points, and refuse those that conflict."""
+    encodings = {name: given[name] for name in names if name in given}
+    for name, encoding in encodings.items():
         if encoding.format != group.format:
             raise QuantizationError(
                 f"encodings= gives {name!r} the format {encoding.format}, and here it has {group.format}. "
                 "Quantize both graphs with the same scheme for it."
             )
-        if encoding != (group.fixed or next(iter(found.values()))):
+        if encoding != (group.fixed or next(iter(encodings.values()))):
             raise QuantizationError(
                 f"encodings= cannot set {name!r}: the backend fixes its encoding, or ties it to another that is given. "
                 "Leave it out."
             )
-    return next(iter(found.values()), None)
+    return next(iter(encodings.values()), None)
 
 
 def _speaker(group: Group, solution: Solution) -> Node:
-    """The op whose settings hold for a group: a producer if there is one, or else a reader."""
+    """Return the op whose settings hold for a group: a producer if there is one, or else a reader."""
     producers = [slot for slot in group.slots if isinstance(slot, Node) and slot in solution.ops]
     users = (reader for slot in group.slots for reader in (fx.readers(slot) if isinstance(slot, Node) else slot[1:]))
     return min(producers or users, key=str, default=tensor_of(group.slots[0]))
@@ -109,7 +116,7 @@ class _Builder:
         self.points: dict[Slot, Point] = {}
 
     def add_activations(self, target: Target) -> dict[Group, str]:
-        """Returns the names of the ties: each that of its first point."""
+        """Add the points of all activations, and return the name of each tie, which is that of its first point."""
         groups, names = self._solution.groups, dict[Group, str]()
         for slot in sorted(groups, key=lambda slot: not isinstance(slot, Node)):
             group, tensor = groups[slot], tensor_of(slot)
@@ -117,7 +124,7 @@ class _Builder:
                 self.points[slot] = self.points[tensor]
                 continue
             place = self._place(slot)
-            own = fx.readers(tensor) if isinstance(slot, Node) else [slot[1]]
+            readers = fx.readers(tensor) if isinstance(slot, Node) else [slot[1]]
             self.points[slot] = Activation(
                 *place,
                 group.format,
@@ -127,15 +134,17 @@ class _Builder:
                 is_constant=fx.is_constant(tensor),
                 is_input=tensor.op == "placeholder",
                 needs_cast=not isinstance(slot, Node) and not target.keeps_requantizing(*slot),
-                needs_spare_row=fx.is_constant(tensor) and target.needs_spare_row(own[0], group.format.bits),
+                needs_spare_row=fx.is_constant(tensor) and target.needs_spare_row(readers[0], group.format.bits),
                 softmaxes=tuple(
-                    each.name for each in own if has(each, Trait.SOFTMAX) and groups.get((tensor, each)) is group
+                    reader.name
+                    for reader in readers
+                    if has(reader, Trait.SOFTMAX) and groups.get((tensor, reader)) is group
                 ),
             )
         return names
 
     def add_operands(self, op: PlannedOp) -> None:
-        """Those that are dynamic, weights and biases."""
+        """Add the points of an op's dynamic operands, weights and biases."""
         for operand in op.demand.inputs:
             edge, format = (operand.node, op.node), op.formats[operand.port]
             if format is not None and format.dynamic:
@@ -147,7 +156,8 @@ class _Builder:
                 self._add_bias(op, calls)
 
     def add_floats(self, format: Float, fills: Fills) -> None:
-        for tensor in (each for op in self._solution.ops.values() for each in _in_float(op)):
+        """Add a point for each tensor that a planned op reads or writes in the backend's own floating point."""
+        for tensor in (node for op in self._solution.ops.values() for node in _in_float(op)):
             if tensor not in self.points and not fx.is_constant(tensor) and not fx.is_annotated(tensor):
                 self.points[tensor] = Floating(*self._place(tensor), format, fills.may_hold(tensor))
 
@@ -175,12 +185,14 @@ class _Builder:
         return next((operand.role for operand in operands if operand.node is tensor), Role.ACTIVATION)
 
     def _place(self, slot: Slot) -> tuple[str, str, str]:
-        """A new point's name, its node and its module."""
+        """Reserve a name for a new point at `slot`, and return it with the point's node and module."""
         tensor = tensor_of(slot)
         if isinstance(slot, Node):
             name = str(slot.target) if slot.op == "get_attr" else slot.name
         elif fx.is_constant(tensor):
-            operand = next(each for each in self._solution.ops[slot[1]].demand.inputs if each.node is tensor)
+            operand = next(
+                candidate for candidate in self._solution.ops[slot[1]].demand.inputs if candidate.node is tensor
+            )
             port = "weight" if operand.role is Role.TABLE else "constant" if operand.port == "input" else operand.port
             in_module = f"{module_path(slot[1])}.{port}".lstrip(".")
             is_its_own = port != "constant" and in_module not in self._taken
@@ -190,8 +202,8 @@ class _Builder:
         while name in self._taken:
             name += "_"
         self._taken.add(name)
-        speaker = tensor if tensor.op == "call_function" or isinstance(slot, Node) else slot[1]
-        return name, tensor.name, module_path(speaker)
+        owning_op = tensor if tensor.op == "call_function" or isinstance(slot, Node) else slot[1]
+        return name, tensor.name, module_path(owning_op)
 
 
 def _in_float(op: PlannedOp) -> Iterator[Node]:

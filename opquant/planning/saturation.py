@@ -12,7 +12,7 @@ from opquant.planning.plan import Group
 aten = torch.ops.aten
 
 _ALL = (-math.inf, math.inf)
-# The smooth ones change by less than a quarter of an 8-bit step from there on.
+# Each op is flat beyond these inputs. The smooth ops change there by less than a quarter of an 8-bit step.
 _FLAT_BEYOND: dict[object, tuple[float, float]] = {
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),
@@ -23,12 +23,15 @@ _FLAT_BEYOND: dict[object, tuple[float, float]] = {
 
 
 def what_matters(group: Group) -> tuple[float, float]:
-    """Only a reader in this very encoding counts. One in float or with more bits tells more values apart."""
+    """Return the bounds beyond which no reader of `group` tells its values apart.
+
+    Only a reader in the group's own encoding can set a bound. One in float or with more bits tells more values apart.
+    """
     members = {slot for slot in group.slots if isinstance(slot, Node)}
     edges = {(tensor, reader) for tensor in members for reader in fx.readers(tensor)}
-    edges |= (own := {slot for slot in group.slots if not isinstance(slot, Node)})
+    edges |= (tied_edges := {slot for slot in group.slots if not isinstance(slot, Node)})
     ends = [
-        _FLAT_BEYOND.get(reader.target, _ALL) if (tensor, reader) in own else _ALL
+        _FLAT_BEYOND.get(reader.target, _ALL) if (tensor, reader) in tied_edges else _ALL
         for tensor, reader in edges
         if not (reader in members and has(reader, Trait.MOVE))
     ]

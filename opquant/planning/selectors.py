@@ -26,10 +26,11 @@ class Precedence(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Selector:
-    """Gives `scheme`, or float for `None`, to some nodes.
+    """A setting that gives `scheme`, or float for `None`, to some nodes.
 
-    `match` returns `None` for the others; among selectors of one precedence the highest number wins, then the latest.
-    `choices` lists what a node offers to selectors of this kind, for the message when nothing matches.
+    `match` returns a rank for those nodes, and `None` for the others. Among selectors of one precedence the highest
+    rank wins, then the latest. `choices` lists the keys of this kind that would match a node, for the message when
+    nothing matches.
     """
 
     call: str
@@ -145,7 +146,10 @@ class Selection:
         return Request(winner.scheme, str(winner))
 
     def _default_for(self, node: Node) -> Scheme | None:
-        """An embedding table has as many bits as the activations, unless a selector or a step gives it fewer."""
+        """Return the default scheme for `node`.
+
+        An embedding table has as many bits as the activations, unless a selector or a step gives it fewer.
+        """
         if self.default is None or node.target is not torch.ops.aten.embedding.default:
             return self.default
         bits = self.default.activation_bits

@@ -1,4 +1,4 @@
-"""From the rules' demands to a plan."""
+"""The solver, which turns the rules' demands into a row for each op and the ties among their tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -50,16 +50,16 @@ def solve(
     request_of: Callable[[Node], Request],
     skip: Callable[[Node], bool],
 ) -> Solution:
-    """Plan the nodes that no other quantizer has claimed and that are not to `skip`, in time linear in the graph."""
+    """Plan the nodes that no other quantizer has claimed and that `skip` does not exclude, in linear time."""
     entries: dict[Node, _Entry] = {}
-    found: dict[Node, Diagnostic] = {}
+    findings: dict[Node, Diagnostic] = {}
     off_chip: list[Node] = []
     requests: dict[Node, Request] = {}
     exact = indices.exact_tensors(graph)
 
     def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
         off_chip.append(node)
-        found[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
+        findings[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
 
     for node in graph.nodes:
         if not makes_tensors(node) or is_annotated(node) or skip(node):
@@ -102,7 +102,7 @@ def solve(
         ops[node], rows[node] = chosen.op, chosen.row
         if chosen.kind is not None:
             remedy = f"To accept this, select a scheme with these formats for node '{origin(node).name}'"
-            found[node] = diagnostics.at(
+            findings[node] = diagnostics.at(
                 node, chosen.kind, chosen.reason, _NOTHING if chosen.kind is Kind.NOTE else remedy
             )
 
@@ -112,23 +112,28 @@ def solve(
 
     fused = {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops}
     groups = ties.share(ops, rows, fused, target.marks_fused)
-    found |= {node: each for node, op in ops.items() if (each := _overflowing_constant(op, target))}
-    for node, setting in _without_effect(requests, ops, found):
-        reason = f"{setting} asks for {requests[node].scheme} and quantizes nothing: {found[node].reason}"
-        found[node] = diagnostics.at(
+    findings |= {node: overflow for node, op in ops.items() if (overflow := _overflowing_constant(op, target))}
+    for node, setting in _without_effect(requests, ops, findings):
+        reason = f"{setting} asks for {requests[node].scheme} and quantizes nothing: {findings[node].reason}"
+        findings[node] = diagnostics.at(
             node, Kind.CHANGED, reason, "Remove that setting, or add an OpQuantRule for the op"
         )
     if not any(map(makes_tensors, graph.nodes)):
         reason = "the model only returns its inputs or constants, so there is nothing to quantize"
-        found[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
+        findings[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
     constants = [(operand, node) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
-    return Solution(ops, groups, off_chip, [found[node] for node in graph.nodes if node in found], requests, constants)
+    return Solution(
+        ops, groups, off_chip, [findings[node] for node in graph.nodes if node in findings], requests, constants
+    )
 
 
 def _without_effect(
     requests: Mapping[Node, Request], ops: Mapping[Node, PlannedOp], found: Mapping[Node, Diagnostic]
 ) -> list[tuple[Node, str]]:
-    """The first node of each selector that gives a scheme only to nodes which stay in float with just a note."""
+    """Return the first node and the setting of each selector that quantizes nothing.
+
+    Such a selector gives a scheme only to nodes that stay in float with just a note.
+    """
     chosen: dict[str, list[Node]] = {}
     for node, request in requests.items():
         if request.setting and request.scheme:
@@ -157,7 +162,10 @@ def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _
 
 
 def _hides_layers(node: Node) -> bool:
-    """Control flow, or a product with a weight, which may have been picked from a stack as an expert's is."""
+    """Tell whether `node` is control flow or a product with a weight, and so may hold layers.
+
+    The weight may have been picked from a stack, as an expert's is.
+    """
 
     def is_weight(operand: Node) -> bool:
         while (passes_values(operand) or has(operand, Trait.CAST)) and not _looks_up_vectors(operand):
@@ -167,7 +175,9 @@ def _hides_layers(node: Node) -> bool:
     has_body = any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes)
     weights = list(filter(is_weight, node.all_input_nodes))
     # A library's own op that reads a stack of matrices is a mixture of experts.
-    is_mixture = getattr(node.target, "namespace", "aten") != "aten" and any(value(each).dim() > 2 for each in weights)
+    is_mixture = getattr(node.target, "namespace", "aten") != "aten" and any(
+        value(weight).dim() > 2 for weight in weights
+    )
     return has_body or is_mixture or (has(node, Trait.LAYER | Trait.PRODUCT) and bool(weights))
 
 
@@ -176,7 +186,10 @@ def _looks_up_vectors(node: Node) -> bool:
 
 
 def _overflowing_constant(op: PlannedOp, target: Target) -> Diagnostic | None:
-    """One that the backend would hold in its own floating point. In a choice or a sum, a low one is a mask."""
+    """Return a finding if a constant of `op` overflows the backend's own floating point.
+
+    In a `where`, a sum or an op that only moves values, a very negative constant is a mask and may overflow.
+    """
     limit, name = torch.finfo(target.float_type).max, Float(target.float_type)
     may_mask = op.node.target in (torch.ops.aten.where.self, torch.ops.aten.add.Tensor) or op.demand.shared
     for operand in op.demand.inputs if target.float_type != torch.float32 else ():
@@ -189,6 +202,7 @@ def _overflowing_constant(op: PlannedOp, target: Target) -> Diagnostic | None:
 
 
 def _unknown(node: Node, target: Target) -> tuple[str, str]:
+    """Return the reason and the remedy for a node that has no rule."""
     if any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes):
         return (
             f"the layers inside {node.target} are not quantized and stay in float on the CPU",
@@ -202,7 +216,7 @@ def _unknown(node: Node, target: Target) -> tuple[str, str]:
 
 
 def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callable[[Node], Request]) -> dict[Node, Node]:
-    """The clamp that the chip applies to each op's accumulator, where nothing else reads the raw result."""
+    """Return, by op, the clamp that the chip applies to its accumulator, where nothing else reads the raw result."""
     fused = {}
     for node, entry in entries.items():
         match readers(node):
@@ -214,7 +228,7 @@ def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callabl
 
 
 def _spread_widths(entries: Mapping[Node, _Entry]) -> None:
-    """Give each follower the widest activations among its producers or, if it opens the graph, its readers."""
+    """Give each op that `follows` the widest activation bits among its producers, or else among its readers."""
     producers = {output: entry for entry in entries.values() for output in entry.demand.outputs}
     open_ended: dict[Node, _Entry] = {}
 

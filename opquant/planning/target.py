@@ -34,6 +34,7 @@ class Amendment(NamedTuple):
     reason: str
 
     def override(self, node: Node) -> str:
+        """Return the `overrides=` argument that asks for this scheme at `node`, as source text."""
         return f"overrides={{{module_path(node)!r}: {self.scheme and self.scheme.name!r}}}"
 
 
@@ -61,20 +62,22 @@ def _no_advice(node: Node) -> str:
 class Target:
     """A backend at one version.
 
-    `custom_rows` gives the rows of a backend op that `table` lacks, as a user's rule may name one. `fusions` holds
-    pairs of backend ops, the second a clamp, between which the chip does not round. `keeps_requantizing` says
-    whether lowering honours a bare `q, dq, q, dq` between a tensor and its reader; where not, a cast carries it.
-    Without `marks_fused`, no q and dq stand inside a fusion. A backend that `runs_float` as well as integers takes
-    the ops that have no rule whole, and loses nothing by that. `skip_advice` tells scripts that lower by themselves
-    how to keep a node off the chip. `kronecker_sizes` splits a width, where the backend can transform a 4-bit input.
-    `float_type` is what a port without a format holds; an op without a row runs in the CPU's float32.
-    `needs_spare_row` tells the lookups that misread the last row of a constant table of so many bits. `amend` holds
-    the limits that no row can, such as those among layers that the backend's loader joins.
-    `finish` edits each converted graph in place, for a toolchain that needs marks or some ops taken apart.
-    `spare_activations` limits the tensors that tuning may add, as a share of the elements of all the others.
-    `keeps_constants` tells the ops whose constants no step may rotate, since the backend loads them from elsewhere.
-    `is_portable` tells the float ops that a backend which `runs_float` leaves to ExecuTorch's portable kernels.
-    `tolerance` says how far its own arithmetic may lie from a graph's, which `lower` holds each program to.
+    - `custom_rows` returns the rows of a backend op that `table` lacks, as a user's rule may name one.
+    - `fusions` holds pairs of backend ops, the second a clamp, between which the chip does not round.
+    - Without `marks_fused`, no q and dq stand inside a fusion.
+    - A backend that `runs_float` as well as integers takes the ops that have no rule whole, and loses nothing by that.
+    - `kronecker_sizes` splits a width into two factors, if the backend can transform a 4-bit input.
+    - `float_type` is the type of a port without a format. An op without a row runs in the CPU's float32.
+    - `finish` edits each converted graph in place, for a toolchain that needs marks or some ops taken apart.
+    - `spare_activations` limits the tensors that tuning may add, as a share of the elements of all the others.
+    - `tolerance` says how far the backend's arithmetic may lie from a graph's. `lower` holds each program to it.
+    - `keeps_requantizing` tells whether lowering honours a bare `q, dq, q, dq` between a tensor and its reader. Where
+      it does not, a cast carries the requantization.
+    - `needs_spare_row` tells whether a lookup misreads the last row of a constant table of so many bits.
+    - `keeps_constants` tells whether the backend loads an op's constants from elsewhere, so no step may rotate them.
+    - `is_portable` tells whether a backend that `runs_float` leaves a float op to ExecuTorch's portable kernels.
+    - `skip_advice` returns advice on keeping a node off the chip, for scripts that lower by themselves.
+    - `amend` enforces the limits that no row can hold, such as those among layers that the backend's loader joins.
     """
 
     name: str
@@ -118,7 +121,7 @@ class Target:
             raise QuantizationError(f"The target {self.name} contradicts itself: {'. Also, '.join(faults)}.")
 
     def fusion_faults(self, rules: Registry) -> list[str]:
-        """Why the graph would round inside a fusion, where the backend does not."""
+        """Return the reasons why a graph would round inside a fusion, where the backend does not."""
         faults = []
         for first, second in sorted(self.fusions):
             others = [op for op, rule in rules.items() if rule.backend_op == second and op not in _CLAMPS]

@@ -41,7 +41,7 @@ class DisjointSets(Generic[Item]):
 def share(
     ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row], fused: Mapping[Node, Node], marks_fused: bool
 ) -> dict[Slot, Group]:
-    """Group the activation slots. A reader whose slot ends in another group than its producer's requantizes."""
+    """Return the group of each activation slot. A reader in another group than its producer requantizes."""
     formats, fixed = _slots(ops, rows)
     for node, clamp in () if marks_fused else fused.items():
         if node in formats and node not in fixed and formats[node] == formats.get((node, clamp)):
@@ -102,6 +102,7 @@ def share(
 
 
 def _slots(ops: Mapping[Node, PlannedOp], rows: Mapping[Node, Row]) -> tuple[dict[Slot, Format], dict[Slot, Encoding]]:
+    """Return the format of each static activation slot, and the encodings of the slots that have a fixed one."""
     formats: dict[Slot, Format] = {}
     fixed: dict[Slot, Encoding] = {}
     for node, op in ops.items():
@@ -151,7 +152,10 @@ def _join_sole_readers(
 
 
 def _must_not_clip(slot: Slot, ops: Mapping[Node, PlannedOp]) -> bool:
-    """Ties at a clipped maximum change a ranking, and the model's results are ranked by whoever reads them."""
+    """Tell whether a reader of `slot` may rank its values.
+
+    Clipping makes the largest values equal, which changes a ranking. Whoever reads the model's results may rank them.
+    """
     return any(
         reader.op == "output" or (reader in ops and ops[reader].demand.ranks_values)
         for reader in (readers(slot) if isinstance(slot, Node) else [slot[1]])
