@@ -1,1 +1,4 @@
-"""From the values that a graph computes to its encodings. All is keyed by names, and nothing holds a node."""
+"""Calibration: collecting statistics of a graph's values, and computing encodings from them.
+
+Everything here is keyed by names, and nothing holds a node.
+"""

@@ -18,17 +18,19 @@ from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.core.torch_private import pytree
 
-_LOOK_AHEAD = 8
-# Of an iterator with no length, which may be endless. Calibration usually takes tens to hundreds of batches.
+_LOOK_AHEAD = 8  # how many of each process's first batches are kept for export
+# The most batches to take from an iterator with no length, which may be endless. Calibration usually takes tens to
+# hundreds of batches.
 MOST_UNCOUNTED = 10_000
-_USUAL_COUNT = 256  # beyond it, batches are read ahead: that reaches the limit far sooner than running them does
-_READ_AHEAD_BYTES = 2**27  # little beside the samples that tuning holds
+_USUAL_COUNT = 256  # later batches are read ahead, which reaches `MOST_UNCOUNTED` far sooner than running them does
+_READ_AHEAD_BYTES = 2**27  # small compared with the samples that tuning holds
 
 
 class Batches:
-    """This process's share of the calibration data, read once. The `first` few batches are held, to export with.
+    """This process's share of the calibration data, which is read once.
 
-    Processes that bring the same batches take turns. Otherwise each has its own shard, which may be empty.
+    `first` keeps the first few batches, to export the model with. If all processes pass the same batches, they take
+    turns on them. Otherwise each process has its own shard, which may be empty.
     """
 
     def __init__(
@@ -41,28 +43,31 @@ class Batches:
         self.processes = processes = ProcessGroup.assembled() if distributed else ProcessGroup()
         device = next((parameter.device for parameter in model.parameters()), None)
         picked = (Inputs.of(inputs(batch) if inputs else batch) for batch in batches)
-        # Copies, since a loader may refill its tensors and a model may write to them.
+        # The tensors are copied, since a loader may refill its tensors and a model may write to them.
         types = dict.fromkeys(HALVES if is_half(model) or takes_halves(model) else (), torch.float32)
         rest = (batch.map(lambda x: x.detach().to(device, types.get(x.dtype), copy=True)) for batch in picked)
-        own = list(itertools.islice(rest, _LOOK_AHEAD))
-        everyone = processes.gather(own)
-        if not any(everyone):
+        local_first = list(itertools.islice(rest, _LOOK_AHEAD))
+        first_by_rank = processes.gather(local_first)
+        if not any(first_by_rank):
             raise QuantizationError(
                 "There is no calibration data: batches is empty, or is an iterator that was used up. "
                 "Pass at least one batch of real inputs."
             )
-        self._layout = Layout(model, next(itertools.chain(*everyone)))
-        self.first = [self._arranged(index, batch) for member in everyone for index, batch in enumerate(member)]
-        self._takes_turns = processes.size > 1 and len({tuple(map(Inputs.digest, member)) for member in everyone}) == 1
-        self._own = itertools.chain(own, rest)
+        self._layout = Layout(model, next(itertools.chain(*first_by_rank)))
+        self.first = [self._arranged(index, batch) for member in first_by_rank for index, batch in enumerate(member)]
+        self._takes_turns = (
+            processes.size > 1 and len({tuple(map(Inputs.digest, member)) for member in first_by_rank}) == 1
+        )
+        self._own = itertools.chain(local_first, rest)
         try:
             self._count = len(batches) if isinstance(batches, Sized) else None
         except TypeError:  # a DataLoader over a stream
             self._count = None
 
     def numbered(self, progress: Progress | None = None) -> Iterator[tuple[int, Inputs]]:
-        own = _not_endless(self._own) if self._count is None else self._own
-        for index, batch in enumerate(progress.track(own, self._count) if progress else own):
+        """Yield each batch that this process should run, with its index."""
+        batches = _not_endless(self._own) if self._count is None else self._own
+        for index, batch in enumerate(progress.track(batches, self._count) if progress else batches):
             if not self._takes_turns or self.processes.owns(index):
                 yield index, self._arranged(index, batch)
 
@@ -72,6 +77,7 @@ class Batches:
 
 
 def _not_endless(batches: Iterator[Inputs]) -> Iterator[Inputs]:
+    """Yield `batches`, and raise an error if there are more than `MOST_UNCOUNTED`."""
     waiting: collections.deque[Inputs] = collections.deque()
     size = 0
     for index, batch in enumerate(batches):
@@ -104,11 +110,14 @@ def explaining(index: int, batch: Inputs, first: Inputs) -> Iterator[None]:
 
 
 def _advice(batch: Inputs, first: Inputs, error: Exception) -> str:
-    for own, other in zip(pytree.tree_leaves(batch), pytree.tree_leaves(first), strict=False):
-        if isinstance(own, Tensor) and isinstance(other, Tensor) and own.dtype != other.dtype:
-            return f"It holds {own.dtype} where the first batch holds {other.dtype}. Give all batches one dtype."
-        if isinstance(own, int | float | str) and own != other:
-            return f"It has {own!r} where the first batch has {other!r}, and export fixes that. Pass it as a tensor."
+    """Return the likely reason why `batch` raised `error`, and a remedy."""
+    for leaf, first_leaf in zip(pytree.tree_leaves(batch), pytree.tree_leaves(first), strict=False):
+        if isinstance(leaf, Tensor) and isinstance(first_leaf, Tensor) and leaf.dtype != first_leaf.dtype:
+            return f"It holds {leaf.dtype} where the first batch holds {first_leaf.dtype}. Give all batches one dtype."
+        if isinstance(leaf, int | float | str) and leaf != first_leaf:
+            return (
+                f"It has {leaf!r} where the first batch has {first_leaf!r}, and export fixes that. Pass it as a tensor."
+            )
     return type_advice(batch, error) or (
         f"The first batch has the shape {first}. Give all batches that shape, or name the sizes that vary in "
         "dynamic_shapes=. A model that reads len(x) instead of x.shape[0] fixes its batch size."

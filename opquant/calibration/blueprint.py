@@ -1,4 +1,4 @@
-"""A blueprint: the points at which a graph is quantized, and how their encodings hang together.
+"""A blueprint: the points at which a graph is quantized, and how their encodings depend on each other.
 
 It is the part of a plan that holds names instead of nodes, so it can be copied with a prepared model.
 """
@@ -37,7 +37,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Activation(Point):
-    """It has the encoding of its `tie`. Unless it `is_source`, it only repeats values of other points of that."""
+    """A point that takes the encoding of its `tie`.
+
+    If it `is_source`, its values count toward the tie's range. Otherwise it only repeats values of other points of the
+    tie.
+    """
 
     format: Format
     role: Role
@@ -45,8 +49,8 @@ class Activation(Point):
     is_source: bool
     is_constant: bool
     is_input: bool
-    needs_cast: bool  # to requantize, where lowering would lose a bare pair of q and dq
-    softmaxes: tuple[str, ...]  # that read it
+    needs_cast: bool  # whether requantizing takes a cast, because lowering would drop a bare pair of q and dq
+    softmaxes: tuple[str, ...]  # the names of the softmaxes that read it
     needs_spare_row: bool = False
 
 
@@ -59,7 +63,10 @@ class Dynamic(Point):
 
 @dataclass(frozen=True)
 class Weight(Point):
-    """All calls of a layer share its weight, and each has a bias of its own. `biases` are those that are integers."""
+    """A layer's weight, which all calls of that layer share.
+
+    Each call has a bias of its own. `biases` names the ones that are integers in steps of the accumulator.
+    """
 
     format: Format
     role: Role
@@ -68,7 +75,10 @@ class Weight(Point):
 
 @dataclass(frozen=True)
 class Bias(Point):
-    """In steps of the accumulator, if it names an `input` and a `weight`. Otherwise it has its own scale."""
+    """A layer's bias. If it names an `input` and a `weight`, its scale is the product of theirs.
+
+    Otherwise it has a scale of its own.
+    """
 
     format: Format
     input: str | None = None
@@ -77,7 +87,10 @@ class Bias(Point):
 
 @dataclass(frozen=True)
 class Floating(Point):
-    """A tensor in the backend's own floating point. It is only watched for overflow, which a mask may do."""
+    """A tensor in the backend's own floating point, which is observed only to detect overflow.
+
+    If it `may_hold_mask`, its negative values are allowed to overflow.
+    """
 
     format: Float
     may_hold_mask: bool
@@ -85,10 +98,10 @@ class Floating(Point):
 
 @dataclass(frozen=True)
 class Tie:
-    """Activations with one encoding, whose range covers the `sources`.
+    """A set of activations with one encoding, whose range covers the points in `sources`.
 
     With `fixed`, the data is only checked against that encoding. With `exact`, no observed value is clipped. The scale
-    is at least that of each tie in `floors` times its factor, and that of `steps_of`.
+    is at least that of each tie in `floors` times its factor, and at least that of the tie `steps_of`.
     """
 
     name: str
@@ -103,9 +116,9 @@ class Tie:
     steps_of: str | None = None
     mask: MaskPath | None = None
     fill: Fill | None = None
-    factor_of: str | None = None  # it is a huge constant, and this tie is its product with what may be flags
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # of the clamps that make all its values
-    matters: tuple[float, float] = (-math.inf, math.inf)  # beyond these, no reader tells its values apart
+    factor_of: str | None = None  # if this is a huge constant, the tie of its product with what may be flags
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # the limits of the clamps that produce all its values
+    matters: tuple[float, float] = (-math.inf, math.inf)  # no reader tells apart values beyond these bounds
 
     @property
     def needs_histogram(self) -> bool:
@@ -115,7 +128,7 @@ class Tie:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """Values at or beyond these may be masks."""
+        """The low and the high threshold at or beyond which a value may be a mask."""
         rule = self.mask or self.fill
         return rule.limits if rule else (-math.inf, math.inf)
 
@@ -135,7 +148,7 @@ class Blueprint:
 
     @cached_property
     def watched(self) -> dict[str, str]:
-        """The points that need statistics, each with the key of those.
+        """The key in `Calibration.tensors` of each point that needs statistics, by the point's name.
 
         Points that see the same values have the same key, in this plan and in any other for the same graph.
         """

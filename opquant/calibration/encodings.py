@@ -17,7 +17,7 @@ from opquant.core.scales import bias_encoding, bias_floor, bias_limit, weight_co
 
 @dataclass(frozen=True, eq=False)
 class Rounded:
-    """Scales and codes for a weight."""
+    """The scales and codes that an algorithm has chosen for a weight."""
 
     encoding: Encoding
     codes: Tensor
@@ -26,18 +26,18 @@ class Rounded:
         return self
 
 
-# For a tie, a range or a whole encoding. For a weight, `Rounded`. For a bias, a tensor to add to it. For a dynamic
-# operand, the share of each token's largest value that its range holds.
+# What an algorithm may choose: a range or a whole encoding for a tie, `Rounded` for a weight, and a tensor to add to a
+# bias. For a dynamic operand, it is the share of each token's largest value that the range holds.
 Choice = Range | Encoding | Rounded | Tensor | float
 Choices = Mapping[str, Choice]
 Fitted = dict[tuple[str, Format], Encoding]
 
 
 class Encodings:
-    """Immutable. Each encoding is computed when it is first asked for; a trial is a new mapping, from `choosing`.
+    """An immutable mapping from a point's name to its encoding, which is computed on first use.
 
-    `constant` gives the float values at a point. `fitted` remembers the weights' plain scales, which are slow to find,
-    and may be shared for as long as those values stay.
+    To try other choices, make a new mapping with `choosing`. `constant` returns the float values at a point. `fitted`
+    caches the weights' default scales, which are slow to find. It may be shared as long as the weights stay the same.
     """
 
     def __init__(
@@ -54,13 +54,13 @@ class Encodings:
         self._known: dict[str, Encoding] = {}
 
     def choosing(self, choices: Choices) -> "Encodings":
-        """The same with these choices in the place of all its own."""
+        """Return a copy in which `choices` replace all present choices."""
         other = copy.copy(self)
         other.choices, other._known = choices, {}
         return other
 
     def __getitem__(self, name: str) -> Encoding:
-        """That of a point, or of a tie. Its scales are on the CPU."""
+        """Return the encoding of a point or a tie. Its scales are on the CPU."""
         point = self.blueprint.points[name]
         name = point.tie if isinstance(point, Activation) else name
         if name not in self._known:
@@ -78,7 +78,7 @@ class Encodings:
         return self._known[name]
 
     def static(self) -> dict[str, Encoding]:
-        """Those of all tensors that are integers with scales of their own."""
+        """Return the encodings of all points that are integers with static scales, by name."""
         points = self.blueprint.points.values()
         return {
             point.name: self[point.name]
@@ -88,7 +88,7 @@ class Encodings:
         }
 
     def codes(self, name: str) -> Tensor:
-        """Of a constant."""
+        """Return the integer codes of the constant at the point `name`."""
         encoding, chosen = self[name], self.choices.get(name)
         match self.blueprint.points[name]:
             case Weight() if isinstance(chosen, Rounded) and chosen.encoding is encoding:
@@ -100,19 +100,21 @@ class Encodings:
         return encoding.quantize(self._constant(name))
 
     def bias(self, name: str) -> Tensor:
-        """In float, with its correction."""
+        """Return a bias's float values, with its chosen correction added."""
         return self._constant(name).cpu() + self.offset(name)
 
     def offset(self, bias: str) -> Tensor:
+        """Return the correction that was chosen for a bias, or zero."""
         chosen = self.choices.get(bias)
         return chosen if isinstance(chosen, Tensor) else torch.zeros(())
 
     def clip(self, name: str) -> float:
+        """Return the share of each token's largest value that a dynamic operand's range holds."""
         chosen = self.choices.get(name)
         return chosen if isinstance(chosen, float) else 1.0
 
     def floor(self, weight: Weight) -> Tensor | None:
-        """The smallest accumulator step of each channel at which the bias of each call fits its format."""
+        """Return each channel's smallest accumulator step at which all biases of `weight` fit their formats."""
         biases = (self.blueprint.points[name] for name in weight.biases)
         floors = [
             bias_floor(self.bias(bias.name), float(self[bias.input].scale), bias_limit(bias.format))
@@ -124,13 +126,18 @@ class Encodings:
     def _of_tie(self, tie: Tie) -> Encoding:
         if isinstance(pinned := self.choices.get(tie.name), Encoding):
             return pinned
-        own, ties = self._unfloored(tie), self.blueprint.ties
+        unfloored, ties = self._unfloored(tie), self.blueprint.ties
         floor = max((float(self._unfloored(ties[other]).scale) * factor for other, factor in tie.floors), default=0.0)
         if tie.steps_of is not None:
             floor = max(floor, float(self[tie.steps_of].scale))
-        return own if tie.fixed is not None or floor <= own.scale else replace(own, scale=torch.tensor(floor))
+        return (
+            unfloored
+            if tie.fixed is not None or floor <= unfloored.scale
+            else replace(unfloored, scale=torch.tensor(floor))
+        )
 
     def _unfloored(self, tie: Tie) -> Encoding:
+        """Return a tie's encoding before other ties raise its scale."""
         chosen = self.choices.get(tie.name)
         if isinstance(chosen, Encoding):
             return chosen
@@ -146,5 +153,6 @@ class Encodings:
         return weight_encoding(weight.format, self._wanted(weight.name), floor).to("cpu")
 
     def _wanted(self, name: str) -> Tensor:
+        """Return the float values to round for a weight: those of its chosen codes, or else the original ones."""
         chosen = self.choices.get(name)
         return chosen.encoding.dequantize(chosen.codes) if isinstance(chosen, Rounded) else self._constant(name)

@@ -1,4 +1,4 @@
-"""What the statistics alone say about the encodings."""
+"""Diagnostics about the encodings that follow from the calibration statistics alone."""
 
 import functools
 from collections.abc import Iterator
@@ -10,19 +10,22 @@ from opquant.calibration.statistics import Statistics
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.formats import Encoding
 
-_FEWEST_STEPS = 16  # 4 bits, for a tensor that shares its range with a wider one
-_FEWEST_USUAL_STEPS = 4  # for all but the outliers; with fewer, rounding noise is about a tenth of their power
-_USUAL = 99  # percent of the values
+_FEWEST_STEPS = 16  # a tensor that shares its range with a wider one should keep 4 bits
+_FEWEST_USUAL_STEPS = 4  # across the non-outliers; with fewer, rounding noise is about a tenth of their power
+_USUAL = 99  # the percentile beyond which a value counts as an outlier
 _COARSEST_ANGLE = 0.5  # radians per step, at which a sine has 17 dB
 
 
 def findings(encodings: Encodings, *, forecasts: bool) -> list[Diagnostic]:
-    """`forecasts` adds the signs of a poor result, for a caller that will not measure it."""
+    """Return the diagnostics about ranges and overflows.
+
+    `forecasts` adds those that predict a poor result, for a caller that will not measure the accuracy.
+    """
     return list(_findings(encodings, forecasts))
 
 
 def overflows(encodings: Encodings) -> Iterator[Diagnostic]:
-    """Give a finding for each tensor that the backend holds in a float type which is too narrow for it."""
+    """Yield a finding for each tensor that the backend holds in a float type which is too narrow for it."""
     blueprint, calibration = encodings.blueprint, encodings.ranges.calibration
     for name, point in blueprint.points.items():
         if isinstance(point, Floating) and (seen := calibration.tensors.get(blueprint.watched[name])):
@@ -43,8 +46,8 @@ def _findings(encodings: Encodings, forecasts: bool) -> Iterator[Diagnostic]:
             )
         if point.is_source:
             tie = blueprint.ties[point.tie]
-            found = _of_range(encodings, point, tie) or (_forecast(encodings, point, tie) if forecasts else None)
-            yield from [found] if found else []
+            finding = _of_range(encodings, point, tie) or (_forecast(encodings, point, tie) if forecasts else None)
+            yield from [finding] if finding else []
 
 
 def _of_floating(point: Floating, seen: Statistics) -> Iterator[Diagnostic]:
@@ -58,6 +61,7 @@ def _of_floating(point: Floating, seen: Statistics) -> Iterator[Diagnostic]:
 
 
 def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
+    """Return a finding if the range of `point` clips its values, is a guess, or leaves it too few steps."""
     seen, encoding = encodings.ranges.statistics(point.name), encodings[point.name]
     (low, high), step = encoding.bounds, float(encoding.scale)
     if tie.fixed is not None:
@@ -96,6 +100,7 @@ def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic |
 
 
 def _forecast(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
+    """Return a finding if the step of `point` is too coarse for an angle, or for all but its outliers."""
     seen, step = encodings.ranges.statistics(point.name), float(encodings[point.name].scale)
     finding = functools.partial(point.finding, Kind.RANGE)
     if tie.is_angle and step > _COARSEST_ANGLE and not point.is_constant and tie.fixed is None:
@@ -111,7 +116,10 @@ def _forecast(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic |
 
 
 def _usual_span(seen: Statistics) -> float:
-    """That of a batch, the most extreme one aside, or that of nearly all values if this is less."""
+    """Return the span of a tensor's values without its outliers.
+
+    That is the mean span of a batch, leaving out the most extreme one, or the span of nearly all values if it is less.
+    """
     spans = [seen.span]
     if seen.batches > 2:
         low, high = (

@@ -14,12 +14,12 @@ _STEPS = 64  # candidate bounds between zero and an extreme; as many again lie b
 
 
 def memory_order(values: Tensor) -> list[int]:
-    """The permutation after which a reduction need not copy the values."""
+    """Return the axes in their order in memory. After that permutation, a reduction need not copy the values."""
     return sorted(range(values.dim()), key=values.stride, reverse=True)
 
 
 def count(values: Tensor, weights: Tensor | None = None) -> Tensor:
-    """How many of `values` fall into each bin, or the sum of their `weights`."""
+    """Return how many of `values` fall into each bin, or the sum of their `weights` in each bin."""
     in_memory = memory_order(values)
     bins = (values.float().permute(in_memory).view(torch.int32) >> _DROPPED_BITS).bitwise_and_(BINS - 1).flatten()
     if weights is None:
@@ -29,12 +29,12 @@ def count(values: Tensor, weights: Tensor | None = None) -> Tensor:
 
 
 def without_zeros(counts: Tensor) -> Tensor:
-    """A zero needs no steps."""
+    """Return `counts` with the bins of zero emptied, since any encoding holds a zero exactly."""
     return counts.index_fill(0, torch.tensor([0, _HALF]), 0)
 
 
 def _side(counts: Tensor, extreme: float) -> tuple[Tensor, Tensor]:
-    """The outer edges and counts of one sign's occupied bins, nearest to zero first. Zeros are left out."""
+    """Return the outer edges and counts of one sign's occupied bins, nearest to zero first, without the zeros."""
     bins = counts[1:].nonzero().flatten() + 1
     edges = ((bins + 1) << _DROPPED_BITS).int().view(torch.float32).double()
     finite = edges.isfinite()
@@ -42,6 +42,7 @@ def _side(counts: Tensor, extreme: float) -> tuple[Tensor, Tensor]:
 
 
 def _sides(counts: Tensor, low: float, high: float) -> list[tuple[Tensor, Tensor]]:
+    """Return `_side` of the negative values, then of the positive ones."""
     counts = counts.cpu()
     return [_side(counts[_HALF:], min(low, 0)), _side(counts[:_HALF], max(high, 0))]
 
@@ -49,7 +50,7 @@ def _sides(counts: Tensor, low: float, high: float) -> list[tuple[Tensor, Tensor
 def least_error_range(
     counts: Tensor | None, extremes: tuple[float, float], tails: tuple[float, float], total: int, format: Format
 ) -> tuple[float, float]:
-    """The range whose clipping and rounding errors have the least expected sum of squares on `total` new values.
+    """Return the range with the least expected squared error from clipping and rounding `total` new values.
 
     New data is taken to be like the old, plus one value on each side that passes the extreme by an exponential
     amount with the mean in `tails`. Without `counts`, nothing that was seen is clipped.
@@ -77,7 +78,7 @@ def least_error_range(
 
 
 def percentile_range(counts: Tensor, low: float, high: float, percentile: float) -> tuple[float, float]:
-    """The range that leaves out at most `100 - percentile` percent of the values on each side."""
+    """Return the range that leaves out at most `100 - percentile` percent of the values on each side."""
     spare = float(counts.sum()) * (100 - percentile) / 100
 
     def bound(edges: Tensor, weights: Tensor) -> float:
@@ -89,7 +90,7 @@ def percentile_range(counts: Tensor, low: float, high: float, percentile: float)
 
 
 def linear(counts: Tensor, low: float, high: float, bins: int) -> tuple[int, ...]:
-    """The counts in equal bins from `low` to `high`."""
+    """Return the counts regrouped into `bins` bins of equal width from `low` to `high`."""
     middles = ((torch.arange(BINS) << _DROPPED_BITS) + 2 ** (_DROPPED_BITS - 1)).int().view(torch.float32).double()
     inside = (middles >= low * 1.04) & (middles <= high * 1.04)
     places = ((middles[inside] - low) / (high - low or 1) * bins).long().clamp(0, bins - 1)

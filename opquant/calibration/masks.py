@@ -12,14 +12,18 @@ from torch import Tensor
 
 # Models mask with -1e4 or less. Half of that leaves room for the score that the mask is added to.
 MASK_THRESHOLD = 5e3
-_GAP = 8  # where the other values come closer to the huge ones than this factor, keeping all costs 3 bits at most
-_SPREAD = 4  # a few masks may add up, and numbers that are merely large vary far more
+_GAP = 8  # a mask is this many times larger than all other values; keeping anything closer costs 3 bits at most
+_SPREAD = 4  # masks may differ by this factor, since a few can add up; numbers that are merely large vary far more
 _SURELY_INFINITE = 1e30
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """Of the rows that a softmax has read: the lowest maximum, the greatest length, and whether one was all masked."""
+    """Statistics of the rows that a softmax has read.
+
+    `lowest_peak` is the lowest maximum of a row, `width` the greatest length of one, and `saw_empty_row` says whether
+    one was masked entirely.
+    """
 
     lowest_peak: float = math.inf
     saw_empty_row: bool = False
@@ -38,13 +42,16 @@ class Peaks:
         return Peaks(lowest, self.saw_empty_row or other.saw_empty_row, width)
 
     def floor(self, bits: int) -> float:
-        """The score at which a whole row of masked entries weighs less than one step of the output."""
+        """Return the score at which a whole row of masked entries weighs less than one step of the output."""
         return min(self.lowest_peak, MASK_THRESHOLD) - math.log(self.width * 2**bits)
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """`upstream` holds the ties on the way to it, each with the factor that its values pick up."""
+    """A quantized softmax: its axis, the bits of its input, and the ties that lead to it.
+
+    `upstream` holds each of those ties with the factor by which its values are multiplied on the way.
+    """
 
     dim: int
     bits: int
@@ -53,12 +60,15 @@ class Softmax:
 
 @dataclass(frozen=True)
 class MaskPath:
-    """How a tie reaches softmaxes, and nothing else: each with the factor that it picks up on the way.
+    """The path from a tie to the softmaxes that are its only final readers.
 
-    `is_input`: the softmaxes read it directly. `carries_mask`: a mask constant flows into it, whether or not
-    calibration saw that. `entries` are the ties from which its values enter the path; one that was always zero is
-    taken for a mask that had nothing to hide. `gate`: it is a huge `constant` times that tie, which must hold flags.
-    Unless it `is_added_to` on the way, a score below the softmaxes' floors stays below them.
+    - `softmaxes` names them, each with the factor by which the tie's values are multiplied on the way.
+    - `is_input` says that they read the tie directly.
+    - `carries_mask` says that a mask constant flows into the tie, whether or not calibration saw that.
+    - `entries` are the ties from which its values enter the path. One that was always zero is taken for a mask that had
+      nothing to hide.
+    - With a `gate`, the tie is a huge `constant` that is multiplied by the tie `gate`, which must hold flags.
+    - `is_added_to` says that a sum lies on the way. Without one, a score below the softmaxes' floors stays below them.
     """
 
     softmaxes: tuple[tuple[str, float], ...]
@@ -71,6 +81,7 @@ class MaskPath:
 
     @property
     def sign(self) -> float:
+        """The sign that a mask has in this tie."""
         return math.copysign(1, self.constant if self.gate else -self.softmaxes[0][1])
 
     @property
@@ -79,15 +90,17 @@ class MaskPath:
         return (-limit, math.inf) if self.sign < 0 else (-math.inf, limit)
 
     def holds_in(self, values: Tensor, beyond: Tensor) -> bool:
+        """Tell whether the values `beyond` the limits are masks, which they always are on the way to a softmax."""
         return True
 
 
 @dataclass(frozen=True)
 class Fill:
-    """A tie that may hold masks on some `sides`, -1 for low and 1 for high, and is not on the way to softmaxes alone.
+    """A description of the masks in a tie that is not only on the way to softmaxes.
 
-    `is_literal`: the model writes a huge number into it, as `masked_fill` does. Otherwise only the values can tell a
-    mask from a large number. `onward` holds the next ties, each with the factor on the way and whether it is a sum.
+    `sides` says where they may lie: -1 for low and 1 for high. `is_literal` says that the model writes a huge number
+    into the tie, as `masked_fill` does. Otherwise only the values can tell a mask from a large number. `onward` holds
+    the next ties, each with the factor on the way and whether a sum lies on that way.
     """
 
     sides: frozenset[int]
@@ -99,7 +112,7 @@ class Fill:
         return (-MASK_THRESHOLD if -1 in self.sides else -math.inf, MASK_THRESHOLD if 1 in self.sides else math.inf)
 
     def holds_in(self, values: Tensor, beyond: Tensor) -> bool:
-        """Whether the values that are `beyond` the limits stand apart from the others, as masks do."""
+        """Tell whether the values that are `beyond` the limits stand apart from the others, as masks do."""
         least, most = map(float, values[beyond].abs().aminmax())
         if beyond.all():
             return self.is_literal or least >= _SURELY_INFINITE

@@ -11,7 +11,7 @@ from opquant.core.errors import QuantizationError, suggest
 
 @dataclass(frozen=True)
 class Percentile:
-    """Leave out the `100 - percentile` percent of the values that lie furthest out, on each side."""
+    """A range method that leaves out the outermost `100 - percentile` percent of the values on each side."""
 
     percentile: float = 99.99
 
@@ -24,7 +24,7 @@ class Percentile:
 
 @dataclass(frozen=True)
 class Adjusted:
-    """Another method's range, centred on zero or with a least scale."""
+    """A range method that takes the range of another `method`, and centres it on zero or sets a minimum scale."""
 
     method: "Method"
     centred: bool = False
@@ -39,6 +39,7 @@ Method = str | Percentile | Adjusted | Callable[..., Any]
 
 
 def resolve(method: Method) -> Method:
+    """Check the value of `observer=`, and return the method that it stands for."""
     named: dict[str, Method] = {LEAST_ERROR: LEAST_ERROR, MIN_MAX: MIN_MAX, "percentile": Percentile()}
     if isinstance(method, str):
         if method not in named:

@@ -1,4 +1,4 @@
-"""From the statistics of a tie's sources to the encoding that they share."""
+"""Computing the encoding of a tie from the statistics of its sources."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from opquant.core.scales import range_encoding
 
 Range = tuple[float, float]
 
-_WIDEST_CUT = 8  # bits; wider scores have steps to spare for values that the softmax ignores
+_WIDEST_CUT = 8  # scores of more bits are not clipped early: they have steps to spare for values that a softmax ignores
 _LARGEST = torch.finfo(torch.float16).max  # stands for an infinity that has no finite neighbour
 
 
@@ -27,7 +27,7 @@ class NotCalibrated(QuantizationError):
 
 
 class Ranges:
-    """A pure function of a blueprint and its calibration, which remembers its results."""
+    """The ranges and encodings of a blueprint's ties. They depend only on the calibration, and are cached."""
 
     def __init__(self, blueprint: Blueprint, calibration: Calibration) -> None:
         self.blueprint, self.calibration = blueprint, calibration
@@ -35,31 +35,32 @@ class Ranges:
         self._plain: dict[str, Encoding] = {}
 
     def statistics(self, name: str) -> Statistics:
-        """Of a watched point."""
-        found = self.calibration.tensors.get(self.blueprint.watched[name])
-        if found is None or not found.batches:
+        """Return the statistics of a watched point. Raise `NotCalibrated` if it has seen no data."""
+        seen = self.calibration.tensors.get(self.blueprint.watched[name])
+        if seen is None or not seen.batches:
             raise NotCalibrated(
                 f"The model is not calibrated: {self.blueprint.points[name].place} has seen no data. "
                 "Run the prepared model on some batches before convert_pt2e."
             )
-        return found
+        return seen
 
     def pooled(self, tie: Tie) -> Statistics:
+        """Return the combined statistics of all sources of `tie`."""
         if tie.name not in self._pooled:
             self._pooled[tie.name] = functools.reduce(operator.add, map(self.statistics, tie.sources))
         return self._pooled[tie.name]
 
     def extremes(self, tie: Tie) -> Range:
-        """The lowest and highest finite value seen, masks aside, and zero."""
+        """Return the lowest and highest finite value that `tie` has seen, without masks, widened to include zero."""
         return min(self.pooled(tie).low, 0.0), max(self.pooled(tie).high, 0.0)
 
     def peaks(self, softmax: str) -> Peaks:
         return self.calibration.peaks.get(softmax, Peaks())
 
     def least_error(self, tie: Tie, counts: Tensor | None) -> Range:
-        """The best range for a histogram of the observed values."""
+        """Return the range of `tie` with the least expected squared error, given a histogram of its values."""
         sources = list(map(self.statistics, tie.sources))
-        lowest, highest = min(sources, key=lambda each: each.low), max(sources, key=lambda each: each.high)
+        lowest, highest = min(sources, key=lambda seen: seen.low), max(sources, key=lambda seen: seen.high)
         tails = (lowest.tails()[0], highest.tails()[1])
         low, high = self.extremes(tie)
         if counts is not None:
@@ -67,7 +68,10 @@ class Ranges:
         return histogram.least_error_range(counts, (low, high), tails, self.pooled(tie).total, tie.format)
 
     def encoding(self, tie: Tie, chosen: Range | None = None) -> Encoding:
-        """Before the floors that other ties put under its scale. `chosen` replaces the range of the tie's method."""
+        """Return the encoding of `tie`, before other ties raise its scale.
+
+        `chosen` replaces the range that the tie's method would find.
+        """
         if chosen is not None:
             return self._adjusted(tie, chosen)
         if tie.name not in self._plain:
@@ -75,6 +79,7 @@ class Ranges:
         return self._plain[tie.name]
 
     def _adjusted(self, tie: Tie, chosen: Range | None) -> Encoding:
+        """Return the tie's fixed encoding, or else the observed one with its centring and minimum scale applied."""
         self.pooled(tie)
         if tie.fixed is not None:
             return tie.fixed
@@ -86,6 +91,7 @@ class Ranges:
         return Encoding(format, torch.tensor(max(scale, tie.min_scale)), zero_point)
 
     def _observed(self, tie: Tie, chosen: Range | None) -> Encoding:
+        """Return the encoding that the observed values call for, with room for any masks among them."""
         (low, high), (below, above) = self.extremes(tie), self.pooled(tie).beyond
         if tie.mask is not None:
             return range_encoding(tie.format, *self._around_mask(tie, tie.mask, *(chosen or self._by_method(tie))))
@@ -101,7 +107,7 @@ class Ranges:
         if tie.name in self.calibration.foreign:
             scale, zero_point = self.calibration.foreign[tie.name]
             return Encoding(tie.format, torch.tensor(scale), 0 if tie.format.symmetric else zero_point)
-        # Room beyond a clamp's bounds is wasted, and HTP leaves a clamp behind a layer to the grid.
+        # Room beyond a clamp's bounds is wasted, and HTP relies on the range to apply a clamp that follows a layer.
         least, most = chosen or self._by_method(tie)
         if tie.needs_histogram and tie.method.method == LEAST_ERROR:
             least, most = max(least, tie.matters[0]), min(most, tie.matters[1])
@@ -114,7 +120,10 @@ class Ranges:
         return self.least_error(tie, counts) if method == LEAST_ERROR else self.extremes(tie)
 
     def _depth(self, tie: Tie, before: tuple[str, ...]) -> float:
-        """How far beyond the other values a fill must lie for its exponential to vanish, also in the ties to come."""
+        """Return how far beyond the other values a fill must lie for its exponential to vanish.
+
+        That must also hold in the ties that follow. `before` names the ties already visited.
+        """
         needs = [math.log(2**tie.format.bits)]
         for name, gain, is_sum in tie.fill.onward if tie.fill and tie.name not in before else ():
             following = self.blueprint.ties[name]
@@ -126,7 +135,7 @@ class Ranges:
         return 2 * (max(needs) if tie.fill.onward else MASK_THRESHOLD)
 
     def _around_mask(self, tie: Tie, path: MaskPath, low: float, high: float) -> Range:
-        """The range for a tie whose other values lie in [low, high]."""
+        """Return the range of a tie on the way to softmaxes, whose values other than masks lie in [low, high]."""
         ties, softmaxes = self.blueprint.ties, self.blueprint.softmaxes
         if path.gate is not None and not set(self.extremes(ties[path.gate])) <= {-1.0, 0.0, 1.0}:
             return path.constant, path.constant
@@ -137,8 +146,8 @@ class Ranges:
             return self.peaks(name).floor(softmaxes[name].bits)
 
         def depth(name: str) -> float:
-            """How far down a mask must move any score, with as much again to spare."""
-            bounds = (bound * gain for each, gain in softmaxes[name].upstream for bound in self.extremes(ties[each]))
+            """Return how far down a mask must move any score of this softmax, doubled as a margin."""
+            bounds = (bound * gain for other, gain in softmaxes[name].upstream for bound in self.extremes(ties[other]))
             return 2 * (max(bounds) - min(floor(name), 0.0))
 
         if path.is_input:

@@ -1,4 +1,4 @@
-"""What calibration has seen. Statistics are values that add up, over batches and over processes."""
+"""The statistics that calibration collects. They are immutable, and add up over batches and over processes."""
 
 import math
 from collections.abc import Callable, Container, Mapping
@@ -19,9 +19,10 @@ Part = TypeVar("Part", "Statistics", Peaks)
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """Of one tensor. `extreme_sums` adds up each batch's lowest and highest value, and `total` counts the values.
+    """The statistics of one tensor over some batches.
 
-    `beyond` says whether a value was left out below, and above, as infinite or as a mask.
+    `extreme_sums` adds up each batch's lowest and highest value, and `total` counts the values. `beyond` says, for the
+    low and the high side, whether a value was left out as infinite or as a mask.
     """
 
     low: float = math.inf
@@ -33,7 +34,7 @@ class Statistics:
     counts: Tensor | None = None  # see `histogram`
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        counts = [each.counts for each in (self, other) if each.counts is not None]
+        counts = [part.counts for part in (self, other) if part.counts is not None]
         return Statistics(
             min(self.low, other.low),
             max(self.high, other.high),
@@ -49,7 +50,7 @@ class Statistics:
         return max(self.high, 0.0) - min(self.low, 0.0)
 
     def tails(self) -> tuple[float, float]:
-        """By how much new data tends to pass each extreme.
+        """Return by how much new data tends to pass the lowest and the highest value seen.
 
         With an exponential tail, the largest of n batch maxima lies ln(n) such amounts above their mean.
         """
@@ -62,7 +63,10 @@ class Statistics:
         return below, above
 
     def faded(self, batches: int) -> "Statistics":
-        """All that was seen, counted as so many batches at most, with the extremes drawn toward the usual ones."""
+        """Return these statistics with the weight of `batches` batches at most.
+
+        The extremes move toward the mean extremes of a batch in proportion.
+        """
         if self.batches <= batches:
             return self
         share, (low_sum, high_sum) = batches / self.batches, self.extreme_sums
@@ -79,9 +83,10 @@ class Statistics:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """`tensors` has the keys of `Blueprint.watched`, and `peaks` the names of softmaxes.
+    """All statistics of one graph.
 
-    `foreign` holds, by tie, the scale and zero point that an observer of torchao's kind has calculated.
+    `tensors` has the keys of `Blueprint.watched`, and `peaks` the names of softmaxes. `foreign` holds, by tie, the
+    scale and zero point that a torchao-style observer has calculated.
     """
 
     tensors: Mapping[str, Statistics] = field(default_factory=dict)
@@ -98,12 +103,12 @@ class Calibration:
         return Calibration(_added(self.tensors, other.tensors), _added(self.peaks, other.peaks), foreign)
 
     def only(self, keys: Container[str], softmaxes: Container[str]) -> "Calibration":
-        """Without what foreign observers have calculated."""
-        tensors = {key: each for key, each in self.tensors.items() if key in keys}
-        return Calibration(tensors, {name: each for name, each in self.peaks.items() if name in softmaxes})
+        """Return the statistics of these tensors and softmaxes, without the results of torchao-style observers."""
+        tensors = {key: seen for key, seen in self.tensors.items() if key in keys}
+        return Calibration(tensors, {name: peaks for name, peaks in self.peaks.items() if name in softmaxes})
 
     def __or__(self, other: "Calibration") -> "Calibration":
-        """With the entries of `other` in the place of its own."""
+        """Return a calibration in which the entries of `other` replace those with the same keys."""
         return Calibration(*({**mine, **theirs} for mine, theirs in zip(*map(_parts, (self, other)), strict=True)))
 
 
@@ -118,7 +123,10 @@ def _added(first: Mapping[str, Part], second: Mapping[str, Part]) -> dict[str, P
 def observed(
     blueprint: Blueprint, point: Point, values: Tensor, foreign: Callable[[Tensor], Any] | None = None, count: int = 1
 ) -> Statistics:
-    """Of `count` batches, joined along the first axis. A `foreign` observer is shown the values that count."""
+    """Return the statistics of `values`, which hold `count` batches joined along the first axis.
+
+    A `foreign` observer is called on the same values, with masks and infinities set to zero.
+    """
     if not values.numel():
         return Statistics()
     low, high, sums = _extremes(values, count)
@@ -143,16 +151,16 @@ def observed(
 
 
 def _extremes(values: Tensor, count: int) -> tuple[float, float, tuple[float, float]]:
-    """Also the sums of each batch's own."""
+    """Return the lowest and the highest value, and the sums of the `count` batches' own lowest and highest."""
     if count == 1 or not values.dim() or len(values) % count:
         low, high = map(float, values.permute(histogram.memory_order(values)).aminmax())
         return low, high, (low * count, high * count)
-    each = torch.tensor([_extremes(part, 1)[:2] for part in values.chunk(count)], dtype=torch.float64)
-    return float(each[:, 0].min()), float(each[:, 1].max()), (float(each[:, 0].sum()), float(each[:, 1].sum()))
+    ends = torch.tensor([_extremes(part, 1)[:2] for part in values.chunk(count)], dtype=torch.float64)
+    return float(ends[:, 0].min()), float(ends[:, 1].max()), (float(ends[:, 0].sum()), float(ends[:, 1].sum()))
 
 
 def foreign_observer(tie: Tie) -> Any:
-    """A fresh observer of the class that the user has named, if any."""
+    """Return a new observer of the class that the user has named for `tie`, or `None` if it needs none."""
     method, format = tie.method.method, tie.format
     if not callable(method) or tie.fixed is not None:
         return None
@@ -160,6 +168,7 @@ def foreign_observer(tie: Tie) -> Any:
 
 
 def calculated(observer: Any) -> tuple[float, int]:
+    """Return the scale and zero point that a torchao-style observer has calculated."""
     scale, zero_point = observer.calculate_qparams()
     return float(scale), int(zero_point)
 

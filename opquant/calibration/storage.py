@@ -19,18 +19,18 @@ _ESCAPED = "\0"  # stands for a "#" in a name; no graph's names hold this charac
 
 
 def flat(nested: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
-    """Join the two levels of names with a "#"."""
+    """Return a two-level mapping as a flat one, with the two names joined by a "#"."""
     escaped = {name.replace("#", _ESCAPED): parts for name, parts in nested.items()}
     return {f"{name}#{key}": tensor for name, parts in escaped.items() for key, tensor in parts.items()}
 
 
 def nested(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
-    """The inverse of `flat`. An inner key may have come from `flat` too."""
-    found: dict[str, Tensors] = {}
+    """Split each key at its first "#", which undoes `flat`. An inner key may have come from `flat` too."""
+    groups: dict[str, Tensors] = {}
     for key, tensor in tensors.items():
         name, _, part = key.partition("#")
-        found.setdefault(name.replace(_ESCAPED, "#"), {})[part] = tensor
-    return found
+        groups.setdefault(name.replace(_ESCAPED, "#"), {})[part] = tensor
+    return groups
 
 
 def from_choices(choices: Choices) -> Tensors:
@@ -48,9 +48,9 @@ def from_calibration(calibration: Calibration) -> Tensors:
 
     return flat(
         {
-            "tensors": flat({key: parts(each) for key, each in calibration.tensors.items()}),
-            "peaks": flat({key: parts(each) for key, each in calibration.peaks.items()}),
-            "foreign": {tie: _tensor(each) for tie, each in calibration.foreign.items()},
+            "tensors": flat({key: parts(seen) for key, seen in calibration.tensors.items()}),
+            "peaks": flat({key: parts(peaks) for key, peaks in calibration.peaks.items()}),
+            "foreign": {tie: _tensor(pair) for tie, pair in calibration.foreign.items()},
         }
     )
 
@@ -63,7 +63,7 @@ def to_calibration(tensors: Mapping[str, Tensor]) -> Calibration:
     return Calibration(
         {key: Statistics(**entries(parts)) for key, parts in nested(kinds.get("tensors", {})).items()},
         {key: Peaks(**entries(parts)) for key, parts in nested(kinds.get("peaks", {})).items()},
-        {tie: (float(each[0]), int(each[1])) for tie, each in kinds.get("foreign", {}).items()},
+        {tie: (float(pair[0]), int(pair[1])) for tie, pair in kinds.get("foreign", {}).items()},
     )
 
 
@@ -83,7 +83,7 @@ def _parts(choice: Choice) -> Tensors:
 def _choice(parts: Tensors) -> Choice:
     if "scale" not in parts:
         return parts["offset"] if "offset" in parts else _plain(parts["number"])
-    entries = {key.removeprefix("format."): _plain(each) for key, each in parts.items() if key.startswith("format.")}
+    entries = {key.removeprefix("format."): _plain(part) for key, part in parts.items() if key.startswith("format.")}
     format, zero = Format(**entries | {"granularity": _GRANULARITIES[entries["granularity"]]}), parts["zero_point"]
     encoding = Encoding(format, parts["scale"], zero if zero.dim() else int(zero))
     return Rounded(encoding, parts["codes"]) if "codes" in parts else encoding
