@@ -23,13 +23,13 @@ from opquant.core.formats import Format
 from opquant.core.process_group import ProcessGroup
 from opquant.export import emit
 
-FINDINGS = "opquant_findings"  # in the converted module's meta: what only the statistics could tell
+FINDINGS = "opquant_findings"  # in the converted module's meta: the diagnostics that come from the statistics
 
 Value = TypeVar("Value", Statistics, Peaks)
 
 
 class Store:
-    """Keeps statistics in a module's buffers, so that a state dict holds them."""
+    """A reader and writer of statistics in a module's buffers, so that a state dict holds them."""
 
     def register(self, holder: nn.Module, value: Statistics | Peaks, device: torch.device) -> None:
         for field in fields(value):
@@ -57,7 +57,7 @@ class Store:
 
 
 class Observer(ObserverBase):
-    """Stands at one point."""
+    """The observer at one point. It collects statistics there, and converts to that point's q and dq nodes."""
 
     def __init__(self, session: "Session", point: Point, device: torch.device, constant: Tensor | None) -> None:
         format = point.format
@@ -96,7 +96,7 @@ class Observer(ObserverBase):
         return values
 
     def observe(self, values: Tensor, earlier: Statistics | None = None) -> None:
-        """Add a batch to the `earlier` statistics, which are by default its own."""
+        """Add a batch to the `earlier` statistics, by default the observer's own, and store the sum."""
         session, point = self.session, self.point
         first = session.blueprint.ties[point.tie].sources[0] if isinstance(point, Activation) else point.name
         delegate = session.observers.get(first, self).delegate
@@ -106,17 +106,19 @@ class Observer(ObserverBase):
         session.store.write(self, (earlier or self.statistics) + seen)
 
     def observe_scores(self, values: Tensor) -> None:
+        """Add a batch to the `Peaks` of each softmax that reads this point."""
         store, softmaxes = self.session.store, self.session.blueprint.softmaxes
         for name, holder in self.peak_holders():
             store.write(holder, store.read(holder, Peaks) + Peaks.of(values, softmaxes[name].dim))
 
     def peak_holders(self) -> Iterator[tuple[str, nn.Module]]:
+        """Yield the name of each softmax that reads this point, with the module that holds its `Peaks`."""
         return (
             zip(self.point.softmaxes, self.softmaxes, strict=True) if isinstance(self.point, Activation) else iter(())
         )
 
     def take(self, constant: Tensor) -> None:
-        """Forget the values that the constant had before."""
+        """Set the constant at this point, and forget the statistics of its earlier values."""
         self.constant = constant.detach()
         if self.is_watched:
             self.observe(self.constant, Statistics())
@@ -128,7 +130,7 @@ class Observer(ObserverBase):
         return torch.atleast_1d(encoding.scale), torch.atleast_1d(encoding.zero_points)
 
     def convert(self, model: GraphModule, node: Node) -> None:
-        """torchao's hook, called once for each of this observer's nodes."""
+        """Replace `node` by q and dq nodes. torchao calls this hook once for each of this observer's nodes."""
         emit.apply(model, node, self.point, self.session.settle(model))
         self.session.count_converted(model)
         if self.constant is not None:
@@ -162,20 +164,20 @@ class Session:
 
     @property
     def calibration(self) -> Calibration:
-        own = [(key, self.observers[name].statistics) for name, key in self.blueprint.watched.items()]
-        tensors = dict(sorted(own, key=lambda pair: pair[1].counts is not None))  # of two, the one with a histogram
-        holders = (pair for each in self.observers.values() for pair in each.peak_holders())
+        watched = [(key, self.observers[name].statistics) for name, key in self.blueprint.watched.items()]
+        tensors = dict(sorted(watched, key=lambda pair: pair[1].counts is not None))  # of two, the one with a histogram
+        holders = (pair for observer in self.observers.values() for pair in observer.peak_holders())
         peaks = {name: self.store.read(holder, Peaks) for name, holder in holders}
         foreign = {
-            each.point.tie: statistics.calculated(each.delegate)
-            for each in self.observers.values()
-            if each.delegate is not None and each.statistics.batches and isinstance(each.point, Activation)
-            if each.point.tie not in self.foreign
+            observer.point.tie: statistics.calculated(observer.delegate)
+            for observer in self.observers.values()
+            if observer.delegate is not None and observer.statistics.batches and isinstance(observer.point, Activation)
+            if observer.point.tie not in self.foreign
         }
         return Calibration(tensors, peaks, foreign | self.foreign)
 
     def load(self, calibration: Calibration) -> None:
-        """In the place of all that was seen, the constants aside."""
+        """Replace all collected statistics by those of `calibration`, except for the constants'."""
         self.foreign = dict(calibration.foreign)
         for name, observer in self.observers.items():
             if observer.is_watched and observer.constant is None:
@@ -184,14 +186,17 @@ class Session:
                 self.store.write(holder, calibration.peaks.get(softmax, Peaks()))
 
     def merge(self, processes: ProcessGroup, *, peaks_only: bool = False) -> None:
-        """Give each member what one process would have after all their batches."""
+        """Combine the statistics of all processes, so that each has those of all their batches.
+
+        With `peaks_only`, only the softmaxes' peaks are combined.
+        """
         if processes.size > 1:
-            own = self.calibration
-            first, *others = processes.gather(Calibration(peaks=own.peaks) if peaks_only else own)
-            self.load(Calibration(own.tensors) | sum(others, first))
+            local = self.calibration
+            first, *others = processes.gather(Calibration(peaks=local.peaks) if peaks_only else local)
+            self.load(Calibration(local.tensors) | sum(others, first))
 
     def encodings(self) -> Encodings:
-        """For the data seen so far."""
+        """Return the encodings for the data seen so far, or the settled ones once converting has begun."""
         return self._settled or Encodings(self.blueprint, self.calibration, self._constant, self.choices)
 
     def settle(self, model: GraphModule) -> Encodings:
@@ -213,7 +218,10 @@ class Session:
         return self._settled
 
     def count_converted(self, model: GraphModule) -> None:
-        """torchao has no hook at the end of converting, so the last observer stands in for one."""
+        """Count one observer node as converted, and call the target's `finish` after the last.
+
+        torchao has no hook at the end of converting, so the last observer stands in for one.
+        """
         self._unconverted -= 1
         if not self._unconverted and self._finish is not None:
             self._finish(model)
@@ -225,9 +233,9 @@ class Session:
 
 
 def sessions(prepared: nn.Module) -> list[Session]:
-    return list(dict.fromkeys(each.session for each in prepared.modules() if isinstance(each, Observer)))
+    return list(dict.fromkeys(module.session for module in prepared.modules() if isinstance(module, Observer)))
 
 
 def is_prepared(module: nn.Module) -> bool:
-    """Whether any quantizer's observers are in `module`."""
+    """Tell whether any quantizer's observers are in `module`."""
     return any(isinstance(inner, ObserverBase | FakeQuantizeBase) for inner in module.modules())
