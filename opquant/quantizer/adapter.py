@@ -1,4 +1,4 @@
-"""A graph's way through torchao's `prepare_pt2e`: rewritten, planned, and annotated with opquant's observers."""
+"""The stages of a graph in torchao's `prepare_pt2e`: rewriting, planning, and annotating with observers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -40,7 +40,10 @@ class Training:
 
 @dataclass
 class Annotated:
-    """Inside a `ComposableQuantizer`, a later quantizer may still take the nodes that are `open`."""
+    """The plan, observers and diagnostics of an annotated graph.
+
+    `open` holds the nodes left in float, which a later quantizer in a `ComposableQuantizer` may still take.
+    """
 
     planner: Planner
     plan: Plan
@@ -59,8 +62,8 @@ class Annotated:
             for part in (node, *fx.results(node)):
                 allow_on_chip(part)
         if taken:
-            self.diagnostics[:] = [each for each in self.diagnostics if each.node not in taken]
-            requests = {node: each for node, each in self.plan.requests.items() if node.name not in taken}
+            self.diagnostics[:] = [finding for finding in self.diagnostics if finding.node not in taken]
+            requests = {node: request for node, request in self.plan.requests.items() if node.name not in taken}
             self.plan = replace(self.plan, requests=requests)
         accept(self.diagnostics)
         diagnostics.warn(self.diagnostics, "quantizer.diagnostics")
@@ -69,11 +72,12 @@ class Annotated:
 def report_of(annotated: Annotated | None) -> Report:
     if annotated is None:
         raise QuantizationError("There is no report before prepare_pt2e. For one without it, call opquant.check.")
-    found = annotated.diagnostics + annotated.session.findings
-    return reporting.report(annotated.planner, annotated.plan, found, annotated.session.encodings())
+    findings = annotated.diagnostics + annotated.session.findings
+    return reporting.report(annotated.planner, annotated.plan, findings, annotated.session.encodings())
 
 
 def transform(model: GraphModule, planner: Planner, training: Training | None = None) -> None:
+    """Check `model` and rewrite it for the target, in place. A loop's body and a tuned graph stay as they are."""
     if not is_body(model) and model.meta.get(HANDOVER, Handover()).calibration is None:
         _check(model, planner)
         sizes.note_model_bytes(model)
@@ -85,7 +89,10 @@ def transform(model: GraphModule, planner: Planner, training: Training | None = 
 def annotate(
     model: GraphModule, planner: Planner, training: Training | None, accept: Callable[[list[Diagnostic]], None]
 ) -> Annotated:
-    """`accept` sees the diagnostics before any observer is inserted, and may raise."""
+    """Plan `model`, and write the plan into it as torchao's annotations.
+
+    `accept` sees the diagnostics before any observer is inserted, and may raise.
+    """
     if HANDOVER not in model.meta:
         _check(model, planner)
     handover: Handover = model.meta.pop(HANDOVER, Handover())
@@ -118,7 +125,7 @@ def annotate(
 
 
 def is_body(model: GraphModule) -> bool:
-    """Whether this is the body of a loop, which torchao hands to the quantizer after the graph around it."""
+    """Tell whether `model` is the body of a loop, which torchao hands to the quantizer after the graph around it."""
     return _IS_BODY in model.meta
 
 
@@ -159,7 +166,7 @@ def _for_training(model: GraphModule, training: Training) -> Handover:
 
 
 def _is_random(node: Node) -> bool:
-    """Dropout aside, which is switched with the mode."""
+    """Tell whether `node` draws random numbers. Dropout does not count, since it is switched with the mode."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     named = fx.arguments(node)

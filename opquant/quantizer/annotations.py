@@ -17,7 +17,10 @@ from opquant.planning.plan import Plan
 
 
 class _Ready:
-    """Hands torchao an observer that exists already. Observers share a session, and specs are deep-copied."""
+    """An observer factory that hands torchao an existing observer.
+
+    Observers share a session, so they must not be copied when torchao deep-copies their specs.
+    """
 
     __name__ = "Ready"
 
@@ -37,15 +40,19 @@ class _Ready:
 
 @dataclass(frozen=True)
 class _EdgeSpec(QuantizationSpec):
-    """torchao merges an edge with another quantizer's look-alike unless they differ in an attribute such as this."""
+    """The spec of an edge, with one attribute that other quantizers' specs lack.
+
+    torchao merges an edge with another quantizer's look-alike unless their specs differ in such an attribute.
+    """
 
     scale: ClassVar[None] = None
 
 
 def write(plan: Plan, observers: Mapping[str, ObserverBase], on_use: Callable[[], None] = lambda: None) -> None:
-    """`observers` are by the names of the points. A float that has none is not watched.
+    """Annotate the plan's nodes so that torchao inserts `observers`, which are keyed by the points' names.
 
-    `on_use` is called when torchao takes an observer, by when all quantizers have annotated the graph.
+    A float point that has no observer is not watched. `on_use` is called when torchao takes an observer, by which time
+    all quantizers have annotated the graph.
     """
 
     def spec_of(kind: type[QuantizationSpec], point: Point) -> QuantizationSpec:

@@ -24,7 +24,7 @@ from opquant.quantizer.adapter import require_float32_graph
 from opquant.quantizer.open_sizes import noting_assumptions
 from opquant.rewrites.layers import RECURRENT, has_static_length
 
-READ_BUFFERS = "opquant_read_buffers"  # in a module's meta: their paths, before any was folded as a constant
+READ_BUFFERS = "opquant_read_buffers"  # in a module's meta: the paths of the buffers that it read before any folding
 
 
 def require_eval(model: nn.Module) -> None:
@@ -54,7 +54,10 @@ def eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
 
 
 def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
-    """A float32 graph of `model` that can be edited without touching it. For `borrows`, see `constants`."""
+    """Return a float32 graph of `model` that can be edited without touching the model.
+
+    With `borrows`, the graph may keep sharing the model's storage, as `opquant.core.constants` describes.
+    """
     for module in model.modules():
         if isinstance(module, GraphModule):
             require_float32_graph(module)
@@ -68,7 +71,7 @@ def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool
 
 
 class AllInFloat32(TorchFunctionMode):
-    """Where a model names one of the 16-bit types itself, its twin takes float32."""
+    """A mode that substitutes float32 wherever a model's own code names bfloat16 or float16."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(each: Any) -> Any:
@@ -89,7 +92,10 @@ def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool
 
 
 def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
-    """Export traces a float32 twin whose large parameters are never touched, and so take no memory."""
+    """Return a float32 graph of a bfloat16 or float16 model, with its large parameters still in 16 bits.
+
+    Export traces a float32 copy of the model, whose large parameters are never touched and so take no memory.
+    """
     originals: dict[int, torch.Tensor] = {}
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -120,15 +126,16 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
         isinstance(size, torch.SymInt) for node in graph.graph.nodes if is_tensor(node) for size in value(node).shape
     ):
         # The twin cannot be run to see what export has assumed, so the model is exported as it is too.
-        dtype = next(each.dtype for each in model.parameters() if each.dtype in constants.HALVES)
-        own = example.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        dtype = next(parameter.dtype for parameter in model.parameters() if parameter.dtype in constants.HALVES)
+        half_example = example.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         with contextlib.suppress(QuantizationError):
-            graph.meta |= _graph(model, own, dynamic_shapes).meta
+            graph.meta |= _graph(model, half_example, dynamic_shapes).meta
     tidy(graph)
     return constants.copy_of(graph)
 
 
 def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+    """Return `torch.export.export` of `model`, and turn any failure into a `QuantizationError` with advice."""
     example = Layout(model, example).arranged(example)
     names = bound(inspect.signature(model.forward), example)
     try:
@@ -146,7 +153,7 @@ def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Exported
 
 
 def _outside_inference_mode(model: nn.Module) -> nn.Module:
-    """`model`, or a copy if it holds tensors that were made in inference mode, which autograd and export refuse."""
+    """Return `model`, or a copy if it holds inference-mode tensors, which autograd and export refuse."""
     if not any(tensor.is_inference() for tensor in tensors_of(model)):
         return model
     with torch.inference_mode(False):
@@ -156,7 +163,10 @@ def _outside_inference_mode(model: nn.Module) -> nn.Module:
 def varying_shapes(
     model: nn.Module, batches: Sequence[Inputs], always: Callable[[torch.Tensor], Iterable[int]] = lambda _: [0]
 ) -> tuple[Inputs, Any]:
-    """An example, and shapes that leave open the axes of `always`, what differs among `batches` and what was open."""
+    """Return an example batch and the `dynamic_shapes` to export it with.
+
+    They leave open the axes that `always` returns, those whose size differs among `batches`, and those that were open.
+    """
     # Export fixes any size that is 1 in the example.
     example = max(batches, key=lambda batch: sum(size > 1 for tensor in batch.tensors() for size in tensor.shape))
     example = example.map(torch.clone)
@@ -167,8 +177,10 @@ def varying_shapes(
         known = example.open_axes(model)
         for tensor, *others in zip(example.tensors(), *alike, strict=True):
             sizes = zip(*(other.shape for other in others if other.dim() == tensor.dim()), strict=True)
-            own = set() if is_guarded else set(always(tensor))
-            axes = [axis for axis, seen in enumerate(sizes) if (axis in own or len(set(seen)) > 1) and max(seen) > 1]
+            always_open = set() if is_guarded else set(always(tensor))
+            axes = [
+                axis for axis, seen in enumerate(sizes) if (axis in always_open or len(set(seen)) > 1) and max(seen) > 1
+            ]
             shapes[tensor] = dict.fromkeys([*axes, *known.get(tensor, ())], Dim.AUTO)
         return example, shapes.dynamic_shapes(model, example.args, example.kwargs)
     except (TypeError, ValueError, KeyError, IndexError):
@@ -176,13 +188,13 @@ def varying_shapes(
 
 
 def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
-    """Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay open."""
+    """Export `model` for `batches`. Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay open."""
     example, open_sizes = varying_shapes(model, batches)
     return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes, borrows)
 
 
 def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any, padded: bool = False) -> GraphModule:
-    """Without `dynamic_shapes`, the batch size stays open if the model allows that.
+    """Export `model` for training. Without `dynamic_shapes`, the batch size stays open if the model allows it.
 
     So does the length, if batches are `padded`. A recurrent layer is unrolled, and its length is always fixed.
     """
@@ -201,7 +213,10 @@ def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any, padd
 
 
 def _batch_and_length(tensor: torch.Tensor) -> range:
-    """Any axis of ids, masks or labels may be a length, and the second of a sequence of floats. An image has none."""
+    """Return the axes of `tensor` that may be its batch size or a padded length.
+
+    Any axis of ids, masks or labels may be a length, as may the second of a sequence of floats. An image has none.
+    """
     return range(1 if tensor.dim() > 3 else 2 if tensor.is_floating_point() else 3)
 
 

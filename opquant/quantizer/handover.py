@@ -1,4 +1,4 @@
-"""What a graph carries in its meta from its rewrites to its annotation. It holds names, so copies can share it."""
+"""The record that a graph carries in its meta from its rewrites to its annotation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,10 @@ HANDOVER = "opquant_handover"
 
 @dataclass(frozen=True)
 class Handover:
-    """A graph that has a `calibration` was tuned, and needs no further rewrites or data."""
+    """The results of rewriting and tuning that annotation needs. It holds only names, so copies can share it.
+
+    A graph that has a `calibration` was tuned, and needs no further rewrites or data.
+    """
 
     notes: tuple[Diagnostic, ...] = ()
     widened: Widened = field(default_factory=dict)

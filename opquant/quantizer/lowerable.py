@@ -17,7 +17,7 @@ from opquant.targets import Target
 
 
 def as_graph(module: nn.Module, example: Inputs, dynamic_shapes: Any = None) -> GraphModule:
-    """`module` itself if it is a converted graph."""
+    """Return `module` itself if it is a converted graph, or else export it."""
     if not _is_planned(module):
         return capture.export(module, example, dynamic_shapes)
     is_graph = isinstance(module, GraphModule)
@@ -25,12 +25,12 @@ def as_graph(module: nn.Module, example: Inputs, dynamic_shapes: Any = None) -> 
 
 
 def lowerable(module: nn.Module, example: Inputs, target: Target) -> GraphModule:
-    """`module` if it is converted, or else its graph, rewritten for the target's own floating point."""
+    """Return the graph to lower, on the CPU. A float model is rewritten for the target's own floating point."""
     return for_target(as_graph(module, example), target)
 
 
 def for_target(graph: GraphModule, target: Target) -> GraphModule:
-    """The second half of `lowerable`. It edits a float graph."""
+    """Return `graph` ready to lower, on the CPU. A float graph is first rewritten and annotated, in place."""
     if _is_planned(graph):
         return on_cpu(graph)
     floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]

@@ -1,6 +1,6 @@
 """What export has assumed of the sizes that it left open.
 
-It takes each to be 2 or more, and keeps no guard for that: of `if len(x) > 1`, only one branch is in the graph.
+Export takes each to be 2 or more, and keeps no guard for that. So the graph holds only one branch of `if len(x) > 1`.
 """
 
 import contextlib
@@ -24,11 +24,14 @@ from opquant.runtimes.reference import Reference, placeholder_values
 from opquant.runtimes.shapes import SIZE_BOUNDS
 
 _CUSTOM = "custom"  # the part of a module's meta that export copies and saving keeps
-_SAME = 80.0  # decibels; the graph calls the model's own kernels
+_SAME = 80.0  # the SQNR in dB at which two results agree; it is high, as the graph calls the model's own kernels
 
 
 def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) -> GraphModule:
-    """`graph`, which was exported from `model` for `example`, with the sizes for which it stands noted in its meta."""
+    """Note in the meta of `graph` the sizes for which it is valid, and return it.
+
+    `graph` was exported from `model` for `example`.
+    """
     inputs = graph.graph.find_nodes(op="placeholder")
     places, sizes = defaultdict(list), {}
     for index, node in enumerate(inputs):
@@ -49,7 +52,7 @@ def noting_assumptions(graph: GraphModule, model: nn.Module, example: Inputs) ->
 
 
 def broken_assumptions(graph: GraphModule, example: Inputs) -> list[Diagnostic]:
-    """A finding for each size of `example` at which the model computes something else than `graph`."""
+    """Return a finding for each size of `example` at which the model computes something else than `graph`."""
     rows = graph.meta.get(_CUSTOM, {}).get(SIZE_BOUNDS, ())
     inputs = graph.graph.find_nodes(op="placeholder")
     return [
@@ -67,14 +70,15 @@ def broken_assumptions(graph: GraphModule, example: Inputs) -> list[Diagnostic]:
 
 
 def _branches_at_one(graph: GraphModule, model: nn.Module, example: Inputs, places: Sequence[tuple[int, int]]) -> bool:
-    """Whether the two give the same results for the example, and others once it is cut to size 1 at `places`."""
+    """Tell whether `graph` and `model` agree on `example`, but differ once it is cut to size 1 at `places`."""
     if isinstance(model, GraphModule):
         return False
     cut = example.map(lambda tensor: tensor.detach().clone())
     leaves = placeholder_values(graph, cut)
     for index, axis in places:
         leaves[index].set_(leaves[index].narrow(axis, 0, 1).clone())
-    # Whatever fails at size 1 is not silent there. A model that cannot be copied is left unchecked.
+    # A graph or model that raises at size 1 gives no silently wrong result.
+    # A model that cannot be copied is left unchecked.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
         return not _agree(graph, model, cut) and _agree(graph, model, example)
     return False
@@ -87,7 +91,9 @@ def _agree(graph: GraphModule, model: nn.Module, example: Inputs) -> bool:
         got = _tensors(Reference(graph)(example))
     with torch.random.fork_rng():
         wanted = _tensors(scratch(*args, **kwargs))
-    return [each.shape for each in wanted] == [each.shape for each in got] and min(map(sqnr, wanted, got)) >= _SAME
+    return [tensor.shape for tensor in wanted] == [tensor.shape for tensor in got] and min(
+        map(sqnr, wanted, got)
+    ) >= _SAME
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -39,7 +39,7 @@ class OpQuantizer(Quantizer):
             observer class.
         learn_scales: in training, learn the scales of up to 8 bits (LSQ). By default they track the values.
         distributed: in training, keep ranges and norm statistics equal in all processes of `torch.distributed`.
-        encodings: those that some activations must take, by their names in `Result.encodings`. With them, two graphs
+        encodings: fixed encodings for some activations, by their names in `Result.encodings`. With them, two graphs
             give a cache or another shared tensor one encoding.
 
     Selectors take precedence in this order: node, module name, module type, op, the default scheme. Of two module
@@ -81,7 +81,10 @@ class OpQuantizer(Quantizer):
 
     @property
     def report(self) -> Report:
-        """Of the graph that was prepared last. Ranges show once it is calibrated, and their findings once converted."""
+        """The report on the graph that was prepared last.
+
+        It shows ranges once that graph is calibrated, and the findings about them once it is converted.
+        """
         return adapter.report_of(self._annotated)
 
     def set_global(self, scheme: str | None) -> Self:
@@ -116,7 +119,10 @@ class OpQuantizer(Quantizer):
         return model
 
     def validate(self, model: GraphModule) -> None:
-        """Nothing depends on this call, which `ComposableQuantizer` does not forward."""
+        """Report the diagnostics, unless that has happened already.
+
+        Nothing depends on this call, which `ComposableQuantizer` does not forward.
+        """
         if self._annotated is not None and not adapter.is_body(model):
             self._annotated.conclude()
 
@@ -138,7 +144,7 @@ class OpQuantizer(Quantizer):
 
 
 def planner_of(quantizer: OpQuantizer) -> Planner:
-    """That of its present settings."""
+    """Return a planner with the quantizer's present settings."""
     target, rules, selection, method = quantizer.target, quantizer.rules, quantizer._selection, quantizer._method
     return Planner(target, rules, selection, lambda node: method, losses.is_part, quantizer._given)
 

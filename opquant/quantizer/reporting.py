@@ -1,4 +1,4 @@
-"""From a plan to its report."""
+"""Building the report of a plan."""
 
 import importlib.metadata
 from collections.abc import Mapping, Sequence
@@ -35,12 +35,14 @@ def report(
     shares: Mapping[str, float] = MappingProxyType({}),
 ) -> Report:
     target, scheme = planner.target, str(planner.selection.default or "float")
-    explained = {each.node: each for each in reversed(found) if each.kind not in (Kind.RANGE, Kind.ACCURACY)}
+    explained = {
+        finding.node: finding for finding in reversed(found) if finding.kind not in (Kind.RANGE, Kind.ACCURACY)
+    }
 
     def op_of(node: Node) -> Op:
-        planned, why, own = plan.ops.get(node), explained.get(node.name), measured.get(node.name)
+        planned, why, measurement = plan.ops.get(node), explained.get(node.name), measured.get(node.name)
         ports = (
-            [*(each.port for each in planned.demand.inputs), *[OUTPUT][: len(planned.demand.outputs)]]
+            [*(operand.port for operand in planned.demand.inputs), *[OUTPUT][: len(planned.demand.outputs)]]
             if planned
             else []
         )
@@ -53,8 +55,8 @@ def report(
             {port: str(planned.formats[port] or "float") for port in ports} or {OUTPUT: "integers"} if planned else {},
             why.reason if why else "",
             planned is None and (not target.runs_float or (why is not None and why.kind is Kind.FALLBACK)),
-            _spread(encodings, plan.points.get(node), own) if encodings else None,
-            own.decibels if own else None,
+            _spread(encodings, plan.points.get(node), measurement) if encodings else None,
+            measurement.decibels if measurement else None,
             shares.get(node.name),
             planned is None and target.is_portable(node),
         )
@@ -65,12 +67,12 @@ def report(
         if not isinstance(slot, Node) and (made := plan.groups.get(slot[0], group)) is not group
     )
     constants, ops = tuple(sizes.constants(plan)), tuple(map(op_of, plan.requests))
-    before, after = sizes.float_bytes(plan), sum(each.bytes for each in constants)
+    before, after = sizes.float_bytes(plan), sum(constant.bytes for constant in constants)
     return Report(target.name, scheme, before, after, tuple(found), ops, requantizations, constants=constants)
 
 
 def run_of(model: str, batch_sizes: Sequence[int], effort: str, seed: int) -> Run:
-    versions = {name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)}
+    versions = {name: package.version for name in _PACKAGES for package in importlib.metadata.distributions(name=name)}
     return Run(without_folders(model), len(batch_sizes), sum(batch_sizes), effort, seed, versions)
 
 

@@ -24,7 +24,7 @@ from opquant.validators.scale_checks import ConvertedOp, Violation
 def validate(
     converted: GraphModule, target: str | Target, *, rules: Registry | Iterable[OpQuantRule] = ()
 ) -> list[Diagnostic]:
-    """What is wrong with the scales and formats of a converted graph, whichever quantizer made it.
+    """Return what is wrong with the scales and formats of a converted graph, whichever quantizer made it.
 
     An empty list means that every quantized op that has a rule meets a row of the target's table.
     """
@@ -33,21 +33,21 @@ def validate(
     if not isinstance(converted, GraphModule) or is_prepared(converted):
         raise QuantizationError("validate takes a converted graph. Pass what convert_pt2e returns.")
     _fill_values(converted)
-    found: list[Diagnostic] = list(converted.meta.get(FINDINGS, ()))
+    findings: list[Diagnostic] = list(converted.meta.get(FINDINGS, ()))
     if any(isinstance(op, Pattern) for op in registry):
         collapse(converted := copy_of(converted), registry)
     for node in converted.graph.nodes:
         if is_quantize(node) or is_dequantize(node):
             violations = scale_checks.encoding_violations(read_encoding(node))
-            found += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
+            findings += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
         elif makes_tensors(node) and node.target in registry and not (is_off_chip(node) or is_requantizing_cast(node)):
             violations = _op_violations(node, registry, target)
-            found += [diagnostics.at(node, Kind.INVALID, *violation) for violation in violations]
-    return list(dict.fromkeys(found))
+            findings += [diagnostics.at(node, Kind.INVALID, *violation) for violation in violations]
+    return list(dict.fromkeys(findings))
 
 
 def _fill_values(converted: GraphModule) -> None:
-    """torchao's own observers leave the nodes that they write without a fake value."""
+    """Give each dequantize node a fake value. torchao's own observers write such nodes without one."""
     for node in filter(is_dequantize, converted.graph.nodes):
         if value(node) is None:
             source = node.all_input_nodes[0]
@@ -57,7 +57,7 @@ def _fill_values(converted: GraphModule) -> None:
 
 
 def _concerned(node: Node) -> Node:
-    """The user's op behind a quantize or dequantize node: its producer, or else its first reader."""
+    """Return the user's op behind a quantize or dequantize node: its producer, or else its first reader."""
     source = node
     while is_quantize(source) or is_dequantize(source):
         source = source.all_input_nodes[0]
@@ -103,7 +103,7 @@ def _op_violations(node: Node, registry: Registry, target: Target) -> Iterator[V
 
 
 def _is_boundary(op: ConvertedOp) -> bool:
-    """Whether this is a float op that merely has a quantized neighbour."""
+    """Tell whether `op` is a float op that merely has a quantized neighbour."""
     tensors = [*(operand.node for operand in op.demand.inputs), *op.demand.outputs]
     has_codes = any(is_dequantize(tensor) and holds_constant(tensor) for tensor in tensors)
     return not has_codes and any(tensor not in op.encodings for tensor in tensors)
