@@ -1,1 +1,1 @@
-"""What is written from a plan and its encodings: the converted graph, and the files of a saved result."""
+"""The outputs of a plan and its encodings: the converted graph, and the files of a saved result."""

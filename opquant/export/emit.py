@@ -17,7 +17,7 @@ _POINT = "opquant_point"
 
 
 def emit(module: GraphModule, plan: Plan, encodings: Encodings) -> GraphModule:
-    """A new graph, with tensors of its own. It is the one that `OpQuantizer` gives through torchao."""
+    """Return the converted graph, with tensors of its own. `OpQuantizer` gives the same graph through torchao."""
     converted = constants.copy_of(module)
     constants.borrow(converted, halves=False)  # scales must keep all their bits
     twins = dict(zip(module.graph.nodes, converted.graph.nodes, strict=True))
@@ -82,22 +82,25 @@ def _applied(module: GraphModule, source: Node, point: Point, encodings: Encodin
 
 def _share_codes(table: Node) -> None:
     """Store a table's codes once if another lookup has the same. Each lookup has a point, and so made a copy."""
-    own, *encoding = table.args
-    assert isinstance(own, Node)
+    new_codes, *encoding = table.args
+    assert isinstance(new_codes, Node)
     for other in table.graph.find_nodes(op="call_function", target=table.target):
         codes = other.args[0]
-        is_alike = codes is not own and list(other.args[1:]) == encoding
-        if is_alike and fx.is_constant(codes) and torch.equal(fx.held(codes), fx.held(own)):
+        is_alike = codes is not new_codes and list(other.args[1:]) == encoding
+        if is_alike and fx.is_constant(codes) and torch.equal(fx.held(codes), fx.held(new_codes)):
             if codes > table:
                 table.prepend(codes)
-            table.replace_input_with(own, codes)
-            delattr(fx.owner(own), str(own.target))
-            table.graph.erase_node(own)
+            table.replace_input_with(new_codes, codes)
+            delattr(fx.owner(new_codes), str(new_codes.target))
+            table.graph.erase_node(new_codes)
             return
 
 
 def _saturate_padding(node: Node, low: float, high: float) -> None:
-    """A backend quantizes the padding value by itself, and may not saturate a huge one."""
+    """Clamp the padding value of `node` to [low, high], if `node` is a constant pad.
+
+    A backend quantizes the padding value by itself, and may not saturate a huge one.
+    """
     if (
         node.target is torch.ops.aten.constant_pad_nd.default
         and not low <= (fill := fx.arguments(node)["value"]) <= high
@@ -106,6 +109,7 @@ def _saturate_padding(node: Node, low: float, high: float) -> None:
 
 
 def _annotated(plan: Plan) -> list[Node | tuple[Node, Node]]:
+    """Return the slots that would have an annotation in torchao: all edges, and the results that are applied."""
     return [slot for slot in plan.points if slot in plan.applied or not isinstance(slot, Node)]
 
 
@@ -134,7 +138,10 @@ def _mark_points(plan: Plan, twins: dict[Node, Node]) -> None:
 
 
 def _give_each_reader_a_dequantize(module: GraphModule, quantized: set[Node]) -> None:
-    """A partitioner takes an op together with the dequantize nodes before it."""
+    """Copy each shared dequantize node for each of its readers that is in `quantized`.
+
+    A partitioner takes an op together with the dequantize nodes before it.
+    """
     for node in [node for node in module.graph.nodes if qdq.is_private_to_each_reader(node)]:
         users = [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
         for user in (user for user in users if len(users) > 1 and user in quantized):

@@ -11,7 +11,10 @@ FLOAT_GRAPH = "opquant_float_graph"  # in a converted module's meta
 
 @dataclass(frozen=True)
 class FloatGraph:
-    """The graph as the steps left it, and its target, for `diagnose`. Copies share it, and pickles drop it."""
+    """The float graph as the steps left it, and its target, kept for `diagnose`.
+
+    Copies of the converted graph share it, and pickles drop it.
+    """
 
     graph: GraphModule | None
     target: Target | None = None

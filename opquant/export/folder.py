@@ -26,7 +26,7 @@ from opquant.core.files import drafting, expanded, read_bytes
 FORMAT_VERSION = 2
 MANIFEST = "opquant-result.json"
 
-_MOST_BYTES = 2**16  # of a manifest, which needs some 200
+_MOST_BYTES = 2**16  # the limit for a manifest, which needs about 200 bytes
 _OWN_FILE = re.compile(r"document-[0-9a-f]{16}\.json|tensors-[0-9a-f]{16}\.safetensors")
 _Checksum = Annotated[str, pydantic.Field(pattern="^[0-9a-f]{64}$")]
 
@@ -72,7 +72,10 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
-    """Return the document and the tensors, in memory of their own. A save that comes between is read in its turn."""
+    """Return the document and the tensors, in memory of their own.
+
+    If a save replaces the contents during the read, the new contents are read.
+    """
     folder = expanded(path)
     if not (folder / MANIFEST).is_file():
         what = f"it has no {MANIFEST}" if folder.is_dir() else "it is no folder"
@@ -105,7 +108,7 @@ def _write_files(draft: Path, document: Any, tensors: Mapping[str, Tensor]) -> _
 
 
 def _remove_old_drafts(folder: Path) -> None:
-    """A killed save of format 1 left its draft under a random name, with a calibration batch in it."""
+    """Remove the drafts that killed saves of format 1 left under random names. Each holds a calibration batch."""
     for draft in list(folder.glob(".opquant-*/draft")):
         if draft.is_dir():
             shutil.rmtree(draft.parent, ignore_errors=True)
@@ -124,7 +127,10 @@ def _read_files(folder: Path) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _require_intact(file: Path, checksum: str) -> None:
-    """A link is followed only to the folder where the manifest really lies, as in a cache that links all its files."""
+    """Raise an error if `file` is missing, does not have this checksum, or is a link out of the result.
+
+    A link may lead only to the folder where the manifest really lies, as in a cache that links all its files.
+    """
     if Path(os.path.realpath(file)).parent != file.with_name(MANIFEST).resolve().parent:
         raise QuantizationError(
             f"{file} is a link that leads out of the saved result. If you trust it, copy the result with its links "

@@ -1,4 +1,4 @@
-"""A graph as JSON and tensors.
+"""Saving and loading a graph as JSON and tensors.
 
 `torch.export.save` would pickle parts of it, and trace it again, which loses the names that the encodings go by.
 """
@@ -94,7 +94,7 @@ def _from_node(node: Node) -> dict[str, Any]:
         "op": node.op,
         "target": node.target if isinstance(node.target, str) else values.name_of(node.target),
         "args": values.to_json(list(node.args)),
-        "kwargs": {name: values.to_json(each) for name, each in node.kwargs.items()},
+        "kwargs": {name: values.to_json(argument) for name, argument in node.kwargs.items()},
         "provenance": provenance.to_json(node),
     }
     if "val" in node.meta:
@@ -112,7 +112,7 @@ def _to_node(
     if op == "get_attr":
         require_plain([target])
     args = tuple(values.from_json(entry["args"], nodes))
-    kwargs = {name: values.from_json(each, nodes) for name, each in entry["kwargs"].items()}
+    kwargs = {name: values.from_json(argument, nodes) for name, argument in entry["kwargs"].items()}
     target = values.target_of(target, patterns) if op == "call_function" else target
     node = graph.create_node(op, target, args, kwargs, entry["name"])
     node.name = entry["name"]  # FX would rename an argument such as `input`
@@ -136,7 +136,7 @@ def _attribute(entry: Mapping[str, Any], tensors: Mapping[str, Tensor], patterns
 
 
 def _from_value(value: Any) -> dict[str, Any]:
-    """An open size is a name and the size that it had in the example."""
+    """Describe a fake value as JSON. An open size is saved as its name and the size that it had in the example."""
 
     def size(each: int | torch.SymInt) -> Any:
         return each if isinstance(each, int) else int(each) if str(each).isdigit() else [str(each), each.node.hint or 2]
@@ -151,7 +151,7 @@ def _from_value(value: Any) -> dict[str, Any]:
 def _propagate(module: GraphModule, described: Mapping[Node, Any]) -> None:
     """Give the `described` nodes their fake values again."""
     mode, symbols = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), dict[str, Any]()
-    found: dict[Node, Any] = {}
+    fakes: dict[Node, Any] = {}
 
     def size(entry: Any) -> Any:
         if isinstance(entry, list) and entry[0] not in symbols:
@@ -164,21 +164,21 @@ def _propagate(module: GraphModule, described: Mapping[Node, Any]) -> None:
             case {"shape": shape, "dtype": dtype}:
                 sizes = list(map(size, shape))
                 with mode:
-                    found[node] = torch.empty(sizes, dtype=values.from_json(dtype, {}))
+                    fakes[node] = torch.empty(sizes, dtype=values.from_json(dtype, {}))
             case {"size": entry}:
-                found[node] = size(entry)
+                fakes[node] = size(entry)
             case {"fixed": entry}:
-                found[node] = values.from_json(entry, {})
+                fakes[node] = values.from_json(entry, {})
             case _ if node.op == "get_attr":
                 held = constants.held(node)
-                found[node] = mode.from_tensor(held, static_shapes=True) if isinstance(held, Tensor) else held
+                fakes[node] = mode.from_tensor(held, static_shapes=True) if isinstance(held, Tensor) else held
             case _ if fx.is_guard(node):
                 # Checking symbolic sizes tells their environment the bounds and equalities, which lowering reads.
                 with contextlib.suppress(AssertionError):  # a size whose example is unknown may fail
-                    constants.held(node)(*map(found.get, node.args))
+                    constants.held(node)(*map(fakes.get, node.args))
             case _ if callable(node.target):
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), found.get)
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fakes.get)
                 with mode, enable_python_dispatcher(), torch.no_grad():
-                    found[node] = node.target(*args, **kwargs)
-        if node in described and not isinstance(found.get(node), GraphModule):
-            node.meta["val"] = found.get(node)
+                    fakes[node] = node.target(*args, **kwargs)
+        if node in described and not isinstance(fakes.get(node), GraphModule):
+            node.meta["val"] = fakes.get(node)

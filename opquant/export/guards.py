@@ -63,7 +63,7 @@ class _Term(NamedTuple):
 
 
 class Guard(nn.Module):
-    """Checks a loaded graph's inputs as export's generated code did.
+    """A module that checks a loaded graph's inputs as export's generated code did.
 
     `inputs` maps each placeholder's name to its saved description: a shape, a fixed value, or neither.
     """
@@ -86,15 +86,18 @@ class Guard(nn.Module):
 
 def conditions_of(module: GraphModule) -> list[str]:
     """Return the conditions on sizes that the graph checks, written in its placeholders' names."""
-    found: list[str] = []
+    conditions: list[str] = []
     for node in filter(fx.is_guard, module.graph.nodes):
         guard = constants.held(node)
-        found += guard.conditions if isinstance(guard, Guard) else _from_export(module, guard)
-    return list(dict.fromkeys(found))
+        conditions += guard.conditions if isinstance(guard, Guard) else _from_export(module, guard)
+    return list(dict.fromkeys(conditions))
 
 
 def _from_export(module: GraphModule, guard: nn.Module) -> list[str]:
-    """Export names an input by its place in the arguments, as in `batch['ids']`."""
+    """Return the conditions of export's guard module, rewritten in the placeholders' names.
+
+    Export names an input by its place in the arguments, as in `batch['ids']`.
+    """
     signature, inputs = Signature.of(module), module.graph.find_nodes(op="placeholder")
     args, kwargs = signature.arguments(range(len(inputs)))
     by_place = {
@@ -103,11 +106,11 @@ def _from_export(module: GraphModule, guard: nn.Module) -> list[str]:
         for path, index in pytree.tree_leaves_with_path(argument)
     }
     fixed = {node.name for node in inputs if isinstance(fx.value(node), int | float | str)}
-    renaming, found = _Renaming({place: node.name for place, node in by_place.items()}), []
+    renaming, conditions = _Renaming({place: node.name for place, node in by_place.items()}), []
     for original in guard_conditions(guard):
         try:
             tree = renaming.visit(ast.parse(original, mode="eval"))
-            if fixed.intersection(each.id for each in ast.walk(tree) if isinstance(each, ast.Name)):
+            if fixed.intersection(part.id for part in ast.walk(tree) if isinstance(part, ast.Name)):
                 continue  # `Guard` compares such an argument with its description
             _parsed(text := ast.unparse(tree), [node.name for node in inputs])
         except (SyntaxError, ValueError, RecursionError) as error:
@@ -115,8 +118,8 @@ def _from_export(module: GraphModule, guard: nn.Module) -> list[str]:
                 f"The graph holds only for inputs with {original}, and that condition cannot be saved. Fix the sizes "
                 "that it names with dynamic_shapes=, or save the recipe."
             ) from error
-        found.append(text)
-    return found
+        conditions.append(text)
+    return conditions
 
 
 class _Renaming(ast.NodeTransformer):
@@ -130,7 +133,10 @@ class _Renaming(ast.NodeTransformer):
 
 
 def _parsed(text: str, names: Sequence[str]) -> _Term:
-    """Raise `ValueError` or `SyntaxError` for anything but arithmetic on the sizes of the inputs with these names."""
+    """Parse a condition into a tree of terms.
+
+    Raise `ValueError` or `SyntaxError` for anything but arithmetic on the sizes of the inputs with these `names`.
+    """
 
     def terms(*nodes: ast.expr) -> tuple[_Term, ...]:
         return tuple(map(term, nodes))

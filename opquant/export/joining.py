@@ -26,7 +26,9 @@ aten = torch.ops.aten
 PASSED = "opquant_passed"  # in a joined graph's meta: a list of `Passed`
 _SHARED = "shared_"
 _OVERWRITING = (aten.copy_, aten.zero_, aten.fill_, aten.index_put_, aten.index_copy_)
-_ALIKE = 1 / 20  # of a tensor's spread, which is more than another kernel or a 16-bit float would change
+# Two tensors count as equal if they differ by less than this share of their spread. Another kernel or a 16-bit float
+# would change less.
+_ALIKE = 1 / 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Passed:
 
 @dataclass
 class _Part:
-    """One method's places in the joined graph. The state that it has, and that it writes, comes last."""
+    """One method's positions among the joined graph's inputs and outputs.
+
+    The state buffers that it `has` are its last inputs, and those that it `writes` are its last outputs.
+    """
 
     graph: GraphModule
     inputs: range
@@ -52,7 +57,7 @@ class Joined:
     """The methods of one program as one `graph`.
 
     The state, which is all buffers that some method writes, is taken out: each method takes it as inputs, and returns
-    what it writes. So a batch of `graph` may hold calls from any moments of an app's life.
+    what it writes. So a batch of `graph` may hold calls from any moments of an app's run.
     """
 
     def __init__(self, graphs: Mapping[str, GraphModule], models: Mapping[str, nn.Module]) -> None:
@@ -62,8 +67,8 @@ class Joined:
         inputs = outputs = 0
         for name, graph in graphs.items():
             paths, written = buffers[name], written_buffers(graph)
-            functions[name] = own = _as_function(graph, list(paths), written)
-            counts = len(own.graph.find_nodes(op="placeholder")), len(_results(own))
+            functions[name] = function = _as_function(graph, list(paths), written)
+            counts = len(function.graph.find_nodes(op="placeholder")), len(_results(function))
             places = range(inputs, inputs := inputs + counts[0]), range(outputs, outputs := outputs + counts[1])
             writes = [shared for path, shared in paths.items() if path in written]
             self._parts[name] = _Part(graph, *places, list(paths.values()), writes)
@@ -72,7 +77,7 @@ class Joined:
 
     @property
     def open_sizes(self) -> tuple[Any, ...]:
-        """As `dynamic_shapes`."""
+        """The open axes of the joined graph's inputs, in the form that `dynamic_shapes` takes."""
         return tuple(
             {axis: Dim.AUTO for axis, size in enumerate(fx.value(node).shape) if not isinstance(size, int)} or None
             if fx.is_tensor(node)
@@ -83,12 +88,12 @@ class Joined:
     @property
     def starters(self) -> set[str]:
         """The methods that set some state without reading it first, as a reset or an encoder does."""
-        found = set()
+        names = set()
         for name, part in self._parts.items():
             states = self._functions[name].graph.find_nodes(op="placeholder")[len(part.inputs) - len(part.has) :]
             if any(map(_is_overwritten, states)):
-                found.add(name)
-        return found
+                names.add(name)
+        return names
 
     def rounds(
         self, batches: Mapping[str, Sequence[list[Any]]], sequences: Sequence[Sequence[str]]
@@ -98,7 +103,7 @@ class Joined:
         The methods are called in float, as the `sequences` name them, each with its next flat batch. Every call stands
         in a batch of `graph` with the state that it met. The calls of a rarer method are repeated to fill them all.
         """
-        lives = {name: Reference(function) for name, function in self._functions.items()}
+        references = {name: Reference(function) for name, function in self._functions.items()}
         calls: dict[str, list[list[Any]]] = {name: [] for name in self._parts}
         first_results: dict[str, list[Any]] = {}
         for sequence in sequences:
@@ -107,31 +112,37 @@ class Joined:
                 part, index = self._parts[name], len(calls[name]) % len(batches[name])
                 calls[name].append(given := [*batches[name][index], *map(contents.get, part.has)])
                 if part.writes or name not in first_results:
-                    results = _called(name, len(calls[name]), lives[name], given)
+                    results = _called(name, len(calls[name]), references[name], given)
                     contents |= dict(zip(reversed(part.writes), reversed(results), strict=False))
                     first_results.setdefault(name, results)
         rounds = [
-            tuple(leaf for own in calls.values() for leaf in own[index % len(own)])
+            tuple(leaf for method_calls in calls.values() for leaf in method_calls[index % len(method_calls)])
             for index in range(max(map(len, calls.values())))
         ]
         made = [leaf for name in self._parts for leaf in first_results[name]]
         return rounds, [*self._passed_in_buffers(), *self._passed_by_the_app(made, rounds[0])]
 
     def parts(self, converted: GraphModule) -> dict[str, GraphModule]:
-        """Each takes and returns what its method did. They hold the same tensors for the shared buffers."""
+        """Cut the converted graph into one graph per method, and return them by name.
+
+        Each takes and returns what its method did. They hold the same tensors for the shared buffers.
+        """
         buffers = {path: contents.clone() for path, contents in self._buffers.items()}
         return {name: _cut(converted, part, buffers) for name, part in self._parts.items()}
 
     def _state(self, graphs: Mapping[str, GraphModule], models: Mapping[str, nn.Module]) -> dict[str, dict[str, str]]:
-        """Find the buffers that some method writes. Return each method's paths of them, with the paths for all."""
+        """Find the buffers that some method writes, and keep a copy of each.
+
+        Return, for each method, a mapping from its own path of such a buffer to the path that all methods use for it.
+        """
         places: dict[Hashable, list[tuple[str, Node]]] = {}
         for name, graph in graphs.items():
-            own = dict(models[name].named_buffers(remove_duplicate=False))
+            buffers = dict(models[name].named_buffers(remove_duplicate=False))
             for node in (node for node in graph.graph.find_nodes(op="get_attr") if node.users):
-                identity = id(own[node.target]) if node.target in own else (name, node.target)
+                identity = id(buffers[node.target]) if node.target in buffers else (name, node.target)
                 places.setdefault(identity, []).append((name, node))
         written = {name: written_buffers(graph) for name, graph in graphs.items()}
-        found: dict[str, dict[str, str]] = {name: {} for name in graphs}
+        paths: dict[str, dict[str, str]] = {name: {} for name in graphs}
         for holders in places.values():
             if any(node.target in written[name] for name, node in holders):
                 (name, first), *others = holders
@@ -139,8 +150,8 @@ class Joined:
                 path = f"{_SHARED}state_{len(self._buffers)}" if others else private
                 self._buffers[path] = fx.stored(first).detach().clone()
                 for name, node in holders:
-                    found[name][str(node.target)] = path
-        return found
+                    paths[name][str(node.target)] = path
+        return paths
 
     def _passed_in_buffers(self) -> list[Passed]:
         parts = self._parts.values()
@@ -153,6 +164,7 @@ class Joined:
         ]
 
     def _passed_by_the_app(self, results: Sequence[Any], given: Sequence[Any]) -> list[Passed]:
+        """Return the results of one method that reappear as inputs of another, judging by their values."""
         readers: dict[int, list[int]] = {}
         for writer, reader in itertools.permutations(self._parts.values(), 2):
             outputs = writer.outputs[: len(writer.outputs) - len(writer.writes)]
@@ -184,7 +196,7 @@ def _is_overwritten(state: Node) -> bool:
 
 def _are_alike(made: Any, given: Any) -> bool:
     """Tell whether two tensors hold the same values. Two that are filled with one number agree only by chance."""
-    if not all(isinstance(each, Tensor) and each.is_floating_point() for each in (made, given)):
+    if not all(isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in (made, given)):
         return False
     if made.shape != given.shape or (made.numel() != 1 and _is_uniform(made)):
         return False
@@ -201,6 +213,7 @@ def _results(module: GraphModule) -> list[Any]:
 
 
 def _as_function(method: GraphModule, paths: Sequence[str], written: set[str]) -> GraphModule:
+    """Return a copy of `method` that takes the buffers at `paths` as inputs, and returns the `written` ones."""
     module = copy_of(method)
     graph, holders = module.graph, {node.target: node for node in module.graph.find_nodes(op="get_attr") if node.users}
     for guard in list(filter(fx.is_guard, graph.nodes)):
@@ -249,20 +262,25 @@ def _name_shared_constants(functions: Sequence[GraphModule]) -> set[str]:
 
 
 def _cut(converted: GraphModule, part: _Part, buffers: Mapping[str, Tensor]) -> GraphModule:
+    """Return one method's graph from the converted joined graph, with its state back in `buffers`."""
     inputs, outputs = converted.graph.find_nodes(op="placeholder"), _results(converted)
-    own, results = [inputs[each] for each in part.inputs], [outputs[each] for each in part.outputs]
-    states = dict(zip(reversed(own), reversed(part.has), strict=False))
+    taken, results = [inputs[index] for index in part.inputs], [outputs[index] for index in part.outputs]
+    states = dict(zip(reversed(taken), reversed(part.has), strict=False))
     contents = dict(zip(reversed(part.writes), reversed(results), strict=False))
 
     def is_own_write(node: Node) -> bool:
         holder = node.all_input_nodes[0] if fx.is_state_write(node) else None
-        return holder in own and holder not in states
+        return holder in taken and holder not in states
 
-    needed = {*own, *(each for each in results if isinstance(each, Node)), *filter(is_own_write, converted.graph.nodes)}
+    needed = {
+        *taken,
+        *(result for result in results if isinstance(result, Node)),
+        *filter(is_own_write, converted.graph.nodes),
+    }
     for node in reversed(converted.graph.nodes):
         needed.update(node.all_input_nodes if node in needed and node.target is not fx.DEVICE_OF else ())
     graph, copies, attributes, signature = Graph(), dict[Node, Any](), dict[str, Any](), Signature.of(part.graph)
-    for node, original in zip(own, part.graph.graph.find_nodes(op="placeholder"), strict=False):
+    for node, original in zip(taken, part.graph.graph.find_nodes(op="placeholder"), strict=False):
         copies[node] = graph.placeholder(original.name)
         copies[node].meta = dict(node.meta)
     for node in (node for node in converted.graph.nodes if node in needed and node not in copies):

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from opquant.runtimes.reference import MASK
 
-_LARGEST_EXACT = 2**24  # beyond it, every float32 is a whole number, so being one says nothing
-_FEWEST_FOR_MOMENTS = 16  # of a few values, the extremes, mean and deviation together would tell them all
-_LEADING_SHARE = 0.75  # of a made-up padding mask's row; the rest has the other value, so that both are exercised
+_LARGEST_EXACT = 2**24  # every larger float32 is a whole number, so being whole says nothing there
+_FEWEST_FOR_MOMENTS = 16  # with few values, the extremes, mean and deviation together would reveal them all
+_LEADING_SHARE = 0.75  # this much of a made-up mask's row has one value and the rest the other, to exercise both
 
 
 @pydantic.with_config(ser_json_inf_nan="strings", extra="forbid")
@@ -47,14 +47,14 @@ class Sketch:
 
 def sketch_of(samples: Sequence[Tensor], sizes_vary: bool = False) -> Sketch:
     """Describe the values that one input has in all these batches. With `sizes_vary`, some input's shape differs."""
-    batches = [_rows(each) for each in samples if each.numel()]
+    batches = [_rows(sample) for sample in samples if sample.numel()]
     if not batches:
         return Sketch()
-    low, high = min(each.min().item() for each in batches), max(each.max().item() for each in batches)
+    low, high = min(rows.min().item() for rows in batches), max(rows.max().item() for rows in batches)
     is_whole = all(map(_is_whole, batches))
     if is_whole and low == high:
         return Sketch("whole", int(low), int(high))
-    is_two_valued = all(((each == low) | (each == high)).all() for each in batches)
+    is_two_valued = all(((rows == low) | (rows == high)).all() for rows in batches)
     # Two arbitrary numbers are two samples, which the made-up input should not repeat.
     if is_two_valued and low < high and (low <= MASK or high == 0 or (low in (-1, 0) and high == 1)):
         return _of_flags(batches, low, high)
@@ -62,7 +62,7 @@ def sketch_of(samples: Sequence[Tensor], sizes_vary: bool = False) -> Sketch:
         return _of_reals(batches)
     if sizes_vary:
         # Lengths and offsets are bounded by their batch's sizes, so only the least maximum suits every batch.
-        high = min(each.max().item() for each in batches)
+        high = min(rows.max().item() for rows in batches)
     return replace(_of_order(batches), low=int(low), high=int(high))
 
 
@@ -112,7 +112,7 @@ def _is_whole(rows: Tensor) -> bool:
 
 
 def _of_reals(batches: Sequence[Tensor]) -> Sketch:
-    """Infinities and the fills of masks are left out."""
+    """Return the sketch of float values, leaving out infinities and the fills of masks."""
     lows, highs, sums, squares, count = [], [], [], [], 0
     for rows in batches:
         kept = rows[rows.isfinite() & (rows > MASK)].cpu().double()
@@ -132,13 +132,15 @@ def _of_reals(batches: Sequence[Tensor]) -> Sketch:
 
 def _of_flags(batches: Sequence[Tensor], low: float, high: float) -> Sketch:
     flags = [rows == high for rows in batches]
-    share = sum(int(each.sum()) for each in flags) / sum(each.numel() for each in flags)
-    starts_high = 2 * sum(int(each[:, 0].sum()) for each in flags) >= sum(map(len, flags))
-    is_mask = all(int((each[:, 1:] != each[:, :-1]).sum(1).max()) <= 1 for each in flags)
+    share = sum(int(is_high.sum()) for is_high in flags) / sum(is_high.numel() for is_high in flags)
+    starts_high = 2 * sum(int(is_high[:, 0].sum()) for is_high in flags) >= sum(map(len, flags))
+    is_mask = all(int((is_high[:, 1:] != is_high[:, :-1]).sum(1).max()) <= 1 for is_high in flags)
     return Sketch("mask" if is_mask else "flags", low, high, share, starts_high=starts_high)
 
 
 def _of_order(batches: Sequence[Tensor]) -> Sketch:
+    """Return a sketch whose kind says how the whole numbers in each row are ordered."""
+
     def all_steps(holds: Callable[[Tensor], Tensor]) -> bool:
         return all(holds(rows.long().diff()).all() for rows in batches)
 
@@ -156,7 +158,7 @@ def _of_order(batches: Sequence[Tensor]) -> Sketch:
 
 
 def _flags(sketch: Sketch, size: tuple[int, int], generator: torch.Generator) -> Tensor:
-    """Return where the value is `high`. Each row has both values, so no row is all padding, whichever means that."""
+    """Return where the value is `high`. Each row has both values, so none is all padding, whichever value pads."""
     count, length = size
     if sketch.kind == "mask":
         is_leading = torch.arange(length) < max(int(length * _LEADING_SHARE), 1)

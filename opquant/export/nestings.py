@@ -30,9 +30,9 @@ def to_json(spec: Any) -> dict[str, Any]:
             keys = keys[1]  # after the factory
         elif keys and isinstance(keys[0], list):
             keys = keys[0]  # a dataclass lists its empty fields too
-        for each in (kind, *(type(key) for key in keys or () if isinstance(key, enum.Enum))):
-            if each not in (tuple, list, dict):
-                classes.add(f"{each.__module__}.{each.__qualname__}")
+        for part_type in (kind, *(type(key) for key in keys or () if isinstance(key, enum.Enum))):
+            if part_type not in (tuple, list, dict):
+                classes.add(f"{part_type.__module__}.{part_type.__qualname__}")
         if keys is not None and len(keys) == len(children) and all(isinstance(key, str | int) for key in keys):
             return dict(zip(keys, children, strict=True))
         return children if kind is list else tuple(children)
@@ -69,7 +69,10 @@ def _loaded(text: str) -> Any:
 
 
 def _require_known(node: Mapping[str, Any]) -> None:
-    """torch imports the module of a defaultdict's factory and of each enum, and looks all other classes up."""
+    """Raise `NotImplementedError` if loading this spec would import a module or take an unsafe factory.
+
+    torch imports the module of a defaultdict's factory and of each enum, and only looks all other classes up.
+    """
     context = node["context"]
     if node["type"] == "collections.defaultdict":
         if context["default_factory_module"] != "builtins" or context["default_factory_name"] not in _FACTORIES:
@@ -84,9 +87,9 @@ def _require_known(node: Mapping[str, Any]) -> None:
 def _require_imported_enum(entry: dict[str, Any]) -> dict[str, Any]:
     if "__enum__" in entry:
         module, _, path = entry["fqn"].partition(":")
-        found: Any = sys.modules.get(module)
+        member: Any = sys.modules.get(module)
         for name in path.split("."):
-            found = getattr(found, "__dict__", {}).get(name)  # `getattr` would wake a module that imports lazily
-        if not isinstance(found, enum.EnumType):
+            member = getattr(member, "__dict__", {}).get(name)  # `getattr` would wake a module that imports lazily
+        if not isinstance(member, enum.EnumType):
             raise NotImplementedError
     return entry

@@ -47,15 +47,15 @@ def target_of(name: str, patterns: Mapping[str, Pattern]) -> Any:
     """Return the function, pattern or registered operator that `name_of` gave this name. Nothing is imported."""
     if name in _FUNCTIONS or name in patterns:
         return _FUNCTIONS.get(name) or patterns[name]
-    found: Any = None
+    target: Any = None
     if _OPERATOR.fullmatch(name):
         with contextlib.suppress(AttributeError):
-            found = operator.attrgetter(name.removeprefix("torch.ops."))(torch.ops)
-    if not isinstance(found, OpOverload | OpOverloadPacket | HigherOrderOperator):
+            target = operator.attrgetter(name.removeprefix("torch.ops."))(torch.ops)
+    if not isinstance(target, OpOverload | OpOverloadPacket | HigherOrderOperator):
         remedy = "Import the package that registers it" if name.startswith("torch.") else "Pass its rule in rules="
         raise QuantizationError(f"The saved graph calls {name}, which is unknown here. {remedy}, and load again.")
-    _refuse_file_operator(found)
-    return found
+    _refuse_file_operator(target)
+    return target
 
 
 def _refuse_file_operator(target: Any) -> None:
@@ -68,7 +68,7 @@ def _refuse_file_operator(target: Any) -> None:
 
 
 def to_json(argument: Any) -> Any:
-    """A device is not kept: a loaded graph lies on the CPU."""
+    """Return a node's argument as JSON. A device is not kept, since a loaded graph lies on the CPU."""
     match argument:
         case None | bool() | int() | str():
             return argument
@@ -94,7 +94,7 @@ def to_json(argument: Any) -> Any:
 def from_json(entry: Any, nodes: Mapping[str, Node]) -> Any:
     match entry:
         case list():
-            return [from_json(each, nodes) for each in entry]
+            return [from_json(item, nodes) for item in entry]
         case {"tuple": items}:
             return tuple(from_json(items, nodes))
         case {"complex": parts}:
