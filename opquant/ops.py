@@ -1,3 +1,3 @@
-"""Importing this registers `torch.ops.opquant.*`, the reference versions of Ascend's quantized operators."""
+"""The reference versions of Ascend's quantized operators. Importing this registers them as `torch.ops.opquant.*`."""
 
 import opquant.targets.ascend.ops  # noqa: F401
