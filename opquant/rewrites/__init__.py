@@ -1,4 +1,4 @@
-"""Exact graph rewrites. A backend lists those that it wants in its `Target`, and may write its own."""
+"""Exact graph rewrites. A backend lists the rewrites that it wants in its `Target`, and may write its own."""
 
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.general import PLAIN_OPS, average_pools, only_where

@@ -26,7 +26,7 @@ _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.vie
 
 
 def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the shapes are equal for every value of the dynamic sizes."""
+    """Tell whether the shapes are equal for every value of the dynamic sizes."""
     return a.dim() == b.dim() and all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
@@ -35,6 +35,7 @@ def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     *(aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default, aten.detach_.default),
 )
 def copies(node: Node, scheme: Scheme) -> Node | None:
+    """Drop a copy or an alias, unless one of its readers depends on its strides."""
     return None if any(user.target in _READ_STRIDES for user in node.users) else node.all_input_nodes[0]
 
 
@@ -59,7 +60,7 @@ def idle_move(node: Node, scheme: Scheme) -> Node | None:
 
 @pattern(aten.view.default, aten._unsafe_view.default, aten.view_copy.default)
 def view_as_reshape(node: Node, scheme: Scheme) -> Call:
-    """Rewrites and quantizing change strides, which only a view minds."""
+    """Replace a view by a reshape. Rewrites and quantization change strides, which can make a view fail."""
     return Call(aten.reshape.default, *node.args)
 
 

@@ -19,7 +19,11 @@ def _table() -> dict[Any, Callable[..., Any]]:
 
 
 class _Decomposition(Call):
-    """Stands only if it is made of other ATen operators: backends do not know torch's primitives."""
+    """A call to torch's decomposition of a node.
+
+    It is accepted only if it is pure and made of other operators, none of them from `prims`: backends do not know
+    torch's primitives.
+    """
 
     def __init__(self, node: Node, function: Callable[..., Any]) -> None:
         def body(*args: Any, **kwargs: Any) -> Any:
@@ -37,9 +41,9 @@ class _Decomposition(Call):
 
 
 def call(node: Node, *, core_too: bool = False) -> Call:
-    """What lowering would turn `node` into; the call declines if there is nothing.
+    """Return a call to the decomposition that lowering would apply to `node`. The call declines if there is none.
 
-    With `core_too`, an operator that lowering would keep is also taken apart, if torch knows how.
+    With `core_too`, an operator that lowering would keep is also decomposed, if torch knows how.
     """
     assert isinstance(node.target, OpOverload)
     # The table leaves out composite operators that return views, which lowering always takes apart.

@@ -39,6 +39,7 @@ def _on_floats(node: Node, scheme: Scheme) -> bool:
 
 @pattern(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.rsub.Tensor, aten.rsub.Scalar)
 def without_alpha(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite an add, sub or rsub as a plain add or sub, with `alpha` multiplied into the second operand."""
     first, second, alpha = fx.arguments(node).values()
     packet = node.target.overloadpacket  # type: ignore[union-attr]
     if packet is aten.rsub:
@@ -56,6 +57,7 @@ def without_alpha(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(*_NEUTRAL)
 def neutral_operand(node: Node, scheme: Scheme) -> Node | None:
+    """Drop an addition or subtraction of 0, or a multiplication or division by 1."""
     first, second = node.args
     neutral = _is_number(second) and second == _NEUTRAL[node.target]
     return first if neutral and fx.is_tensor(first) and fx.value(first).dtype == fx.value(node).dtype else None
@@ -63,7 +65,10 @@ def neutral_operand(node: Node, scheme: Scheme) -> Node | None:
 
 @pattern(aten.add.Tensor, aten.mul.Tensor)
 def zero_operand(node: Node, scheme: Scheme) -> Node | None:
-    """As with the first state of a recurrent layer. A tensor that is always zero has no range to observe."""
+    """Drop a sum or product with a constant of zeros, such as the first state of a recurrent layer.
+
+    A tensor that is always zero has no range to observe.
+    """
     for zero, other in (node.args, node.args[::-1]):
         if not fx.is_constant(zero) or fx.stored(zero).requires_grad or fx.stored(zero).any() or not fx.is_float(other):
             continue
@@ -111,7 +116,7 @@ def power_of_number(base: float, x: Tensor) -> Tensor:
 
 @pattern(*_TENSOR_FORMS)
 def uniform_operands(node: Node, scheme: Scheme) -> Call | None:
-    """Give all operands the result's rank and one type, since lowering would do so without an encoding."""
+    """Give all operands the result's rank and one type. Otherwise lowering would, in tensors that have no encoding."""
     op = _TENSOR_FORMS[node.target]
     given: tuple[Any, ...] = node.args
     condition, operands = (given[:1], given[1:]) if op is aten.where.self else ((), given[:2])
@@ -142,6 +147,7 @@ def uniform_operands(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(*(cast for cast in CASTS if cast is not aten.to.dtype))
 def one_cast(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite every cast that stays on its device as `aten.to.dtype`."""
     source = node.all_input_nodes[0]
     same_device = fx.value(source).device == fx.value(node).device
     return Call(aten.to.dtype, source, fx.value(node).dtype) if same_device else None
@@ -178,7 +184,10 @@ def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Ten
 
 @replaces(aten.softplus.default)
 def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
-    """In this form no intermediate grows exponentially. It ignores a threshold that float32 cannot notice."""
+    """Compute softplus in a form in which no intermediate grows exponentially.
+
+    A threshold of 20 or more is ignored, since it makes no difference in float32.
+    """
     smooth = _softplus(x * beta) / beta
     return smooth if threshold >= 20 else torch.where(x * beta > threshold, x, smooth)
 

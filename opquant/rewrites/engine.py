@@ -19,14 +19,15 @@ from opquant.core.traits import Trait, has
 from opquant.rewrites import decompose
 from opquant.rewrites.splice import Call, splice
 
-_DEEPEST = 32
+_DEEPEST = 32  # rewrites that nest deeper than this are taken to be in a loop
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`match` gives what should stand for a node: a call to trace in its place, another node, or `None`.
+    """A replacement for the nodes of some operators.
 
-    It is asked about the nodes of `ops`, or about all if that is empty.
+    `match` returns what should replace a node: a call to trace in its place, another node, or `None` to keep it. It is
+    called for the nodes of `ops`, or for all nodes if `ops` is empty.
     """
 
     ops: tuple[Any, ...]
@@ -86,7 +87,11 @@ def apply(
     decomposes: Callable[[object], bool],
     scheme_of: Callable[[Node], Scheme | None],
 ) -> None:
-    """Apply `everywhere` to all nodes. Those with a scheme also get `on_chip` and may be decomposed."""
+    """Apply the rewrites in `everywhere` to all nodes.
+
+    Nodes that have a scheme also get the rewrites in `on_chip`, and are decomposed if none applies and `decomposes`
+    allows it.
+    """
     general, specific = _ByOp(everywhere), _ByOp(on_chip)
     no_scheme = Scheme("float", None, None)
 
@@ -115,15 +120,18 @@ class _ByOp:
 
 
 def _is_written(node: Node) -> bool:
-    """A write that has no pure form must keep the very tensor that it writes to."""
-    writes = (each for each in (node, *node.users) if fx.is_mutable(each) and not fx.is_state_write(each))
+    """Tell whether `node` or one of its readers writes in place, other than to update a buffer or an input.
+
+    Such a write has no pure form, and must keep the very tensor that it writes to.
+    """
+    writes = (op for op in (node, *node.users) if fx.is_mutable(op) and not fx.is_state_write(op))
     return any(write.target is not torch.ops.aten.detach_.default for write in writes)
 
 
 def _folded(module: GraphModule, node: Node, views: dict[str, Node]) -> bool:
-    """Replace `node` by its value, if that does not depend on the model's inputs.
+    """Replace `node` by its value if that does not depend on the model's inputs, and tell whether it was replaced.
 
-    `views` holds the constants that were only moved, so that a weight which several ops read stays one weight.
+    `views` caches the constants that were only rearranged, so that a weight which several ops read stays one weight.
     """
     if not isinstance(node.target, OpOverload) or not fx.makes_tensors(node) or not _is_foldable(node):
         return False

@@ -22,10 +22,13 @@ PLAIN_OPS = (
 
 
 def only_where(applies: Question, rewrite: Rewrite) -> Rewrite:
-    """`rewrite` for the nodes to which it `applies`, so that a backend can keep an op that it has."""
+    """Restrict `rewrite` to the nodes that `applies` accepts, so that a backend can keep an op that it has."""
     return Rewrite(rewrite.ops, lambda node, scheme: rewrite.match(node, scheme) if applies(node, scheme) else None)
 
 
 def average_pools(is_native: Question) -> Rewrite:
-    """Leaves the unpadded 2D pools that `is_native` accepts. The others become convs or linear layers."""
+    """Return the rewrite for average pools.
+
+    It keeps the unpadded 2D pools that `is_native` accepts, and turns the others into convs or linear layers.
+    """
     return pattern(*pooling.AVERAGE)(pooling.average_pool(is_native))

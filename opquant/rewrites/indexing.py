@@ -22,7 +22,10 @@ _MOST_PUT_INDICES = 3  # HTP's compiler fails on more
 
 
 def _counting_axis(index: Node | None) -> int | None:
-    """If `index` holds 0, 1, 2, ... along one axis and has size 1 along the others: that axis, from the end."""
+    """Return the axis along which `index` holds 0, 1, 2, ..., counted from the end.
+
+    Return `None` if `index` holds other values, or if its size along any other axis is not 1.
+    """
     if index is None or fx.value(index).dtype == torch.bool:
         return None
     shape = fx.value(index).shape
@@ -39,7 +42,7 @@ def _counting_axis(index: Node | None) -> int | None:
 
 @pattern(aten.index.Tensor)
 def counting_index(node: Node, scheme: Scheme) -> Call | None:
-    """`x[arange(m)[:, None, None], arange(n)]`, as in the masks of `transformers`, only slices and reshapes."""
+    """Rewrite `x[arange(m)[:, None, None], arange(n)]`, as in the masks of `transformers`, as slices and a reshape."""
     x, indices = fx.arguments(node).values()
     axes = [axis for axis in map(_counting_axis, indices) if axis is not None]
     if len(axes) < fx.value(x).dim() or sorted(set(axes)) != axes:
@@ -56,7 +59,10 @@ def counting_index(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _flat_index(indices: list[Tensor], sizes: Sequence[int]) -> Tensor:
-    """One index into the flattened axes. Backends take no negative index, so those are wrapped."""
+    """Combine `indices` into one index into the flattened axes.
+
+    Negative indices are wrapped, since backends take none.
+    """
     wrapped = [torch.where(index < 0, index + size, index) for index, size in zip(indices, sizes, strict=True)]
     flat = wrapped[-1]
     for place, index in enumerate(wrapped[:-1]):
@@ -66,7 +72,7 @@ def _flat_index(indices: list[Tensor], sizes: Sequence[int]) -> Tensor:
 
 @pattern(aten.index.Tensor)
 def index_as_select(node: Node, scheme: Scheme) -> Call | None:
-    """One lookup along the indexed axes, flattened."""
+    """Rewrite indexing with integer tensors as one `index_select` along the indexed axes, flattened."""
     x, indices = fx.arguments(node).values()
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     if any(fx.value(indices[dim]).dtype in (torch.bool, torch.uint8) for dim in dims):
@@ -98,7 +104,7 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @pattern(aten.index_put.default)
 def masked_put(node: Node, scheme: Scheme) -> Call | None:
-    """`x[mask] = number`."""
+    """Rewrite `x[mask] = number` as a `where`."""
     x, indices, fill, accumulate = fx.arguments(node).values()
     if accumulate or len(indices) != 1 or fx.value(indices[0]).dtype != torch.bool or fx.value(fill).numel() != 1:
         return None
@@ -126,11 +132,11 @@ def scatter_of_number(x: Tensor, dim: int, index: Tensor, fill: float) -> Tensor
 
 @replaces(aten.scatter_add.default)
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """Compare every index with every position and sum the hits."""
+    """Compute `scatter_add` by comparing every index with every position and summing the values that match."""
     others = [axis for axis in range(x.dim()) if axis != dim % x.dim()]
     if not same_shape(index, source) or not all(statically_known_true(index.shape[a] == x.shape[a]) for a in others):
         return NotImplemented
-    index, source = (each.movedim(dim, -1).unsqueeze(-2) for each in (index, source))
+    index, source = (operand.movedim(dim, -1).unsqueeze(-2) for operand in (index, source))
     positions = torch.arange(x.shape[dim], device=x.device)[:, None]
     return x + torch.where(index == positions, source, 0).sum(-1).movedim(-1, dim)
 
@@ -142,7 +148,7 @@ def scatter_sum(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: s
 
 @pattern(aten.embedding_bag.padding_idx)
 def embedding_bag(node: Node, scheme: Scheme) -> Call | None:
-    """Look all rows up, then reduce them under a mask of which bag holds which."""
+    """Rewrite an embedding bag as a lookup of all rows, reduced under a mask that says which bag holds which row."""
     table, indices, offsets, _, mode, _, weights, ends_with_total, padding = fx.arguments(node).values()
     if padding is not None or any(item.users for item in fx.results(node) if fx.result_index(item)):
         return None

@@ -1,4 +1,4 @@
-"""Replacing writes in place by pure operators.
+"""Replacing in-place writes by pure operators.
 
 A quantized reader gets a copy of its operand, so it would miss a later write. Afterwards the only writes left are
 one `copy_` per changed buffer or input, at the end of the graph.
@@ -42,7 +42,10 @@ def remove_writes(module: GraphModule) -> None:
 
 
 def copy_what_is_overwritten(module: GraphModule) -> None:
-    """Rewrites drop copies. Put one back where a view of a buffer's old contents outlives the write to it."""
+    """Insert a copy wherever a view of a buffer's old contents is read after the write to that buffer.
+
+    The model's own copy may be gone by then, since the rewrites drop copies.
+    """
     writes = [
         node
         for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -63,6 +66,7 @@ def copy_what_is_overwritten(module: GraphModule) -> None:
 
 
 def _destination(node: Node) -> Node | None:
+    """Return the tensor that `node` writes to in place, or `None` if it writes nothing or is already annotated."""
     if not fx.is_mutable(node) or fx.is_annotated(node):
         return None
     assert isinstance(node.target, OpOverload)
@@ -72,6 +76,7 @@ def _destination(node: Node) -> Node | None:
 
 
 def _pure_form(op: OpOverload) -> OpOverload | None:
+    """Return the out-of-place overload of an in-place operator, such as `add` for `add_`, if there is one."""
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
@@ -84,7 +89,7 @@ def _pure_form(op: OpOverload) -> OpOverload | None:
 
 
 def _viewed(node: Node) -> Node | None:
-    """The node whose memory `node` shares."""
+    """Return the node whose memory `node` shares, or `None` if `node` is not a view."""
     if node.op != "call_function" or not node.all_input_nodes:
         return None
     source = node.all_input_nodes[0]
@@ -108,7 +113,7 @@ class _Functionalizer:
         self._module = module
         self._pending = set(module.graph.nodes)
         self._fresh: set[Node] = set()  # the contents of a tensor after a write: never a view of anything
-        self._state: dict[Node, Node] = {}  # those that are the latest contents of a buffer or an input
+        self._state: dict[Node, Node] = {}  # from the latest contents of a buffer or an input to its node
 
     def run(self) -> None:
         graph = self._module.graph
@@ -165,7 +170,10 @@ class _Functionalizer:
         return added[0]
 
     def _typed(self, node: Node, destination: Node) -> Node:
-        """A write keeps the destination's type, where the pure form may promote."""
+        """Return `node`, cast to the type of `destination` if needed.
+
+        A write keeps that type, but its pure form may promote.
+        """
         wanted = fx.value(destination).dtype
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), fx.value)
         with fx.faking(self._module):
@@ -173,7 +181,7 @@ class _Functionalizer:
         return node if fx.value(node).dtype == wanted else self._add(node, Call(aten.to.dtype, node, wanted))
 
     def _written_back(self, write: Node, view: Node, contents: Node) -> Node:
-        """The tensor under `view`, with `contents` in the viewed part."""
+        """Return the tensor that `view` was taken from, with `contents` in the viewed part."""
         op = view.all_input_nodes[0] if view.target is operator.getitem else view
         base, *settings = op.args
         if op.target in (aten.slice.Tensor, aten.select.int):
@@ -193,7 +201,10 @@ class _Functionalizer:
         return self._add(write, Call(scattered, base, contents, *settings))
 
     def _renew(self, root: Node, contents: Node) -> dict[Node, Node]:
-        """Take every view of `root` again from its new `contents`, for the nodes still to come."""
+        """Take every view of `root` again from its new `contents`, for the nodes not yet visited.
+
+        Return a map from each old node to its new one.
+        """
         renewed = {root: contents}
         stale = [root]
         for old in stale:

@@ -27,7 +27,7 @@ def _is_matrix(operand: object) -> bool:
 
 @replaces(aten.matmul.default, aten.mm.default, when=lambda node, _: _is_matrix(node.args[1]))
 def product_with_constant(x: Tensor, matrix: Tensor) -> Tensor:
-    """A constant matrix is a weight, however the model spells the product."""
+    """Rewrite a product with a constant matrix as `linear`, so that the matrix is quantized as a weight."""
     return functional.linear(x, matrix.T)
 
 
@@ -57,14 +57,20 @@ def matmul_of_equal_ranks(a: Tensor, b: Tensor) -> Tensor:
 
 @replaces(aten.matmul.default, when=lambda node, _: node.args[0] is node.args[1])
 def matmul_of_distinct_nodes(a: Tensor, b: Tensor) -> Tensor:
-    """An encoding belongs to the edge between two nodes, and the two operands may need different ones."""
+    """Rewrite `x @ x` so that each operand is a node of its own.
+
+    An encoding belongs to the edge between two nodes, and the two operands may need different encodings.
+    """
     rows = (-1, *a.shape[-2:]) if a.dim() != 3 else (1, *a.shape)
     return (a.reshape(rows) @ b.reshape(rows)).reshape(a.shape)
 
 
 @pattern(aten.linear.default)
 def plain_linear(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only layers that have a constant matrix, a constant bias if any, and rows as their input."""
+    """Give a linear layer a constant bias or none, and an input of rank 2 or more.
+
+    A layer whose weight is not a constant matrix becomes a matmul.
+    """
     x, weight, bias = fx.arguments(node).values()
     if not _is_matrix(weight):
         return Call(lambda x, w, b: x @ w.t() if b is None else x @ w.t() + b, x, weight, bias)
@@ -80,7 +86,10 @@ def linear_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def conv_over_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, groups: int = 1) -> Tensor:
-    """With a 1x1 kernel. The transposes cancel against those of a backend that keeps channels last."""
+    """Apply a conv with a 1x1 `kernel` to the last axis of `x`.
+
+    The transposes cancel against those of a backend that keeps channels last.
+    """
     image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     return torch.conv2d(image, kernel, bias, groups=groups).permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(kernel))
 
@@ -96,6 +105,7 @@ def conv1d_as_conv2d(
 def named_padding(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: str, dilation: Any, groups: int
 ) -> Tensor:
+    """Rewrite a conv whose padding is "same" or "valid" as one whose padding is given in numbers."""
     rank = weight.dim() - 2
     reach = [
         step * (size - 1) * (padding == "same") for step, size in zip(dilation * rank, weight.shape[2:], strict=False)
@@ -107,6 +117,7 @@ def named_padding(
 
 @replaces(aten.convolution.default)
 def named_conv(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Tensor:
+    """Rewrite the general `aten.convolution` as the conv or transposed conv of its rank, such as `conv2d`."""
     transposed, output_padding, groups = rest
     if transposed:
         return _TRANSPOSED[weight.dim() - 2](x, weight, bias, stride, padding, output_padding, groups, dilation)
@@ -115,7 +126,7 @@ def named_conv(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, 
 
 @pattern(*_CONVS.values(), *_TRANSPOSED.values())
 def plain_conv(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only convs that have a batch axis and a constant bias if any."""
+    """Rewrite a conv so that it has a batch axis, and a constant bias or none."""
     x, weight, bias, *settings = fx.arguments(node).values()
     op: Any = node.target
     if fx.value(x).dim() < fx.value(weight).dim():
@@ -157,13 +168,13 @@ def recurrent(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _with_dropout(unrolled: Any, x: Tensor, state: Tensor, parameters: list[Tensor], *settings: Any) -> list[Tensor]:
-    """One layer at a time, since torch's decomposition loses the dropout between them."""
+    """Unroll a recurrent op one layer at a time, since torch's decomposition loses the dropout between layers."""
     has_bias, layers, dropout, _, *layout = settings
-    each, finals = len(parameters) // layers, []
+    per_layer, finals = len(parameters) // layers, []
     for layer, hidden in enumerate(state.chunk(layers)):
-        own = parameters[layer * each : (layer + 1) * each]
+        weights = parameters[layer * per_layer : (layer + 1) * per_layer]
         x, final = unrolled(
-            torch.dropout(x, dropout, True) if layer else x, hidden, own, has_bias, 1, 0, False, *layout
+            torch.dropout(x, dropout, True) if layer else x, hidden, weights, has_bias, 1, 0, False, *layout
         )
         finals.append(final)
     return [x, torch.cat(finals)]
@@ -176,10 +187,10 @@ def has_static_length(node: Node) -> bool:
 
 @replaces(aten.lstm.input, when=lambda node, _: has_static_length(node))
 def lstm(x: Tensor, state: list[Tensor], parameters: list[Tensor], has_bias: bool, *settings: Any) -> list[Tensor]:
-    """Unrolled. torch's own decomposition picks a fused kernel on the CPU."""
+    """Unroll an LSTM over its time steps. torch's own decomposition would pick a fused kernel on the CPU."""
     layers, dropout, train, bidirectional, batch_first = settings
     directions = 1 + bidirectional
-    each = len(parameters) // (layers * directions)
+    per_cell = len(parameters) // (layers * directions)
     x = x.transpose(0, 1) if batch_first else x
     finals = []
     for layer in range(layers):
@@ -187,14 +198,14 @@ def lstm(x: Tensor, state: list[Tensor], parameters: list[Tensor], has_bias: boo
         x = torch.dropout(x, dropout, True) if layer and train and dropout else x
         for backwards in range(directions):
             index = layer * directions + backwards
-            own = parameters[index * each : (index + 1) * each]
-            projection = own[-1] if each % 2 else None
+            weights = parameters[index * per_cell : (index + 1) * per_cell]
+            projection = weights[-1] if per_cell % 2 else None
             # In training both biases stay parameters, under their own names.
-            biases = (None, None) if not has_bias else own[2:4] if train else (own[2] + own[3], None)
-            inputs = functional.linear(x, own[0], biases[0])
+            biases = (None, None) if not has_bias else weights[2:4] if train else (weights[2] + weights[3], None)
+            inputs = functional.linear(x, weights[0], biases[0])
             hidden, cell, outputs = state[0][index], state[1][index], {}
             for step in range(len(x))[:: -1 if backwards else 1]:
-                gates = inputs[step] + functional.linear(hidden, own[1], biases[1])
+                gates = inputs[step] + functional.linear(hidden, weights[1], biases[1])
                 enter, forget, update, leave = gates.chunk(4, -1)
                 cell = forget.sigmoid() * cell + enter.sigmoid() * update.tanh()
                 hidden = leave.sigmoid() * cell.tanh()

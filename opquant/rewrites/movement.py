@@ -47,7 +47,10 @@ def pick(x: Tensor, dim: int, mover: Callable[[Tensor], Tensor]) -> Tensor:
     *(aten.zeros.default, aten.ones.default, aten.full.default),
 )
 def filled(node: Node, scheme: Scheme) -> Call | None:
-    """Such a tensor reads only a shape, so with static sizes it folds into a constant."""
+    """Rewrite `zeros_like`, `full` and similar ops as an expanded constant.
+
+    Such an op reads only a shape, so with static sizes it then folds into a constant.
+    """
     named, result = fx.arguments(node), fx.value(node)
     fill = named.get("fill_value", named.get("value", "ones" in str(node.target)))
     if isinstance(fill, Node):
@@ -83,7 +86,7 @@ def merged_reshapes(node: Node, scheme: Scheme) -> Call | None:
 
 
 def axis_order(node: Node) -> list[int]:
-    """The permutation that a `permute` or `transpose` node applies."""
+    """Return the permutation that a `permute` or `transpose` node applies."""
     rank = fx.value(node).dim()
     _, *settings = fx.arguments(node).values()
     if node.target is aten.permute.default:
@@ -104,7 +107,7 @@ def merged_permutes(node: Node, scheme: Scheme) -> Call | Node | None:
 
 @pattern(aten.split.Tensor, aten.split_with_sizes.default, aten.split_with_sizes_copy.default, aten.chunk.default)
 def split_as_slices(node: Node, scheme: Scheme) -> Call:
-    """Lowering cannot requantize one result of an operator that has several."""
+    """Rewrite a split as slices, since lowering cannot requantize one result of an operator that has several."""
     x, amount, dim = fx.arguments(node).values()
     count = len(fx.value(node))
 
@@ -118,7 +121,7 @@ def split_as_slices(node: Node, scheme: Scheme) -> Call:
 
 @replaces(aten.select.int, when=lambda node, _: fx.value(node).dim() == 0)
 def select_of_one_number(x: Tensor, dim: int, index: int) -> Tensor:
-    """Backends have no slice of rank 0."""
+    """Rewrite a `select` whose result has rank 0 as a slice and a reshape. Backends have no slice of rank 0."""
     return aten.slice.Tensor(x, dim, index, index + 1 or None).reshape(())
 
 
@@ -134,7 +137,7 @@ def stack_as_cat(tensors: list[Tensor], dim: int) -> Tensor:
 
 @pattern(aten.cat.default)
 def plain_cat(node: Node, scheme: Scheme) -> Call | Node | None:
-    """Leave only concatenations of several tensors of one type, none of them empty."""
+    """Rewrite a concatenation so that it joins several tensors of one type, none of them empty."""
     tensors, dim = fx.arguments(node).values()
     dtype = fx.value(node).dtype
     kept = [tensor for tensor in tensors if not statically_known_true(fx.value(tensor).numel() == 0)]
@@ -186,7 +189,10 @@ def padding(node: Node, scheme: Scheme) -> Call:
 
 @pattern(aten.constant_pad_nd.default)
 def plain_pad(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only pads that grow the tensor and spell out their value, which export would drop if it were 0."""
+    """Rewrite a pad so that it only grows the tensor, and give its value as a float.
+
+    Export would drop the value if it were 0.
+    """
     x, amounts, fill = fx.arguments(node).values()
     if not any(is_static(amount) and amount < 0 for amount in amounts):
         return None if isinstance(node.args[-1], float) else Call(aten.constant_pad_nd.default, x, amounts, float(fill))
@@ -210,7 +216,10 @@ def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
 
 @pattern(aten.diagonal.default, aten.unfold.default, aten.im2col.default, aten.as_strided.default)
 def by_lookup(node: Node, scheme: Scheme) -> Call | None:
-    """Find out where each value goes by moving the positions instead."""
+    """Rewrite an op that only moves values as an `index_select`.
+
+    The indices come from running the op on a tensor of positions.
+    """
     x, *settings = node.args
     op: Any = node.target
     source = fx.value(node.all_input_nodes[0])
@@ -230,15 +239,15 @@ def by_lookup(node: Node, scheme: Scheme) -> Call | None:
 
     def looked_up(x: Tensor, places: Tensor, padded: bool) -> Tensor:
         values = aten.constant_pad_nd.default(x.flatten(outer), [1, 0]) if padded else x.flatten(outer)
-        found = values.index_select(outer, (places if padded else places - 1).flatten())
-        return found.reshape((-1,) * outer + places.shape[outer:])
+        picked = values.index_select(outer, (places if padded else places - 1).flatten())
+        return picked.reshape((-1,) * outer + places.shape[outer:])
 
     return Call(looked_up, x, places, not places.all())
 
 
 @replaces(aten.col2im.default)
 def overlap_add(x: Tensor, size: list[int], kernel: list[int], dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """A transposed conv that puts each value of a patch in its place."""
+    """Compute `col2im` as a transposed conv that puts each value of a patch in its place."""
     taps = math.prod(kernel)
     axes = list(zip(size, kernel, dilation, padding, stride, strict=True))
     grid, spare = zip(*(divmod(n + 2 * pad - gap * (k - 1) - 1, step) for n, k, gap, pad, step in axes), strict=True)

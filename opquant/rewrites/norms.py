@@ -59,12 +59,13 @@ def drop_batch_counts(module: GraphModule) -> None:
 
 
 def learns(norm: Node) -> bool:
+    """Tell whether a batch norm is in train mode and has running statistics to update."""
     named = fx.arguments(norm)
     return bool(named.get("training")) and named["running_mean"] is not None
 
 
 def remove_norms(module: GraphModule) -> bool:
-    """`fold_norms` without the recompile. Returns whether the graph changed."""
+    """Fold the batch norms as `fold_norms` does, but without recompiling. Return whether the graph changed."""
     norms = [node for node in module.graph.nodes if node.target in _NORMS and not fx.is_annotated(node)]
     for norm in norms:
         if learns(norm):
@@ -86,11 +87,13 @@ def remove_norms(module: GraphModule) -> bool:
 
 
 def affine(gain: Tensor | None, shift: Tensor | None, mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:
+    """Return the factor and the offset, per channel, that a batch norm in eval mode applies."""
     factor = torch.rsqrt(variance + eps) if gain is None else gain * torch.rsqrt(variance + eps)
     return [factor, -mean * factor if shift is None else shift - mean * factor]
 
 
 def can_absorb(layer: Node, norm: Node, settings: Sequence[Any]) -> bool:
+    """Tell whether `norm` can be folded into the weight and bias of `layer`."""
     if layer.target not in LAYERS or fx.readers(layer) != [norm] or fx.is_annotated(layer):
         return False
     named = fx.arguments(layer)
@@ -132,6 +135,10 @@ def _absorb(
 
 
 def scaled(weight: Tensor, factor: Tensor, transposed_groups: int | None) -> Tensor:
+    """Return `weight` with each output channel times `factor`.
+
+    `transposed_groups` is given only for a transposed conv.
+    """
     kernel = [1] * (weight.dim() - 2)
     if transposed_groups is None:
         return weight * factor.view(-1, 1, *kernel)

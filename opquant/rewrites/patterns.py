@@ -27,7 +27,10 @@ Match = dict[Node, Any]  # from the nodes of a pattern to those of a graph; a mi
 
 
 def collapse(module: GraphModule, ops: Iterable[object], takes: Callable[[Node], bool] = lambda whole: True) -> None:
-    """A match stays as it is unless the backend `takes` the node that would stand for it."""
+    """Replace each match of the patterns among `ops` by one node, trying the largest patterns first.
+
+    A match stays as it is if `takes` says that the backend refuses that node.
+    """
     patterns = [op for op in ops if isinstance(op, Pattern)]
     if any(pattern.layers for pattern in patterns):
         _name_convs(module)
@@ -36,7 +39,7 @@ def collapse(module: GraphModule, ops: Iterable[object], takes: Callable[[Node],
             match = _matched(pattern, pattern.result, last, {}) if last.users else None
             if match is None:
                 continue
-            parts = {found for own, found in match.items() if own.op == "call_function"}
+            parts = {graph_node for pattern_node, graph_node in match.items() if pattern_node.op == "call_function"}
             if not all(parts.issuperset(part.users) for part in parts - {last}):
                 continue
             if takes(whole := _whole(module, pattern, match)):
@@ -57,7 +60,10 @@ def _name_convs(module: GraphModule) -> None:
 
 
 def _matched(pattern: Pattern, own: Any, found: Any, match: Match) -> Match | None:
-    """`match` extended so that `own`, a node or another argument in the pattern, is `found`."""
+    """Return `match`, extended so that `own` maps to `found`, or `None` if the two do not match.
+
+    `own` is a node or another argument in the pattern, and `found` is its counterpart in the graph.
+    """
     if isinstance(own, list | tuple):
         is_alike = isinstance(found, list | tuple) and len(found) == len(own)
         extended: Match | None = match if is_alike else None
@@ -76,10 +82,10 @@ def _matched(pattern: Pattern, own: Any, found: Any, match: Match) -> Match | No
     if not isinstance(found, Node) or found.target != own.target:
         return None
     left_open = pattern.open_settings(own) if own in pattern.layers else {}
-    wanted, given = ([each for name, each in _named(node).items() if name not in left_open] for node in (own, found))
+    wanted, given = ([arg for name, arg in _named(node).items() if name not in left_open] for node in (own, found))
     orders = [given, [*given[1::-1], *given[2:]]] if own.target in _COMMUTATIVE and given[2:] in ([], [1]) else [given]
     tries = (_matched(pattern, wanted, order, match | {own: found}) for order in orders)
-    return next((each for each in tries if each is not None), None)
+    return next((attempt for attempt in tries if attempt is not None), None)
 
 
 def _named(node: Node) -> dict[Any, Any]:
@@ -87,12 +93,16 @@ def _named(node: Node) -> dict[Any, Any]:
 
 
 def _are_one_tensor(first: Any, second: Any) -> bool:
-    """In a converted graph, each reader has a dequantize node of its own."""
+    """Tell whether two nodes hold the same tensor. In a converted graph, each reader has its own dequantize node."""
     return first is second or (is_dequantize(first) and is_dequantize(second) and first.args == second.args)
 
 
 def _whole(module: GraphModule, pattern: Pattern, match: Match) -> Node:
-    """It takes after its layer, so that selectors and the names of the weights are as without the pattern."""
+    """Add the node that stands for `match`, and return it.
+
+    The node inherits the origin of the pattern's first layer, if it has one, so that selectors and the names of the
+    weights are the same as without the pattern.
+    """
     last = match[pattern.result]
     settings = {
         key: fx.arguments(match[layer])[name]
@@ -108,9 +118,10 @@ def _whole(module: GraphModule, pattern: Pattern, match: Match) -> Node:
 
 
 def spell_out(module: GraphModule) -> dict[Any, tuple[Node, Node]]:
-    """The operands' annotations go to the operators that read them, and the result's to the last one.
+    """Replace each collapsed node by the operators of its pattern.
 
-    Returns the edges into the patterns' layers, by the edge that each was before.
+    The operands' annotations go to the operators that read them, and the result's annotation to the last operator.
+    Return a map from each edge into a collapsed node to the edge into its layer that replaces it.
     """
     edges: dict[Any, tuple[Node, Node]] = {}
     for whole in [node for node in module.graph.nodes if isinstance(node.target, Pattern)]:
@@ -134,7 +145,7 @@ def spell_out(module: GraphModule) -> dict[Any, tuple[Node, Node]]:
 
 
 def hand_over(old: Node, new: Node) -> None:
-    """As `replace`, in an annotated graph: readers that shared `old`'s encoding share `new`'s."""
+    """Replace `old` by `new` in an annotated graph. Readers that shared `old`'s encoding then share `new`'s."""
     fx.replace(old, new)
     for user in new.users:
         specs = getattr(user.meta.get(fx.ANNOTATION), "input_qspec_map", {})

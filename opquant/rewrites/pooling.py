@@ -1,7 +1,7 @@
 """Pools and upsampling, for backends whose own kernels cover only the regular cases.
 
-Every pool acts on each axis apart. So an irregular one becomes a matrix or a lookup per axis, which torch's
-one-dimensional pool works out from an identity matrix.
+Every pool acts on each axis separately. So an irregular one becomes a matrix or a lookup per axis, which is found by
+running torch's one-dimensional pool on an identity matrix.
 """
 
 import functools
@@ -41,14 +41,17 @@ _LINEAR = (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsamp
 
 
 def windows(node: Node, rank: int) -> dict[str, list[int]]:
-    """The kernel, stride, padding and dilation, each with one entry per axis."""
+    """Return a pool's kernel size, stride, padding and dilation, each with one entry per axis."""
     named = fx.arguments(node)
     named["stride"] = named["stride"] or named["kernel_size"]
     return {name: fx.per_axis(named.get(name, 1), rank) for name in ("kernel_size", "stride", "padding", "dilation")}
 
 
 def _axis_maps(node: Node, rank: int, pool: Callable[[Tensor, int], Tensor]) -> list[Tensor] | None:
-    """For each pooled axis, the matrix (outputs, inputs) that `pool(identity, axis)` shows."""
+    """Return one matrix (outputs, inputs) per pooled axis, found by calling `pool(identity, axis)`.
+
+    Return `None` if a pooled size or one of the pool's settings is dynamic.
+    """
     source = fx.value(node.all_input_nodes[0])
     if len(node.all_input_nodes) > 1 or not is_static(*source.shape[-rank:]):
         return None
@@ -74,9 +77,9 @@ def _averaged(x: Tensor, *matrices: Tensor) -> Tensor:
 
 
 def average_pool(is_native: Callable[[Node, Scheme], bool]) -> Callable[[Node, Scheme], Call | None]:
-    """Leave only the unpadded 2D pools that `is_native` accepts.
+    """Return a match function that rewrites all average pools but the unpadded 2D ones that `is_native` accepts.
 
-    The weights of the conv or matrices that stand for the others are equal within a channel, so any grid holds them.
+    The others become a conv or matrices. Their weights are equal within a channel, so any grid holds them exactly.
     """
 
     def match(node: Node, scheme: Scheme) -> Call | None:
@@ -121,8 +124,8 @@ def _box_filter(
 
 
 def _even_kernel(node: Node, rank: int) -> list[int] | None:
-    """The kernel, which is also the stride, of an adaptive pool whose windows tile its input."""
-    before, after = (fx.value(each).shape[-rank:] for each in (node.all_input_nodes[0], fx.results(node)[0]))
+    """Return the kernel, which is also the stride, of an adaptive pool whose windows tile its input, or else `None`."""
+    before, after = (fx.value(tensor).shape[-rank:] for tensor in (node.all_input_nodes[0], fx.results(node)[0]))
     if not is_static(*before, *after) or any(m % n for m, n in zip(before, after, strict=True)):
         return None
     return [m // n for m, n in zip(before, after, strict=True)]
@@ -145,12 +148,12 @@ def _needs_indices(node: Node) -> bool:
 
 
 def _twice(function: Callable[..., Tensor], *args: Any) -> Call:
-    """A call that also serves an operator whose second result, the indices, is not used."""
+    """Return a call that gives its result twice, so that it can also replace a pool whose indices are not used."""
     return Call(lambda *values: [function(*values)] * 2, *args)
 
 
 def _largest_of(x: Tensor, *members: Tensor) -> Tensor:
-    """`members` has for each axis the positions (outputs, window) whose maximum is taken."""
+    """Max-pool `x` by lookups. `members` holds, for each axis, the positions (outputs, window) in each window."""
     for dim, positions in enumerate(members, x.dim() - len(members)):
         rows = x.reshape(-1, x.shape[dim], math.prod(x.shape[dim + 1 :])).index_select(1, positions.flatten())
         largest = rows.reshape(-1, *positions.shape, rows.shape[-1]).amax(2)
@@ -170,7 +173,10 @@ def _by_members(node: Node, rank: int, pool: Callable[[Tensor, int], Tensor]) ->
 
 @pattern(*_MAXIMUM)
 def max_pool(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only 2D pools without dilation or `ceil_mode`, with all their arguments spelled out."""
+    """Rewrite a max pool as a 2D pool with all its arguments spelled out.
+
+    A pool that is 3D, or has dilation or `ceil_mode`, becomes lookups instead.
+    """
     rank, named = _MAXIMUM[node.target], fx.arguments(node)
     if _needs_indices(node) or len(node.all_input_nodes) > 1:
         return None
@@ -201,7 +207,10 @@ def adaptive_max_pool(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(*_NEAREST)
 def nearest_upsampling(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only 2D upsampling by whole factors. Backends round other positions in their own way."""
+    """Rewrite nearest upsampling as lookups, unless it is 2D and by whole factors.
+
+    With other factors, backends round the positions in their own way.
+    """
     x, _, factors = fx.arguments(node).values()
     before, after = fx.value(x).shape[2:], fx.value(node).shape[2:]
     if not is_static(*before, *after):
@@ -225,14 +234,14 @@ def _nearest_by_lookups(node: Node) -> Call:
 
 @pattern(*_LINEAR)
 def linear_upsampling(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only 2D upsampling that the sizes alone determine. The rest blends two lookups per axis."""
+    """Rewrite linear upsampling as a blend of two lookups per axis, unless it is 2D and follows from its sizes."""
     is_native = fx.value(node).dim() == 4 and follows_from_sizes(node)
     return None if is_native or not _has_static_maps(node) else _linear_by_lookups(node)
 
 
 @pattern(*_NEAREST, *_LINEAR)
 def upsampling_by_lookups(node: Node, scheme: Scheme) -> Call | None:
-    """Nearest and linear upsampling of any size, for a backend that has `index_select` with constant indices."""
+    """Rewrite all nearest and linear upsampling as lookups, for a backend with `index_select` on constant indices."""
     if not _has_static_maps(node):
         return None
     return _nearest_by_lookups(node) if node.target in _NEAREST else _linear_by_lookups(node)
@@ -264,7 +273,10 @@ def _linear_by_lookups(node: Node) -> Call | None:
 
 
 def follows_from_sizes(node: Node) -> bool:
-    """Whether an upsampling samples where its input and output sizes say, as a fractional factor may not."""
+    """Tell whether the input and output sizes determine where an upsampling samples.
+
+    With a fractional factor they may not.
+    """
     x, _, corners, factors = fx.arguments(node).values()
     pairs = zip(fx.value(x).shape[2:], factors or (), strict=False)
     return corners or all(

@@ -1,4 +1,4 @@
-"""Float ops for which ExecuTorch's runtime has no kernel, in terms of those for which it has."""
+"""Substitutes for the float ops that ExecuTorch's runtime has no kernel for, written with ops that it has."""
 
 import operator
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def _argsort(x: Tensor, **settings: Any) -> Any:
 def _kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> Any:
     if not x.dim():
         return NotImplemented
-    return [each.narrow(dim, k - 1, 1) if keepdim else each.select(dim, k - 1) for each in x.topk(k, dim, False)]
+    return [part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.topk(k, dim, False)]
 
 
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -69,7 +69,7 @@ def _cummax(x: Tensor, dim: int) -> Any:
 
 
 def _by_name(function: Callable[..., Any]) -> Callable[[Node], Call]:
-    """For a function that takes the operand, and then the op's other arguments by their names."""
+    """Return a substitute that calls `function` with a node's first operand, and its other arguments by name."""
     return lambda node: Call(function, node.args[0], **dict(list(fx.arguments(node).items())[1:]))
 
 

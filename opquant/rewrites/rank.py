@@ -32,11 +32,11 @@ _POINTWISE = {aten.to.dtype, aten.where.self, aten.hardswish.default, aten.__and
 
 
 def within(max_rank: Callable[[Node, Scheme], int]) -> Rewrite:
-    """The rewrite that brings each operator's tensors down to `max_rank(node, scheme)` axes, where it knows how."""
+    """Return a rewrite that reduces an operator's tensors to `max_rank(node, scheme)` axes, where it knows how."""
 
     def match(node: Node, scheme: Scheme) -> Call | None:
         limit = max_rank(node, scheme)
-        tensors = [each for each in (node, *node.all_input_nodes) if fx.is_tensor(each)]
+        tensors = [candidate for candidate in (node, *node.all_input_nodes) if fx.is_tensor(candidate)]
         if not fx.is_tensor(node) or all(fx.value(tensor).dim() <= limit for tensor in tensors):
             return None
         op: Any = node.target
@@ -73,7 +73,7 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _around(x: Tensor, dim: int) -> Tensor:
-    """`x` with one axis before `dim` and, unless that is the last, one after it."""
+    """Reshape `x` to have one axis before `dim` and, unless `dim` is the last, one axis after it."""
     inner = [math.prod(x.shape[dim + 1 :])] if dim < x.dim() - 1 else []
     return x.reshape(math.prod(x.shape[:dim]), x.shape[dim], *inner)
 
@@ -134,8 +134,8 @@ def _permuted(x: Tensor, order: list[int], limit: int) -> Tensor:
         x = x.reshape([extent([run]) for run in standing]).permute([standing.index(run) for run in runs])
     else:
         for place, run in enumerate(runs):
-            if (found := standing.index(run)) != place:
-                blocks = (standing[:place], standing[place:found], [run], standing[found + 1 :])
+            if (position := standing.index(run)) != place:
+                blocks = (standing[:place], standing[place:position], [run], standing[position + 1 :])
                 x = x.reshape([extent(block) for block in blocks]).transpose(1, 2)
-                standing.insert(place, standing.pop(found))
+                standing.insert(place, standing.pop(position))
     return x.reshape([sizes[axis] for axis in order])

@@ -24,13 +24,13 @@ _WITH_AXES: dict[object, Any] = {
 
 
 def _dims(x: Tensor, dims: Any) -> list[int]:
-    """The axes of a reduction, where none means all."""
+    """Return the sorted, non-negative axes of a reduction. If `dims` names none, return all axes."""
     return sorted(dim % x.dim() for dim in ([dims] if isinstance(dims, int) else dims or range(x.dim())))
 
 
 @pattern(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
 def explicit_axes(node: Node, scheme: Scheme) -> Call | Node | None:
-    """Name the axes, cast beforehand, and never reduce to rank 0, which backends lack."""
+    """Rewrite a reduction so that it names its axes, casts beforehand, and never gives rank 0, which backends lack."""
     x, dims, keep, *_ = fx.arguments(node).values()
     op: Any = node.target
     source, result = fx.value(x), fx.value(node)
@@ -140,7 +140,7 @@ def ranking_on_last_axis(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.layer_norm.default, aten.rms_norm.default)
 def plain_norm(node: Node, scheme: Scheme) -> Call | None:
-    """Leave only norms over the last axis that have an explicit constant gain and epsilon."""
+    """Rewrite a layer norm or RMS norm to cover only the last axis, with an explicit constant gain and epsilon."""
     named = fx.arguments(node)
     x, shape, gain, shift, eps = (named.get(name) for name in ("input", "normalized_shape", "weight", "bias", "eps"))
     assert isinstance(x, Node) and isinstance(shape, list)
@@ -150,12 +150,12 @@ def plain_norm(node: Node, scheme: Scheme) -> Call | None:
 
     def normalized(x: Tensor, gain: Tensor | None, shift: Tensor | None) -> Tensor:
         rows = x.flatten(-len(shape))
-        own = [None if part is None or not constant else part.flatten() for part in (gain, shift)]
-        own[0] = torch.ones(rows.shape[-1], device=x.device) if own[0] is None else own[0]
+        affine = [None if part is None or not constant else part.flatten() for part in (gain, shift)]
+        affine[0] = torch.ones(rows.shape[-1], device=x.device) if affine[0] is None else affine[0]
         if node.target is aten.rms_norm.default:
-            rows = torch.rms_norm(rows, rows.shape[-1:], own[0], torch.finfo(x.dtype).eps if eps is None else eps)
+            rows = torch.rms_norm(rows, rows.shape[-1:], affine[0], torch.finfo(x.dtype).eps if eps is None else eps)
         else:
-            rows = torch.layer_norm(rows, rows.shape[-1:], own[0], own[1], named["eps"])
+            rows = torch.layer_norm(rows, rows.shape[-1:], affine[0], affine[1], named["eps"])
         result = rows.reshape(x.shape)
         result = result if constant or gain is None else result * gain
         return result if constant or shift is None else result + shift
@@ -196,27 +196,30 @@ def group_norm_on_images(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.mul.Tensor)
 def spelled_out_rms_norm(node: Node, scheme: Scheme) -> Call | None:
-    """`x * rsqrt(mean(x * x) + eps)`, perhaps times a gain. As one op, the squares are never rounded."""
+    """Fuse `x * rsqrt(mean(x * x) + eps)`, perhaps times a gain, into `rms_norm`, so the squares are never rounded."""
     for scaled, gain in (node.args, node.args[::-1]):
-        if fx.is_constant(gain) and (found := _rms_parts(scaled)) and _fits_last_axis(gain, found[0]):
-            return Call(aten.rms_norm.default, found[0], [fx.stored(gain).numel()], fx.stored(gain).flatten(), found[1])
-    if found := _rms_parts(node):
+        if fx.is_constant(gain) and (parts := _rms_parts(scaled)) and _fits_last_axis(gain, parts[0]):
+            return Call(aten.rms_norm.default, parts[0], [fx.stored(gain).numel()], fx.stored(gain).flatten(), parts[1])
+    if parts := _rms_parts(node):
         # With a gain, the product that applies it comes next and takes the whole pattern.
         match fx.readers(node):
-            case [user] if user.target is aten.mul.Tensor and any(_fits_last_axis(x, found[0]) for x in user.args):
+            case [user] if user.target is aten.mul.Tensor and any(_fits_last_axis(x, parts[0]) for x in user.args):
                 return None
-        return Call(aten.rms_norm.default, found[0], [fx.value(found[0]).shape[-1]], None, found[1])
+        return Call(aten.rms_norm.default, parts[0], [fx.value(parts[0]).shape[-1]], None, parts[1])
     return None
 
 
 @pattern(aten.mul.Tensor)
 def gain_into_norm(node: Node, scheme: Scheme) -> Call | None:
-    """Models apply an RMS norm's gain after casting back to their own type, which hides it from the pattern above."""
+    """Fold a product with a constant gain into the RMS norm before it.
+
+    Models apply the gain after casting back to their own type, which hides it from `spelled_out_rms_norm`.
+    """
     for norm, gain in (node.args, node.args[::-1]):
         if isinstance(norm, Node) and norm.target is aten.rms_norm.default and fx.readers(norm) == [node]:
-            x, shape, own, eps = fx.arguments(norm).values()
-            if fx.is_constant(own) and isinstance(gain, Node) and _fits_last_axis(gain, x) and len(shape) == 1:
-                return Call(aten.rms_norm.default, x, shape, fx.stored(own) * fx.stored(gain).flatten(), eps)
+            x, shape, norm_gain, eps = fx.arguments(norm).values()
+            if fx.is_constant(norm_gain) and isinstance(gain, Node) and _fits_last_axis(gain, x) and len(shape) == 1:
+                return Call(aten.rms_norm.default, x, shape, fx.stored(norm_gain) * fx.stored(gain).flatten(), eps)
     return None
 
 
@@ -227,7 +230,7 @@ def _fits_last_axis(gain: object, x: Node) -> bool:
 
 
 def _rms_parts(node: object) -> tuple[Node, float] | None:
-    """The input and epsilon, if `node` is an RMS norm without its gain."""
+    """Return the input and epsilon if `node` is an RMS norm without its gain, or else `None`."""
 
     def operands(node: object, op: Any) -> tuple[Any, ...]:
         return node.args if isinstance(node, Node) and node.target is op else ()

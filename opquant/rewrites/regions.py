@@ -12,7 +12,7 @@ _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 def inline_regions(module: GraphModule) -> None:
-    """Inline each region whose setting does not change its values. One that computes in 16 bits stays."""
+    """Inline each region whose setting does not change its values. A region that computes in 16 bits stays."""
     for node in list(module.graph.nodes):
         settings = _WRAPPERS.get(getattr(node.target, "__name__", ""))
         if node.op != "call_function" or settings is None:

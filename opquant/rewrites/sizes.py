@@ -1,7 +1,7 @@
-"""Open sizes, read from tensors that are computed anyway.
+"""Reading open sizes from tensors that are computed anyway.
 
-A rewrite reads its operand's shape. When the next one merges that operand away, the reading alone would keep it in the
-graph, perhaps at a rank that the backend refuses.
+A rewrite reads its operand's shape. When the next rewrite merges that operand away, the read of its shape would keep it
+in the graph, perhaps at a rank that the backend refuses.
 """
 
 import operator
@@ -17,6 +17,7 @@ _SIZE = torch.ops.aten.sym_size.int
 
 
 def drop_what_is_only_measured(module: GraphModule) -> None:
+    """Remove each tensor of which only sizes are read, if those sizes can be read from an earlier tensor."""
     dropped = False
     for node in reversed(module.graph.nodes):
         sizes = list(node.users)
@@ -33,7 +34,10 @@ def drop_what_is_only_measured(module: GraphModule) -> None:
 
 
 def _source(tensor: Node, size: Any) -> tuple[Node, int, int, int] | None:
-    """An earlier tensor and its axis, of which `size` is a fixed fraction, and that fraction."""
+    """Find an axis of an earlier tensor such that `size` is a fixed fraction of that axis's size.
+
+    Return the tensor, the axis, and the fraction's numerator and denominator, or `None` if there is no such axis.
+    """
     while isinstance(size, torch.SymInt) and tensor.all_input_nodes:
         tensor = tensor.all_input_nodes[0]
         for axis, other in enumerate(fx.value(tensor).shape if fx.is_tensor(tensor) else ()):

@@ -28,7 +28,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 
 class Specialized(NamedTuple):
-    """With the example as positional inputs, and their names."""
+    """An exported program, with its example as positional inputs and the names of those inputs."""
 
     program: ExportedProgram
     inputs: Inputs
@@ -42,17 +42,20 @@ def specialized(
     dynamic_shapes: Any = None,
     edit: Callable[[GraphModule], None] = lambda _: None,
 ) -> Specialized:
-    """Export `module` for `example`, but for the sizes of `dynamic_shapes`. `edit` has the last word on a copy of it.
+    """Export `module` with the sizes of `example`, except for those that `dynamic_shapes` leaves open.
 
-    Float operators are taken apart, since lowering would lose track of their parts; those in `kept_whole` too.
-    With `None`, only those are that ExecuTorch's runtime has no kernel for.
+    `edit` is called on a copy of the module just before the export.
+
+    Operators that stay in float are decomposed, since lowering would lose track of their parts. That includes the
+    operators in `kept_whole`, which lowering itself would keep. If `kept_whole` is `None`, the only operators replaced
+    are those that ExecuTorch's runtime has no kernel for.
     """
     try:
         named = inspect.signature(module.forward).bind(*example.args, **example.kwargs).arguments
         inputs = Inputs(tuple(named.values()), {}).map(torch.clone)
         fixes = dynamic_shapes is None
         dynamic = fixes and any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
-        # The copy also sheds the hook by which a loaded graph insists on its keywords.
+        # Copying also drops the hook with which a loaded graph requires its keyword arguments.
         module = GraphModule(module, copy.deepcopy(module.graph))
         lacks_kernels = any(node.target in portable.SUBSTITUTES for node in module.graph.nodes)
         if dynamic or (fixes and lacks_kernels):
@@ -87,7 +90,7 @@ def _exported(module: GraphModule, inputs: Inputs, dynamic_shapes: Any) -> Expor
 
 
 def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
-    """Make each size a number."""
+    """Replace each symbolic size in `module` by its value for `inputs`."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
     flat = flat_arguments(module, list(fakes.args)) if hasattr(module, "_in_spec") else fakes.args
@@ -102,7 +105,10 @@ def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
 
 
 def _quantize_size_operand(module: GraphModule, node: Node, number: float) -> None:
-    """As in `x / x.shape[1]`: only now is the operand known, and the chip wants an encoding for it."""
+    """Turn a size that is an operand, as in `x / x.shape[1]`, into a quantized constant.
+
+    The chip needs an encoding for the operand, whose value is known only once the sizes are fixed.
+    """
     for quantizer in filter(is_quantize, list(node.users)[:1]):
         encoding = range_encoding(read_encoding(quantizer).format, number, number)
         with module.graph.inserting_before(node):
@@ -118,7 +124,7 @@ def _float_parts(node: Node, kept_whole: Container[object] | None) -> Iterable[C
 
 
 def lowered_ops(node: Node) -> set[str]:
-    """The names of the operators that stand for `node` in ExecuTorch's edge dialect."""
+    """Return the names of the operators that `node` becomes in ExecuTorch's edge dialect."""
     module = GraphModule({}, Graph())
     sources = {source: module.graph.placeholder(source.name) for source in node.all_input_nodes}
     for source, placeholder in sources.items():

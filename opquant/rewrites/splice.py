@@ -22,7 +22,7 @@ class Call:
         self.kwargs = kwargs
 
     def accepts(self, traced: GraphModule) -> bool:
-        """Whether the traced function may stand in the graph. This may still edit it."""
+        """Tell whether the traced function may be put into the graph. An override may also edit `traced`."""
         return True
 
 
@@ -31,7 +31,7 @@ class _Declined(Exception):
 
 
 def splice(module: GraphModule, node: Node, call: Call) -> list[Node] | None:
-    """Put `call` in the place of `node`, and return the new nodes; or `None` if the function declines."""
+    """Put `call` in the place of `node` and return the new nodes, or return `None` if the function declines."""
     anchor = node.prev
     with module.graph.inserting_before(node):
         outputs = emit(module, call, node)
