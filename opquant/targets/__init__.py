@@ -24,7 +24,7 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
 
 
 def target_names() -> list[str]:
-    """Those built in, and those that installed packages offer as entry points of the group "opquant.targets"."""
+    """Return the names of the built-in targets, and of those in the entry point group "opquant.targets"."""
     return list(dict.fromkeys([*_BUILT_IN, *(point.name for point in entry_points(group=_GROUP))]))
 
 
@@ -37,7 +37,7 @@ def module_to_import(name: str) -> str | None:
 
 
 def get_target(target: str | Target) -> Target:
-    """The target of a name such as "htp:SM8650". Case does not matter."""
+    """Return the target with a name such as "htp:SM8650". Case does not matter, and a `Target` is returned as it is."""
     if isinstance(target, Target):
         return target
     for name, make in _BUILT_IN.items():

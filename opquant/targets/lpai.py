@@ -1,4 +1,7 @@
-"""Qualcomm's low-power engine, as its differences from HTP. No compiler for it is published, so no row is confirmed."""
+"""Qualcomm's low-power engine, LPAI, described by how it differs from HTP.
+
+No compiler for it is published, so no row is confirmed.
+"""
 
 from dataclasses import replace
 
@@ -24,7 +27,7 @@ _WITHOUT_BLOCKS = table.BLOCKS_SINCE - 1
 
 
 def _is_offered(row: Row) -> bool:
-    """Integers only, and no weights in blocks or below 4 bits."""
+    """Tell whether LPAI has this row of HTP's. It lacks some ops, floats, and weights in blocks or below 4 bits."""
     formats = [port.format for port in row.ports.values()]
     plain = all(format and format.bits >= 4 and format.granularity is not Granularity.BLOCK for format in formats)
     return plain and row.op not in _HTP_ONLY

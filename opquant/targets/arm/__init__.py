@@ -11,9 +11,8 @@ from opquant.validators import Table
 _SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}  # in MACs per cycle
 NPUS = tuple(f"{design}-{size}" for design, sizes in _SIZES.items() for size in sizes)
 
-_SPARE_ACTIVATIONS = (
-    0.1  # each added tensor is one more pass through memory, which is where these NPUs spend their time
-)
+# Each added tensor is one more pass through memory, which is where these NPUs spend their time.
+_SPARE_ACTIVATIONS = 0.1
 # TOSA's integer ops are exact but for a second rounding when they rescale, and for its 16-bit tables, which
 # interpolate between 513 points. Ops on the CPU compute in float32.
 _TOLERANCE = Tolerance(float_error=2**-16, wide_error=2**-10, negligible=0.003, negligible_in_bytes=0.003)
@@ -21,7 +20,7 @@ _SCHEMES = (Scheme("8a8w", 8, 8), Scheme("16a8w", 16, 8), Scheme("8a4w", 8, 4))
 
 
 def target(npu: str | None = None) -> Target:
-    """For one of `NPUS`, or else for TOSA itself."""
+    """Return the target for one of `NPUS`, or for TOSA itself if `npu` is `None`."""
     family = Family.TOSA if npu is None else Family.U85 if npu.startswith("u85") else Family.U55
     rows = Table(table.rows(family))
     return Target(

@@ -24,12 +24,12 @@ aten = torch.ops.aten
 
 _LONGEST_OPEN_ROW = 2**14  # assumed for a softmax over an open size
 _LONGEST_PLAIN_ROW = 128  # beyond this, the terms that an 8-bit exponential drops add up to a share of the sum
-_CLIPPED_BY = 8  # the most by which a softmax's results are taken to pass their calibrated range
-_FEWEST_TURNED_ROWS = 8  # with fewer, most lanes of the NPU would stay idle
+_CLIPPED_BY = 8  # the largest factor by which a softmax's results are assumed to exceed their calibrated range
+_FEWEST_TURNED_ROWS = 8  # transposing fewer rows does not pay: most lanes of the NPU would stay idle
 _EXPONENT_REACH = math.log(2 * WIDE_MAX)  # below minus this, an exponential is less than half a step
-_VARIANCE_RATIO = 2**13  # the range of variances that a norm follows; the least is that of one or two steps
+_VARIANCE_RATIO = 2**13  # a norm's largest variance over its least, which is that of one or two steps
 _PEAK_RATIO, _PEAK_SLACK = 128, 1.0625  # a 16-bit table of 1/x overshoots by 4% at a 128th of its range
-# A 16-bit table interpolates between 513 points. Beyond these arguments a function is flat, or follows its argument.
+# A 16-bit table interpolates between 513 points. Beyond these arguments a function is flat, or equals its argument.
 _FLAT_FROM = {aten.sigmoid.default: 12, aten.tanh.default: 6, aten.hardsigmoid.default: 3, aten.erf.default: 3.5}
 _STRAIGHT_FROM = {aten.gelu.default: 5, aten.silu.default: 14, aten.hardswish.default: 3}
 
@@ -43,14 +43,17 @@ class Site:
     result: Grid
 
     def call(self, function: Callable[..., Tensor], *operands: Any) -> Call:
-        """`function` gets an `Arithmetic` before the operands."""
+        """Return a call to `function`, which gets an `Arithmetic` before the operands."""
         like = value(self.node.args[0])
         unit = torch.full([1] * like.dim(), WIDE_MAX, dtype=torch.int16, device=like.device)
         return Call(lambda unit, *rest: function(Arithmetic(self.given.bits, unit), *rest), unit, *operands)
 
 
 def _matmul(site: Site) -> Call:
-    """Lowering would reshape around `bmm` by itself, and give those tensors no encoding."""
+    """Expand a matmul into `bmm` between quantized reshapes.
+
+    Lowering would add the reshapes itself, but give them no encoding.
+    """
     other = Grid.of(read_encoding(site.node.all_input_nodes[-1]))
 
     def batched(a: Tensor, b: Tensor) -> Tensor:
@@ -67,7 +70,10 @@ def _matmul(site: Site) -> Call:
 
 
 def _mean(site: Site) -> Call | None:
-    """None for an open size: lowering fixes that, and asks again."""
+    """Expand a mean into a sum and a product, or into a depthwise conv.
+
+    Return `None` for a mean over an open size. Lowering fixes the size, and then calls this again.
+    """
     x, axes, keep, _ = arguments(site.node).values()
     count = math.prod(value(x).shape[axis] for axis in axes)
 
@@ -82,7 +88,10 @@ def _mean(site: Site) -> Call | None:
 
 
 def _box_filter(site: Site, keep: bool) -> Call:
-    """A mean over height and width as a depthwise conv. For a sum, Vela would transpose the image in 32 bits."""
+    """Expand a mean over height and width into a depthwise conv.
+
+    For a sum, Vela would transpose the image in 32 bits.
+    """
     image = value(site.node.args[0])
     _, channels, height, width = image.shape
     ones = torch.ones(channels, 1, height, width, dtype=torch.int8, device=image.device)
@@ -97,14 +106,18 @@ def _box_filter(site: Site, keep: bool) -> Call:
 
 
 def _row_peaks(x: Tensor, grid: Grid) -> Tensor:
-    """An Ethos-U finds a maximum along the last axis far more slowly than it transposes."""
+    """Return the maximum of each row of `x`.
+
+    Many rows are transposed first, since an Ethos-U finds a maximum along the last axis far more slowly than it
+    transposes.
+    """
     if x.dim() < 2 or not isinstance(x.shape[-2], int) or x.shape[-2] < _FEWEST_TURNED_ROWS:
         return grid(x.amax(-1, True))
     return grid(grid(grid(x.transpose(-1, -2)).amax(-2, True)).reshape(*x.shape[:-1], 1))
 
 
 def _exponentials(do: Arithmetic, x: Tensor, grid: Grid, length: int) -> tuple[Tensor, Tensor]:
-    """Of the distances from each row's maximum, and that maximum."""
+    """Return `exp(x - peak)` and `peak`, where `peak` is the maximum of each row."""
     peak = _row_peaks(x, grid)
     if do.bits == 16:
         return wide(1)(wide(min(_EXPONENT_REACH, grid.span))(x - peak).exp()), peak
@@ -190,7 +203,10 @@ def _values(constant: Node) -> Tensor:
 
 
 def _unless_all(constant: Node | None, neutral: float) -> Node | None:
-    """A rotated model's norms have a gain of 1, and often no shift."""
+    """Return `constant`, or `None` if it is missing or all its values equal `neutral`.
+
+    A rotated model's norms have a gain of 1, and often no shift.
+    """
     if constant is None:
         return None
     values = _values(constant)
@@ -227,14 +243,17 @@ def _logarithm(site: Site) -> Call:
 
 
 def _rounding(site: Site) -> Call | None:
-    """A table would draw slopes between the steps. Rescaling to a step of 1 rounds to nearest."""
+    """Expand floor, ceil or round into a rescale to a step of 1, which rounds to nearest.
+
+    A lookup table would interpolate across the function's jumps.
+    """
     nudge = 0.5 - min(site.given.scale, 0.5) / 64
     offset = {aten.floor.default: -nudge, aten.ceil.default: nudge}.get(site.node.target, 0.0)  # type: ignore[call-overload]
     return site.call(lambda do, x: Grid(16, 1.0)(do.plus(x, offset)), *site.node.args) if site.given.scale < 1 else None
 
 
 def _curve(site: Site) -> Call | None:
-    """Spend a table's points where its function bends."""
+    """Narrow a lookup table's input range to where its function bends, so that the table's points fall there."""
     op: Any = site.node.target
     lookup = functools.partial(op, **site.node.kwargs)
     growth = math.log(site.result.reach)
@@ -250,7 +269,7 @@ def _curve(site: Site) -> Call | None:
 
 
 def _clamp(site: Site) -> Call | None:
-    """TOSA clamps codes, so the operand must be on the result's grid already."""
+    """Requantize a clamp's operand to the grid of its result, since TOSA clamps codes."""
     op: Any = site.node.target
     x, *bounds = arguments(site.node).values()
     return None if site.given == site.result else Call(lambda x: op(site.result(x), *bounds), x)
@@ -276,7 +295,7 @@ _AT_16_BITS: dict[object, Callable[[Site], Call | None]] = {
 
 
 def expansion(node: Node) -> Call | None:
-    """What stands for a quantized op, if it does not stay as it is."""
+    """Return the call that replaces a quantized op, or `None` if the op stays as it is."""
     source = node.args[0] if node.args else None
     if node.target is aten.to.dtype:
         return _cast(node)
@@ -291,7 +310,10 @@ def expansion(node: Node) -> Call | None:
 
 
 def _is_plain(node: Node) -> bool:
-    """In the form that the rewrites leave. Another quantizer's op may not be, and the partitioner then decides."""
+    """Tell whether `node` has the form that the rewrites produce.
+
+    An op from another quantizer may not. It is then left for the partitioner to decide on.
+    """
     named, rank = arguments(node), value(node).dim()
     if "normalized_shape" in named:
         return len(named["normalized_shape"]) == 1 and is_dequantize(named["weight"]) and named["eps"] is not None
@@ -301,7 +323,10 @@ def _is_plain(node: Node) -> bool:
 
 
 def _cast(node: Node) -> Call | None:
-    """Integers are codes with a step of 1. TOSA's own cast would cut them to the result's bits, and not saturate."""
+    """Expand a cast from integers to float into a dequantize with a step of 1.
+
+    TOSA's own cast would cut the integers to the result's bits, and not saturate.
+    """
     dtype = value(node.args[0]).dtype
     if not is_float(node):  # export adds a check to this overload, which the partitioner takes for a second reader
         return Call(aten._to_copy.default, node.args[0], dtype=value(node).dtype)

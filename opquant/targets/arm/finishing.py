@@ -22,7 +22,7 @@ from opquant.backend import (
 from opquant.targets.arm.expansions import expansion
 
 _QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-_MARK = "_arm_annotation_info"  # the partitioner leaves each float op alone that this does not call quantized
+_MARK = "_arm_annotation_info"  # the partitioner skips each float op that this mark does not call quantized
 
 
 def finish(module: GraphModule) -> None:
@@ -47,28 +47,32 @@ def is_unfinished(node: Node) -> bool:
 
 
 def _is_between_codes(node: Node) -> bool:
+    """Tell whether each float operand of `node` is dequantized, and its result, if it is float, is quantized again."""
     has_codes = all(map(is_dequantize, filter(is_float, node.all_input_nodes)))
     return has_codes and (not is_float(node) or (bool(readers(node)) and all(map(is_quantize, readers(node)))))
 
 
 def _spell_out_slices(module: GraphModule) -> None:
-    """The partitioner refuses a slice that leaves its end to the default."""
+    """Give each slice all its arguments, since the partitioner refuses one that leaves its end to the default."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
         x, dim, start, end, step = arguments(node).values()
         node.args, node.kwargs = (x, dim, start or 0, sys.maxsize if end is None else end, step), {}
 
 
 def _keep_twins_apart(module: GraphModule) -> None:
-    """Lowering merges two ops that read the same codes, even if their encodings differ. So one gets a copy of them."""
-    merged: dict[Node, Node] = {}  # what each node will be, once q and dq are folded into the ops and twins are one
+    """Give an op its own copy of its input codes if an equal op reads the same codes with other encodings.
+
+    Lowering would merge the two ops, even though their encodings differ.
+    """
+    merged: dict[Node, Node] = {}  # what each node will be, once q and dq are folded in and equal ops are merged
     first_of: dict[tuple[object, str], Node] = {}
-    copies: dict[Node, Node] = {}  # the latest, by the codes copied
+    copies: dict[Node, Node] = {}  # from a tensor of codes to its latest copy
     for node in [node for node in module.graph.nodes if node.op == "call_function"]:
         source = next(iter(node.all_input_nodes), node)
         if is_dequantize(node) or (is_quantize(node) and not is_dequantize(source) and source in merged):
             merged[node] = merged.get(source, source)
             continue
-        operands = torch.fx.map_arg((node.args, node.kwargs), lambda each: merged.get(each, each))
+        operands = torch.fx.map_arg((node.args, node.kwargs), lambda arg: merged.get(arg, arg))
         twin = first_of.setdefault((node.target, str(operands)), node)
         operand = next(filter(is_dequantize, node.all_input_nodes), None)
         if operand is not None and _encodings(twin) != _encodings(node):
@@ -84,7 +88,7 @@ def _keep_twins_apart(module: GraphModule) -> None:
 
 def _encodings(node: Node) -> list[object]:
     around = [*filter(is_dequantize, node.all_input_nodes), *filter(is_quantize, node.users)]
-    return [each.args[1:] for each in around]
+    return [neighbour.args[1:] for neighbour in around]
 
 
 def _reading(dequantize: Node, codes: Node) -> Node:
@@ -92,7 +96,10 @@ def _reading(dequantize: Node, codes: Node) -> Node:
 
 
 def _give_each_reader_a_dequantize(module: GraphModule) -> None:
-    """The partitioner leaves one on the CPU if any of its readers is there, and then all the others too."""
+    """Copy each dequantize node, so that no two ops read the same one.
+
+    The partitioner leaves a dequantize on the CPU if any of its readers is there, and then all its other readers too.
+    """
     for node in [node for node in module.graph.nodes if is_dequantize(node)]:
         for reader in readers(node)[1:]:
             with module.graph.inserting_after(node):

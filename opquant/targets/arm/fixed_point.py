@@ -20,8 +20,8 @@ _ops = torch.ops.quantized_decomposed
 WIDE_MAX = 2**15 - 1
 # One lookup of 1/x over a range of 64 to 1 is off by an eighth at most: each end of it has four codes of 256.
 _STAGE_RATIO, _STAGE_SLACK = 64, 1.25
-_LAST_STAGE_RATIO = 2.5  # of the results; with 8 bits that leaves a hundred codes for the smallest
-_SEGMENT_RATIO = 16  # of a logarithm's arguments in one table
+_LAST_STAGE_RATIO = 2.5  # the last table's largest result over its smallest, which then has a hundred codes in 8 bits
+_SEGMENT_RATIO = 16  # the largest argument over the smallest, in one table of a logarithm
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Grid:
         return self.scale, self.zero_point, *self.limits, torch.int8 if self.bits == 8 else torch.int16
 
     def __call__(self, values: Tensor) -> Tensor:
-        """`values` rounded onto this grid, and saturated."""
+        """Return `values` rounded onto this grid, and saturated."""
         return self.values(self.codes(values))
 
     def codes(self, values: Tensor) -> Tensor:
@@ -69,11 +69,12 @@ class Grid:
 
 
 def wide(reach: float) -> Grid:
+    """Return the symmetric 16-bit grid from `-reach` to `reach`."""
     return Grid(16, reach / WIDE_MAX)
 
 
 def up_to(high: float, bits: int) -> Grid:
-    """For values that are not negative."""
+    """Return a grid of `bits` bits for values from 0 to `high`."""
     return Grid(8, high / 255, -128) if bits == 8 else wide(high)
 
 
@@ -83,7 +84,11 @@ def around_zero(reach: float, bits: int) -> Grid:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """`unit` is a constant that holds the largest 16-bit code. With a scale, it stands for any number."""
+    """Functions of quantized tensors, built from lookup tables of `bits` bits.
+
+    `unit` is a constant that holds the largest 16-bit code. Dequantized with a suitable scale, it gives any positive
+    number.
+    """
 
     bits: int
     unit: Tensor
@@ -95,10 +100,10 @@ class Arithmetic:
     def inverse_factors(
         self, x: Tensor, least: float, most: float, *, root: bool = False
     ) -> Iterator[tuple[Tensor, float]]:
-        """Factors whose product is 1/x, or 1/sqrt(x), for x from `least` to `most`; each with its largest value.
+        """Yield factors whose product is 1/x, or 1/sqrt(x) with `root`, each with its largest value.
 
-        One table cannot follow these functions over a wide range. So each stage looks up a rough factor and brings x
-        nearer to 1 with it, and the next stage corrects what is left.
+        `x` lies between `least` and `most`. One table cannot follow these functions over a wide range. So each stage
+        looks up a rough factor and brings x nearer to 1 with it, and the next stage corrects what is left.
         """
         lookup, power = (torch.rsqrt, -0.5) if root else (torch.reciprocal, -1.0)
         while (least / most) ** power > _LAST_STAGE_RATIO:
@@ -110,7 +115,7 @@ class Arithmetic:
         yield up_to(least**power, self.bits)(lookup(up_to(most, self.bits)(x))), least**power
 
     def inverse(self, x: Tensor, least: float, most: float, *, root: bool = False) -> Tensor:
-        """1/x or 1/sqrt(x) in one tensor. It saturates a little above its value at `least`."""
+        """Return 1/x, or 1/sqrt(x) with `root`, as one tensor. It saturates a little above its value at `least`."""
         limit = _STAGE_SLACK * least ** (-0.5 if root else -1.0)
         (product, reach), *others = self.inverse_factors(x, least, most, root=root)
         for factor, largest in others:
@@ -121,14 +126,20 @@ class Arithmetic:
     def quotient(
         self, dividend: Tensor, x: Tensor, least: float, most: float, reach: float, root: bool = False
     ) -> Tensor:
-        """`dividend` over x or over its root, unrounded and within `reach`, where one tensor could not hold 1/x."""
+        """Return `dividend / x`, or `dividend / sqrt(x)` with `root`, unrounded.
+
+        `reach` bounds the result's magnitude. Use this where one tensor could not hold 1/x.
+        """
         *factors, (last, _) = self.inverse_factors(x, least, most, root=root)
         for factor, _ in factors:
             dividend = wide(_STAGE_SLACK * reach)(dividend * factor)
         return dividend * last
 
     def logarithm(self, x: Tensor, least: float, most: float, reach: float) -> Tensor:
-        """Within `reach`, as the sum over segments of the range. Outside its segment, each table saturates."""
+        """Return log(x), saturated at `reach`, as a sum of one table lookup per segment of the range of `x`.
+
+        Outside its segment, each table saturates.
+        """
         count = max(math.ceil(math.log(most / least, _SEGMENT_RATIO)), 1)
         half = math.sqrt(_SEGMENT_RATIO)
         total, step = None, around_zero(math.log(half), self.bits)
@@ -142,5 +153,5 @@ class Arithmetic:
         return wide(reach)(self.plus(total, offset))
 
     def plus(self, x: Tensor, number: float) -> Tensor:
-        """Unrounded. `x` has 16 bits."""
+        """Return `x + number`, unrounded. `x` must have 16 bits."""
         return x if not number else x + self.number(number, x) if number > 0 else x - self.number(-number, x)

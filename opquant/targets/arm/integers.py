@@ -1,4 +1,7 @@
-"""TOSA has no 64-bit integers. Each op computes in 32 bits, and the casts between two such ops cancel."""
+"""Rewrites that remove the 64-bit integers that TOSA lacks.
+
+Each op computes in 32 bits, and the casts between two such ops cancel.
+"""
 
 from typing import Any
 
@@ -29,14 +32,14 @@ def _dtype(operand: Any) -> torch.dtype | None:
 
 
 def fits_int32(operand: Node) -> bool:
-    """False for a constant of int64 that needs those bits."""
+    """Tell whether `operand` may be cast to int32. Only an int64 constant with values beyond that range may not."""
     if _dtype(operand) != torch.int64 or not is_constant(operand) or not value(operand).numel():
         return True
     return _INT32.min <= int(stored(operand).min()) and int(stored(operand).max()) <= _INT32.max
 
 
 def narrowed(*ops: Any) -> Rewrite:
-    """The rewrite that gives these ops int32 in the place of int64."""
+    """Return a rewrite that makes `ops` compute in int32 instead of int64."""
 
     def match(node: Node, scheme: Scheme) -> Call | None:
         op: Any = node.target
@@ -59,7 +62,7 @@ def narrowed(*ops: Any) -> Rewrite:
 
 @pattern(aten.to.dtype)
 def _plain_cast(node: Node, scheme: Scheme) -> Call | None:
-    """Leave int64 only in casts from and to int32."""
+    """Rewrite casts so that int64 is only cast from and to int32. A cast from float stays as it is."""
     source, dtype = node.all_input_nodes[0], value(node).dtype
     if _dtype(source) == torch.int64 and source.target is aten.to.dtype and _dtype(source.args[0]) == torch.int32:
         return Call(aten.to.dtype, source.args[0], dtype)
@@ -70,7 +73,10 @@ def _plain_cast(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.to.dtype)
 def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
-    """Unsigned bytes may enter a delegate, but not move in it, as in a permute of pixels."""
+    """Put a cast of unsigned bytes before the op that moves them, such as a permute of pixels.
+
+    Unsigned bytes may enter a delegate, but may not be moved inside it.
+    """
     source, dtype = node.all_input_nodes[0], value(node).dtype
     move: Any = source.target
     if _dtype(source) != torch.uint8 or move not in _MOVES:
@@ -80,15 +86,15 @@ def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.argmax.default)
 def _narrow_argmax(node: Node, scheme: Scheme) -> Call | None:
-    """The partitioner wants an axis that is dropped, and a cast to int32 behind it."""
+    """Rewrite an argmax into the form that the partitioner takes: it drops its axis, and a cast to int32 follows."""
     x, dim, keep = arguments(node).values()
     is_cast = all(reader.target is aten.to.dtype and _dtype(reader) == torch.int32 for reader in readers(node))
     if dim is not None and not keep and is_cast:
         return None
 
     def index(x: Tensor) -> Tensor:
-        found = (x.reshape(1, -1).argmax(1) if dim is None else x.argmax(dim)).int()
-        return found.reshape(x.argmax(dim, keep).shape).long()
+        indices = (x.reshape(1, -1).argmax(1) if dim is None else x.argmax(dim)).int()
+        return indices.reshape(x.argmax(dim, keep).shape).long()
 
     return Call(index, x)
 

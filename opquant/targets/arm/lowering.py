@@ -39,12 +39,18 @@ _LOG_LINES = 3
 
 @dataclass(frozen=True)
 class ArmLowering:
-    """`npu` is Vela's name for one, such as "ethos-u55-128". Without it the delegates hold TOSA."""
+    """The lowering for TOSA or an Ethos-U.
+
+    `npu` is Vela's name for the NPU, such as "ethos-u55-128". If it is `None`, the delegates hold TOSA.
+    """
 
     npu: str | None
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """The options go to `EthosUCompileSpec`. For TOSA, `profile` goes to `TosaCompileSpec`."""
+        """Lower `module` to a program.
+
+        The options go to `EthosUCompileSpec`, or for TOSA, `profile` goes to `TosaCompileSpec`.
+        """
         known, options = _VELA_OPTIONS if self.npu else _TOSA_OPTIONS, dict(options)
         constants = options.pop("constant_methods", None)
         if "dynamic_shapes" in options:
@@ -74,11 +80,13 @@ class ArmLowering:
                 lowered = to_edge_transform_and_lower(
                     exported, partitioner=[partitioner], constant_methods=constants, compile_config=config
                 )
-                compiled = {name: self._compiled(each) for name, each in _delegates(lowered.exported_program())}
+                compiled = {name: self._compiled(delegate) for name, delegate in _delegates(lowered.exported_program())}
                 return ArmProgram(lowered, compiled, inputs, names)
             except (Exception, SystemExit) as error:  # Vela answers a bad flag by exiting
-                said = [line.strip() for line in log.getvalue().splitlines() if "rror" in line or "Warning" in line]
-                cause = " ".join(said[:_LOG_LINES]).rstrip(".") or _cause(error)
+                complaints = [
+                    line.strip() for line in log.getvalue().splitlines() if "rror" in line or "Warning" in line
+                ]
+                cause = " ".join(complaints[:_LOG_LINES]).rstrip(".") or _cause(error)
                 raise QuantizationError(
                     f"Lowering for {self._name} failed: {cause}. Check the options, opquant.validate and the "
                     "quantizer's diagnostics, and leave the op concerned in float."
@@ -116,7 +124,7 @@ class ArmLowering:
             )
 
         class WithFolders(Partitioner):
-            """Gives each delegate a folder of its own, since Vela's files have fixed names."""
+            """A partitioner that gives each delegate a folder of its own, since Vela's files have fixed names."""
 
             def __init__(self) -> None:
                 super().__init__()
@@ -139,7 +147,7 @@ class ArmLowering:
     def _compiled(self, delegate: Any) -> Compiled:
         if self.npu is None:
             return Compiled(delegate.processed_bytes)
-        (spec,) = (each for each in delegate.compile_specs if each.key == "debug_artifact_path")
+        (spec,) = (entry for entry in delegate.compile_specs if entry.key == "debug_artifact_path")
         delegate.compile_specs.remove(spec)  # or the file would hold the temporary folder's name
         folder = Path(spec.value.decode())
         (summary,) = folder.glob("output/*summary*.csv")
@@ -149,7 +157,10 @@ class ArmLowering:
 
 
 class _OnChip:
-    """An integer op needs no mark to be delegated, so those that are to stay on the CPU are refused here."""
+    """A partitioner check that refuses the ops that must stay on the CPU.
+
+    An integer op would otherwise be delegated, since it needs no mark.
+    """
 
     def is_node_supported(self, submodules: Mapping[str, torch.nn.Module], node: Node) -> bool:
         return not is_off_chip(node)
@@ -157,7 +168,7 @@ class _OnChip:
 
 @contextlib.contextmanager
 def _without_logging() -> Iterator[None]:
-    """Arm's passes log their routine work as warnings."""
+    """Silence log messages up to warnings, since Arm's passes log their routine work as warnings."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -181,7 +192,7 @@ def _delegates(program: ExportedProgram) -> list[tuple[str, Any]]:
 
 
 def _cause(error: BaseException) -> str:
-    """The pass manager wraps each error in one that only names the pass."""
+    """Describe the innermost cause of `error`. The pass manager wraps each error in one that only names the pass."""
     while error.__cause__ is not None:
         error = error.__cause__
     return (

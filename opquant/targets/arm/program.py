@@ -42,18 +42,18 @@ class ArmProgram(OwnProgram):
 
     `tosa` holds each delegate's flatbuffer. For an Ethos-U, `cycles` is Vela's estimate for all delegates, and
     `sram_bytes` the most that one of them uses; for TOSA both are `None`. The CPU also converts each delegate's inputs
-    and outputs, and those ops are no `fallbacks`.
+    and outputs, and those ops are not listed in `fallbacks`.
     """
 
     def __init__(self, lowered: Any, compiled: Mapping[str, Compiled], example: Inputs, names: list[str]) -> None:
         program = lowered.exported_program()
         self.delegates = len(compiled)
-        self.tosa = [each.tosa for each in compiled.values()]
+        self.tosa = [part.tosa for part in compiled.values()]
         glue = {node.name for node in program.graph.nodes if _is_glue(node)}
         refused = edge.fallbacks(program.graph, "not accepted by Arm's partitioner", program.graph_signature)
-        self.fallbacks = [each for each in refused if each.node not in glue]
-        self.cycles = sum(each.cycles for each in compiled.values() if each.cycles is not None) or None
-        self.sram_bytes = max((each.sram_bytes or 0 for each in compiled.values()), default=0) if self.cycles else None
+        self.fallbacks = [fallback for fallback in refused if fallback.node not in glue]
+        self.cycles = sum(part.cycles for part in compiled.values() if part.cycles is not None) or None
+        self.sram_bytes = max((part.sram_bytes or 0 for part in compiled.values()), default=0) if self.cycles else None
         self.diagnostics = [self._estimate()] if self.cycles else []
 
         self._names, self._example = names, example.map(lambda tensor: tensor.to("meta"))
@@ -90,15 +90,18 @@ class ArmProgram(OwnProgram):
 
 
 def _is_glue(node: Node) -> bool:
-    """Quantizing, dequantizing, a view, or a cast between the two widths of an index."""
+    """Tell whether `node` is a quantize, a dequantize, a view, or a cast of an index between int32 and int64.
+
+    A view or cast that was deliberately left on the CPU does not count.
+    """
     name = getattr(node.target, "__name__", "")
-    types = {value(each).dtype for each in (node, *node.all_input_nodes) if is_tensor(each)}
+    types = {value(tensor).dtype for tensor in (node, *node.all_input_nodes) if is_tensor(tensor)}
     is_cast = "_to_dim_order_copy" in name and types == {torch.int32, torch.int64}
     return "quantize_per_" in name or (not is_off_chip(node) and (is_cast or "view_copy" in name))
 
 
 class _ReferenceModel:
-    """The edge program's graph, with buffers of its own."""
+    """A runner for the edge program's graph, with its own copy of the buffers."""
 
     def __init__(self, program: Any, compiled: Mapping[str, Compiled]) -> None:
         signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
@@ -117,9 +120,9 @@ class _ReferenceModel:
         given = dict(zip((name for name, is_given in self._inputs if is_given), leaves, strict=True))
         values = self._state | pytree.tree_map_only(Tensor, Tensor.cpu, given)
         arguments = (values[name] for name, _ in self._inputs)
-        found = _Interpreter(self._module, self._compiled).run(*arguments, enable_io_processing=False)
+        outputs = _Interpreter(self._module, self._compiled).run(*arguments, enable_io_processing=False)
         results, contents = [], []
-        for spec, result in zip(self._outputs, found, strict=True):
+        for spec, result in zip(self._outputs, outputs, strict=True):
             if spec.target is None:
                 results.append(result)
             elif spec.target in given:
@@ -140,7 +143,7 @@ class _Interpreter(Interpreter):
         if edge.is_delegate(n):
             handle, *operands = n.args
             tosa = self._compiled[str(handle.target)].tosa  # type: ignore[union-attr]
-            return run_tosa(tosa, [(self.env[each], value(each)) for each in operands], value(n))  # type: ignore[index]
+            return run_tosa(tosa, [(self.env[operand], value(operand)) for operand in operands], value(n))  # type: ignore[index]
         result = super().run_node(n)
         if (
             _is_glue(n)
@@ -159,7 +162,11 @@ def _require_equal(source: Tensor, narrowed: Tensor) -> None:
 
 
 def run_tosa(tosa: bytes, operands: list[tuple[Tensor, Tensor]], wanted: Sequence[Tensor]) -> list[Tensor]:
-    """Each operand comes with its fake. A delegate's tensors have their axes in the order that they have in memory."""
+    """Run one TOSA flatbuffer on the reference model, and return results in the shapes of the tensors in `wanted`.
+
+    Each operand is paired with its fake tensor, which gives its memory layout. A delegate's tensors have their axes in
+    the order that they have in memory.
+    """
     import tosa_reference_model
 
     arrays = [tensor.permute(fake.dim_order()).contiguous().numpy() for tensor, fake in operands]

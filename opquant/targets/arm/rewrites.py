@@ -1,4 +1,4 @@
-"""The rewrites that TOSA needs: the general ones, less those for its tables, and some of its own."""
+"""The rewrites that TOSA needs: some of its own, and the general ones except where it has a lookup table for the op."""
 
 import math
 from typing import Any
@@ -71,7 +71,7 @@ def _group_norm(x: Tensor, groups: int, gain: Tensor | None, shift: Tensor | Non
 
 @replaces(aten.cumsum.default, when=_on_floats)
 def _running_sum(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    """A layer whose weights are 0 and 1, which any grid holds."""
+    """Compute `cumsum` as a linear layer. Its weights are 0 and 1, which any grid holds exactly."""
     if dtype or not x.dim() or not _is_static(x.shape[dim]):
         return NotImplemented
     ones = torch.ones(x.shape[dim], x.shape[dim], device=x.device).tril()
@@ -80,7 +80,7 @@ def _running_sum(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 
 @replaces(aten.adaptive_avg_pool2d.default, when=lambda node, _: list(arguments(node)["output_size"]) == [1, 1])
 def _global_average(x: Tensor, size: list[int]) -> Tensor:
-    """TOSA's pool would keep its operand's encoding, which is coarse for a mean."""
+    """Rewrite a global average pool as a mean. TOSA's pool would keep its operand's encoding, which is too coarse."""
     return x.mean((-2, -1), True)
 
 
@@ -124,7 +124,10 @@ def _flip_as_lookups(x: Tensor, dims: list[int]) -> Tensor:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _padded_first(node: Node, scheme: Scheme) -> Call | None:
-    """U55 takes a long stride only in a conv that does not pad."""
+    """Move the padding of a conv with a stride above 3 into a separate pad.
+
+    U55 takes such a stride only without padding.
+    """
     op: Any = node.target
     x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
     if table.has_plain_strides(node) or max(dilation) > 1:
@@ -140,19 +143,25 @@ def _padded_first(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _thinned_afterwards(node: Node, scheme: Scheme) -> Call | None:
-    """U55 takes no long stride in a depthwise conv, so that takes a divisor of it and a slice drops the rest."""
+    """Rewrite a depthwise conv with a stride above 3, which U55 refuses, as a conv and a strided slice.
+
+    The conv's new stride is a divisor of the old one, and the slice drops the extra results.
+    """
     op: Any = node.target
     x, weight, bias, _, *settings = arguments(node).values()
     if not table.has_long_depthwise_strides(node):
         return None
     short = [max(divisor for divisor in (1, 2, 3) if stride % divisor == 0) for stride in table.strides(node)]
-    kept = [slice(None, None, stride // own) for stride, own in zip(table.strides(node), short, strict=True)]
+    kept = [slice(None, None, stride // reduced) for stride, reduced in zip(table.strides(node), short, strict=True)]
     return Call(lambda x, w, b: op(x, w, b, short, *settings)[..., *kept], x, weight, bias)
 
 
 @pattern(aten.index_select.default)
 def _lookup_as_slices(node: Node, scheme: Scheme) -> Call | None:
-    """As for a reflecting pad. Lowering would make a slice of each index, and then fails before a 1D conv or pool."""
+    """Rewrite an `index_select` of constant runs of indices, as in a reflecting pad, as concatenated slices.
+
+    Lowering would make one slice per index, and then fail if a 1D conv or pool follows.
+    """
     x, dim, index = arguments(node).values()
     if not is_constant(index) or not is_float(x) or value(index).dim() != 1:
         return None
@@ -165,7 +174,7 @@ def _lookup_as_slices(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.where.self)
 def _constant_choice(node: Node, scheme: Scheme) -> Call | None:
-    """U55 has no flags, but a causal mask is known beforehand."""
+    """Rewrite a `where` with a constant mask, such as a causal one, as arithmetic. U55 has no boolean tensors."""
     flags, x, fill = arguments(node).values()
     if not is_float(node) or not is_constant(flags) or is_constant(x) == is_constant(fill):
         return None

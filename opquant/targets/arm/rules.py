@@ -1,6 +1,6 @@
 """Which ATen operators run on TOSA, as which op, and in which shape. Rewrites reduce all others to these.
 
-Names in capitals are TOSA's. The others are expanded into those when a graph is converted.
+Names in capitals are TOSA's. The others are expanded into TOSA's ops when a graph is converted.
 """
 
 from opquant.rules import (
@@ -21,7 +21,7 @@ _TABLES = """
     acos acosh asin asinh atan atanh ceil cos cosh elu erf erfinv exp expm1 floor gelu hardsigmoid hardswish leaky_relu
     log log10 log1p reciprocal round rsqrt sigmoid silu sin sinh softplus tan tanh
 """
-# A rule for each function, so that conformance tries each.
+# Each function has its own rule, so that the conformance check tries all of them.
 TABLE_OPS = {f"TABLE:{name}": f"{name}.default" for name in _TABLES.split()} | {"TABLE:pow": "pow.Tensor_Scalar"}
 
 RULES = by_name(

@@ -1,4 +1,4 @@
-"""A saved `.pte` file for TOSA, on the reference model."""
+"""Running a saved `.pte` file for TOSA on the reference model."""
 
 import functools
 import importlib.util

@@ -17,7 +17,10 @@ from opquant.validators import Condition, Format, Granularity, Port, Row
 
 
 class Family(enum.Enum):
-    """U65 has the operators of U55."""
+    """A group of Arm targets that accept the same operators. U65 belongs to the family of U55.
+
+    Each value names the tools that confirmed the family's rows.
+    """
 
     TOSA = "the TOSA reference model"
     U55 = "the TOSA reference model, and Vela 5.2 for U55 and U65"
@@ -35,7 +38,7 @@ _LONGEST_ON_U55 = 65536  # elements on one axis of a tensor
 _WIDEST_KERNEL = 64  # columns of a conv on U55
 
 LAYERS = ("CONV2D", "CONV3D", "TRANSPOSE_CONV2D", "Linear")
-# Each ends by rescaling to its result's grid and saturating there, which is all that a clamp behind it would do.
+# These ops end by rescaling to their result's grid and saturating, which is all that a following clamp would do.
 RESCALING = (*LAYERS, "MATMUL", "ADD", "SUB", "MUL", "Divide", "REDUCE_SUM", "Mean", "LayerNorm", "RmsNorm", *TABLE_OPS)
 _FLAGGING = "EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT SELECT"
 _MOVING = "RESHAPE TRANSPOSE SLICE TILE PAD CONCAT"
@@ -43,10 +46,11 @@ LACKS = {Family.U55: {*_FLAGGING.split(), "CONV3D", "RESIZE:bilinear", "REVERSE"
 
 
 def _types(node: Node) -> set[torch.dtype]:
-    """As they are once narrowed."""
+    """Return the types of a node's tensor operands and result, as they are once int64 is narrowed to int32."""
     tensors = filter(is_tensor, (node, *node.all_input_nodes))
     return {
-        torch.int32 if value(each).dtype == torch.int64 and fits_int32(each) else value(each).dtype for each in tensors
+        torch.int32 if value(tensor).dtype == torch.int64 and fits_int32(tensor) else value(tensor).dtype
+        for tensor in tensors
     }
 
 
@@ -80,7 +84,7 @@ def has_long_depthwise_strides(conv: Node) -> bool:
 
 
 def is_single(node: Node) -> bool:
-    """Whether its batch size is fixed at 1."""
+    """Tell whether the batch size of `node` is fixed at 1."""
     return isinstance(size := value(node).shape[0], int) and size == 1
 
 
@@ -89,7 +93,8 @@ def is_small_pool(node: Node) -> bool:
 
 
 def doubles_evenly(node: Node) -> bool:
-    sizes = (value(each).shape[2:] for each in (node, node.args[0]))
+    """Tell whether an upsampling has a batch of 1, and one factor of 2, 4 or 8 on all its spatial axes."""
+    sizes = (value(tensor).shape[2:] for tensor in (node, node.args[0]))
     factors = {after / before if isinstance(after, int) else 0 for after, before in zip(*sizes, strict=True)}
     return is_single(node) and factors in ({2}, {4}, {8})
 
@@ -263,5 +268,5 @@ def rows(family: Family) -> Iterator[Row]:
 
 
 def custom_rows(op: str) -> list[Row]:
-    """For an op of the user's own: the formats of the built-in ops with the same ports."""
+    """Return the rows assumed for a user's own op, which have the formats of the built-in ops with the same ports."""
     return [replace(row, op=op, source=_USER) for row in (*_plain(op), *_layer("Linear"))]

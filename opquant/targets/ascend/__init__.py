@@ -1,4 +1,7 @@
-"""Huawei's Ascend NPUs, through `torch_npu`'s operators. Layers take integers and give floats, as all else does."""
+"""Huawei's Ascend NPUs, through `torch_npu`'s operators.
+
+Layers take integers and return floats. All other ops run in float.
+"""
 
 import torch
 from torch.fx import Node
@@ -16,7 +19,8 @@ from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 CHIPS = ("910B",)
 
 _SOURCE = "Huawei's documentation for Atlas A2, and the reference operators; not confirmed on an NPU"
-# The fixpipe keeps 11 significant bits of the input's scale times the weight's, so these two never lose one.
+# The fixpipe, which rescales accumulators, keeps 11 significant bits of the input's scale times the weight's.
+# With scales of 5 and 6 significant bits, that product is exact.
 _STATIC_INPUT = Format(8, signed=True, scale_bits=5)
 _STATIC_WEIGHT = Format(8, True, True, Granularity.CHANNEL, scale_bits=6)
 

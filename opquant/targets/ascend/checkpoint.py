@@ -1,4 +1,4 @@
-"""A Hugging Face language model in the layout that msmodelslim writes and vllm-ascend loads."""
+"""Saving a Hugging Face language model in the layout that msmodelslim writes and vllm-ascend loads."""
 
 import copy
 import json
@@ -50,8 +50,8 @@ def save_for_vllm(
             loader needs it, and otherwise float16.
         tokenizer: a tokenizer or processor. The default is the one from where the model was loaded.
     """
-    found = (pair for pair in model.named_modules() if hasattr(pair[1], "save_pretrained"))
-    prefix, inner = next(found, ("", None))
+    saveable = (pair for pair in model.named_modules() if hasattr(pair[1], "save_pretrained"))
+    prefix, inner = next(saveable, ("", None))
     if inner is None or not isinstance(converted, GraphModule) or dtype not in (None, *HALVES):
         raise QuantizationError(
             "Pass result.module, the transformers model that it came from, and a 16-bit float type."
@@ -84,7 +84,7 @@ def save_for_vllm(
 
 
 def _quantized_layers(converted: GraphModule) -> dict[Node, QuantizedLayer]:
-    """Refuses a graph that the checkpoint cannot hold."""
+    """Return the graph's quantized layers, or raise if a checkpoint cannot hold the graph."""
     nodes = [node for node in converted.graph.nodes if has(node, Trait.LAYER)]
     layers = {node: layer for node in nodes if (layer := QuantizedLayer.read(node))}
     if not layers or not all(layer.input.format.signed for layer in layers.values()):
@@ -97,7 +97,7 @@ def _quantized_layers(converted: GraphModule) -> dict[Node, QuantizedLayer]:
         )
     # Any other constant is written as the model has it, so the algorithms must not have changed it.
     for constant in filter(is_changed, filter(fx.is_constant, converted.graph.nodes)):
-        for reader in (each for each in constant.users if each.target not in (*_WITH_PARAMETERS, TRANSFORM)):
+        for reader in (user for user in constant.users if user.target not in (*_WITH_PARAMETERS, TRANSFORM)):
             raise _unfit(reader, "has a constant that was rescaled or rotated, and no name there")
     return layers
 
@@ -120,6 +120,7 @@ def _dtype(asked: torch.dtype | None, config: Any, schemes: set[Scheme]) -> torc
 
 
 def _to_pad(layers: dict[Node, QuantizedLayer]) -> set[tuple[str, int]]:
+    """Return the config settings that must be enlarged for the 4-bit layers, each with its present width."""
     widths = {node: layer.codes.shape[1] for node, layer in layers.items() if _scheme(layer) == serving.INT4}
     return {(str(serving.padded_setting(node)), size) for node, size in widths.items() if serving.needs_padding(size)}
 
@@ -127,28 +128,28 @@ def _to_pad(layers: dict[Node, QuantizedLayer]) -> set[tuple[str, int]]:
 def _tensors(
     converted: GraphModule, layers: dict[Node, QuantizedLayer], model: nn.Module, prefix: str, dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """All tensors by the model's own names, and the type of each quantized module."""
+    """Return all tensors under the model's own names, and the checkpoint's type name for each quantized module."""
     written: dict[str, Tensor] = {}
     types = {}
     for node in (node for node in converted.graph.nodes if node.target in _WITH_PARAMETERS):
         path = f"{module_path(node)}.".removeprefix(f"{prefix}.").removesuffix(".")
         if prefix and path == module_path(node):
-            continue  # the wrapper's own
+            continue  # this op belongs to the wrapper, not to the model inside it
         try:
             module = model.get_submodule(path)
         except AttributeError:
             raise QuantizationError(f"The model has no module '{path}'. Pass the one that was quantized.") from None
         if node in layers:
-            own, types[path] = _in_integers(layers[node], dtype), _TYPES[_scheme(layers[node])]
+            parameters, types[path] = _in_integers(layers[node], dtype), _TYPES[_scheme(layers[node])]
         else:
-            own = _in_float(node, module)
+            parameters = _in_float(node, module)
         if type(module).__name__ == "Conv1D":  # GPT-2's linear layer, whose weight the loader transposes
-            own["weight"] = own["weight"].T
-        if "weight" in own and own["weight"].shape != module.weight.shape:
+            parameters["weight"] = parameters["weight"].T
+        if "weight" in parameters and parameters["weight"].shape != module.weight.shape:
             raise QuantizationError(
                 f"The module '{path}' has another shape in this model. Pass the one that was quantized."
             )
-        for name, tensor in own.items():
+        for name, tensor in parameters.items():
             if not torch.equal(written.setdefault(f"{path}.{name}", tensor), tensor):
                 raise _unfit(node, f"is called several times, each with another {name}")
     return {name: tensor.cpu() for name, tensor in (model.state_dict() | written).items()}, types
@@ -157,18 +158,18 @@ def _tensors(
 def _in_integers(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
     codes, scale = layer.codes, layer.weight_scale[:, None]
     if layer.source.target is TRANSFORM:
-        # A step has widened this layer. The loader transforms only 4-bit inputs, so the weight takes the factors back.
+        # A step has widened this layer. The loader transforms only 4-bit inputs, so fold the transform into the weight.
         left, right = map(fx.stored, layer.source.all_input_nodes[1:])
         weight = kronecker.transform(codes * scale, left.T, right.T)
         scale = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
         codes = (weight / scale).round().to(torch.int8)
-    own = {"weight": codes, "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
-    own |= {} if layer.bias is None else {"bias": layer.bias.to(dtype)}
+    tensors = {"weight": codes, "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+    tensors |= {} if layer.bias is None else {"bias": layer.bias.to(dtype)}
     if _scheme(layer) == serving.STATIC:
         if layer.source.target is TRANSFORM:
             raise _unfit(layer.node, "has a static input behind a transform")
         step = layer.accumulator_step
-        own |= {
+        tensors |= {
             "input_scale": layer.input.scale.reshape(1).to(dtype),
             "input_offset": torch.tensor([layer.input.zero_point], dtype=dtype),
             "deq_scale": step if dtype is torch.bfloat16 else step.view(torch.int32).long(),
@@ -176,41 +177,44 @@ def _in_integers(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]
         }
     elif _scheme(layer) == serving.INT4:
         left, right = layer.factors or map(torch.eye, kronecker.factor_sizes(layer.codes.shape[1]) or ())
-        own |= {
+        tensors |= {
             "left_trans": left.T.to(dtype),
             "right_trans": right.to(dtype),
             "clip_ratio": torch.tensor([layer.clip]),
         }
-    return own
+    return tensors
 
 
 def _in_float(node: Node, module: nn.Module) -> dict[str, Tensor]:
-    """The op's constants under the module's names. The algorithms or training may have changed them."""
+    """Return a float op's constants under the module's parameter names, since a step or training may have changed them.
+
+    The result is empty where the module's own parameters can stay as they are.
+    """
     named = fx.arguments(node)
     constants = {name: named[name] for name in ("weight", "bias") if fx.is_constant(named.get(name))}
-    own = {name: fx.stored(constant) for name, constant in constants.items()}
-    if "weight" in own and own.keys() <= module.state_dict().keys():
+    parameters = {name: fx.stored(constant) for name, constant in constants.items()}
+    if "weight" in parameters and parameters.keys() <= module.state_dict().keys():
         if not has(node, Trait.NORM):
-            return own
+            return parameters
         # Some norms add 1 to what they store.
-        candidates = (own, own | {"weight": own["weight"] - 1})
-        for each in candidates:
-            if all(torch.allclose(getattr(module, name).float(), each[name], atol=1e-6) for name in each):
+        candidates = (parameters, parameters | {"weight": parameters["weight"] - 1})
+        for candidate in candidates:
+            if all(torch.allclose(getattr(module, name).float(), candidate[name], atol=1e-6) for name in candidate):
                 return {}
         probe = torch.linspace(-1, 2, fx.value(node).shape[-1], device=fx.value(node).device)[None, None]
         expected = node.target(probe, *torch.fx.map_arg(node.args[1:], fx.stored))  # type: ignore[operator]
-        for each in candidates:
-            if torch.allclose(torch.func.functional_call(module, each, probe), expected, atol=1e-4):
-                return each
+        for candidate in candidates:
+            if torch.allclose(torch.func.functional_call(module, candidate, probe), expected, atol=1e-4):
+                return candidate
     if any(map(is_changed, constants.values())):
         raise _unfit(node, f"is a {type(module).__name__} whose parameters do not stand for the graph's")
     return {}
 
 
 def _tied_head(model: Any, tensors: dict[str, Tensor]) -> str | None:
-    """The name of the head's weight, if it still is the embedding table."""
+    """Return the name of the head's weight if it is tied to the embedding table and still equals it, or else `None`."""
     names = {module: f"{path}.weight" for path, module in model.named_modules()}
-    table, head = (names.get(each) for each in (model.get_input_embeddings(), model.get_output_embeddings()))
+    table, head = (names.get(layer) for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
     if not (table and head and getattr(model.config, "tie_word_embeddings", False)):
         return None
     return head if torch.equal(tensors[table].float(), tensors[head].float()) else None
@@ -219,15 +223,18 @@ def _tied_head(model: Any, tensors: dict[str, Tensor]) -> str | None:
 def _as_on_disk(
     model: Any, tensors: dict[str, Tensor], types: dict[str, str], dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and their types under the names of `save_pretrained`, which also splits experts into one each."""
+    """Return the tensors and their types under the names that `save_pretrained` would give them.
+
+    Like `save_pretrained`, this also splits fused experts into one tensor per expert.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     paths = {name: path for name in tensors if (path := name.rpartition(".")[0]) in types}
-    floats = {name: each.to(dtype) if each.is_floating_point() else each for name, each in tensors.items()}
-    weights = revert_weight_conversion(model, {name: each for name, each in floats.items() if name not in paths})
+    floats = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    weights = revert_weight_conversion(model, {name: tensor for name, tensor in floats.items() if name not in paths})
     description = dict.fromkeys(weights, _FLOAT)
     codes = {f"{path}.weight": tensors[f"{path}.weight"].detach() for path in types}
-    renamed = {id(each): name for name, each in revert_weight_conversion(model, codes).items()}
+    renamed = {id(tensor): name for name, tensor in revert_weight_conversion(model, codes).items()}
     for name, path in paths.items():
         if (stem := renamed.get(id(codes[f"{path}.weight"]))) is None:
             raise QuantizationError(
@@ -236,7 +243,7 @@ def _as_on_disk(
             )
         on_disk = stem.removesuffix(".weight") + name.removeprefix(path)
         weights[on_disk], description[on_disk] = tensors[name], types[path]
-    return {name: each.clone(memory_format=torch.contiguous_format) for name, each in weights.items()}, description
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}, description
 
 
 def _tokenizer_files(tokenizer: Any, source: str) -> dict[str, bytes]:

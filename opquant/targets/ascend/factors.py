@@ -1,8 +1,9 @@
 """The arithmetic of FlatQuant: the factors, channel scales and clip ratio under which 4-bit rounding costs least.
 
-Rounding adds white noise in proportion to a token's peak. It reaches the outputs through the inverse transform and what
-follows the layer, for which some *readers* stand: weight rows and gradients. So the expected loss is the tokens' mean
-squared peak times the readers' mean square. That is smooth, and far cheaper to descend than the rounded layer itself.
+Rounding adds white noise in proportion to a token's peak. The noise reaches the outputs through the inverse transform
+and whatever follows it. A set of vectors, the *readers*, stands for that path: weight rows and gradients. So the
+expected loss is the tokens' mean squared peak times the readers' mean square. This loss is smooth, and far cheaper to
+minimize than that of the rounded layer itself.
 """
 
 import math
@@ -22,24 +23,25 @@ _ALTERNATIONS = 3
 _DAMPING = 0.01
 _FIRST_ROWS, _ROWS_PER_UPDATE = 1024, 128
 _FACTOR_RATE, _SCALE_RATE = 0.07, 0.035  # relative changes per update; half or twice these does about as well
-_HEAVIEST = 100.0  # times the median token, since one gradient is a noisy measure of what a token weighs
+_HEAVIEST = 100.0  # caps a token's weight at this times the median, since one gradient is a noisy measure of it
 _CLIPS = tuple(percent / 100 for percent in range(100, 60, -3))  # about 0.75 is best for Gaussian values
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Vectors of unit length, and how much each counts."""
+    """A set of vectors, held as directions of unit length and a weight for each."""
 
     directions: Tensor
     weights: Tensor
 
     @classmethod
     def of(cls, rows: Tensor, weights: Tensor | None = None) -> "Rows":
-        """By default each counts as its square."""
+        """Split `rows` into directions and weights. By default a row's weight is its squared length."""
         weights = (rows.square().sum(1) if weights is None else weights).double().cpu().nan_to_num(0, 0, 0)
         return cls(functional.normalize(rows, eps=1e-30).nan_to_num(0, 0, 0), weights + (not weights.any()))
 
     def evened(self) -> "Rows":
+        """Return these rows with their weights capped at `_HEAVIEST` times the median of the positive ones."""
         return Rows(self.directions, self.weights.clamp_max(_HEAVIEST * self.weights[self.weights > 0].median()))
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
@@ -48,7 +50,11 @@ class Rows:
 
 @dataclass(frozen=True)
 class Transform:
-    """A token is divided by its channels' scales, and then stands as a matrix between the two factors."""
+    """A FlatQuant transform.
+
+    A token is divided by its channels' scales, reshaped to a matrix, and multiplied by `left` and `right` on either
+    side.
+    """
 
     log_scales: Tensor
     left: Tensor
@@ -58,10 +64,15 @@ class Transform:
 def start(
     tokens: Rows, readers: Rows, sizes: tuple[int, int], channels: Tensor, count: int, generator: torch.Generator
 ) -> Transform:
-    """The solution for Gaussian values. `channels` says which of `count` scales each input has, or -1 for none."""
-    data, weights = (each.draw(_FIRST_ROWS, generator) for each in (tokens, readers))
-    own = channels >= 0
-    powers = [data.new_zeros(count).index_add(0, channels[own], x.square().mean(0)[own]) for x in (data, weights)]
+    """Return the transform that is best for Gaussian values, as a start for `descend`.
+
+    `channels` says which of `count` scales each input channel has, or -1 for none.
+    """
+    data, weights = (rows.draw(_FIRST_ROWS, generator) for rows in (tokens, readers))
+    has_scale = channels >= 0
+    powers = [
+        data.new_zeros(count).index_add(0, channels[has_scale], x.square().mean(0)[has_scale]) for x in (data, weights)
+    ]
     ratios = (powers[0] + _DAMPING * powers[0].mean()).log() - (powers[1] + _DAMPING * powers[1].mean()).log()
     log_scales = ((ratios - ratios.mean()) / 4).nan_to_num(0, 0, 0)
     scales = spread(log_scales, channels)
@@ -73,11 +84,14 @@ def start(
 def descend(
     first: Transform, tokens: Rows, readers: Rows, channels: Tensor, updates: int, generator: torch.Generator
 ) -> Transform:
-    """Real tokens are not Gaussian, so their peaks can be lowered further."""
-    changes = [torch.zeros_like(each).requires_grad_() for each in (first.log_scales, first.left, first.right)]
+    """Improve the transform `first` by gradient descent.
+
+    Real tokens are not Gaussian, so their peaks can be lowered further.
+    """
+    changes = [torch.zeros_like(part).requires_grad_() for part in (first.log_scales, first.left, first.right)]
     rates = [_SCALE_RATE, *(_FACTOR_RATE / math.sqrt(len(factor)) for factor in (first.left, first.right))]
     optimizer = torch.optim.Adam(
-        [{"params": [each], "lr": rate} for each, rate in zip(changes, rates, strict=True)], fused=True
+        [{"params": [change], "lr": rate} for change, rate in zip(changes, rates, strict=True)], fused=True
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: 1 - update / max(updates, 1))
 
@@ -86,9 +100,9 @@ def descend(
         return Transform(first.log_scales + scales, first.left + left @ first.left, first.right + first.right @ right)
 
     dtype = torch.bfloat16 if has_fast_bfloat16(first.left.device) else torch.float32
-    tokens, readers = (Rows(each.directions.to(dtype), each.weights) for each in (tokens, readers))
+    tokens, readers = (Rows(rows.directions.to(dtype), rows.weights) for rows in (tokens, readers))
     for _ in range(updates):
-        now, (data, weights) = changed(), (each.draw(_ROWS_PER_UPDATE, generator) for each in (tokens, readers))
+        now, (data, weights) = changed(), (rows.draw(_ROWS_PER_UPDATE, generator) for rows in (tokens, readers))
         scales = spread(now.log_scales, channels)
         values = _in_two_products(data, math.sqrt(len(scales)) / scales, now.left, now.right)
         gains = _in_two_products(weights, scales, now.left.inverse().T, now.right.inverse().T)
@@ -117,10 +131,10 @@ def noise(
     clip: float,
     generator: torch.Generator,
 ) -> float:
-    """What rounding the transformed tokens adds to the loss."""
+    """Estimate how much rounding the transformed tokens adds to the loss."""
     scales, (data, slopes) = (
         spread(found.log_scales, channels),
-        (each.draw(_FIRST_ROWS, generator) for each in (tokens, readers)),
+        (rows.draw(_FIRST_ROWS, generator) for rows in (tokens, readers)),
     )
     values = transform(data / scales, found.left, found.right)
     gains = transform(slopes * scales, found.left.inverse().T, found.right.inverse().T)
@@ -129,19 +143,22 @@ def noise(
 
 
 def spread(log_scales: Tensor, channels: Tensor) -> Tensor:
-    """The scale of each input."""
+    """Return the scale of each input channel, which is 1 where `channels` is -1."""
     return functional.pad(log_scales, (0, 1)).exp()[channels]
 
 
 def _in_two_products(rows: Tensor, scales: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`transform(rows * scales)` as (M, count, N), which spares a small product for each row."""
+    """Return `transform(rows * scales)` in the layout (M, count, N), which avoids one small product per row."""
     matrices = rows.view(-1, len(left), len(right)).transpose(0, 1).contiguous()
     matrices = matrices * scales.view(len(left), 1, -1).to(rows) @ right.to(rows)
     return (left.to(rows) @ matrices.flatten(1)).view_as(matrices)
 
 
 def _slopes(values: Tensor, gains: Tensor) -> list[Tensor]:
-    """Half the gradients of the loss's logarithm. A token's 8-norm stands for the peak that clipping leaves it."""
+    """Return half the gradients of the loss's logarithm with respect to `values` and `gains`.
+
+    A token's 8-norm approximates its peak after clipping.
+    """
     squares = values * values
     sevenths = (squares * values).mul_(squares.mul_(squares))
     eighths = (sevenths * values).sum(0).sum(1, True).float()
@@ -150,7 +167,10 @@ def _slopes(values: Tensor, gains: Tensor) -> list[Tensor]:
 
 
 def _balanced(tokens: Tensor, weights: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The factors with the least product of the tokens' and the weights' mean squares, both (count, M, N)."""
+    """Return the two factors that minimize the product of the tokens' and the weights' mean squares.
+
+    `tokens` and `weights` both have the shape (count, M, N).
+    """
     left, right = (torch.eye(size).to(tokens) for size in tokens.shape[1:])
     for _ in range(_ALTERNATIONS):
         right = _root((left @ tokens).flatten(0, 1), (left.inverse() @ weights).flatten(0, 1))
@@ -160,7 +180,7 @@ def _balanced(tokens: Tensor, weights: Tensor, generator: torch.Generator) -> tu
 
 
 def _root(data: Tensor, weights: Tensor) -> Tensor:
-    """The symmetric P, of determinant 1, for which `data @ P` and `weights @ inverse(P)` have like covariances."""
+    """Return the symmetric P, of determinant 1, that gives `data @ P` and `weights @ inverse(P)` like covariances."""
 
     def covariance(rows: Tensor) -> Tensor:
         gram = (rows.T @ rows).double()

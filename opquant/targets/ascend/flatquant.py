@@ -41,15 +41,19 @@ from opquant.targets.ascend.serving import DYNAMIC
 
 _WIDEST = 4
 _WIDE = Format(8, True, True, Granularity.TOKEN, dynamic=True)
-_STANDS_OUT = 2.0  # times the mean saving; widening a usual tensor gains too little to leave the scheme for
-_MOST_TOKENS, _MOST_GRADIENTS = 8192, 1024  # rows per transform, which has only some thousand numbers to fit
+_STANDS_OUT = 2.0  # times the mean saving; a typical tensor gains too little from 8 bits to leave the scheme
+_MOST_TOKENS, _MOST_GRADIENTS = 8192, 1024  # rows per transform, which has only a few thousand numbers to fit
 _GRADIENTS_SHARE = 1 / 4  # of the budget for activations
 
 
 @register
 @dataclass(frozen=True)
 class Flatten(Step):
-    """With `spare_bits` per weight, the few layers that suffer far more than the rest get 8 bits and no transform."""
+    """The FlatQuant step, which fits a Kronecker transform to each 4-bit dynamic input.
+
+    Given `spare_bits` per weight, the few layers that lose far more than the rest get 8 bits and no transform instead.
+    `updates` is the number of gradient steps per transform.
+    """
 
     name, invalidates, rough, cost = "flatten", Invalidates.STATISTICS, True, 12.0
     updates: int = 160
@@ -74,17 +78,20 @@ class Flatten(Step):
             flat: bench.remembered(flat.first.node.name, functools.partial(fitting.learned, flat))
             for flat in bench.progress.track(flats, share=0.7)
         }
-        wide = _to_widen(bench, {flat: float(own["saving"]) for flat, own in learned.items()}, self.spare_bits)
+        wide = _to_widen(bench, {flat: float(fit["saving"]) for flat, fit in learned.items()}, self.spare_bits)
         bench.widen({call.node: DYNAMIC for flat in wide for call in flat.calls})
-        narrow = {flat: own for flat, own in learned.items() if flat not in wide}
-        for flat, own in narrow.items():
-            flat.fold_scales(bench, own["log_scales"])
-        bench.choose(dict(pair for flat, own in narrow.items() for pair in flat.insert(bench, own)))
+        narrow = {flat: fit for flat, fit in learned.items() if flat not in wide}
+        for flat, fit in narrow.items():
+            flat.fold_scales(bench, fit["log_scales"])
+        bench.choose(dict(pair for flat, fit in narrow.items() for pair in flat.insert(bench, fit)))
         return f"{len(narrow)} transforms" + f", and {len(wide)} tensors at 8 bits" * bool(wide)
 
 
 def _to_widen(bench: Workbench, savings: dict["_Flat", float], spare_bits: float) -> list["_Flat"]:
-    """All readers of a tensor together, since a server joins them. The most loss saved per weight comes first."""
+    """Choose the inputs that get 8 bits within the spare bits, starting with those that save the most loss per weight.
+
+    All layers that read one tensor are widened together, since a server fuses them.
+    """
     budget, usual, chosen = bits_left(bench, spare_bits), statistics.fmean(savings.values()), []
     costs = {flat: sum(call.shape.numel() for call in flat.calls) * (_WIDE.bits - _WIDEST) for flat in savings}
     for flat in sorted(savings, key=lambda flat: -savings[flat] / costs[flat]):
@@ -96,14 +103,17 @@ def _to_widen(bench: Workbench, savings: dict["_Flat", float], spare_bits: float
 
 
 class _Flat:
-    """The layers that read one tensor. Its channels are scaled too if that folds into the op that makes them."""
+    """The layers that read one tensor, and so share one transform.
+
+    The tensor's channels are scaled too, if the scales can be folded into the op that produces it.
+    """
 
     def __init__(self, calls: list[Layer], site: Site | None) -> None:
         self.calls, self.first, self._site = calls, calls[0], site
         self.channels, self.scales = torch.full((self.first.columns,), -1), len(site.free) if site else 0
         if site is not None:
-            own = next(each for reader, each in site.readers.items() if reader.node is self.first.node)
-            self.channels = own.where(site.free[own], -1)
+            indices = next(read for reader, read in site.readers.items() if reader.node is self.first.node)
+            self.channels = indices.where(site.free[indices], -1)
 
     def fold_scales(self, bench: Workbench, log_scales: Tensor) -> None:
         if self._site is not None:
@@ -111,7 +121,10 @@ class _Flat:
             equalization.rescale(bench, source, bench.layers.get(source), None, scales)
 
     def insert(self, bench: Workbench, learned: dict[str, Tensor]) -> Iterator[tuple[str, float]]:
-        """Yields the clip ratio of each new edge."""
+        """Insert the learned transform and fold its inverse into the weights.
+
+        Yield each new edge's name and clip ratio.
+        """
         # Both 16-bit types hold these factors exactly.
         left, right = (learned[side].to(bench.device).bfloat16().half().float() for side in ("left", "right"))
         scales = factors.spread(learned["log_scales"].cpu(), self.channels).to(bench.device)
@@ -134,13 +147,13 @@ class _Flat:
 class _Sensitivity(NamedTuple):
     """What one sample's gradients say about the layers of one transform."""
 
-    tokens: Tensor  # the squared gradient times the square of each
-    gradients: Tensor  # sums of some of the input's, which keep their covariance since their signs are random
+    tokens: Tensor  # per token, the squared norm of its gradient times its own squared norm
+    gradients: Tensor  # sums of the input's gradients, with random signs so that they keep their covariance
     outputs: Tensor  # the squared gradient of each output of the layers
 
 
 class _Fitting:
-    """Must be asked about the transforms in the graph's order, by all processes together."""
+    """The fitting of all transforms. Call `learned` for them in the graph's order, from all processes together."""
 
     def __init__(self, bench: Workbench, flats: list[_Flat], updates: int) -> None:
         self._bench, self._flats, self._updates = bench, flats, updates
@@ -153,30 +166,35 @@ class _Fitting:
 
     def learned(self, flat: _Flat) -> dict[str, Tensor]:
         bench, first, generator = self._bench, flat.first, self._bench.generator(flat.first.node.name)
-        found, own = [each.pop(first.node.name) for each in self._sensitivities], flat.channels.to(bench.device)
-        picks = bench.processes.map(lambda index: self._tokens(index, first, found[index].tokens), range(len(found)))
+        measured, indices = (
+            [by_name.pop(first.node.name) for by_name in self._sensitivities],
+            flat.channels.to(bench.device),
+        )
+        picks = bench.processes.map(
+            lambda index: self._tokens(index, first, measured[index].tokens), range(len(measured))
+        )
         tokens = Rows.of(*map(torch.cat, zip(*picks, strict=True)))
         # The noise of the input passes along the gradients, and that of each weight row along its own output.
-        outputs = torch.stack([each.outputs for each in found]).mean(0).to(bench.device)
+        outputs = torch.stack([sample.outputs for sample in measured]).mean(0).to(bench.device)
         weights = torch.cat([call.values() for call in flat.calls]) * (outputs + (not outputs.any())).sqrt()[:, None]
-        gradients = torch.cat([each.gradients for each in found]).to(weights)
-        readers = Rows.of(torch.cat([each / each.norm().clamp_min(1e-30) for each in (gradients, weights)]))
+        gradients = torch.cat([sample.gradients for sample in measured]).to(weights)
+        readers = Rows.of(torch.cat([rows / rows.norm().clamp_min(1e-30) for rows in (gradients, weights)]))
 
         sizes, format = bench.target.kronecker_sizes, bench.plan.ops[first.node].formats["input"]
         shape = sizes and sizes(first.columns)
         assert shape and format
-        best = factors.start(tokens.evened(), readers, shape, own, flat.scales, generator)
-        best = factors.descend(best, tokens.evened(), readers, own, self._updates, generator)
-        clip = factors.best_clip(best, tokens, own, format, generator)
+        best = factors.start(tokens.evened(), readers, shape, indices, flat.scales, generator)
+        best = factors.descend(best, tokens.evened(), readers, indices, self._updates, generator)
+        clip = factors.best_clip(best, tokens, indices, format, generator)
         plain = factors.Transform(torch.zeros_like(best.log_scales), *(torch.eye(size).to(weights) for size in shape))
         narrow, wide = (
-            factors.noise(each, tokens, readers, own, *rounding, generator)
-            for each, rounding in ((best, (format, clip)), (plain, (_WIDE, 1.0)))
+            factors.noise(candidate, tokens, readers, indices, *rounding, generator)
+            for candidate, rounding in ((best, (format, clip)), (plain, (_WIDE, 1.0)))
         )
         return vars(best) | {"clip": torch.tensor(clip), "saving": torch.tensor(narrow - wide, dtype=torch.float64)}
 
     def _tokens(self, index: int, layer: Layer, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Some of the layer's input vectors, with their weights."""
+        """Return an evenly spaced subset of the layer's input vectors for one sample, with their weights."""
         rows = self._stream.at(index, self._bench.executor.position[layer.node])[layer.input].reshape(-1, layer.columns)
         every = max(len(rows) * len(self._samples) // _MOST_TOKENS, 1)
         return rows[::every], weights[::every] if len(weights) else torch.zeros(len(rows))[::every]
@@ -187,7 +205,10 @@ class _Fitting:
         return list(self._bench.progress.track(passes, len(self._samples), 0.3))
 
     def _measured(self, sample: Sample) -> dict[str, _Sensitivity]:
-        """By the name of each transform's first layer. Where no gradient arrives, all is zero."""
+        """Return each transform's sensitivity on one sample, by the name of its first layer.
+
+        Where no gradient arrives, the sensitivity is zero.
+        """
         bench, calls = self._bench, [call for flat in self._flats for call in flat.calls]
         inputs: dict[Node, tuple[Tensor, Tensor]] = {}
         outputs = {call.node: torch.zeros(call.outputs) for call in calls}
@@ -202,7 +223,7 @@ class _Fitting:
 
         slots: set[Slot] = {*outputs, *((call.input, call.node) for call in calls)}
         fisher.backward(bench.executor, bench.objective, sample, slots, note, recomputes=not bench.is_small)
-        found = {}
+        sensitivities = {}
         for flat in self._flats:
             lengths, gradients = inputs.get(flat.first.input, (torch.zeros(0), torch.zeros(0, flat.first.columns)))
             weights = (gradients.norm(dim=1) * lengths).square()
@@ -212,7 +233,7 @@ class _Fitting:
             sums = (
                 functional.pad(rows, (0, 0, 0, -len(rows) % self._gradients)).unflatten(0, (-1, self._gradients)).sum(0)
             )
-            found[flat.first.node.name] = _Sensitivity(
+            sensitivities[flat.first.node.name] = _Sensitivity(
                 weights, sums.bfloat16(), torch.cat([outputs[call.node] for call in flat.calls])
             )
-        return found
+        return sensitivities

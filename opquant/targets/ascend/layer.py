@@ -17,7 +17,10 @@ TRANSFORM = torch.ops.opquant.kronecker_transform.default
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """`source` is the float input, before the `factors` of a Kronecker transform if there is one."""
+    """A layer of a converted graph, with its input's encoding and its weight's codes.
+
+    `source` is the float input, before the `factors` of a Kronecker transform if there is one.
+    """
 
     node: Node
     source: Node
@@ -50,12 +53,15 @@ class QuantizedLayer:
 
     @property
     def accumulator_step(self) -> Tensor:
-        """Under a static input."""
+        """The scale of the int32 accumulator, per output channel. It is meaningful only for a static input."""
         return self.weight_scale * float(self.input.scale)
 
     @property
     def integer_bias(self) -> Tensor:
-        """The operators know no zero point, so the bias takes its share of the accumulator off."""
+        """The bias in accumulator steps.
+
+        The operators know no zero point, so the input zero point's share of the accumulator is subtracted here.
+        """
         steps = 0 if self.bias is None else (self.bias.double() / self.accumulator_step).round()
         return (steps - self.input.zero_point * self.codes.flatten(1).sum(1)).int()
 

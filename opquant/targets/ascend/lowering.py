@@ -36,7 +36,10 @@ class AscendLowering:
     table: Table
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """`dtype` is the 16-bit float type in which layers with dynamic inputs read and write."""
+        """Lower `module` to Ascend's operators.
+
+        The only option is `dtype`, the 16-bit float type that layers with dynamic inputs read and write.
+        """
         if options.keys() - {"dtype"} or (dtype := options.get("dtype", torch.float16)) not in HALVES:
             raise QuantizationError(f"Lowering for Ascend takes dtype=torch.float16 or bfloat16 alone, not {options}.")
         lowered, fallbacks = copy_of(module), []
@@ -54,7 +57,7 @@ class AscendLowering:
         return AscendProgram(lowered, example, fallbacks)
 
     def _refusal(self, node: Node, layer: QuantizedLayer | None) -> str:
-        """Why no operator can take a layer. One that the user left in float has no reason."""
+        """Return why no operator can take a layer, or "" if one can, even if the user left the layer in float."""
         rule = self.rules[node.target]
         demand, rows = rule.annotate_fn(node), list(self.table.rows(rule.backend_op))
         if layer is not None:
@@ -120,7 +123,7 @@ class AscendProgram(OwnProgram):
 
     @torch.no_grad()
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """On `torch_npu`'s operators if `module` is on an NPU, and otherwise on the reference ones."""
+        """Run the model, on `torch_npu`'s operators if `module` is on an NPU and otherwise on the reference ones."""
         outputs = self._runnable(*args, **kwargs)
         if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)):
             raise QuantizationError(

@@ -22,7 +22,10 @@ _ALIGNMENT = 64  # of the padded width, so that the attention heads still divide
 
 @dataclass(frozen=True)
 class Layout:
-    """A token's matrix of `sizes`, perhaps `transposed`, in the corner of one of `padded` sizes."""
+    """The place of a token's channels within a padded token.
+
+    The channels form a matrix of `sizes`, perhaps `transposed`, in the corner of a matrix of `padded` sizes.
+    """
 
     sizes: tuple[int, int]
     padded: tuple[int, int]
@@ -30,30 +33,38 @@ class Layout:
 
     @classmethod
     def of(cls, width: int) -> "Layout":
-        """The smallest that both the loader and the operator take."""
+        """Return the smallest layout for `width` channels that both the loader and the operator take."""
         sizes, end = kronecker.factor_sizes(width), kronecker.LARGEST_FACTOR + 1
         assert sizes is not None
-        every = [
+        layouts = [
             cls(sizes, (rows, columns), transposed)
             for transposed in (False, True)
             for rows in range(sizes[transposed], end)
             for columns in range(8, end, 8)
             if columns >= sizes[not transposed] and rows * columns % _ALIGNMENT == 0
         ]
-        smallest_first = sorted(every, key=lambda layout: layout.width)
-        return next(each for each in smallest_first if kronecker.loader_sizes(each.width) == each.padded)
+        smallest_first = sorted(layouts, key=lambda layout: layout.width)
+        return next(
+            candidate for candidate in smallest_first if kronecker.loader_sizes(candidate.width) == candidate.padded
+        )
 
     @property
     def width(self) -> int:
         return math.prod(self.padded)
 
     def spread(self, tensor: Tensor, axis: int) -> Tensor:
-        """The axis may hold the channels several times, as that of a fused gate and up projection does."""
+        """Pad one axis of `tensor` with zeros, as this layout says.
+
+        The axis may hold the channels several times, as it does in a fused gate and up projection.
+        """
         matrices = tensor.movedim(axis, -1).unflatten(-1, (-1, *self.sizes))
         return _grown(matrices.mT if self.transposed else matrices, *self.padded).flatten(-3).movedim(-1, axis)
 
     def factors(self, left: Tensor, right: Tensor) -> list[Tensor]:
-        """A checkpoint holds the left one transposed, so transposing the token only swaps them."""
+        """Return both Kronecker factors, padded with zeros.
+
+        A checkpoint holds the left factor transposed, so transposing the token only swaps the two.
+        """
         pair = (right, left) if self.transposed else (left, right)
         return [_grown(factor, size, size) for factor, size in zip(pair, self.padded, strict=True)]
 
@@ -78,11 +89,11 @@ def pad(model: Any, config: Any, tensors: dict[str, Tensor], setting: str, width
     for name, shape in _shapes(model, config).items():
         path, _, leaf = name.rpartition(".")
         for axis in (axis for axis, size in enumerate(shape) if size != before[name][axis]):
-            own = _compensated(model, path, tensors[name], dilution) if leaf == "weight" else tensors[name]
-            tensors[name] = layout.spread(own, axis)
+            tensor = _compensated(model, path, tensors[name], dilution) if leaf == "weight" else tensors[name]
+            tensors[name] = layout.spread(tensor, axis)
             if leaf == "weight" and axis == 0:
-                beside = tensors.keys() & {f"{path}.{each}" for each in _PER_OUTPUT}
-                tensors |= {each: layout.spread(tensors[each], 0) for each in beside}
+                beside = tensors.keys() & {f"{path}.{suffix}" for suffix in _PER_OUTPUT}
+                tensors |= {key: layout.spread(tensors[key], 0) for key in beside}
             elif leaf == "weight" and f"{path}.left_trans" in tensors:
                 pair = (f"{path}.left_trans", f"{path}.right_trans")
                 tensors.update(zip(pair, layout.factors(*map(tensors.__getitem__, pair)), strict=True))
@@ -94,7 +105,7 @@ def _shapes(model: Any, config: Any) -> dict[str, torch.Size]:
 
 
 def _compensated(model: Any, path: str, weight: Tensor, dilution: float) -> Tensor:
-    """The weight with which a module gives the same values over the padded width."""
+    """Return the weight with which a module gives the same values over the padded width."""
     module = model.get_submodule(path)
     if module in (model.get_input_embeddings(), model.get_output_embeddings()):
         return weight.float() * dilution  # Gemma multiplies the rows by the root of the width

@@ -1,4 +1,7 @@
-"""What vllm-ascend asks of a `transformers` model's layers, beyond what the operators do, as its source has it."""
+"""The limits that vllm-ascend puts on a `transformers` model's layers, beyond those of the operators.
+
+They were read from its source code.
+"""
 
 import re
 from collections import defaultdict
@@ -28,47 +31,51 @@ _FUSED: tuple[tuple[str, ...], ...] = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-# By the names that `transformers` gives the families. vLLM refuses float16 for these, and an untied head for those.
+# Model families, as `transformers` names them. vLLM refuses float16 in the first list, an untied head in the second.
 ONLY_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "plamo2")
 _ALWAYS_TIED = ("gemma", "gemma2", "gemma3", "cohere", "cohere2", "mpt")
-# Their residual stream can be padded: only RMS norms read it, and the size of a head is a setting of its own.
+# Families whose residual stream can be padded: only RMS norms read it, and the size of a head is a separate setting.
 _PADDED_STREAM = ("gemma", "gemma2", "gemma3")
 
 SchemeOf = Callable[[Node], Scheme | None]
 
 
 def amend(graph: Graph, scheme_of: SchemeOf) -> dict[Node, Amendment]:
-    """For the layers of a language model."""
+    """Return the `amendments` for those layers of `graph` that belong to a language model."""
     layers = [node for node in graph.nodes if has(node, Trait.LAYER) and _is_in_language_model(node)]
     return amendments(layers, scheme_of)
 
 
 def keeps_constants(node: Node) -> bool:
-    """A checkpoint has a name for a table, but none for the rows that were looked up ahead for fixed positions."""
+    """Tell whether no step may rotate the constants of `node`, because a checkpoint could not store the result.
+
+    That holds for every op of a language model but an embedding. A checkpoint has a name for a table, but none for the
+    rows that were looked up in advance for fixed positions.
+    """
     return node.target is not torch.ops.aten.embedding.default and _is_in_language_model(node)
 
 
 def amendments(layers: Iterable[Node], scheme_of: SchemeOf) -> dict[Node, Amendment]:
-    """The layers that the loader would refuse, each with the nearest scheme that it takes."""
-    found: dict[Node, Amendment] = {}
+    """Return the layers that the loader would refuse, each with the nearest scheme that it takes."""
+    amended: dict[Node, Amendment] = {}
     fused: dict[tuple[str, tuple[str, ...]], dict[Node, Scheme | None]] = defaultdict(dict)
     for node in layers:
         scheme, (parent, _, name) = scheme_of(node), module_path(node).rpartition(".")
         if scheme == INT4 and not has_int4_shape(node):
-            scheme = DYNAMIC  # the table sees to that
+            scheme = DYNAMIC  # the table already moves such a layer to 8 bits
         if scheme is not None and (amendment := _alone(node, scheme)):
-            found[node], scheme = amendment, amendment.scheme
+            amended[node], scheme = amendment, amendment.scheme
         for names in (names for names in _FUSED if name in names):
             fused[parent, names][node] = scheme
     for (_, names), schemes in fused.items():
         finest = max(schemes.values(), key=_COARSEST_FIRST.index)
         reason = f"vllm-ascend loads {', '.join(names)} as one layer of one type"
-        found |= {node: Amendment(finest, reason) for node, scheme in schemes.items() if scheme != finest}
-    return found
+        amended |= {node: Amendment(finest, reason) for node, scheme in schemes.items() if scheme != finest}
+    return amended
 
 
 def padded_setting(node: Node) -> str | None:
-    """The entry of the model's config that a checkpoint may enlarge, to give a layer more inputs."""
+    """Return the entry of the model's config that a checkpoint may enlarge to give this layer more inputs, if any."""
     if re.search(r"\blayers\.\d+\.mlp\.down_proj$", module_path(node)):
         return "intermediate_size"
     reads_stream = module_path(node).rpartition(".")[2] in (*_FUSED[0], *_FUSED[1])
@@ -76,7 +83,7 @@ def padded_setting(node: Node) -> str | None:
 
 
 def needs_padding(width: int) -> bool:
-    """Whether the loader splits this many 4-bit inputs in a way that the operator does not take."""
+    """Tell whether the loader splits this many 4-bit inputs in a way that the operator does not take."""
     return kronecker.loader_sizes(width) != kronecker.factor_sizes(width)
 
 
@@ -86,6 +93,7 @@ def has_int4_shape(node: Node) -> bool:
 
 
 def _alone(node: Node, scheme: Scheme) -> Amendment | None:
+    """Return the amendment that a layer needs by itself, whatever layers it is fused with, or `None`."""
     path, kind = modules(node)[-1]
     name, width = path.rpartition(".")[2], _weight_shape(node)[1]
     if name in _ROUTERS:
@@ -109,12 +117,15 @@ def _classes(node: Node) -> list[str]:
 
 
 def _family(node: Node) -> str | None:
-    """That of the innermost module from `transformers`: "gemma3" in `transformers.models.gemma3.modeling_gemma3`."""
+    """Return the model family of the innermost `transformers` module around `node`.
+
+    For example, it is "gemma3" for a class in `transformers.models.gemma3.modeling_gemma3`.
+    """
     return next((kind.split(".")[2] for kind in reversed(_classes(node))), None)
 
 
 def _is_in_language_model(node: Node) -> bool:
-    """A causal one, or the language part of a multimodal one."""
+    """Tell whether `node` lies in a causal language model, or in the language part of a multimodal one."""
     is_part = re.search(r"\b(language_model|lm_head)\b", module_path(node))
     endings = ("ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * bool(is_part))
     return any(kind.endswith(endings) for kind in _classes(node))

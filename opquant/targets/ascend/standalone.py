@@ -1,4 +1,7 @@
-"""A lowered graph as Python source and safetensors, for a machine with `torch_npu`, another torch and no opquant."""
+"""Writing a lowered graph as Python source and safetensors.
+
+The files are for a machine that has `torch_npu` and another version of torch, but no opquant.
+"""
 
 import os
 import re
@@ -66,7 +69,7 @@ class Model(torch.nn.Module):
 
 
 def write(module: GraphModule, folder: str | os.PathLike[str]) -> None:
-    """As `model.py` and `model.safetensors`."""
+    """Write `module` into `folder` as `model.py` and `model.safetensors`."""
     tensors: dict[str, Tensor] = {}
     imports: set[str] = set()
     methods = "\n\n".join(_methods(module, "graph", tensors, imports))
@@ -87,7 +90,10 @@ def write(module: GraphModule, folder: str | os.PathLike[str]) -> None:
 
 
 def _methods(module: GraphModule, name: str, tensors: dict[str, Tensor], imports: set[str]) -> Iterator[str]:
-    """The source of a graph and of its branches and loop bodies. Adds what they need to `tensors` and `imports`."""
+    """Yield the source of one method for the graph, and of one for each of its branches and loop bodies.
+
+    Whatever those methods need is added to `tensors` and `imports`.
+    """
     module, graph, copies = constants.copy_of(module), Graph(), dict[Node, Node]()
     follow_inputs(module)
     attributes: dict[str, str] = {}
@@ -99,11 +105,13 @@ def _methods(module: GraphModule, name: str, tensors: dict[str, Tensor], imports
         copy.type = None
         if node.op == "get_attr":
             is_new, held = node.target not in attributes, constants.held(node)
-            copy.target = own = attributes.setdefault(str(node.target), f"{name}_{node.name}")
+            copy.target = attribute = attributes.setdefault(str(node.target), f"{name}_{node.name}")
             if is_new and isinstance(held, GraphModule):
-                yield from _methods(held, own, tensors, imports)
+                yield from _methods(held, attribute, tensors, imports)
             elif is_new:
-                tensors[own] = fx.stored(node).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                tensors[attribute] = (
+                    fx.stored(node).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                )
     code = graph.python_code("self")
     for alias, member in code.globals.items():
         if callable(member) and re.search(rf"(?<![\w.]){alias}\(", code.src):
@@ -120,7 +128,7 @@ def _require_portable(node: Node) -> None:
 
 
 def _arguments(module: GraphModule) -> Iterator[str]:
-    """For each placeholder, an expression that takes its value from the model's arguments and checks it."""
+    """Yield an expression for each placeholder, which takes its value from the model's arguments and checks it."""
     signature = Signature.of(module)
     args, kwargs = signature.arguments(module.graph.find_nodes(op="placeholder"))
     for name, argument in zip(signature.names, (*args, *kwargs.values()), strict=True):
@@ -135,7 +143,10 @@ def _arguments(module: GraphModule) -> Iterator[str]:
 
 
 def _nested(spec: Any, leaves: Iterator[str]) -> str:
-    """An expression for results that are nested as `spec` says. A mapping becomes a dict, another class a tuple."""
+    """Return an expression that nests `leaves` as `spec` says.
+
+    A mapping becomes a dict, a list stays one, and any other class becomes a tuple.
+    """
     if spec.is_leaf():
         return next(leaves)
     parts = [_nested(child, leaves) for child in spec.children()]

@@ -1,7 +1,9 @@
-"""Clamps on HTP. Behind a layer, sum or product the compiler drops a clamp, and leaves its work to the result's grid.
+"""Rewrites for clamps on HTP.
 
-That is right only while the grid ends at the clamp's bounds. A plain ReLU is right on any grid.
-An 8-bit softmax is treated alike, since it is wrong on a grid that starts below zero.
+After a layer, sum or product, the compiler drops a clamp and relies on the result's grid to saturate. That is right
+only while the grid ends at the clamp's bounds. A plain ReLU is right on any grid.
+
+An 8-bit softmax is treated like a clamp, since it is wrong on a grid that starts below zero.
 """
 
 import operator
@@ -35,13 +37,19 @@ _SHARING = {
 
 @replaces(aten.hardtanh.default, when=lambda node, _: fx.arguments(node)["max_val"] == 1)
 def _hardtanh_up_to_one(x: Tensor, low: float, high: float) -> Tensor:
-    """Export leaves out a bound that is the default, and lowering does not know it."""
+    """Rewrite a hardtanh with an upper bound of 1 as a clamp.
+
+    Export leaves out that default bound, and lowering does not know it.
+    """
     return aten.clamp.default(x, low, high)
 
 
 @pattern(*fx.CLAMPS)
 def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
-    """Every grid holds zero, so a bound that cuts zero off needs an op of its own."""
+    """Split a clamp whose range excludes zero into a clamp that includes zero, and a maximum or minimum.
+
+    Every grid holds zero, so a grid cannot do the work of such a bound.
+    """
     x, low, high = fx.arguments(node).values()
     if not fx.is_float(x) or scheme.activation_bits is None or len(node.all_input_nodes) > 1:
         return None
@@ -60,15 +68,19 @@ def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
 
 
 class _Grid(NamedTuple):
-    """Of the op whose grid a tensor has."""
+    """Facts about the op that a tensor gets its grid from."""
 
-    bounds: tuple[float, float] | None  # if that is a clamp
+    bounds: tuple[float, float] | None  # the op's bounds, if it is a clamp
     is_softmax: bool
     is_state: bool
 
 
 def _grid_of(tensor: Node) -> _Grid:
-    """Joins on the way have kept all but equal clamps apart. It is remembered, or a chain would be walked for each."""
+    """Describe the op that `tensor` gets its grid from, looking back through ops that share their operand's grid.
+
+    At a join only the first operand is followed, since joins have already separated all clamps but equal ones. The
+    answer is cached, so that a chain is not walked again for each of its tensors.
+    """
     maker = tensor
     while _GRID not in maker.meta and (maker.target in _SHARING or maker.target is operator.getitem):
         maker = maker.all_input_nodes[0]
@@ -82,7 +94,7 @@ def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
 
 
 def _may_hold_a_clamp(tensor: Node) -> bool:
-    """Whether `tensor` is a written buffer that may be given a clamp's result."""
+    """Tell whether `tensor` is a written buffer that may be given a clamp's result."""
     for write in (user for user in tensor.users if fx.is_state_write(user) and user.args[0] is tensor):
         contents = write.all_input_nodes[-1]
         # What is written may lie ahead, and then is not rewritten yet.
@@ -100,24 +112,27 @@ def _may_hold_a_clamp(tensor: Node) -> bool:
 
 @pattern(*_JOINS)
 def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
-    """A join gives its operands one grid. A product with one keeps a clamp out of that."""
+    """Multiply a clamp's result by one before a join, such as a cat, so that the clamp keeps its own grid.
+
+    A join gives all its operands one grid, which may not end at the clamp's bounds.
+    """
     if not fx.is_float(node) or scheme.activation_bits is None:
         return None
     bounds = {operand: _clamped(operand, scheme) for operand in filter(fx.is_float, node.all_input_nodes)}
     kinds = set(bounds.values())
     if node.target is aten.constant_pad_nd.default:
-        (own,), fill = kinds, fx.arguments(node)["value"]
-        is_within = own is not None and isinstance(fill, int | float) and own[0] <= fill <= own[1]
+        (limits,), fill = kinds, fx.arguments(node)["value"]
+        is_within = limits is not None and isinstance(fill, int | float) and limits[0] <= fill <= limits[1]
     else:
         is_within = len(kinds) == 1
-    apart = [operand for operand, own in bounds.items() if (own and not is_within) or _grid_of(operand).is_state]
+    apart = [operand for operand, limits in bounds.items() if (limits and not is_within) or _grid_of(operand).is_state]
     if not apart:
         return None
     op: Callable[..., Tensor] = node.target  # type: ignore[assignment]
 
     def joined(chosen: list[Tensor], *args: Any) -> Tensor:
         def regridded(x: Tensor) -> Tensor:
-            return x * torch.ones([1] * x.dim(), device=x.device) if any(x is each for each in chosen) else x
+            return x * torch.ones([1] * x.dim(), device=x.device) if any(x is tensor for tensor in chosen) else x
 
         return op(*pytree.tree_map_only(Tensor, regridded, args), **node.kwargs)
 

@@ -46,7 +46,7 @@ class Ports:
 
 
 class _Stop(Exception):
-    """Ends a lowering that was only started to learn the names of the nodes."""
+    """An exception that ends a lowering which was only started to learn the names of the nodes."""
 
 
 def compile_programs(
@@ -56,7 +56,10 @@ def compile_programs(
     integer_io: bool,
     options: Mapping[str, Any],
 ) -> tuple[Any, dict[str, Ports]]:
-    """ExecuTorch's `EdgeProgramManager`, and each method's ports. `values` are the constant methods."""
+    """Compile `programs`, and return ExecuTorch's `EdgeProgramManager` and each method's ports.
+
+    `values` holds the results of the constant methods.
+    """
     ports = {name: Ports() for name in programs}
     changed = {name: {node.name for node in written(program.graph)} for name, program in programs.items()}
 
@@ -68,7 +71,7 @@ def compile_programs(
         for node in writes:
             node.meta[constants.QCOM_FALLBACK_NODE] = True  # a delegate cannot write to an input
         if len(programs) > 1:
-            _keep_unread_buffers(graph, [each for each in signature.inputs_to_buffers if each in changed[name]])
+            _keep_unread_buffers(graph, [buffer for buffer in signature.inputs_to_buffers if buffer in changed[name]])
         if integer_io:
             inputs = graph.find_nodes(op="placeholder")[-len(signature.user_inputs) :]
             outputs: Any = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
@@ -87,7 +90,7 @@ def compile_programs(
 
 
 def without_shared_weights(delegate: Any) -> bytes:
-    """One delegate's graph compiled again, alone. The simulator cannot load a binary whose graphs share weights."""
+    """Compile one delegate's graph again, alone. The simulator cannot load a binary whose graphs share weights."""
     (spec,) = delegate.compile_specs
     options = flatbuffer_to_option(spec.value)
     options.backend_options.htp_options.use_weight_sharing = False
@@ -97,14 +100,14 @@ def without_shared_weights(delegate: Any) -> bytes:
 
 
 def declare_as_halves(edge: Any) -> None:
-    """Call the 16-bit integer ports float16. The backend reads and writes their bytes, whatever the file calls them."""
+    """Declare the 16-bit integer ports as float16. The backend reads and writes their bytes, whatever their type."""
     for node in (node for name in edge.methods for node in edge.exported_program(name).graph.nodes):
         if node.meta.get(constants.QCOM_QUANTIZED_IO) in (torch.uint16, torch.int16):
             node.meta[constants.QCOM_QUANTIZED_IO] = torch.float16
 
 
 def off_chip_names(program: ExportedProgram, soc: str) -> set[str]:
-    """The names that the partitioner will see on the float nodes."""
+    """Return the names that the partitioner will see on the nodes that must stay on the CPU."""
     names: set[str] = set()
 
     def collect(_: str, graph: Graph) -> None:
@@ -157,7 +160,7 @@ def _split(options: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 class _LastEdit(ExportPass):
-    """Runs a function on the edge graph just before it is partitioned."""
+    """A pass that runs a function on the edge graph just before it is partitioned."""
 
     def __init__(self, edit: Callable[[Graph], None]) -> None:
         super().__init__()
@@ -169,9 +172,10 @@ class _LastEdit(ExportPass):
 
 
 def _keep_unread_buffers(graph: Graph, buffers: list[str]) -> None:
-    """The partitioner drops a buffer that has no reader, and the write with it. Another method may read it.
+    """Add an explicit write for each of the written `buffers` that has no reader.
 
-    The new contents of the written `buffers` are the graph's first results.
+    The partitioner would drop such a buffer together with its write, but another method may read it. The new contents
+    of `buffers` are the graph's first results.
     """
     placeholders, end = {node.name: node for node in graph.find_nodes(op="placeholder")}, graph.output_node()
     results = list(end.args[0])  # type: ignore[arg-type]

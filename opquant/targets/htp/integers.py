@@ -1,4 +1,7 @@
-"""Integer arithmetic on HTP. The compiler accepts a product in some runs and not in others, and a sum in all."""
+"""Rewrites for integer arithmetic on HTP.
+
+The compiler always accepts a sum of integers, but a product only in some runs.
+"""
 
 from typing import Any
 
@@ -36,7 +39,7 @@ def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.mul.Tensor)
 def _integer_times_flags(node: Node, scheme: Scheme) -> Call | None:
-    """As in position ids that are `cumsum(mask) * mask`."""
+    """Rewrite an integer times a boolean mask as a `where`. An example is position ids of `cumsum(mask) * mask`."""
     for x, flags in () if fx.is_float(node) else (node.args, node.args[::-1]):
         while isinstance(flags, Node) and flags.target in cleanup.CASTS:
             flags = flags.args[0]
@@ -51,7 +54,7 @@ def _of_integer_tensors(node: Node, scheme: Scheme) -> bool:
 
 @replaces(aten.mul.Tensor, when=_of_integer_tensors)
 def _long_multiplication(x: Tensor, y: Tensor) -> Tensor:
-    """Bit by bit. Nothing in a graph says that an integer mask holds only 0 and 1."""
+    """Multiply two integer tensors bit by bit. Nothing in a graph says that an integer mask holds only 0 and 1."""
     x, rest = torch.where(y < 0, 0 - x, x), torch.maximum(y, 0 - y)
     total = None
     for place in reversed(range(_MAGNITUDE_BITS)):
@@ -64,7 +67,10 @@ def _long_multiplication(x: Tensor, y: Tensor) -> Tensor:
 
 @replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
 def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None) -> Tensor:
-    """Lowering narrows a running sum to the 32 bits that HTP has, and a plain sum it does not."""
+    """Compute an integer sum as the last entry of a running sum.
+
+    Lowering narrows a running sum to the 32 bits that HTP has, but not a plain sum.
+    """
     total = x.long()
     for dim in dims:
         total = aten.slice.Tensor(total.cumsum(dim), dim, -1)
@@ -81,12 +87,17 @@ def _is_cast_integer(operand: Any) -> bool:
     aten.add.Tensor, aten.sub.Tensor, aten.maximum.default, aten.minimum.default, aten.where.self, aten.matmul.default
 )
 def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
-    """A cast has a step of 1, too far from that of a 16-bit partner. A product with one has a range of its own."""
+    """Multiply an operand that was cast from integers by one, which gives it a calibrated range of its own.
+
+    A cast's result has a step of 1, which is too far from the step of the op's other operand at 16 bits.
+    """
     operands = [operand for operand in node.all_input_nodes if fx.is_float(operand) and not fx.is_constant(operand)]
     coarse = [operand in operands and _is_cast_integer(operand) for operand in node.args]
-    # A constant partner counts too, as the mean of pixels does, but not the 1 of `1 - mask` or a mask's fill.
+    # A constant operand counts too, such as the mean of pixels, but not the 1 of `1 - mask` or a mask's fill.
     constants = [
-        fx.stored(each).abs().max() for each in node.all_input_nodes if fx.is_constant(each) and fx.is_float(each)
+        fx.stored(source).abs().max()
+        for source in node.all_input_nodes
+        if fx.is_constant(source) and fx.is_float(source)
     ]
     has_offset = scheme.activation_bits == 16 and any(1 < largest <= 255 for largest in constants)
     if scheme.activation_bits is None or (len(operands) < 2 and not has_offset) or not any(coarse):
@@ -112,7 +123,10 @@ def _casts_integers(node: Node) -> bool:
 
 @pattern(aten.to.dtype)
 def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
-    """HTP cannot move bytes, as in a permute of pixels, and casts them only to 8-bit codes or to int32."""
+    """Put a cast of unsigned bytes before the op that moves them, such as a permute of pixels.
+
+    HTP cannot move bytes. It casts them only to 8-bit codes or to int32, so other casts go through int32.
+    """
     source, dtype = node.all_input_nodes[0], fx.value(node).dtype
     if not _casts_integers(node) or fx.value(source).dtype != torch.uint8:
         return None
@@ -127,7 +141,10 @@ def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.to.dtype)
 def _reshape_behind_a_cast(node: Node, scheme: Scheme) -> Call | None:
-    """Lowering fuses a cast with a requantization that follows it directly, and the codes then stay as they were."""
+    """Put a reshape after a cast from integers to float.
+
+    Lowering fuses a cast with a requantization that follows it directly, and the codes then stay as they were.
+    """
     is_safe = all(reader.target in _MOVES or reader.op == "output" for reader in fx.readers(node))
     if not _casts_integers(node) or scheme.activation_bits is None or is_safe:
         return None
@@ -135,7 +152,7 @@ def _reshape_behind_a_cast(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast between two reshapes."""
+    """Cast `x` to `dtype` between two reshapes."""
     return (x.flatten() if x.dim() > 1 else x.unsqueeze(0)).to(dtype).reshape(x.shape)
 
 

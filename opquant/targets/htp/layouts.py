@@ -1,6 +1,6 @@
-"""Next to a conv or a pool, lowering moves the channels last. Some ops get that layout and cannot work in it.
+"""Rewrites for ops that fail in the channels-last layout, which lowering uses next to a conv or a pool.
 
-A reshape ends its reach, and a matrix is the same in both layouts.
+That layout does not spread past a reshape, and a matrix is the same in both layouts.
 """
 
 import math
@@ -26,7 +26,7 @@ def _minimum_keeps_its_axes(x: Tensor, dims: list[int], keep: bool) -> Tensor:
 
 @pattern(aten.repeat.default)
 def _repeat_on_rows(node: Node, scheme: Scheme) -> Call | None:
-    """Lowering does not reorder the counts."""
+    """Rewrite a `repeat` as repeats of matrices, since lowering does not reorder the counts along with the axes."""
 
     def repeated(x: Tensor, counts: list[int]) -> Tensor:
         for axis, count in enumerate(counts):
@@ -41,7 +41,7 @@ def _repeat_on_rows(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.topk.default, aten.sort.default)
 def _ranking_on_rows(node: Node, scheme: Scheme) -> Call | None:
-    """HTP ranks along its own last axis only."""
+    """Run a `topk` or `sort` on a matrix, since HTP ranks only along the axis that is last in its own layout."""
     named = fx.arguments(node)
     x, op = named.pop("self"), node.target
     if (rank := fx.value(x).dim()) < 3 or named["dim"] not in (-1, rank - 1):
@@ -56,7 +56,7 @@ def _ranking_on_rows(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.slice.Tensor)
 def _slice_on_a_counted_axis(node: Node, scheme: Scheme) -> Call | None:
-    """Lowering cannot find a negative axis in that layout."""
+    """Give a slice a non-negative axis, since lowering cannot find a negative one in the channels-last layout."""
     x, dim, *bounds = fx.arguments(node).values()
     return Call(aten.slice.Tensor, x, dim + fx.value(x).dim(), *bounds) if dim < 0 else None
 
@@ -80,7 +80,10 @@ def _may_meet_that_layout(node: Node, scheme: Scheme) -> bool:
 
 @replaces(aten.layer_norm.default, when=_may_meet_that_layout)
 def _layer_norm_on_planes(x: Tensor, *settings: Any) -> Tensor:
-    """Lowering fails to move the channels of one result among several, and this op has three."""
+    """Run a 4D layer norm on three axes, which keeps it out of the channels-last layout.
+
+    Lowering fails to move the channels of one result among several, and this op has three results.
+    """
     return aten.layer_norm.default(x.flatten(0, 1), *settings).unflatten(0, x.shape[:2])
 
 

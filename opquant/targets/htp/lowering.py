@@ -1,4 +1,4 @@
-"""From a converted graph to a program for HTP."""
+"""Lowering a converted graph to a program for HTP."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -25,22 +25,22 @@ _HARMLESS = "unexpected GraphHtpSettings"  # the compiler prints this on good ru
 
 @dataclass(frozen=True)
 class HtpLowering:
-    """Lowering for one SoC."""
+    """The lowering for the HTP of one SoC."""
 
     soc: str
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """Options other than `integer_io` go to ExecuTorch by name."""
+        """Lower `module` to a program. Options other than `integer_io` go to ExecuTorch by name."""
         return self.compile_methods({FORWARD: Method(module, example)}, {}, options)[FORWARD]
 
     def compile_methods(
         self, methods: Mapping[str, Method], constants: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Mapping[str, Program]:
-        modules, options = [each.module for each in methods.values()], dict(options)
+        modules, options = [method.module for method in methods.values()], dict(options)
         integer_io = options.pop("integer_io", False)
         if integer_io not in (False, True, JAVA):
             raise QuantizationError(f"integer_io is True, False or {JAVA!r}, not {integer_io!r}.")
-        if any(each.dynamic_shapes is not None for each in methods.values()):
+        if any(method.dynamic_shapes is not None for method in methods.values()):
             raise QuantizationError(
                 "HTP compiles fixed shapes, so it takes no dynamic_shapes. Lower one method for each shape, as in "
                 '{"short": (module, example), "long": (module, other)}. They share their weights.'
@@ -48,7 +48,9 @@ class HtpLowering:
         for module in modules:
             _refuse_control_flow(module)
         are_several = len(methods) > 1  # a delegate's own buffers are hidden from the other methods
-        state_outside = any(_has_first_values(each) or _may_return_channels_last(each, integer_io) for each in modules)
+        state_outside = any(
+            _has_first_values(module) or _may_return_channels_last(module, integer_io) for module in modules
+        )
         defaults = {
             "use_fp16": not any(is_quantize(node) for module in modules for node in module.graph.nodes),
             "skip_mutable_buffer": state_outside or are_several,
@@ -59,9 +61,9 @@ class HtpLowering:
             from opquant.targets.htp.program import File, HtpProgram
 
             exported = {
-                name: specialized(each.module, each.example, quirks.KEPT_WHOLE) for name, each in methods.items()
+                name: specialized(method.module, method.example, quirks.KEPT_WHOLE) for name, method in methods.items()
             }
-            programs = {name: each.program for name, each in exported.items()}
+            programs = {name: export.program for name, export in exported.items()}
             edge, ports = compiler.compile_programs(programs, constants, self.soc, bool(integer_io), defaults | options)
             file = File(edge, self.soc, output(), integer_io == JAVA, not options.get("shared_buffer"))
             return {name: HtpProgram(file, name, exported[name], ports[name]) for name in methods}
@@ -100,17 +102,23 @@ def _advice(module: GraphModule, soc: str) -> str:
 
 
 def _has_first_values(module: GraphModule) -> bool:
-    """A buffer that the delegate keeps starts at zero, so any other must stay with ExecuTorch."""
+    """Tell whether the model writes a buffer that does not start at zero.
+
+    A buffer that the delegate keeps starts at zero, so such a buffer must stay with ExecuTorch.
+    """
     written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
     return any(fx.stored(holder).any() for holder in written if holder.op == "get_attr")
 
 
 def _may_return_channels_last(module: GraphModule, integer_io: bool) -> bool:
-    """If the delegate keeps a buffer, lowering can forget to restore the layout of results that it leaves as is."""
+    """Tell whether a result could come back with its channels last if the delegate kept the model's buffers.
+
+    In such a delegate, lowering can forget to restore the layout of results that it does not dequantize.
+    """
     contents = [write.all_input_nodes[-1] for write in module.graph.nodes if fx.is_state_write(write)]
     results = filter(fx.is_tensor, (*contents, *module.graph.output_node().all_input_nodes))
     return bool(contents) and any(
-        fx.value(each).dim() > 3 and (integer_io or not is_dequantize(each)) for each in results
+        fx.value(result).dim() > 3 and (integer_io or not is_dequantize(result)) for result in results
     )
 
 

@@ -1,7 +1,7 @@
-"""Pads on HTP. The compiler merges a pad with what reads it, and often gets that wrong.
+"""Rewrites for pads on HTP. The compiler merges a pad with the op that reads it, and often gets that wrong.
 
 At the end of the chip's innermost axis the fill is left undefined, and pools and transposed convs misread a pad. A
-concatenation with one constant value becomes a pad too. A `where` that writes the fill again keeps the two apart.
+concatenation with one constant value becomes a pad too. A `where` that writes the fill again prevents the merge.
 """
 
 import functools
@@ -23,11 +23,11 @@ from opquant.rewrites.splice import Call
 aten = torch.ops.aten
 
 _CONVS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
-_MASK = 1e4  # from this size on a fill is a mask, which gets its value from the op that reads it
+_MASK = 1e4  # a fill of at least this magnitude is a mask, which gets its value from the op that reads it
 
 
 def _only_value(operand: Node) -> float | None:
-    """The value that fills a constant, unless that is trained."""
+    """Return the one value that fills a constant, or `None` if `operand` is no such constant or is being trained."""
     source = operand.all_input_nodes[0] if operand.target is aten.expand.default else operand
     if not fx.is_constant(source) or fx.stored(source).requires_grad:
         return None
@@ -36,7 +36,10 @@ def _only_value(operand: Node) -> float | None:
 
 
 def _as_pad(node: Node) -> tuple[Any, dict[int, tuple[Any, Any]]]:
-    """The fill, and for each padded axis how much of it comes before the operand and after it."""
+    """Read a pad or a cat as a pad.
+
+    Return the fill, and for each padded axis the amounts before and after the operand.
+    """
     rank, (operand, setting, *rest) = fx.value(node).dim(), fx.arguments(node).values()
     if node.target is aten.cat.default:
         ends = (operand[0], operand[-1])
@@ -58,6 +61,7 @@ def _reads_correctly(reader: Node, amounts: dict[int, tuple[Any, Any]]) -> bool:
 
 @pattern(aten.constant_pad_nd.default, aten.cat.default)
 def _filled_again(node: Node, scheme: Scheme) -> Call | None:
+    """Follow a pad by a `where` that writes its fill again, unless all its readers handle a pad correctly."""
     fill, amounts = _as_pad(node) if fx.is_float(node) else (None, {})
     if not isinstance(fill, int | float) or abs(fill) >= _MASK:
         return None
@@ -70,7 +74,7 @@ def _filled_again(node: Node, scheme: Scheme) -> Call | None:
         for axis, (before, after) in amounts.items():
             size = padded.shape[axis]
             places = torch.arange(size, device=padded.device).reshape(
-                [-1 if each == axis else 1 for each in range(padded.dim())]
+                [-1 if dim == axis else 1 for dim in range(padded.dim())]
             )
             inside.append((places >= before) & (places < size - after))
         return torch.where(
@@ -84,7 +88,10 @@ def _filled_again(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _padding_within_the_kernel(node: Node, scheme: Scheme) -> Call | None:
-    """A conv can be wrong, or crash the toolchain, if some of its windows hold only padding."""
+    """Move a conv's padding into a separate pad if some of its windows would hold only padding.
+
+    Such a conv can be wrong, or crash the toolchain.
+    """
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
     op, kernel = node.target, fx.value(weight).shape[2:]
     sides, steps = (fx.per_axis(setting, len(kernel)) for setting in (padding, dilation))
@@ -107,7 +114,10 @@ def _is_joined_in_space(node: Node, scheme: Scheme) -> bool:
 
 @replaces(aten.conv_transpose2d.input, when=_is_joined_in_space)
 def _transposed_conv_apart_from_a_cat(x: Tensor, *settings: Any) -> Tensor:
-    """Directly behind a concatenation of rows, this op can crash the toolchain."""
+    """Put a product with one between a spatial concatenation and a transposed conv.
+
+    Directly after a concatenation of rows, a transposed conv can crash the toolchain.
+    """
     return torch.conv_transpose2d(x * torch.ones(1, device=x.device), *settings)
 
 

@@ -36,7 +36,7 @@ _TRAFFIC = {"read_total": "read", "write_total": "written", "spill": "spilled"}
 
 @dataclass
 class _Life:
-    """What calls leave behind: the buffers that ExecuTorch holds, by path, and those inside each delegate."""
+    """The state that calls leave behind: the buffers that ExecuTorch holds, by path, and those inside each delegate."""
 
     written: dict[str, Tensor] = field(default_factory=dict)
     kept: dict[Node, dict[str, Any]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class _Life:
 
 @dataclass
 class File:
-    """What the methods of one `.pte` file share. For Java, it declares 16-bit integers as float16."""
+    """The data that all methods of one `.pte` file share. With `for_java`, 16-bit integers are declared as float16."""
 
     edge: Any
     soc: str
@@ -101,8 +101,8 @@ class HtpProgram(OwnProgram):
     @property
     def costs(self) -> dict[str, int]:
         """The memory traffic of one call of each method. The compiler logs it only if `lower` had `debug=True`."""
-        found = {verb: re.findall(rf"{key}_bytes\D+(\d+)", self.compiler_log) for key, verb in _TRAFFIC.items()}
-        return {f"bytes {verb}": sum(map(int, counts)) for verb, counts in found.items() if counts}
+        logged = {verb: re.findall(rf"{key}_bytes\D+(\d+)", self.compiler_log) for key, verb in _TRAFFIC.items()}
+        return {f"bytes {verb}": sum(map(int, counts)) for verb, counts in logged.items() if counts}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
@@ -130,7 +130,7 @@ class HtpProgram(OwnProgram):
         return self.trial_of([(self, call) for call in calls])
 
     def trial_of(self, calls: Sequence[tuple["HtpProgram", Inputs]]) -> list[Any]:
-        """As `trial`, for any methods of this file."""
+        """Do what `trial` does, for calls to any methods of this file."""
         life, results = _Life(), []
         for method, call in calls:
             leaves = flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
@@ -172,7 +172,7 @@ class HtpProgram(OwnProgram):
 
 def _converted(tree: Any, encodings: list[Encoding | None], convert: Callable[[Encoding, Tensor], Tensor]) -> Any:
     remaining = iter(encodings)
-    return pytree.tree_map(lambda leaf: convert(each, leaf) if (each := next(remaining, None)) else leaf, tree)
+    return pytree.tree_map(lambda leaf: convert(encoding, leaf) if (encoding := next(remaining, None)) else leaf, tree)
 
 
 def _codes(encoding: Encoding, values: Tensor) -> Tensor:
@@ -184,7 +184,10 @@ def _type(encoding: Encoding) -> torch.dtype:
 
 
 def _missing_kernels(module: GraphModule) -> list[Diagnostic]:
-    """`run` has torch for the ops on the CPU, and a device has only ExecuTorch's kernels."""
+    """Return a diagnostic for each op on the CPU that ExecuTorch's runtime has no kernel for.
+
+    `run` would not notice, since it computes those ops with torch.
+    """
     names = {node: getattr(node.target, "__name__", "") for node in module.graph.nodes if makes_tensors(node)}
     ops = {f"aten::{name.split('.')[1]}": node for node, name in names.items() if name.startswith("aten.")}
     return [
@@ -209,6 +212,7 @@ class _Runner(Interpreter):
             return super().run_node(n)
         (lowered, *inputs), _ = self.fetch_args_kwargs_from_env(n)
         outputs = self._simulator(n, lowered)(*inputs)
-        # The binary has no rank 0, so the graph's shapes are put back. The node's own also cover kept buffers.
+        # The binary has no rank 0, so the graph's shapes are put back. They come from the readers: the node's own
+        # shapes also include the buffers that the delegate keeps.
         shapes = {result_index(item): value(item).shape for item in n.users}
         return [output.reshape(shapes.get(index, output.shape)) for index, output in enumerate(outputs)]

@@ -13,7 +13,7 @@ from opquant.targets.htp.toolchain import HTP_LIBRARY, library_folder
 
 
 def session(model: bytes | Path, soc: str, options: Any) -> Any:
-    """`options` are onnxruntime's `SessionOptions`."""
+    """Open `model` on the HTP simulator for `soc`. `options` are onnxruntime's `SessionOptions`."""
     settings = {"backend_path": str(library_folder() / HTP_LIBRARY), "soc_model": str(QcomChipset[soc].value)}
     options.add_provider_for_devices(_devices(), {**settings, "offload_graph_io_quantization": "0"})
     return onnxruntime.InferenceSession(model, options, enable_fallback=False)

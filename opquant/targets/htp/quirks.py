@@ -40,13 +40,17 @@ def is_control_flow(node: Node) -> bool:
 
 
 def keeps_requantizing(tensor: Node, reader: Node) -> bool:
+    """Tell whether lowering preserves a requantization between `tensor` and `reader`."""
     is_custom = isinstance(reader.target, OpOverload) and reader.target.namespace != "aten"
     steady = reader.target in _STEADY_READERS or is_custom
     return steady and tensor.target not in _LOSSY_PRODUCERS and tensor.target is not operator.getitem
 
 
 def skip_advice(node: Node) -> str:
-    """Between quantized neighbours, ExecuTorch would delegate a float op as if it were quantized."""
+    """Return advice on how to keep the float op `node` off the chip.
+
+    Between quantized neighbours, ExecuTorch would delegate a float op as if it were quantized.
+    """
     if is_control_flow(node):
         return NO_CONTROL_FLOW
     exact = "opquant.lower keeps it off the chip; a script that lowers by itself passes"

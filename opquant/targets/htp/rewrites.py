@@ -26,29 +26,30 @@ _LEAST_EXPONENT = -20.0  # below this a power of e is zero in float16
 
 
 def _pools_correctly(node: Node, scheme: Scheme) -> bool:
-    """The native pool is wrong for large windows, such as 8x8."""
+    """Tell whether HTP's own average pool can be used. It is wrong for large windows, such as 8x8."""
     return math.prod(pooling.windows(node, 2)["kernel_size"]) <= 9
 
 
 @replaces(aten.prelu.default, when=lambda node, _: fx.value(node).dim() > 2 and fx.value(node.args[1]).numel() > 1)
 def _prelu_on_rows(x: Tensor, slopes: Tensor) -> Tensor:
-    """HTP spreads the slopes along the last axis."""
+    """Run a PReLU on a matrix with the channels last, since HTP applies the slopes along the last axis."""
     last = x.movedim(1, -1)
     return torch.prelu(last.reshape(-1, len(slopes)), slopes).reshape(last.shape).movedim(-1, 1)
 
 
 @replaces(aten.topk.default, when=lambda node, _: fx.is_float(node.args[0]) and not fx.arguments(node)["largest"])
 def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> list[Tensor]:
-    """HTP ignores `largest=False`."""
+    """Find the smallest values as the largest of `-x`, since HTP's `topk` ignores `largest=False`."""
     values, indices = (-x).topk(count, dim)
     return [-values, indices]
 
 
 @pattern(aten.topk.default, aten.sort.default)
 def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
-    """Where the values and the indices of one op both leave the delegate, they arrive in each other's place.
+    """Compute the values and the indices of a `topk` or `sort` with one op each, and cast the indices.
 
-    Lowering also fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
+    Where the values and the indices of one op both leave the delegate, they arrive in each other's place. Lowering also
+    fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
     """
     op: Any = node.target
     used = {fx.result_index(item): list(item.users) for item in fx.results(node) if item.users}
@@ -58,10 +59,10 @@ def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int] = (0, 0, 0)) -> Tensor:
-    """A 3D weight with its groups and dilation spelled out in zeros, and `spare` more zeros behind each axis."""
+    """Return a 3D weight with its groups and dilation spelled out in zeros, and `spare` more zeros after each axis."""
     if groups > 1:
-        own = torch.eye(groups, device=weight.device).repeat_interleave(len(weight) // groups, 0)
-        weight = (own[:, :, None, None, None, None] * weight[:, None]).flatten(1, 2)
+        in_group = torch.eye(groups, device=weight.device).repeat_interleave(len(weight) // groups, 0)
+        weight = (in_group[:, :, None, None, None, None] * weight[:, None]).flatten(1, 2)
     steps = fx.per_axis(dilation, 3)
     ends = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], steps, strict=True)]
     spread = weight.new_zeros(*weight.shape[:2], *map(operator.add, ends, spare))
@@ -72,7 +73,7 @@ def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int
 
 @pattern(aten.conv3d.default)
 def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
-    """There is no depthwise or dilated 3D conv."""
+    """Rewrite a depthwise or dilated 3D conv, which HTP lacks, as a plain one with zeros in its weight."""
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
     merged = groups if fx.value(weight).shape[1] == 1 else 1
     if not fx.is_constant(weight) or max(merged, *dilation) == 1:
@@ -83,7 +84,10 @@ def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _dense_on_few_channels(node: Node, scheme: Scheme) -> Call | None:
-    """At 8 bits, a strided depthwise conv of up to four channels is wrong if its kernel is within 2x2."""
+    """Rewrite a small strided depthwise conv as an ungrouped one with zeros in its weight.
+
+    At 8 bits, HTP gets such a conv wrong if it has up to four channels and its kernel is within 2x2.
+    """
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
     _, width, *kernel = fx.value(weight).shape
     is_wrong = scheme.activation_bits == 8 and 1 < groups <= 4 and width == 1 and max(stride) > 1 and max(kernel) <= 2
@@ -95,7 +99,10 @@ def _dense_on_few_channels(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.conv1d.default, aten.conv2d.default)
 def _stride_apart_from_dilation(node: Node, scheme: Scheme) -> Call | None:
-    """A depthwise conv takes both only on integers, and only with one stride for height and width."""
+    """Rewrite a depthwise conv that has both a stride and dilation as an unstrided conv and a strided slice.
+
+    HTP takes both together only on integers, and only with one stride for height and width.
+    """
     x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
     op, (_, width, *kernel) = node.target, fx.value(weight).shape
     steps = fx.per_axis(stride, len(kernel))
@@ -111,9 +118,10 @@ def _stride_apart_from_dilation(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _misread_rows(node: Node, bits: int | None) -> tuple[int, int] | None:
-    """At 16 bits, with many indices and rows of 4, 8 or 16 values, a lookup gets a table's last row wrong.
+    """Return the axis and the row width of a lookup that HTP would get wrong, or `None` if the lookup is safe.
 
-    Along an inner axis there are several tables, and it gets all but the first wrong. Returns the axis and the width.
+    At 16 bits, with many indices and rows of 4, 8 or 16 values, a lookup gets a table's last row wrong. Along an inner
+    axis there are several tables, and it gets all but the first wrong.
     """
     named = fx.arguments(node)
     table, *rest = named.values()
@@ -126,7 +134,10 @@ def _misread_rows(node: Node, bits: int | None) -> tuple[int, int] | None:
 
 
 def needs_spare_row(lookup: Node, bits: int) -> bool:
-    """A constant table gets it when it is converted, so that training sees the model's own parameter."""
+    """Tell whether the table of `lookup` needs an extra last row, since HTP would misread the last one.
+
+    A constant table gets that row only when it is converted, so that training sees the model's own parameter.
+    """
     return lookup.target in _LOOKUPS and _misread_rows(lookup, bits) is not None
 
 
@@ -145,8 +156,8 @@ def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
     def in_one_table(x: Tensor, _: int, index: Tensor) -> Tensor:
         rows = x.reshape(-1, row)
         starts = torch.arange(0, rows.shape[0], x.shape[dim], dtype=index.dtype, device=x.device)
-        found = with_a_spare(rows, 0, (starts[:, None] + index).flatten())
-        return found.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+        picked = with_a_spare(rows, 0, (starts[:, None] + index).flatten())
+        return picked.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
     return Call(in_one_table if dim else with_a_spare, table, *rest)
 
@@ -165,7 +176,10 @@ def _lookup_of_one_list(rows: Tensor, ids: Tensor, *settings: Any) -> Tensor:
 
 @pattern(aten.conv_transpose3d.input)
 def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
-    """With groups or padding this op compiles and is wrong. So compute the whole result, and crop it."""
+    """Rewrite a 3D transposed conv as one without groups, dilation or padding, and crop its result.
+
+    With groups or padding, this op compiles but is wrong.
+    """
     x, weight, bias, stride, padding, spare, groups, dilation = fx.arguments(node).values()
     if not fx.is_constant(weight) or (max(groups, *dilation) == 1 and not any((*padding, *spare))):
         return None
@@ -179,7 +193,10 @@ def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
-    """Such a linear layer compiles and computes something else. As a conv it is right."""
+    """Tell whether a linear layer reads a transpose and gives a result of rank 5 or more, perhaps through reshapes.
+
+    Such a layer compiles but is wrong. As a conv it is right.
+    """
     source = node.all_input_nodes[0]
     source = source.all_input_nodes[0] if source.target in cleanup.RESHAPES else source
     results = [node, *(reader for reader in node.users if reader.target in cleanup.RESHAPES)]
@@ -197,13 +214,19 @@ def _has_several_planes(node: Node, scheme: Scheme) -> bool:
 
 @replaces(aten.rms_norm.default, when=_has_several_planes)
 def _rms_norm_on_one_plane(x: Tensor, *settings: Any) -> Tensor:
-    """At 8 bits this op compiles, and gives zeros beyond the eighth entry of the first of three axes."""
+    """Run an RMS norm with all its rows in one plane.
+
+    At 8 bits this op otherwise compiles, but gives zeros beyond the eighth entry of the first of three axes.
+    """
     return torch.rms_norm(x.reshape(1, -1, x.shape[-1]), *settings).reshape(x.shape)
 
 
 @replaces(aten.log_softmax.int, aten._log_softmax.default, when=lambda _, scheme: scheme.activation_bits is None)
 def _log_softmax_without_underflow(x: Tensor, dim: int, option: Any) -> Tensor:
-    """In float16 the op takes the logarithm of a softmax, which is zero far below the largest score."""
+    """Compute a float16 log-softmax from shifted scores.
+
+    HTP's op takes the logarithm of a softmax, which in float16 is zero far below the largest score.
+    """
     if option or not x.dim():
         return NotImplemented
     shifted = x - x.amax(dim, True)
@@ -217,7 +240,10 @@ def _max_rank(node: Node, scheme: Scheme) -> int:
 
 def for_version(version: int) -> tuple[Rewrite, ...]:
     def takes_blocks(node: Node, scheme: Scheme) -> bool:
-        """The compiler sometimes gets a blockwise linear layer wrong, and the same layer as a conv never."""
+        """Tell whether a layer can have its weights in blocks, and so should become a 2D conv.
+
+        The compiler sometimes gets a blockwise linear layer wrong, but never the same layer as a conv.
+        """
         if scheme.granularity is not Granularity.BLOCK or version < table.BLOCKS_SINCE:
             return False
         _, width, *kernel = fx.value(fx.arguments(node)["weight"]).shape

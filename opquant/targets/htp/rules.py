@@ -24,7 +24,10 @@ from opquant.rules import (
 
 
 def _lookup(node: Node) -> Demand:
-    """A converted graph shows which of its two forms a table has. Until then, the scheme decides."""
+    """Annotate a lookup, with its table as a weight if that already has a scale per row.
+
+    Only a converted graph shows which of the two forms a table has. Until then, the scheme decides.
+    """
     table = node.all_input_nodes[0]
     is_by_row = is_dequantize(table) and read_encoding(table).format.granularity is Granularity.CHANNEL
     return embedding(node).with_table_as_weight() if is_by_row else embedding(node)
@@ -121,4 +124,4 @@ _RULES: dict[str, tuple[Callable[[Node], Demand], str]] = {
 RULES = by_name(_RULES)
 BACKEND_OPS: dict[object, str] = {op: rule.backend_op for rule in RULES for op in rule.aten_ops}
 _MOVING = ("Reshape", "Transpose", "StridedSlice", "Tile", "DepthToSpace", "SpaceToDepth", "Pad", "Gather")
-MOVES = {op for op, name in BACKEND_OPS.items() if name in _MOVING}  # the values of their first operand
+MOVES = {op for op, name in BACKEND_OPS.items() if name in _MOVING}  # these only move their first operand's values

@@ -1,4 +1,4 @@
-"""A saved `.pte` file for HTP, with the simulator in the chip's place."""
+"""Running a saved `.pte` file for HTP on the simulator."""
 
 import functools
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ class _Delegate:
 
 
 class _Loaded:
-    """The method, as the child process holds it."""
+    """The file's method and its delegates, loaded in the child process."""
 
     def __init__(self, file: PteFile, soc: str) -> None:
         with toolchain.activated():

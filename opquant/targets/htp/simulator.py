@@ -97,7 +97,10 @@ class Simulator:
         return self._session
 
     def __call__(self, state: dict[str, Any], *tensors: Tensor) -> list[Tensor]:
-        """`state` holds the buffers between calls, and is empty before the first."""
+        """Run the delegate on `tensors`.
+
+        `state` holds its buffers between calls, and is empty before the first call.
+        """
         plain = [port for port in self._inputs if port.state_index is None]
         feed = {
             port.name: state.get(port.state_index, np.zeros(port.shape, port.dtype))
@@ -116,7 +119,7 @@ class Simulator:
 
 
 def _unload_all() -> None:
-    """A loaded simulator has threads, and a forked process that lacks them would wait for them for ever."""
+    """Unload all simulators before a fork. The child would lack their threads, and wait for them for ever."""
     for simulator in list(_LOADED):
         simulator.unload()
 
@@ -126,7 +129,7 @@ os.register_at_fork(before=_unload_all)
 
 
 def _describe(delegate: bytes, soc: str) -> tuple[str, list[_Port], list[_Port]]:
-    """The graph's name and its ports, in the order in which the runtime binds them."""
+    """Return the graph's name, inputs and outputs. The ports are in the order in which the runtime binds them."""
     backend = generate_htp_compiler_spec(use_fp16=False)
     (spec,) = generate_qnn_executorch_compiler_spec(QcomChipset[soc], backend, is_from_context_binary=True)
     manager = qnn.QnnManager(spec.value, delegate)

@@ -44,13 +44,19 @@ def _weight(node: Node) -> list[int]:
 
 
 def _has_even_strides(node: Node) -> bool:
-    """A 1D conv is lowered with a height of 1."""
+    """Tell whether a layer has one stride on all axes.
+
+    A 1D conv is lowered with a height of 1, so its stride must be 1.
+    """
     strides = arguments(node).get("stride", [1])
     return len({*strides, *([1] if len(_weight(node)) == 3 else [])}) == 1
 
 
 def looks_up_one_list(node: Node) -> bool:
-    """With scales per row, a lookup gets all but the first of several lists wrong."""
+    """Tell whether `node` is an embedding of a single list of indices.
+
+    With scales per row, a lookup gets all but the first of several lists wrong.
+    """
     is_embedding = node.target is torch.ops.aten.embedding.default
     return is_embedding and all(isinstance(size, int) and size == 1 for size in value(node).shape[:-2])
 
@@ -87,7 +93,7 @@ def _plain(
     equal: bool = False,
     formats: tuple[Format | None, ...] = (UINT8, UINT16, None),
 ) -> Iterator[Row]:
-    """All operands and results in one format."""
+    """Yield one row per format, with all operands and results in that format."""
     for format in formats:
         port = Port(format, max_rank=4 if op in _UP_TO_RANK_4.split() else MAX_RANK)
         since = 0 if format else FLOAT16_SINCE
@@ -215,7 +221,7 @@ def _rows() -> Iterator[Row]:
     yield from _with_output(
         _plain("Tanh", _FLOATS), lambda format: {"fixed": (2.0**-15, 2**15)} if format == UINT16 else {}
     )
-    # A cast copies integers into the codes and ignores the encoding, so only this one is right.
+    # A cast copies integers into the codes and ignores the encoding, so the scale must be 1 and the zero point 0.
     for rows in (_plain("Cast", _FROM_INTEGERS, formats=(UINT8,)), _plain("Cast", *_FROM_WIDE, formats=(UINT16,))):
         yield from _with_output(rows, lambda format: {"fixed": (1.0, 0)})
     yield from _plain("Cast", formats=(None,))
@@ -230,6 +236,6 @@ TABLE = Table(
 
 
 def custom_rows(op: str) -> list[Row]:
-    """For an op of the user's own: the formats of the built-in ops with the same ports."""
+    """Return the rows assumed for a user's own op, which have the formats of the built-in ops with the same ports."""
     like = (*_plain(op), *_matmul(), *_norm(op), *_weighted("FullyConnected"))
     return [replace(row, op=op, source=USER) for row in like]

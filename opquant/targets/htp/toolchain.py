@@ -24,7 +24,7 @@ _LIBRARIES = ("libQnnSystem.so", HTP_LIBRARY)
 
 
 def require(package: str, error: type[QuantizationError] = QuantizationError) -> Path:
-    """The folder of a package of the `htp` extra."""
+    """Return the folder of a package of the `htp` extra, or raise `error` if the package is missing."""
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise error(
@@ -35,18 +35,18 @@ def require(package: str, error: type[QuantizationError] = QuantizationError) ->
 
 
 def library_folder() -> Path:
-    """Where the host's libraries lie: in the user's own SDK if there is one, or else in Qualcomm's wheel."""
-    own = os.environ.get(_SDK_ROOT)
-    folder = Path(own, _HOST) if own else require("onnxruntime_qnn")
+    """Return the folder of the host's libraries: in the user's own SDK if there is one, or else in Qualcomm's wheel."""
+    sdk = os.environ.get(_SDK_ROOT)
+    folder = Path(sdk, _HOST) if sdk else require("onnxruntime_qnn")
     if not all((folder / library).is_file() for library in _LIBRARIES):
-        remedy = f"Point {_SDK_ROOT} at a QNN SDK, or unset it" if own else "The toolchain runs on Linux x86-64 only"
+        remedy = f"Point {_SDK_ROOT} at a QNN SDK, or unset it" if sdk else "The toolchain runs on Linux x86-64 only"
         raise QuantizationError(f"{folder} does not hold {' and '.join(_LIBRARIES)}. {remedy}.")
     return folder
 
 
 @contextlib.contextmanager
 def _as_sdk(folder: Path) -> Iterator[str]:
-    """A temporary folder that has the SDK's layout and links to the wheel's libraries."""
+    """Yield a temporary folder that has the SDK's layout and links to the wheel's libraries."""
     with tempfile.TemporaryDirectory(prefix="opquant-qnn-") as root:
         Path(root, _HOST).parent.mkdir()
         Path(root, _HOST).symlink_to(folder, target_is_directory=True)

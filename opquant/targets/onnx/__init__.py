@@ -34,7 +34,10 @@ def target() -> Target:
 
 
 def as_file(target: Target | None) -> Target:
-    """`target`, lowering to ONNX. Without one there is no table, and so no limit on a graph's formats."""
+    """Return `target` with its lowering replaced by one that writes ONNX.
+
+    For `None`, return a target that has no table, and so puts no limit on a graph's formats.
+    """
     if target is None:
         return Target(
             name="ONNX",

@@ -11,25 +11,28 @@ _LEAST_SCALE = torch.finfo(torch.float32).eps
 
 
 def _bytes_with_grid(x: Tensor) -> Sequence[Tensor]:
-    """uint8 codes, and the one scale and zero point that span all of `x`."""
+    """Return the uint8 codes of `x`, and the one scale and zero point that span all of `x`."""
     dtypes, shapes = (torch.uint8, torch.float32, torch.uint8), (x.shape, (), ())
     return torch.onnx.ops.symbolic_multi_out("DynamicQuantizeLinear", [x], dtypes=dtypes, shapes=shapes, version=OPSET)
 
 
 def per_tensor(x: Tensor) -> Tensor:
-    """Asymmetric, at 8 bits. int8 codes are these less 128, and stand for the same values."""
+    """Round `x` to an asymmetric 8-bit grid with one scale.
+
+    The codes are uint8. int8 codes would be these less 128, and stand for the same values.
+    """
     return onnx_op("DequantizeLinear", *_bytes_with_grid(x), like=x)
 
 
 def per_token(x: Tensor) -> Tensor:
-    """Asymmetric int8, with a scale for each vector along the last axis."""
+    """Round `x` to an asymmetric int8 grid, with a scale for each vector along the last axis."""
     low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
     scale = ((high - low) / 255).clamp(min=_LEAST_SCALE)
     return with_scales(x, scale, (-128 - low / scale).round().clamp(-128, 127), -128, 127, torch.int8)
 
 
 def with_scales(x: Tensor, scale: Tensor, zero: Tensor, qmin: int, qmax: int, dtype: torch.dtype) -> Tensor:
-    """On a grid that the graph computes itself, for the whole tensor or for each token."""
+    """Round `x` to a grid that the graph computes itself, for the whole tensor or for each token."""
     rows = x.reshape(-1, x.shape[-1]) if scale.dim() == x.dim() else x.reshape(1, -1)
     scale, zero = scale.float().reshape(-1), zero.reshape(-1).to(dtype)
     codes = onnx_op("QuantizeLinear", rows, scale, zero, like=rows, dtype=dtype, axis=0)
@@ -39,7 +42,7 @@ def with_scales(x: Tensor, scale: Tensor, zero: Tensor, qmin: int, qmax: int, dt
 
 
 def integer_linear(x: Tensor, columns: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer on `per_tensor` inputs, in the one spelling that onnxruntime computes on integers."""
+    """Compute a linear layer on `per_tensor` inputs, in the only form that onnxruntime runs on integers."""
     codes, scale, zero = _bytes_with_grid(x)
     result = x.new_empty(*x.shape[:-1], columns.shape[1])
     sums = onnx_op("MatMulInteger", codes, columns, zero, like=result, dtype=torch.int32)

@@ -33,7 +33,10 @@ _AVERAGE_POOLS = average_pools(lambda node, scheme: False)
 
 
 def _attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
-    """The exporter's gives a row that may attend to nothing the mean of all values, where torch gives it zeros."""
+    """Compute attention so that a row which may attend to nothing gives zeros, as it does in torch.
+
+    The exporter's own form gives such a row the mean of all values.
+    """
     _, causal, scale, grouped = settings
     if grouped:
         key, values = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, values))
@@ -50,7 +53,7 @@ def _attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, 
 
 
 def _clamp(x: Tensor, *bounds: Any) -> Tensor:
-    """The exporter fails on one bound that is an int and one that is a float."""
+    """Clamp `x` with float bounds. The exporter fails if one bound is an int and the other a float."""
     return x.clamp(*(float(bound) if isinstance(bound, int) else bound for bound in bounds))
 
 
@@ -72,6 +75,7 @@ def _substitute(node: Node) -> Call | Node | None:
 
 
 def respell(module: GraphModule) -> None:
+    """Replace the ops that torch's exporter lacks or gets wrong by others that compute the same."""
     for node in list(module.graph.nodes):
         if str(node.target).startswith("aten.") and isinstance(call := _substitute(node), Call):
             splice(module, node, call)

@@ -26,7 +26,7 @@ _GATE = "Gate"
 
 @dataclass(frozen=True)
 class SizeChecks:
-    """Holds conditions on sizes as sympy expressions, and for each symbol its flat input's position and axis."""
+    """Conditions on input sizes, as sympy expressions. `axes` maps each symbol to a flat input's position and axis."""
 
     conditions: list[Any]
     axes: dict[Any, tuple[int, int]]
@@ -37,7 +37,7 @@ def size_checks(module: GraphModule, ports: Ports, arguments: tuple[Any, ...], s
 
     `arguments` and `shapes` are those of `Ports.to_trace`.
     """
-    axes = [(leaf, axis) for leaf, own in enumerate(shapes) for axis in own or ()]
+    axes = [(leaf, axis) for leaf, open_axes in enumerate(shapes) for axis in open_axes or ()]
     symbols = {(leaf, axis): sympy.Symbol(f"{ports.names[leaf]}.shape[{axis}]", integer=True) for leaf, axis in axes}
     conditions = _guarded(module, arguments, shapes, symbols)
     for bound in ports.bounds:
@@ -47,7 +47,7 @@ def size_checks(module: GraphModule, ports: Ports, arguments: tuple[Any, ...], s
             conditions.append(symbol >= bound.least)
         if bound.most is not None:
             conditions.append(symbol <= bound.most)
-    distinct = list(dict.fromkeys(each for each in conditions if each.free_symbols))
+    distinct = list(dict.fromkeys(condition for condition in conditions if condition.free_symbols))
     return SizeChecks(distinct, {symbol: place for place, symbol in symbols.items()})
 
 
@@ -58,7 +58,7 @@ def insert(module: GraphModule, checks: SizeChecks) -> None:
 
     def gated(result: Tensor, *inputs: Any) -> Tensor:
         sizes = {symbol: _size(inputs[leaf], axis) for symbol, (leaf, axis) in checks.axes.items()}
-        failures = [size_conditions.evaluate(each, sizes).logical_not().long() for each in checks.conditions]
+        failures = [size_conditions.evaluate(condition, sizes).logical_not().long() for condition in checks.conditions]
         return torch.onnx.ops.symbolic(
             f"{DOMAIN}::{_GATE}", [result, *failures], dtype=result.dtype, shape=result.shape, version=1
         )

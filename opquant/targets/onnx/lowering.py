@@ -22,12 +22,12 @@ _OPTIONS = ("fixed_shapes", "external_data", "dynamic_shapes")
 
 @dataclass(frozen=True)
 class OnnxLowering:
-    """For the QNN provider on the HTP of `soc`, or without one for the CPU provider."""
+    """The lowering to ONNX. It targets the QNN provider on the HTP of `soc`, or the CPU provider if `soc` is `None`."""
 
     soc: str | None = None
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """The options are those of `opquant.export_onnx`."""
+        """Lower `module` to an ONNX program. The options are those of `opquant.export_onnx`."""
         for name in options.keys() - _OPTIONS:
             raise QuantizationError(f"Lowering to ONNX has no option {name!r}. {backend.suggest(name, _OPTIONS)}")
         require_extra()
@@ -62,7 +62,7 @@ def require_extra() -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own affairs."""
+    """Silence warnings and log messages, since the exporter warns about its own internals."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
@@ -82,9 +82,10 @@ def _refuse_state(module: GraphModule) -> None:
 
 
 def _suits_the_cpu(module: GraphModule) -> bool:
-    """Whether the CPU provider's optimizations keep the meaning of all layers, as they do for its own target's.
+    """Tell whether the CPU provider's optimizations keep the meaning of all layers.
 
-    With others, int8 products saturate on x86 without VNNI, and float inputs are rounded to 8 bits.
+    They do for layers that were quantized for the onnxruntime target. In other layers, int8 products saturate on x86
+    without VNNI, and float inputs are rounded to 8 bits.
     """
     weights = (node.all_input_nodes[1] for node in module.graph.nodes if backend.has(node, Trait.LAYER))
     encodings = map(backend.read_encoding, filter(backend.is_dequantize, weights))

@@ -16,7 +16,7 @@ DOMAIN = "opquant"
 
 @dataclass(frozen=True)
 class Rounding:
-    """An activation is quantized to the codes from `qmin` to `qmax`, and dequantized.
+    """A marker that quantizes an activation to the codes from `qmin` to `qmax`, and dequantizes it.
 
     `clip` holds the lowest and highest code of a clamp that is applied to the codes in between.
     """
@@ -30,7 +30,7 @@ class Rounding:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """Stored codes are dequantized. A matrix may be wanted `transposed`."""
+    """A marker that dequantizes stored codes. With `transposed`, a matrix is written as its transpose."""
 
     name: str
     encoding: Encoding

@@ -47,7 +47,7 @@ def marked(module: GraphModule, for_cpu: bool) -> tuple[GraphModule, list[Marker
 
 
 def source_of(exported: Node) -> str | None:
-    """For a node in the export of a marked graph: the name of the op that it computes a part of."""
+    """Return the name of the op that a node in the export of a marked graph computes a part of, if any."""
     return exported.meta.get("custom", {}).get(_SOURCE)
 
 
@@ -66,7 +66,10 @@ class _Marking:
         self._meanings: dict[Node, Marker | Format] = {}  # of the markers, and the formats of dynamic roundings
 
     def visit(self, node: Node) -> None:
-        """Nodes come in the graph's order, so the operands of each are markers already."""
+        """Mark or respell one node.
+
+        Nodes must come in the graph's order, so that their operands are already markers.
+        """
         first = self._meanings.get(node.all_input_nodes[0]) if node.all_input_nodes else None
         if node.target is _QUANTIZE:
             self._round(node)
@@ -130,7 +133,10 @@ class _Marking:
             self._replace(node, operators.lookup, codes, scale, node.args[1])
 
     def _conv(self, node: Node, before: Rounding) -> None:
-        """A pad before it becomes its own padding. Apart, the QNN provider leaves the last column's fill undefined."""
+        """Merge a preceding pad into the conv's own padding.
+
+        After a separate pad, the QNN provider leaves the last column's fill undefined.
+        """
         x, *rest = arguments(node).values()
         pad = x.all_input_nodes[0]
         if pad.target is aten.constant_pad_nd.default and (pads := operators.joint_padding(pad, node)):
@@ -159,10 +165,13 @@ class _Marking:
 
     def _plain(self, place: Node, name: str, **tensors: Tensor) -> list[Node]:
         with self.graph.inserting_before(place):
-            return [backend.add_constant(self.module, f"{name}_{part}", each) for part, each in tensors.items()]
+            return [backend.add_constant(self.module, f"{name}_{part}", tensor) for part, tensor in tensors.items()]
 
     def _index(self, marker: Marker) -> int:
-        """A marker keeps its index, so that layers with one input come to share its reshaping and rounding too."""
+        """Return the index of `marker`, and add it to the list if it is new.
+
+        A marker keeps its index, so that layers that read one input can also share its reshaping and rounding.
+        """
         if id(marker) not in self._indices:
             self._indices[id(marker)] = len(self.markers)
             self.markers.append(marker)
@@ -177,7 +186,7 @@ class _Marking:
 
 
 def _is_by_row(format: Format) -> bool:
-    """Whether it is stored as int8, with a scale for each row and no zero points."""
+    """Tell whether `format` is stored as int8, with a scale for each row and no zero points."""
     return 4 < format.bits <= 8 and format == Format(format.bits, True, True, Granularity.CHANNEL)
 
 
@@ -187,7 +196,7 @@ def _rounding(quantize: Node) -> Rounding:
 
 
 def _sole_rounding(node: Node) -> Rounding | None:
-    """The one through which all readers see `node`, perhaps behind a clamp that changes no code."""
+    """Return the rounding through which all readers see `node`, perhaps after a clamp that changes no code."""
     match backend.readers(node):
         case [reader] if reader.target is _QUANTIZE:
             return _rounding(reader)
@@ -197,7 +206,7 @@ def _sole_rounding(node: Node) -> Rounding | None:
 
 
 def _bounds(node: Node) -> tuple[float, float] | None:
-    """Those of a clamp of floats between two numbers."""
+    """Return the bounds of `node` if it clamps floats between two numbers, or else `None`."""
     if len(node.all_input_nodes) != 1 or not backend.is_float(node.all_input_nodes[0]):
         return None
     if node.target in (aten.clamp.default, aten.hardtanh.default):
@@ -207,7 +216,7 @@ def _bounds(node: Node) -> tuple[float, float] | None:
 
 
 def _is_saturated_anyway(node: Node, rounding: Rounding) -> bool:
-    """Whether `node` is a clamp that `rounding` makes needless. It would keep a layer off its integer kernel."""
+    """Tell whether `node` is a clamp that `rounding` makes needless. It would keep a layer off its integer kernel."""
     if not (bounds := _bounds(node)):
         return False
     low, high = rounding.encoding.exact_codes(torch.tensor(bounds)).round().tolist()

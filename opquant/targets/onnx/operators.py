@@ -21,35 +21,45 @@ OPSET = 21  # the first with 16-bit, 4-bit and blocked quantization
 
 
 def onnx_op(name: str, *inputs: Any, like: Tensor, dtype: torch.dtype | None = None, **attributes: Any) -> Tensor:
-    """One standard ONNX node, whose result has the shape of `like`."""
+    """Emit one standard ONNX node, whose result has the shape of `like`."""
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype or like.dtype, shape=like.shape, version=OPSET)
 
 
 def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, before: int, after: int | None) -> Tensor:
-    """Gemm adds its bias on integers, but takes only matrices. The reshapes keep the roundings of their neighbours."""
+    """Compute a linear layer on `x` reshaped to a matrix. Gemm adds its bias on integers, but takes only matrices.
+
+    `before` and `after` are the indices of the markers around the layer, which are repeated between the reshapes and
+    the Gemm.
+    """
     rows = functional.linear(rounded(x.reshape(-1, x.shape[-1]), before), weight, bias)
     return (rows if after is None else rounded(rows, after)).reshape(*x.shape[:-1], len(weight))
 
 
 def product(x: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer as MatMul, which is where runtimes look for blocks and for weights under float inputs."""
+    """Compute a linear layer as a MatMul, where runtimes look for blocks and for weights under float inputs."""
     return x @ columns if bias is None else x @ columns + bias
 
 
 def lookup(codes: Tensor, scale: Tensor, ids: Tensor) -> Tensor:
-    """Only the rows that are looked up are dequantized. A runtime would otherwise do the whole table on each call."""
+    """Look up rows of codes, and dequantize only those.
+
+    A runtime would otherwise dequantize the whole table on each call.
+    """
     rows, scales = functional.embedding(ids, codes), functional.embedding(ids, scale)
     return onnx_op("DequantizeLinear", rows, scales, like=rows, dtype=scale.dtype, axis=-1, block_size=codes.shape[1])
 
 
 def joint_padding(pad: Node, conv: Node) -> list[int] | None:
-    """Of both together, as ONNX lists it: all fronts, then all ends. `None` if the conv cannot take the pad's."""
+    """Return the padding of `pad` and `conv` together, or `None` if the conv cannot absorb the pad.
+
+    The amounts are in ONNX's order: the starts of all axes, then their ends.
+    """
     (_, amounts, fill), named = arguments(pad).values(), arguments(conv)
     kernel = value(named["weight"]).shape[2:]
     rank = len(kernel)
-    if fill != 0 or len(amounts) > 2 * rank or not all(isinstance(each, int) and each >= 0 for each in amounts):
+    if fill != 0 or len(amounts) > 2 * rank or not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
         return None
-    sides = [*amounts, *[0] * (2 * rank - len(amounts))]  # both of each axis, from the last
+    sides = [*amounts, *[0] * (2 * rank - len(amounts))]  # both sides of each axis, from the last axis
     pads = list(map(operator.add, [*sides[-2::-2], *sides[::-2]], per_axis(named["padding"], rank) * 2))
     reach = [step * (size - 1) for step, size in zip(per_axis(named["dilation"], rank), kernel, strict=True)]
     is_within = all(map(operator.le, pads, reach * 2))  # HTP gets windows wrong that hold only padding
@@ -57,7 +67,10 @@ def joint_padding(pad: Node, conv: Node) -> list[int] | None:
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, _: Any, dilation: Any, *rest: Any) -> Tensor:
-    """With the groups and the `joint_padding` as the last arguments."""
+    """Emit a Conv whose sides may be padded unequally.
+
+    The last two arguments are the groups and the `joint_padding`.
+    """
     (groups, pads), rank = rest, weight.dim() - 2
     padded = functional.pad(x, [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)])
     like = (torch.conv1d if rank == 1 else torch.conv2d)(padded, weight, bias, stride, 0, dilation, groups)
@@ -66,7 +79,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, _: Any, di
 
 
 def is_global_average(node: Node) -> bool:
-    """For a mean or an adaptive average pool."""
+    """Tell whether a mean or an adaptive average pool reduces a batch of images to 1x1, without changing the type."""
     source, result = value(node.all_input_nodes[0]), value(node)
     if source.dim() != 4 or result.dim() != 4 or source.dtype != result.dtype:
         return False
@@ -80,12 +93,15 @@ def _global_average(x: Tensor, *settings: Any) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int, *settings: Any) -> Tensor:
-    """A quantized row cannot be all -inf, which is what the safe softmax guards against."""
+    """Compute a plain softmax. The safe softmax guards against a row of all -inf, which a quantized row cannot be."""
     return x.softmax(axis)
 
 
 def as_one_node(node: Node) -> Callable[..., Tensor] | None:
-    """For an op with a quantized operand: a function of all its arguments that exports better than the op does."""
+    """Return a function that exports better than `node`, an op with a quantized operand, or `None` if there is none.
+
+    The function takes all of the op's arguments.
+    """
     if node.target in (aten.mean.dim, aten.adaptive_avg_pool2d.default) and is_global_average(node):
         return _global_average
     return _softmax if node.target is aten._safe_softmax.default else None

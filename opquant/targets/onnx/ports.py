@@ -27,7 +27,7 @@ from opquant.backend import (
 class Ports:
     """The inputs and outputs of an ONNX file, whose names stand in `inputs` and `outputs`.
 
-    Arguments that are no tensors keep the example's values. Behind the model's results, the file has an output for each
+    Arguments that are not tensors keep the example's values. After the model's results, the file has an output for each
     input that the model writes. `names` has the name of each tensor input by its placeholder's position.
     """
 
@@ -44,7 +44,7 @@ class Ports:
         self._places = {id(leaf): place for place, leaf in enumerate(pytree.tree_leaves(tuple(given.values())))}
         self.open_sizes: list[Any] = []
         # `lower` warns of an example that is out of bounds, and the file must still take that example.
-        self.bounds = [each for each in size_bounds(module) if each.admits(self._leaves[each.leaf])]
+        self.bounds = [bound for bound in size_bounds(module) if bound.admits(self._leaves[bound.leaf])]
         self._results = pytree.tree_leaves(module.graph.output_node().args[0])
         nested = module.graph.process_outputs(list(range(len(self._results))))
         names = {index: _output_name(path) for path, index in pytree.tree_leaves_with_path(nested)}
@@ -52,18 +52,21 @@ class Ports:
         self.outputs = _distinct([*computed, *(self.names[index] for index in self._written)], self.inputs)
 
     def to_trace(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Flat arguments and their `dynamic_shapes`, which leave open what the graph does, unless sizes are fixed."""
+        """Return flat arguments and their `dynamic_shapes`, for exporting the graph.
+
+        The sizes that are open in the graph stay open, unless the file is to have fixed sizes.
+        """
         arguments, shapes, names = [], list[Any](), iter(self.inputs)
         for node, leaf in zip(self._module.graph.find_nodes(op="placeholder"), self._leaves, strict=True):
             if not isinstance(leaf, Tensor):
                 arguments.append(leaf)
                 shapes.append(None)
                 continue
-            own = value(node)
-            _require_fit(next(names), leaf, own)
-            axes = [] if self._fixed else [axis for axis, size in enumerate(own.shape) if not isinstance(size, int)]
+            fake = value(node)
+            _require_fit(next(names), leaf, fake)
+            axes = [] if self._fixed else [axis for axis, size in enumerate(fake.shape) if not isinstance(size, int)]
             # Export fixes a size that is 1 in its example, so an open one takes the size that the graph was made with.
-            sizes = [own.shape[axis].node.hint or 2 if axis in axes else size for axis, size in enumerate(leaf.shape)]
+            sizes = [fake.shape[axis].node.hint or 2 if axis in axes else size for axis, size in enumerate(leaf.shape)]
             arguments.append(torch.empty(sizes, dtype=leaf.dtype))
             shapes.append(dict.fromkeys(axes, Dim.AUTO))
         return tuple(arguments), tuple(shapes)
@@ -81,10 +84,10 @@ class Ports:
         ]
 
     def feed(self, given: Inputs) -> dict[str, Any]:
-        """The runtime checks their shapes and types itself."""
+        """Return the arrays for the file's inputs, by name. The runtime checks their shapes and types itself."""
         leaves = self._flat(given)
-        for leaf, own in zip(leaves, self._leaves, strict=True):
-            got, wanted = ("a tensor" if isinstance(each, Tensor) else repr(each) for each in (leaf, own))
+        for leaf, expected in zip(leaves, self._leaves, strict=True):
+            got, wanted = ("a tensor" if isinstance(arg, Tensor) else repr(arg) for arg in (leaf, expected))
             if got != wanted:
                 raise QuantizationError(
                     f"The file was written for {wanted} as an argument, and got {got}. "
@@ -123,7 +126,7 @@ def _require_fit(name: str, given: Tensor, own: Tensor) -> None:
 
 
 def _name(path: Sequence[Any]) -> str:
-    """As in "batch_image" for `batch["image"]`."""
+    """Return the port name for a path into the arguments or results, such as "batch_image" for `batch["image"]`."""
     return "_".join(re.findall(r"\w+", pytree.keystr(tuple(path))))
 
 

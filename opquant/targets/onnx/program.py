@@ -26,7 +26,10 @@ _ONLY_FATAL = 4
 
 
 class OnnxFile:
-    """A model that has passed ONNX's checker, kept in a temporary folder. `origins` has the op behind a node's name."""
+    """A model that has passed ONNX's checker, kept in a temporary folder.
+
+    `origins` maps the name of an ONNX node to the op that it was made from.
+    """
 
     def __init__(self, model: ir.Model, origins: Mapping[str, Node], external_data: bool) -> None:
         sizes = (value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
@@ -99,8 +102,8 @@ class OnnxProgram(OwnProgram):
         except QuantizationError:
             raise
         except Exception as error:
-            said = " ".join(str(error).split()).rstrip(".")
-            raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {said}.") from error
+            message = " ".join(str(error).split()).rstrip(".")
+            raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {message}.") from error
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return [self.run(*args, **kwargs) for args, kwargs in (call.map(torch.clone) for call in calls)]

@@ -25,7 +25,7 @@ def expand(model: ir.Model, markers: Sequence[Marker]) -> None:
 
 
 def _storage(format: Format, widths: Sequence[int], name: str) -> ir.DataType:
-    """The narrowest of ONNX's types that holds the codes."""
+    """Return the narrowest ONNX type, among `widths`, that holds the codes of `format`."""
     bits = next((width for width in widths if format.bits <= width), None)
     if bits is None or (bits == 32 and not format.symmetric):
         raise QuantizationError(
@@ -67,7 +67,7 @@ class _Writer:
             attributes = {"axis": 1 - axis if marker.transposed else axis}
             attributes |= {"block_size": format.block_size} if format.block_size else {}
         if (key := (id(marker.codes), marker.encoding, marker.transposed)) not in self._stored:
-            codes, scale, zero = (each.t() if marker.transposed else each for each in tensors)
+            codes, scale, zero = (tensor.t() if marker.transposed else tensor for tensor in tensors)
             grid = self._grid(name, scale, zero, dtype)
             self._stored[key] = [self._initializer(f"{name}_quantized", codes, dtype), *grid]
         return [self._node("DequantizeLinear", f"{name}_dequantized", self._stored[key], **attributes)]
@@ -97,8 +97,11 @@ class _Writer:
 
 
 def _spread(encoding: Encoding, codes: Tensor) -> list[Tensor]:
-    """The scales and zero points. ONNX wants those of blocks in the shape of the codes, but for the blocked axis."""
+    """Return the scales and zero points as ONNX wants them.
+
+    For blocks, they have the shape of the codes on all axes but the blocked one.
+    """
     grid = [encoding.scale, encoding.zero_points]
     if encoding.format.block_size is None:
         return grid
-    return [each.reshape(*each.shape, *[1] * (codes.dim() - 2)).expand(-1, -1, *codes.shape[2:]) for each in grid]
+    return [part.reshape(*part.shape, *[1] * (codes.dim() - 2)).expand(-1, -1, *codes.shape[2:]) for part in grid]

@@ -19,7 +19,10 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 class QnnProgram(OnnxProgram):
-    """`delegates` counts the provider's contexts, and `fallbacks` lists the ops that it leaves to the CPU."""
+    """An ONNX program for onnxruntime's QNN provider.
+
+    `delegates` counts the provider's contexts, and `fallbacks` lists the ops that it leaves to the CPU.
+    """
 
     def __init__(self, file: OnnxFile, ports: Ports, lowering: Lowering, soc: str) -> None:
         super().__init__(file, ports, lowering, optimizes=True)
@@ -31,18 +34,18 @@ class QnnProgram(OnnxProgram):
 
     @functools.cached_property
     def fallbacks(self) -> list[Fallback]:
-        reason, found = "not accepted by the QNN provider", []
+        reason, on_cpu = "not accepted by the QNN provider", []
         for node in onnx.load(self._compiled).graph.node:
             if op := self._file.origins.get(node.name):
-                found.append(Fallback(op.name, str(op.target), module_path(op), reason))
+                on_cpu.append(Fallback(op.name, str(op.target), module_path(op), reason))
             elif node.op_type not in (_CONTEXT, *_QDQ):
-                found.append(Fallback(node.name, node.op_type, "", reason))
-        return list(dict.fromkeys(found))
+                on_cpu.append(Fallback(node.name, node.op_type, "", reason))
+        return list(dict.fromkeys(on_cpu))
 
     def _outputs(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         # No session is kept: a process forked later would wait for ever for the simulator's threads.
         with self._simulating(self._compiled, session_options()) as session:
-            return session.run(self.output_names, {each.name: feed[each.name] for each in session.get_inputs()})
+            return session.run(self.output_names, {port.name: feed[port.name] for port in session.get_inputs()})
 
     @functools.cached_property
     def _compiled(self) -> Path:

@@ -57,7 +57,8 @@ class SavedOnnx:
             ports = _FlatPorts(model, description, origin)
             soc, optimizes = description["soc"], description["optimizes"]
             is_split = any(
-                isinstance(each.const_value, ir.ExternalTensor) for each in model.graph.initializers.values()
+                isinstance(initializer.const_value, ir.ExternalTensor)
+                for initializer in model.graph.initializers.values()
             )
             file = OnnxFile(model, {}, is_split)
         except QuantizationError:

@@ -52,7 +52,7 @@ _NEAR = 32  # ops; looking no further back keeps planning linear
 
 
 def _is_among_convs(node: Node) -> bool:
-    """Whether its operands come from convs or from images that the model takes, through no other kind of layer.
+    """Tell whether a node's operands come from convs or from input images, through no other kind of layer.
 
     Elsewhere, as on a transformer's residual stream, rounding costs much accuracy and saves no time.
     """

@@ -1,4 +1,4 @@
-"""From a converted graph to an ONNX model. torch's exporter translates all but the quantization."""
+"""Translating a converted graph to an ONNX model. torch's exporter translates all but the quantization."""
 
 import re
 
@@ -17,7 +17,7 @@ from opquant.targets.onnx.ports import Ports
 
 
 def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Model, dict[str, Node]]:
-    """Return the ONNX model for `module`, and by each ONNX node's name the op of `module` that it stands for."""
+    """Return the ONNX model for `module`, and a map from each ONNX node's name to the op that it was made from."""
     arguments, shapes = ports.to_trace()
     checks = guards.size_checks(module, ports, arguments, shapes)
     graph, markers = marked(module, for_cpu)
@@ -45,9 +45,9 @@ def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Mode
     guards.expand(model, checks)
     passes.RemoveUnusedOpsetsPass()(model)
     _name_ports(model, ports)
-    own = {node.name: node for node in module.graph.nodes}
+    by_name = {node.name: node for node in module.graph.nodes}
     names = {str(node.name): source_of(node.meta["node"]) for node in model.graph if "node" in node.meta}
-    origins = {name: own[source] for name, source in names.items() if source}
+    origins = {name: by_name[source] for name, source in names.items() if source}
     passes.ClearMetadataAndDocStringPass()(model)  # which holds paths and source lines of the user's machine
     model.producer_name, model.producer_version = "opquant", None
     return model, origins
@@ -58,7 +58,7 @@ def _may_fold(node: ir.Node) -> bool | None:
 
 
 def _name_ports(model: ir.Model, ports: Ports) -> None:
-    """And their open sizes, which a user fixes by name."""
+    """Name the model's inputs and outputs, and also their open sizes, which a user fixes by name."""
     graph = model.graph
     for port, name in zip((*graph.inputs, *graph.outputs), (*ports.inputs, *ports.outputs), strict=True):
         port.name = name
@@ -75,18 +75,21 @@ def _name_ports(model: ir.Model, ports: Ports) -> None:
 
 
 def _refusal(module: GraphModule, error: Exception) -> QuantizationError:
-    """The exporter names the op only in the text of its errors."""
+    """Turn an exporter's error into one that names the op, if possible.
+
+    The exporter names it only in its error's text.
+    """
     causes = [error]
     while isinstance(cause := causes[-1].__cause__, Exception):
         causes.append(cause)
-    found = re.search(r"target=torch\.ops\.([\w.]+)", " ".join(map(str, causes)))
-    if found is None:
+    op_match = re.search(r"target=torch\.ops\.([\w.]+)", " ".join(map(str, causes)))
+    if op_match is None:
         return QuantizationError(
             f"The graph cannot be written as ONNX: {first_line(causes[-1])}. "
             "Check that torch.onnx.export accepts the float model."
         )
-    paths = (module_path(node) for node in module.graph.nodes if str(node.target) == found[1])
+    paths = (module_path(node) for node in module.graph.nodes if str(node.target) == op_match[1])
     where = f" in the module '{path}'" if (path := next(paths, "")) else ""
     return QuantizationError(
-        f"ONNX has no form for {found[1]}{where}. Write it with other ops, or compute it outside the model."
+        f"ONNX has no form for {op_match[1]}{where}. Write it with other ops, or compute it outside the model."
     )

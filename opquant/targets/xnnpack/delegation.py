@@ -27,13 +27,19 @@ _DELEGATED_OPS = {getattr(aten, name) for name in _DELEGATED.split()}
 
 
 def is_portable(node: Node) -> bool:
-    """A forecast by the operator and its type. The partitioner also looks at shapes, so a program may differ."""
+    """Predict, from its operator and type, whether `node` runs on a portable kernel and not in XNNPACK.
+
+    The partitioner also looks at shapes, so a program may differ.
+    """
     is_delegated = getattr(node.target, "overloadpacket", None) in _DELEGATED_OPS and fx.is_float(node)
     return not is_delegated and node.target is not operator.getitem
 
 
 def keep_together(module: GraphModule) -> None:
-    """For a graph that is about to be exported: the new nodes may call plain functions."""
+    """Respell the float ops that would split a delegate.
+
+    The graph must be exported next, since the new nodes may call plain functions.
+    """
     spellings: dict[object, Callable[[GraphModule, Node], None]]
     spellings = {aten.rms_norm.default: _norm, aten.reshape.default: _reshape, aten.cat.default: _swapped_halves}
     for node in [node for node in module.graph.nodes if node.target in spellings and fx.is_float(node)]:
@@ -66,7 +72,7 @@ def pad_for_ceil_mode(module: GraphModule) -> None:
 
 
 def _norm(module: GraphModule, norm: Node) -> None:
-    """XNNPACK has no mean over one axis, so that becomes a product."""
+    """Rewrite an RMS norm so that its mean is a matrix product, since XNNPACK has no mean over one axis."""
     x, shape, gain, eps = fx.arguments(norm).values()
     if len(shape) == 1 < fx.value(norm).dim():
         shares = fx.add_constant(module, f"{norm.name}_shares", torch.full((1, *shape), 1 / shape[0]))
@@ -81,14 +87,17 @@ def _rms_norm(x: Tensor, shares: Tensor, eps: Tensor, gain: Tensor | None) -> Te
 
 
 def _reshape(module: GraphModule, node: Node) -> None:
-    """XNNPACK takes one open size, if it is written as -1."""
+    """Write a reshape's only open size as -1, which is the form that XNNPACK takes."""
     sizes = [size if isinstance(size, int) else -1 for size in fx.value(node).shape]
     if sizes.count(-1) == 1 and 0 not in sizes:
         fx.set_argument(node, "shape", sizes)
 
 
 def _swapped_halves(module: GraphModule, node: Node) -> None:
-    """A rotary embedding's `cat([-x[..., half:], x[..., :half]], -1)`. XNNPACK slices no tensor of an open size."""
+    """Rewrite a rotary embedding's `cat([-x[..., half:], x[..., :half]], -1)` as a linear layer.
+
+    XNNPACK slices no tensor that has an open size.
+    """
     parts, axis = fx.arguments(node).values()
     *lead, width = fx.value(node).shape or (0,)
     is_open = not all(isinstance(size, int) for size in lead)
@@ -102,7 +111,10 @@ def _swapped_halves(module: GraphModule, node: Node) -> None:
 
 
 def _half(part: Node, width: int, start: int) -> Node | None:
-    """The tensor of that `width` of whose last axis `part` is the half from `start` on."""
+    """Return the tensor that `part` is sliced from, or `None` if `part` is not the expected half of it.
+
+    The tensor's last axis must have the size `width`, and `part` must be the half of that axis from `start` on.
+    """
     if part.target is not aten.slice.Tensor:
         return None
     whole, axis, first, _, step = fx.arguments(part).values()

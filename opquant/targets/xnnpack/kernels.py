@@ -13,7 +13,7 @@ from opquant.targets.xnnpack.program import dense
 
 
 def llm_ops() -> Any:
-    """The namespace of the fused attention and the cache's update. The import also registers their kernels."""
+    """Register the kernels for fused attention and the cache's update, and return the namespace of those ops."""
     with warnings.catch_warnings(action="ignore"), edge.keeping_logging():
         import executorch.extension.llm.custom_ops.custom_ops
         import executorch.kernels.quantized  # noqa: F401
@@ -21,7 +21,7 @@ def llm_ops() -> Any:
 
 
 def per_token(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, zero points and scales of 8 bits for each vector along the last axis."""
+    """Quantize each vector along the last axis to 8 bits, and return the codes, zero points and scales."""
     ops = torch.ops.quantized_decomposed
     scales, zeros = ops.choose_qparams_per_token_asymmetric.default(rows, torch.int8)
     codes = ops.quantize_per_token.default(rows, scales, zeros, -128, 127, torch.int8)
@@ -31,16 +31,19 @@ def per_token(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def cached_attention(
     query: list[Tensor], keys: list[Tensor], values: list[Tensor], start: int, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Causal, unless there is a `mask`. An operand is one float tensor, or the three of `per_token`.
+    """Compute attention over cached keys and values. It is causal unless there is a `mask`.
 
-    Export takes the fused op. Otherwise torch computes it, so that a program is verified against another kernel.
+    Each operand is a list of one float tensor, or of the three tensors that `per_token` returns. Under export this
+    calls the fused op. Otherwise torch computes it, so that a program is verified against another kernel.
     """
     operands, is_float = (query, keys, values), len(query) == 1
     if torch.compiler.is_exporting():
         fused = llm_ops().custom_sdpa if is_float else llm_ops().custom_quantized_sdpa
-        grids = (each for _, *grid in operands for each in grid)
+        grids = (part for _, *grid in operands for part in grid)
         return fused.default(query[0], keys[0], values[0], start, mask, 0.0, mask is None, scale, *grids)
-    q, k, v = [(each[0] if is_float else (each[0].float() - each[1]) * each[2]).transpose(1, 2) for each in operands]
+    q, k, v = [
+        (parts[0] if is_float else (parts[0].float() - parts[1]) * parts[2]).transpose(1, 2) for parts in operands
+    ]
     if mask is None:
         mask = torch.ones(query[0].shape[1], keys[0].shape[1], dtype=torch.bool).tril(start)
     attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)

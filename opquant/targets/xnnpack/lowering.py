@@ -26,7 +26,7 @@ _DEQUANTIZE = "dequantize_per_tensor.default"
 @dataclass(frozen=True)
 class XnnpackLowering:
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """The options go to `XnnpackPartitioner`."""
+        """Lower `module` to a program. The options go to `XnnpackPartitioner`."""
         return self.compile_methods({FORWARD: Method(module, example)}, {}, options)[FORWARD]
 
     def compile_methods(
@@ -42,7 +42,7 @@ class XnnpackLowering:
             exported = {name: _exported(method) for name, method in methods.items()}
             try:
                 lowered = to_edge_transform_and_lower(
-                    {name: each.program for name, each in exported.items()},
+                    {name: export.program for name, export in exported.items()},
                     [*get_transform_passes(), _one_dequantize_each],
                     {name: [XnnpackPartitioner(**options)] for name in methods},
                     dict(constants) or None,
@@ -76,7 +76,10 @@ def _for_the_runtime(module: GraphModule) -> None:
 
 
 def _one_dequantize_each(module: GraphModule) -> PassResult:
-    """Lowering treats all readers of a dequantized tensor as one: they get each other's layout or clamp."""
+    """Give each reader of a dequantized tensor its own dequantize node.
+
+    Lowering treats all readers of one such node alike, so they would get each other's layout or clamp.
+    """
     shared = [node for node in module.graph.nodes if _DEQUANTIZE in getattr(node.target, "__name__", "")]
     shared = [node for node in shared if len(node.users) > 1]
     for node in shared:

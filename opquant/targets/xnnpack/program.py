@@ -26,7 +26,7 @@ from opquant.targets.xnnpack.tables import KERNELS
 
 @dataclass
 class _File:
-    """One life of a `.pte` file. Its methods share their memory, and with that their buffers."""
+    """One loaded instance of a `.pte` file. Its methods share their memory, and with that their buffers."""
 
     buffer: bytes
     names: list[str]
@@ -41,7 +41,7 @@ class _File:
 
     @functools.cached_property
     def methods(self) -> dict[str, Any]:
-        """Loading one gives its buffers their first values, so all are loaded before any runs."""
+        """The loaded methods, by name. Loading one resets its buffers, so all are loaded before any of them runs."""
         self.require_kernels()
         self._loaded = edge.runtime().load_program(self.buffer)  # a method does not keep it alive
         return {name: self._loaded.load_method(name) for name in self.names}
@@ -56,7 +56,7 @@ class XnnpackProgram(OwnProgram):
         self.diagnostics = []
         self.delegates: int = sum(map(edge.is_delegate, program.graph.nodes))
         outside = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner", program.graph_signature)
-        self.fallbacks = [each for each in outside if not any(kernel in each.op for kernel in KERNELS)]
+        self.fallbacks = [fallback for fallback in outside if not any(kernel in fallback.op for kernel in KERNELS)]
         self.open_sizes = shapes.open_sizes(exported.program)
         self._name, self._names = name, exported.names
         self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
@@ -92,7 +92,7 @@ class XnnpackProgram(OwnProgram):
         return self.trial_of([(self, call) for call in calls])
 
     def trial_of(self, calls: Sequence[tuple["XnnpackProgram", Inputs]]) -> list[Any]:
-        """As `trial`, for any methods of this file."""
+        """Do what `trial` does, for calls to any methods of this file."""
         self._file.require_kernels()
         fresh, calls = replace(self._file), [(copy.copy(method), call.map(dense)) for method, call in calls]
         for method, _ in calls:
@@ -104,8 +104,11 @@ class XnnpackProgram(OwnProgram):
 
 
 def programs_of(lowered: Any, exported: Mapping[str, Specialized]) -> dict[str, XnnpackProgram]:
-    """One for each method of an `EdgeProgramManager`. Serializing rewrites its graphs, so they are read first."""
-    programs = {name: XnnpackProgram(name, lowered.exported_program(name), each) for name, each in exported.items()}
+    """Return a program for each method of an `EdgeProgramManager`.
+
+    Serializing rewrites its graphs, so they are read first.
+    """
+    programs = {name: XnnpackProgram(name, lowered.exported_program(name), export) for name, export in exported.items()}
     emitted = edge.serialized(lowered)
     ops = [op.name for plan in emitted.executorch_program.execution_plan for op in plan.operators]
     file = _File(emitted.buffer, list(programs), ops)
@@ -115,5 +118,5 @@ def programs_of(lowered: Any, exported: Mapping[str, Specialized]) -> dict[str, 
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The runtime reads memory in order, whatever the strides."""
+    """Return a contiguous copy of `tensor` on the CPU. The runtime reads memory in order, whatever the strides."""
     return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

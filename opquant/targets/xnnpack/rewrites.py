@@ -22,7 +22,10 @@ _NO_BOUNDS = {"min": torch.finfo(torch.float32).min, "max": torch.finfo(torch.fl
 
 
 def _for_static_floats(rewrite: Rewrite) -> Rewrite:
-    """A scalar needs an encoding only where the op is quantized."""
+    """Restrict `rewrite` to float additions, subtractions and products under a static scheme.
+
+    A scalar operand needs an encoding only where the op is quantized.
+    """
     ops = tuple(op for op in rewrite.ops if op.overloadpacket in (aten.add, aten.sub, aten.rsub, aten.mul))
     return Rewrite(
         ops, lambda node, scheme: None if scheme.dynamic or not is_float(node) else rewrite.match(node, scheme)
@@ -42,26 +45,35 @@ def _constant_pad(x: Tensor, amounts: list[int], mode: str, fill: float | None) 
 
 @replaces(aten.prelu.default, when=lambda node, _: value(node).dim() != 4)
 def _prelu_on_images(x: Tensor, slopes: Tensor) -> Tensor:
-    """The partitioner takes any rank, and lowering then fails on all but 4."""
+    """Run a PReLU on four axes. The partitioner takes any rank, but lowering then fails on all others."""
     lead = (*x.shape, 1, 1)[:2]
     return torch.prelu(x.reshape(*lead, -1, 1), slopes).reshape(x.shape)
 
 
 @pattern(aten.max.dim)
 def _max_without_indices(node: Node, scheme: Scheme) -> Call | Node | None:
-    """The partitioner takes this op wherever nothing reads its indices, and lowering then fails on most axes."""
+    """Rewrite a `max` whose indices are not read as `amax`.
+
+    The partitioner would take the op, and lowering then fails on most axes.
+    """
     is_taken = is_float(node.args[0]) and not any(item.users for item in results(node) if result_index(item))
     return reductions.max_with_index.match(node, scheme) if is_taken else None
 
 
 @pattern(aten.upsample_bilinear2d.vec)
 def _bilinear_by_lookups(node: Node, scheme: Scheme) -> Call | Node | None:
-    """XNNPACK knows only the sizes, and a fractional factor may sample elsewhere."""
+    """Rewrite a bilinear upsampling as lookups unless its sizes determine it.
+
+    XNNPACK knows only the sizes, and a fractional factor may sample elsewhere.
+    """
     return pooling.linear_upsampling.match(node, scheme)
 
 
 def _may_have_channels_last(tensor: Node) -> bool:
-    """Lowering keeps an image in that layout from a conv or a pool up to the next reshape or matrix product."""
+    """Tell whether lowering may give `tensor` the channels-last layout.
+
+    Lowering keeps an image in that layout from a conv or a pool up to the next reshape or matrix product.
+    """
     pending = [tensor]
     for node in pending:
         is_image = any(is_float(result) and value(result).dim() == 4 for result in results(node))
@@ -76,13 +88,16 @@ def _may_have_channels_last(tensor: Node) -> bool:
     aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.all_input_nodes[0])
 )
 def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Lowering would restore the layout between the dynamic quantization and the layer, and then fail."""
+    """Put a reshape before a dynamic linear layer whose input may have its channels last.
+
+    Lowering would restore the layout between the dynamic quantization and the layer, and then fail.
+    """
     return torch.nn.functional.linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
 
 
 @pattern(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 def _softmax_behind_a_reshape(node: Node, scheme: Scheme) -> Call | None:
-    """With the channels last, a softmax over the width would run over the channels."""
+    """Put a reshape before a softmax over the width. With the channels last, it would run over the channels."""
     x, dim, option = arguments(node).values()
     op: Any = node.target
     if dim not in (-1, 3) or not _may_have_channels_last(x):
@@ -92,7 +107,7 @@ def _softmax_behind_a_reshape(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.avg_pool1d.default, aten.avg_pool2d.default, aten.max_pool1d.default, aten.max_pool2d.default)
 def _pool_with_a_batch(node: Node, scheme: Scheme) -> Call | None:
-    """The partitioner takes a pool that has no batch axis, and lowering then fails."""
+    """Give a pool a batch axis. The partitioner takes a pool without one, and lowering then fails."""
     op: Any = node.target
     if value(node).dim() != (2 if op in (aten.avg_pool1d.default, aten.max_pool1d.default) else 3):
         return None
@@ -101,7 +116,7 @@ def _pool_with_a_batch(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.relu6.default)
 def _clamp_as_hardtanh(node: Node, scheme: Scheme) -> Call | None:
-    """Of the ops that clamp, only this one and ReLU fuse with the op before them."""
+    """Rewrite a clamp as a hardtanh. Of the ops that clamp, only hardtanh and ReLU fuse with the op before them."""
     named = {"min": 0, "max": 6} if node.target is aten.relu6.default else arguments(node)
     low, high = (default if named.get(name) is None else named[name] for name, default in _NO_BOUNDS.items())
     if scheme.dynamic or not is_float(node.args[0]) or isinstance(low, Node) or isinstance(high, Node) or low >= high:
@@ -111,7 +126,10 @@ def _clamp_as_hardtanh(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.hardtanh.default)
 def _both_bounds_spelled_out(node: Node, scheme: Scheme) -> Call | None:
-    """Export leaves out an upper bound of 1, and lowering needs both or none. In float32 the new one is 1 too."""
+    """Raise a hardtanh's upper bound of 1 to the next double, which in float32 is still 1.
+
+    Export leaves out an upper bound of exactly 1, and lowering needs both bounds or none.
+    """
     x, low, high = arguments(node).values()
     return (
         Call(aten.hardtanh.default, x, low, math.nextafter(1, 2)) if high == 1 and low != -1 and is_float(x) else None
@@ -126,7 +144,7 @@ def _idle_permute(node: Node, scheme: Scheme) -> Node | None:
 
 REWRITES = (
     *PLAIN_LAYERS,
-    # As one op with a gain, an RMS norm lets the stream be rotated.
+    # As one op with a gain, an RMS norm lets the residual stream be rotated.
     Rewrite((aten.rms_norm.default,), reductions.plain_norm.match),
     *(reductions.spelled_out_rms_norm, reductions.gain_into_norm),
     *map(_for_static_floats, (elementwise.without_alpha, elementwise.uniform_operands)),

@@ -1,4 +1,4 @@
-"""A saved `.pte` file for XNNPACK, on ExecuTorch's runtime."""
+"""Running a saved `.pte` file for XNNPACK on ExecuTorch's runtime."""
 
 import functools
 from typing import Any

@@ -68,6 +68,6 @@ def _fused(module: GraphModule, lookup: Node, table: Node, ids: Node) -> Node:
 
 
 def _packed(codes: Tensor) -> Tensor:
-    """Two codes to a byte, each counted from -8, and the first in the high half."""
+    """Pack two 4-bit codes into each byte, each counted from -8, with the first in the high half."""
     unsigned = (codes + 8).view(torch.uint8)
     return unsigned[:, 0::2] << 4 | unsigned[:, 1::2]

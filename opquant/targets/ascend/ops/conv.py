@@ -14,7 +14,7 @@ LIMITS = {"kernel": (1, 255), "stride": (1, 63), "padding": (0, 255), "dilation"
 
 
 def is_within_limits(*settings: Sequence[int]) -> bool:
-    """For a kernel, stride, padding and dilation."""
+    """Tell whether a conv's kernel, stride, padding and dilation, in that order, lie within `LIMITS`."""
     return all(
         low <= size <= high for (low, high), sizes in zip(LIMITS.values(), settings, strict=True) for size in sizes
     )
@@ -37,14 +37,14 @@ def _describe(
     need(x.dim() == weight.dim() == 4 and x.dtype is weight.dtype is torch.int8, "int8 NCHW operands", x, weight)
     need(groups == 1 and x.shape[1] == weight.shape[1], "groups=1 and a weight for the input's channels", x, weight)
     settings = (weight.shape[2:], strides, pads, dilations)
-    need(all(len(each) == 2 for each in settings) and is_within_limits(*settings), f"pairs within {LIMITS}", *settings)
+    need(all(len(pair) == 2 for pair in settings) and is_within_limits(*settings), f"pairs within {LIMITS}", *settings)
     need(-128 <= offset_x <= 127 and round_mode == "rint", "an int8 offset_x and the mode 'rint'", offset_x, round_mode)
     need(dtype_of(output_dtype, torch.float16) is torch.float16, "float16 output", output_dtype)
-    need(all(each is None for each in others), "no offset, input_dtype or weight_dtype", *others)
+    need(all(other is None for other in others), "no offset, input_dtype or weight_dtype", *others)
     need_vector("scale", scale, (len(weight),), torch.int64, torch.uint64)
     need_vector("bias", bias, (len(weight),), torch.int32)
-    each = zip(x.shape[2:], *settings, strict=True)
-    sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in each]
+    axes = zip(x.shape[2:], *settings, strict=True)
+    sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes]
     for size in (x.shape[0], *sizes):
         need(size > 0, "an input that holds the kernel once at least", x, weight)
     return x.new_empty((x.shape[0], len(weight), *sizes), dtype=torch.float16)

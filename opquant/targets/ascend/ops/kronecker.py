@@ -1,4 +1,4 @@
-"""FlatQuant's transform: each token, as a matrix, between two small factors."""
+"""FlatQuant's transform, which reshapes each token to a matrix and multiplies it by a small factor on each side."""
 
 import math
 from typing import Any
@@ -13,14 +13,17 @@ LARGEST_FACTOR, MOST_TOKENS = 256, 262144
 
 
 def factor_sizes(width: int) -> tuple[int, int] | None:
-    """The sizes nearest to a square that the operator takes. Both odd or both even come first, as loaders assume."""
+    """Return the two factor sizes for a token of `width` channels, or `None` if the operator takes none.
+
+    The sizes that vllm-ascend expects are preferred, and after them those nearest to a square.
+    """
     pairs = [(rows, width // rows) for rows in range(1, LARGEST_FACTOR + 1) if width % rows == 0]
     usable = [(rows, columns) for rows, columns in pairs if columns % 8 == 0 and columns <= LARGEST_FACTOR]
     return min(usable, key=lambda pair: (pair != loader_sizes(width), abs(pair[0] - pair[1]), pair), default=None)
 
 
 def loader_sizes(width: int) -> tuple[int, int] | None:
-    """The sizes that vllm-ascend expects."""
+    """Return the factor sizes that vllm-ascend expects: those nearest to a square that are both odd or both even."""
     pairs = ((rows, width // rows) for rows in range(math.isqrt(width), 0, -1) if width % rows == 0)
     return next((pair for pair in pairs if sum(pair) % 2 == 0), None)
 
@@ -29,7 +32,7 @@ def transform(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return (left @ (x.unflatten(-1, (len(left), len(right))) @ right)).flatten(-2)
 
 
-# In float, as it stands in a converted graph. Lowering joins it with the quantization that follows.
+# A converted graph holds this float form of the transform. Lowering fuses it with the quantization that follows.
 LIBRARY.define("kronecker_transform(Tensor x, Tensor left, Tensor right) -> Tensor")
 LIBRARY.impl("kronecker_transform", transform, "CompositeImplicitAutograd")
 

@@ -28,7 +28,10 @@ _BY_NUMBER = {
 
 
 def define(schema: str, describe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`describe` checks the arguments and returns empty results. It is the fake kernel, and precedes the real one."""
+    """Return a decorator that registers a function as the CPU kernel of the operator with this `schema`.
+
+    `describe` checks the arguments and returns empty results. It is the fake kernel, and also runs before the real one.
+    """
     name = schema.partition("(")[0]
 
     def described(*args: Any, **kwargs: Any) -> Any:
@@ -52,9 +55,12 @@ def define(schema: str, describe: Callable[..., Any]) -> Callable[[Callable[...,
 
 
 def need(holds: Any, requirement: str, *given: object) -> None:
-    """A condition on an open size is left to the real kernel."""
+    """Raise an error that names `requirement` and the `given` arguments, unless `holds` is true.
+
+    A condition on an open size is left for the real kernel to check.
+    """
     if statically_known_true(torch.sym_not(holds)) if isinstance(holds, torch.SymBool) else not holds:
-        described = (f"{each.dtype} {list(each.shape)}" if isinstance(each, Tensor) else repr(each) for each in given)
+        described = (f"{arg.dtype} {list(arg.shape)}" if isinstance(arg, Tensor) else repr(arg) for arg in given)
         raise QuantizationError(f"needs {requirement}, and got {', '.join(described)}.")
 
 

@@ -15,26 +15,29 @@ _WORDS = (torch.int64, torch.uint64)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """Of two int8 tensors, in int32. Batch axes broadcast."""
+    """Return the int32 matrix product of two int8 tensors. Batch axes broadcast."""
     if b.dim() == 2:
         return int_mm(a.reshape(-1, a.shape[-1]).contiguous(), _plain(b)).view(*a.shape[:-1], b.shape[-1])
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (a, b))
+    a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
     return torch.stack(list(map(product, a, b))).unflatten(0, batch)
 
 
 def _plain(matrix: Tensor) -> Tensor:
-    """The kernel takes rows or columns in order, and misreads the stride of an axis of size 1."""
+    """Return `matrix`, copied if the kernel would misread its layout.
+
+    The kernel needs contiguous rows or columns, and misreads the stride of an axis of size 1.
+    """
     in_order = min(matrix.shape) > 1 and (matrix.is_contiguous() or matrix.T.is_contiguous())
     return matrix if in_order else matrix.new_empty(matrix.shape).copy_(matrix)
 
 
 def _result_shape(x1: Tensor, x2: Tensor) -> tuple[Any, ...]:
     need(x1.dtype is x2.dtype and x1.dtype in (torch.int8, torch.int32), "two int8 or two packed int4 operands", x1, x2)
-    for each in (x1, x2):
-        need(2 <= each.dim() <= 6, "operands of rank 2 to 6", each)
-        need(each.numel() > 0, "operands that are not empty", each)
-        need(each.shape[-1] <= LONGEST_AXIS, f"a last axis of {LONGEST_AXIS} at most", each)
+    for operand in (x1, x2):
+        need(2 <= operand.dim() <= 6, "operands of rank 2 to 6", operand)
+        need(operand.numel() > 0, "operands that are not empty", operand)
+        need(operand.shape[-1] <= LONGEST_AXIS, f"a last axis of {LONGEST_AXIS} at most", operand)
     if x1.dtype is torch.int32:
         need(x1.dim() == x2.dim() == 2 and x1.is_contiguous(), "int4 operands of rank 2, the first contiguous", x1, x2)
         if len(x2) == x1.shape[1]:
@@ -61,7 +64,7 @@ def _describe_matmul(
     output_dtype: int | None = None,
     **others: Any,
 ) -> Tensor:
-    need(all(each is None for each in others.values()), "no argument for grouped or 8-bit float formats", *others)
+    need(all(other is None for other in others.values()), "no argument for grouped or 8-bit float formats", *others)
     shape, dtype, is_int4 = _result_shape(x1, x2), dtype_of(output_dtype, torch.int8), x1.dtype is torch.int32
     full = (torch.float32, *([torch.bfloat16] if dtype in (torch.bfloat16, torch.int32) else []))
     biases: tuple[torch.dtype, ...] = (torch.int32,)
@@ -131,7 +134,7 @@ def _describe_dequantized(
     _describe_dequantized,
 )
 def _dequantized(x: Tensor, scale: Tensor, per_token: Tensor | None, bias: Tensor | None, **named: Any) -> Tensor:
-    """In float32. An integer bias comes before the scales, and a float one after."""
+    """Rescale an accumulator to float32. An integer bias is added before the scales, and a float one after them."""
     result = (x if bias is None or bias.is_floating_point() else x + bias).float().mul_(scale.float())
     result = result if per_token is None else result.mul_(per_token[:, None])
     return result.add_(bias.float()) if bias is not None and bias.is_floating_point() else result
@@ -152,7 +155,7 @@ def _describe_pypto(
     need(a.dtype is b.dtype and a.dtype in (torch.int8, torch.float32, *HALVES), "two operands of one type", a, b)
     need(a.dim() == b.dim() and 2 <= a.dim() <= 4, "operands of one rank, from 2 to 4", a, b)
     a, b = a.mT if a_trans else a, b.mT if b_trans else b
-    shape = _result_shape(*(each.new_empty(each.shape, dtype=torch.int8) for each in (a, b)))
+    shape = _result_shape(*(operand.new_empty(operand.shape, dtype=torch.int8) for operand in (a, b)))
     need((scale is None) != (scale_tensor is None), "one of scale and scale_tensor", scale, scale_tensor)
     outputs = (torch.int8, torch.float16) if a.dtype is torch.int8 else (torch.int8,)
     need(out_dtype in outputs, f"for {a.dtype} operands an out_dtype in {outputs}", out_dtype)

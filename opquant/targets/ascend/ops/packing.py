@@ -1,4 +1,7 @@
-"""Eight int4 values in an int32, and the fixpipe's scale words."""
+"""Packing eight int4 values into an int32, and modelling the fixpipe, the unit that rescales an accumulator.
+
+The fixpipe reads its scale and offset from one 64-bit integer, the *scale word*.
+"""
 
 import torch
 from torch import Tensor
@@ -21,7 +24,7 @@ def unpack(words: Tensor) -> Tensor:
 
 
 def multiplier(scale: Tensor) -> Tensor:
-    """What the fixpipe multiplies by, for a float scale or a scale word."""
+    """Return the number that the fixpipe multiplies by, given a float scale or a scale word."""
     bits = scale.view(torch.int64).int() if not scale.is_floating_point() else scale.float().view(torch.int32)
     return (bits & _MULTIPLIER).view(torch.float32)
 
@@ -61,9 +64,9 @@ define("unpack_int4(Tensor packed) -> Tensor", _describe_unpacked)(unpack)
 
 def _describe_words(scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0) -> Tensor:
     need(round_mode in (None, 0, 1), "round_mode 0 or 1", round_mode)
-    for each in (scale, *([] if offset is None else [offset])):
-        is_row = each.dim() == 1 or (each.dim() == 2 and len(each) == 1)
-        need(each.dtype is torch.float32 and is_row and each.numel() > 0, "float32 of shape (n,) or (1, n)", each)
+    for row in (scale, *([] if offset is None else [offset])):
+        is_row = row.dim() == 1 or (row.dim() == 2 and len(row) == 1)
+        need(row.dtype is torch.float32 and is_row and row.numel() > 0, "float32 of shape (n,) or (1, n)", row)
     if offset is None or offset.shape == (1,):
         return scale.new_empty(scale.shape, dtype=torch.int64)
     need(scale.shape in ((1,), offset.shape), "a scale and an offset of one shape, or (1,)", scale, offset)

@@ -1,4 +1,4 @@
-"""From floats to codes, with given scales or with those of each token."""
+"""Operators that quantize floats to codes, with given scales or with scales computed for each token."""
 
 from typing import Any
 
@@ -85,7 +85,10 @@ def _describe_dynamic(
 
 
 def _smoothed(x: Tensor, smooth_scales: Tensor | None = None, group_index: Tensor | None = None, **rest: Any) -> Tensor:
-    """`group_index` holds the row at which each group ends."""
+    """Return `x` in float32, times its smoothing scales if any.
+
+    `group_index` holds the row at which each group ends.
+    """
     if smooth_scales is not None and group_index is not None:
         rows = x.shape[:-1].numel()
         need(group_index[-1] == rows and (group_index.diff() >= 0).all(), "groups that end with the rows", group_index)
