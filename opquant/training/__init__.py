@@ -1,4 +1,4 @@
-"""Quantization-aware training: what stands in a prepared graph, and the calls that steer it."""
+"""Quantization-aware training: the modules in a prepared graph, and the functions that control them."""
 
 from opquant.training.steering import freeze_norms, freeze_ranges, parameter_groups
 

@@ -15,11 +15,11 @@ from opquant.core.qdq import is_dequantize, read_encoding
 from opquant.observers.observer import Observer
 from opquant.training.grids import ActivationGrid, Mode
 
-_MOST_OBSERVED = 2**16
+_MOST_OBSERVED = 2**16  # values of one tensor that an excerpt holds, which limits the cost of observing a step
 
 
 class Excerpt(NamedTuple):
-    """Of a tensor: its lowest and highest value, with and without masks, and evenly spread values."""
+    """A summary of one tensor: its lowest and highest value, with and without masks, and evenly spaced values."""
 
     lows: Tensor
     highs: Tensor
@@ -27,7 +27,7 @@ class Excerpt(NamedTuple):
 
 
 def joined(parts: Sequence[Excerpt]) -> Tensor:
-    """The values that stand for the batches of all processes as one. A batch that several have counts once."""
+    """Merge the excerpts of all processes into one tensor of values. Identical excerpts count once."""
     distinct: list[Excerpt] = []
     for part in parts:
         distinct += [] if any(all(map(torch.equal, part, other)) for other in distinct) else [part]
@@ -36,7 +36,7 @@ def joined(parts: Sequence[Excerpt]) -> Tensor:
 
 
 class Standin(ObserverBase):
-    """Stands for a calibrating observer, which takes over again to convert."""
+    """A stateless replacement for a calibrating observer during training. That observer still does the conversion."""
 
     def __init__(self, observer: Observer, mode: Mode) -> None:
         super().__init__(observer.dtype)
@@ -61,7 +61,7 @@ class Standin(ObserverBase):
     def convert(self, model: GraphModule, node: Node) -> None:
         observer, point, source = self.observer, self.observer.point, node.all_input_nodes[0]
         is_repeated = isinstance(point, Activation) and not point.is_constant and is_dequantize(source)
-        # Then a dropout stood between.
+        # A dequantized source means that a dropout, now removed, stood between two observers.
         if is_repeated and read_encoding(source).matches(observer.session.settle(model)[point.name]):
             node.replace_all_uses_with(source)
             model.graph.erase_node(node)
@@ -70,7 +70,7 @@ class Standin(ObserverBase):
 
 
 class ActivationStandin(Standin):
-    """Rounds, and keeps an excerpt of the values for the end of the step."""
+    """A stand-in that rounds an activation, and keeps an excerpt of it to update the range at the end of the step."""
 
     def __init__(self, observer: Observer, point: Activation, grid: ActivationGrid, mode: Mode) -> None:
         super().__init__(observer, mode)

@@ -25,14 +25,16 @@ from opquant.training.layers import Constants, LiveNorm
 
 CONTROL = "quantization"  # its name in the prepared model, and so the prefix of its keys in a checkpoint
 FORMAT_VERSION = 2
-_WARM_UP = 8  # steps that the ranges pool, and after which a learned scale is left to the optimizer
+_WARM_UP = 8  # steps that each range is averaged over, and after which a learned scale is left to the optimizer
+# The ranges are updated at each of the first `_DENSE_STEPS` steps, and then at one step in `_THEN_EVERY`.
 _DENSE_STEPS, _THEN_EVERY = 64, 8
 
 
 class Control(FakeQuantizeBase):
-    """Runs first in each step. torchao's `disable_observer` and `disable_fake_quant` reach it too.
+    """The module that holds all training state. It runs first in each step.
 
-    All its buffers are floats, since the loops that average a model truncate integers, or skip them.
+    torchao's `disable_observer` and `disable_fake_quant` apply to it too. All its buffers are floats, since the loops
+    that average a model truncate integers, or skip them.
     """
 
     _is_impure = True
@@ -56,7 +58,11 @@ class Control(FakeQuantizeBase):
         self.register_load_state_dict_post_hook(_read_switches)
 
     def forward(self, exported_mode: bool) -> None:
-        """torchao's `move_exported_model_to_eval` leaves submodules alone, and sets the attribute passed here."""
+        """Update the mode at the start of a step.
+
+        torchao's `move_exported_model_to_eval` does not switch submodules. It only sets an attribute of the graph,
+        which is passed here as `exported_mode`.
+        """
         if self.steps.dtype in (torch.float16, torch.bfloat16):
             raise QuantizationError(
                 f"The prepared model was cast to {self.steps.dtype}, which rounds its scales. "
@@ -64,7 +70,7 @@ class Control(FakeQuantizeBase):
             )
         if exported_mode != self._exported_mode:
             self._exported_mode = self.mode.training = exported_mode
-        # Reading waits for the device, so a training step leaves that to its end.
+        # Reading the switches waits for the device, so a training step does that only at its end.
         if not (self.mode.training and self.mode.calibrated) and not torch.compiler.is_compiling():
             _read_switches(self)
 
@@ -95,7 +101,7 @@ class Control(FakeQuantizeBase):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def end_step(self, statistics: tuple[Tensor, ...]) -> None:
-        """Update the ranges, from the same values in every process."""
+        """Average the norms' `statistics` across processes, and update the ranges from the same values in each."""
         if self._processes is None and self.mode.training:
             self._processes = ProcessGroup.assembled()
         processes = self._processes if self._processes and self.mode.training else ProcessGroup()
@@ -110,12 +116,17 @@ class Control(FakeQuantizeBase):
         _read_switches(self)
 
     def fit(self, warming_up: bool = True, only: Container[str] | None = None) -> None:
+        """Set the activation grids, or `only` those with these keys, from the observers' statistics.
+
+        A grid with a learned scale is set only while `warming_up`.
+        """
         encodings = self._session.encodings()
         for grid in (grid for key, grid in self.grids.items() if only is None or key in only):
             if isinstance(grid, ActivationGrid) and (warming_up or grid.log_stretch is None):
                 grid.fit(encodings[grid.tie.name])
 
     def start_calibrated(self) -> None:
+        """Fit the grids to statistics that were collected before training, and skip the warm-up."""
         self.fit()
         self.steps.fill_(_WARM_UP)
         _read_switches(self)
@@ -126,11 +137,12 @@ class Control(FakeQuantizeBase):
             grid.hold()
 
     def _observe(self, processes: ProcessGroup) -> None:
+        """Add this step's excerpts from all processes to the statistics, and fit the grids again."""
         excerpts = [standin.excerpt for standin in self.sources]
         for standin in self.sources:
             standin.excerpt = None
-        everyone = processes.gather([each and Excerpt(*(part.cpu() for part in each)) for each in excerpts])
-        for standin, *parts in zip(self.sources, *everyone, strict=True):
+        by_process = processes.gather([excerpt and Excerpt(*(part.cpu() for part in excerpt)) for excerpt in excerpts])
+        for standin, *parts in zip(self.sources, *by_process, strict=True):
             if seen := [part for part in parts if part is not None]:
                 values, earlier = joined(seen).to(self.steps.device), standin.observer.statistics
                 if self.mode.calibrated and not (any(earlier.beyond) or values.isfinite().all()):
@@ -143,7 +155,10 @@ class Control(FakeQuantizeBase):
 
     @torch.no_grad()
     def convert(self, model: GraphModule, node: Node) -> None:
-        """torchao's hook. What it leaves is a calibrated graph with constant weights, for the observers to convert."""
+        """Remove the training modules from the graph. torchao's `convert_pt2e` calls this hook.
+
+        The result is a calibrated graph with constant weights, which the observers then convert.
+        """
         _read_switches(self)
         if not self.mode.calibrated:
             raise NotCalibrated(
@@ -153,24 +168,28 @@ class Control(FakeQuantizeBase):
         sharding.gather(model)
         trained = {grid.tie.name: grid.encoding() for grid in self.grids.values() if isinstance(grid, ActivationGrid)}
         self._session.choices = choices = {**self._session.choices, **trained}
-        # An observer of torchao's is not asked again: its buffers start as infinities, which no average survives.
-        self._session.foreign = {name: (float(each.scale), int(each.zero_point)) for name, each in trained.items()}
-        for each in list(model.graph.find_nodes(op="call_module")):
-            module = fx.stored(each)
+        # Do not ask torchao's own observers again: their buffers start as infinities, which spoil a model's average.
+        self._session.foreign = {
+            name: (float(encoding.scale), int(encoding.zero_point)) for name, encoding in trained.items()
+        }
+        for call in list(model.graph.find_nodes(op="call_module")):
+            module = fx.stored(call)
             if isinstance(module, Constants):
-                _settle(model, each, module, choices)
+                _settle(model, call, module, choices)
             elif isinstance(module, LiveNorm | Dropout | state.OldContents):
-                each.replace_all_uses_with(each.all_input_nodes[0])
+                call.replace_all_uses_with(call.all_input_nodes[0])
             elif isinstance(module, InnerDropout):
-                fx.replace_with_number(each, module.off)
+                fx.replace_with_number(call, module.off)
             elif not isinstance(module, EndOfStep | Control):
                 continue
-            model.graph.erase_node(each)
+            model.graph.erase_node(call)
         state.attach_writes(model)
         losses.remove(model)
 
 
 class EndOfStep(nn.Module):
+    """The graph's last module, which calls `Control.end_step` if there is anything to update."""
+
     _is_impure = True
 
     def __init__(self, control: Control) -> None:
@@ -184,6 +203,7 @@ class EndOfStep(nn.Module):
 
 
 def _settle(model: GraphModule, node: Node, constants: Constants, choices: dict[str, Choice]) -> None:
+    """Replace the results of a `Constants` node by stored constants, and record its codes in `choices`."""
     operands: Any = torch.fx.map_arg(node.args, lambda operand: fx.stored(operand).detach())
     settled = constants.settle(choices, *operands)
     for item in [user for user in node.users if user.target is operator.getitem]:
@@ -207,7 +227,10 @@ def _check_version(control: Control, checkpoint: Mapping[str, Tensor], prefix: s
 
 
 def _read_switches(control: Control, *rest: Any) -> None:
-    """`mode` is what the steps read. The buffers decide, and a checkpoint or an average may have written them."""
+    """Copy the switches from the control's buffers to its `mode`, which the modules read.
+
+    The buffers are the source of truth, since loading a checkpoint or averaging the model may have written them.
+    """
     if control.steps.is_meta and type(control.steps) is Tensor:  # it has no values
         return
     mode, steps = control.mode, math.ceil(control.steps.item())

@@ -1,4 +1,4 @@
-"""Dropout as a module, which can be switched. As an operator it has its mode written into the graph."""
+"""Dropout as a module, which can be switched off. A dropout operator has its mode fixed in the graph."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from opquant.training.grids import Mode
 
 
 class Dropout(nn.Module):
-    """Stands between two observers of one encoding. With `shared` axes, one draw decides for all values along them."""
+    """A dropout between two observers of one encoding. One random draw covers all values along the `shared` axes."""
 
     def __init__(self, function: str, rate: float, mode: Mode, shared: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class Dropout(nn.Module):
 
 
 class InnerDropout(nn.Module):
-    """Gives attention or a recurrent layer that stays whole the argument that turns its own dropout on."""
+    """A module that returns the dropout argument of an undecomposed attention or recurrent op, off in eval mode."""
 
     def __init__(self, setting: float | bool, mode: Mode) -> None:
         super().__init__()

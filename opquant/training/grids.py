@@ -16,7 +16,7 @@ from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.scales import MIN_SCALE, bias_floor, bias_limit
 from opquant.training.sharding import whole
 
-_WIDEST_LEARNED = 8
+_WIDEST_LEARNED = 8  # bits; the scale of a wider format is never learned
 
 
 @dataclass
@@ -25,24 +25,27 @@ class Mode:
 
     training: bool = True
     calibrated: bool = False
-    observing: bool = True  # whether this step's activations go into the ranges, if it trains
+    observing: bool = True  # whether this step's activations update the ranges, in training mode
     ranges_frozen: bool = False
     norms_frozen: bool = False
     rounds: bool = True
 
     @property
     def tracks(self) -> bool:
+        """Whether the ranges follow the data: the model is in training mode, and they are not frozen."""
         return self.training and not self.ranges_frozen
 
     @property
     def observes(self) -> bool:
+        """Whether this step's activations are added to the statistics."""
         return (self.tracks and self.observing) or not self.calibrated
 
 
 class Grid(nn.Module):
-    """`log_stretch`, if the scale is learned, is the logarithm of a factor on it.
+    """The base class of a scale in training. If the scale is learned, `log_stretch` is the logarithm of a factor on it.
 
-    `held_stretch` follows that, and takes its place while the ranges are frozen, since momentum moves a parameter on.
+    `held_stretch` is a copy of `log_stretch`. It is used instead while the ranges are frozen, since the optimizer's
+    momentum keeps moving the parameter.
     """
 
     scale: Tensor
@@ -57,10 +60,11 @@ class Grid(nn.Module):
             self.register_buffer("held_stretch", torch.zeros(learned_shape, device=device))
 
     def stretched(self, scale: Tensor) -> Tensor:
+        """Return `scale` times the learned factor, if there is one."""
         if self.log_stretch is None:
             return scale
         learned = self.log_stretch.float().reshape(scale.shape)
-        # Frozen, it stays in the graph with no effect, since DDP expects its gradient.
+        # A frozen parameter stays in the autograd graph with no effect, since DDP expects its gradient.
         return scale * (self.held_stretch + 0 * learned if self.mode.ranges_frozen else learned).exp()
 
     def hold(self) -> None:
@@ -73,9 +77,10 @@ class Grid(nn.Module):
 
 
 class ActivationGrid(Grid):
-    """All buffers are 0 until the first `fit`, which makes `fitted` 1.
+    """The scale and zero point of one tie in training.
 
-    The others count as their ratio to it. So an average that began before the first step owes nothing to that time.
+    All buffers are 0 until the first `fit`, which sets `fitted` to 1. The scale and zero point are read as their ratio
+    to `fitted`, so a moving average that began before the first step is not biased towards those zeros.
     """
 
     zero_point: Tensor
@@ -107,7 +112,7 @@ class ActivationGrid(Grid):
         return self.format.snapped(self._scale())
 
     def fit(self, encoding: Encoding) -> None:
-        # Unseen by autograd, since the backward pass of this step is still to come.
+        # Writing to `.data` hides the change from autograd, whose backward pass for this step is still to come.
         self.scale.data.fill_(float(encoding.scale))
         self.zero_point.data.fill_(int(encoding.zero_point))
         self.fitted.data.fill_(1)
@@ -126,17 +131,24 @@ class ActivationGrid(Grid):
         return (self.zero_point / self.fitted).nan_to_num(0).round()
 
     def stretched(self, scale: Tensor) -> Tensor:
-        """A backend may leave a clamp to the grid, which therefore must not grow past its bounds."""
+        """Return `scale` times the learned factor, capped so that the grid does not grow past the tie's bounds.
+
+        A backend may drop a clamp and rely on the grid's range instead.
+        """
         if self.log_stretch is None:
             return scale
         (low, high), format, zero = self.tie.bounds, self.format, self._zero()
         caps = abs(low) / (zero - format.qmin), abs(high) / (format.qmax - zero)
-        cap = torch.minimum(*(each.nan_to_num(torch.inf, torch.inf) for each in caps))
+        cap = torch.minimum(*(side.nan_to_num(torch.inf, torch.inf) for side in caps))
         return super().stretched(scale).clamp(max=torch.maximum(cap, scale))
 
 
 class WeightGrid(Grid):
-    """`scale` is relative to each channel's largest weight, so that it follows the weights and their norm's factor."""
+    """The scales of one weight in training.
+
+    `scale` is relative to `reach`, each channel's largest magnitude, so that it follows both the weights and the factor
+    of a folded norm.
+    """
 
     reach: Tensor
     blocks: Tensor  # each block's scale, in steps of its channel's accumulator
@@ -154,7 +166,7 @@ class WeightGrid(Grid):
         self.register_buffer("zero_point", None if format.symmetric else encoding.zero_points.to(reach))
 
     def forward(self, weight: Tensor, floor: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The rounded weight, and the step of each channel's accumulator per unit of input."""
+        """Return the rounded weight, and the step of each channel's accumulator per unit of input."""
         unit = self._unit(weight, floor)
         if self.mode.tracks:
             self.reach.copy_(self._reach(weight))
@@ -170,6 +182,7 @@ class WeightGrid(Grid):
         return on_grid.view_as(weight), unit.detach()
 
     def settled(self, weight: Tensor, floor: Tensor | None) -> Rounded:
+        """Return the weight's final encoding and codes, for the converted graph."""
         zero = torch.tensor(0) if self.zero_point is None else self.zero_point.round().int()
         encoding = Encoding(self.format, self._scales(self._unit(weight, floor)), zero if zero.dim() else int(zero))
         return Rounded(encoding.to("cpu"), encoding.quantize(self(weight, floor)[0]))
@@ -189,8 +202,9 @@ class WeightGrid(Grid):
         return magnitudes.amax([axis for axis in range(weight.dim()) if axis != self.format.axis])
 
     def _unit(self, weight: Tensor, floor: Tensor | None) -> Tensor:
+        """Return the scale of each channel, or of the whole tensor, raised to at least `floor`."""
         reach = self.reach.clone() if self.mode.ranges_frozen else self._reach(weight)
-        # An all-zero channel is exact at any scale; that of its neighbours is one the backend can rescale.
+        # An all-zero channel is exact at any scale. It takes the largest channel's, which the backend can rescale.
         reach = torch.where(reach > 0, reach, torch.where(reach.amax() > 0, reach.amax(), 1))
         unit = (self.stretched(self.scale) * reach).clamp_min(MIN_SCALE)
         return self.format.snapped(
@@ -199,6 +213,6 @@ class WeightGrid(Grid):
 
 
 def floor_for(bias: Tensor, inputs: list[ActivationGrid], format: Format) -> Tensor:
-    """The least accumulator step at which `bias` fits in each call of its layer."""
+    """Return the least weight scale at which `bias` fits its format in each call of its layer."""
     finest = torch.stack([grid.step().detach() for grid in inputs]).amin()
     return bias_floor(bias.detach(), finest, bias_limit(format))

@@ -1,4 +1,4 @@
-"""What stands before and after a conv or linear layer in training: its batch norm, folded in, and its rounding."""
+"""The modules around a conv or linear layer in training, which fold its batch norm in and round its constants."""
 
 from dataclasses import dataclass
 
@@ -20,9 +20,10 @@ Statistics = Tensor | None  # a norm's gain, shift, running mean and running var
 
 @dataclass(frozen=True)
 class Folding:
-    """A batch norm that learns. The layer runs with the running statistics folded in, as it will on the chip.
+    """A trainable batch norm, folded into its layer with the running statistics, as it will be on the chip.
 
-    While the norm is live, that factor is divided out again and the batch's own statistics take over.
+    The norm is live in training mode, unless it is frozen. Then the folded factor is divided out again, and the batch's
+    own statistics are used.
     """
 
     eps: float
@@ -35,6 +36,7 @@ class Folding:
         return self.mode.training and not self.mode.norms_frozen
 
     def factors(self, *statistics: Statistics) -> list[Tensor]:
+        """Return the norm's factor and offset per channel, from its running statistics."""
         gain, shift, mean, variance = statistics
         assert mean is not None and variance is not None
         factor, offset = affine(gain, shift, mean.clone(), variance.clone(), self.eps)
@@ -50,7 +52,10 @@ class Folding:
 
 @dataclass(frozen=True)
 class Rounding:
-    """One call's share of a weight's grid. `inputs` are the input grids of all its calls, this one's first."""
+    """How one call of a layer rounds its weight and bias.
+
+    `inputs` holds the input grids of all calls that share the weight, with this call's first.
+    """
 
     point: str
     grid: WeightGrid
@@ -59,7 +64,7 @@ class Rounding:
 
 
 class Constants(nn.Module):
-    """Gives the layer its weight and bias."""
+    """A module that returns a layer's weight and bias, with the norm folded in and rounded."""
 
     def __init__(self, folding: Folding | None, rounding: Rounding | None) -> None:
         super().__init__()
@@ -81,7 +86,7 @@ class Constants(nn.Module):
     def settle(
         self, choices: dict[str, Choice], weight: Tensor, bias: Tensor | None, *statistics: Statistics
     ) -> tuple[Tensor, Tensor | None]:
-        """The float constants of the converted layer. `choices` gets the scales and codes of the last forward."""
+        """Return the converted layer's float weight and bias, and store the weight's scales and codes in `choices`."""
         weight, bias = self._folded(weight, bias, *statistics)
         if self.rounding is not None:
             choices[self.rounding.point] = self.rounding.grid.settled(weight, self._floor(bias))
@@ -103,14 +108,17 @@ class Constants(nn.Module):
 
 
 class LiveNorm(nn.Module):
-    """Follows the layer, and normalizes its result by the batch's own statistics while the norm learns."""
+    """A module after a layer that normalizes its result by the batch's own statistics, while the norm is live."""
 
     def __init__(self, folding: Folding) -> None:
         super().__init__()
         self.folding, self.eps, self.momentum = folding, folding.eps, folding.momentum
 
     def forward(self, result: Tensor, bias: Tensor, count: Tensor | None, *statistics: Statistics) -> Tensor:
-        """Without a momentum, all batches weigh the same, and `count` holds how many there have been."""
+        """Undo the folding and apply the norm.
+
+        Without a momentum, all batches weigh the same and `count` counts them.
+        """
         if not self.folding.is_live:
             return result
         momentum = self.momentum

@@ -1,4 +1,4 @@
-"""A loss that the model computes itself: float in training, and gone from the converted graph with its labels."""
+"""Losses that the model computes itself. They stay in float in training, and conversion removes them and the labels."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,13 +13,15 @@ _IN_LOSS = "opquant_in_loss"
 
 
 def is_part(node: Node) -> bool:
+    """Tell whether `mark` has found that only a loss needs the node."""
     return _IN_LOSS in node.meta
 
 
 def mark(module: GraphModule) -> list[Node]:
     """Mark the nodes that only a loss needs, and return the losses.
 
-    A loss is a result of one value, which is named so, comes from one of torch's losses, or alone needs an input.
+    A loss is a scalar output that has "loss" in its name, comes from one of torch's loss functions, or needs an input
+    that the non-scalar outputs do not.
     """
     _skip_idle_broadcasts(module)
     output = module.graph.output_node()
@@ -28,22 +30,25 @@ def mark(module: GraphModule) -> list[Node]:
     others = _ancestors(node for node in output.all_input_nodes if node not in scalars)
 
     def is_loss(node: Node) -> bool:
-        own = _ancestors([node]) - others
-        has_labels = bool(others) and any(each.op == "placeholder" for each in own)
-        return has_labels or any(map(_is_loss_op, own)) or (bool(others) and "loss" in pytree.keystr(scalars[node]))
+        exclusive = _ancestors([node]) - others
+        has_labels = bool(others) and any(ancestor.op == "placeholder" for ancestor in exclusive)
+        return (
+            has_labels or any(map(_is_loss_op, exclusive)) or (bool(others) and "loss" in pytree.keystr(scalars[node]))
+        )
 
-    found = [node for node in scalars if is_loss(node)]
-    if not found:
+    losses = [node for node in scalars if is_loss(node)]
+    if not losses:
         return []
-    kept = [node for node in output.all_input_nodes if node not in found]
-    if not kept:  # then the model's result is what it hands to the loss
+    kept = [node for node in output.all_input_nodes if node not in losses]
+    if not kept:  # the model returns only losses, so its results are the predictions that they read
         kept = [max(node.all_input_nodes, key=_is_prediction) for node in module.graph.nodes if _is_loss_op(node)]
-    for node in _ancestors(found) - _ancestors(kept):
+    for node in _ancestors(losses) - _ancestors(kept):
         node.meta[_IN_LOSS] = True
-    return found
+    return losses
 
 
 def remove(module: GraphModule) -> None:
+    """Erase the marked losses from the graph, and their labels from its signature."""
     graph = module.graph
     if not any(map(is_part, graph.nodes)):
         return
@@ -56,31 +61,37 @@ def remove(module: GraphModule) -> None:
 
 
 def predictions(module: GraphModule) -> Any:
-    """The results without the losses, nested as the model returns them; or else what was handed to the losses."""
+    """Return the model's results without the losses, nested as the model returns them.
+
+    If the model returns only losses, return the predictions that they read.
+    """
     results = _without_losses(Signature.of(module).results(module.graph.output_node().args[0]))
     if pytree.tree_leaves(results):
         return results
-    operands = [each for node in filter(_is_loss_op, module.graph.nodes) for each in node.all_input_nodes]
-    handed = [each for each in operands if not is_part(each)]
+    operands = [operand for node in filter(_is_loss_op, module.graph.nodes) for operand in node.all_input_nodes]
+    handed = [operand for operand in operands if not is_part(operand)]
     return handed[0] if len(handed) == 1 else tuple(handed)
 
 
 def dependents(module: GraphModule) -> set[Node]:
-    """The nodes that go with the losses. The guard is among them, since it takes all inputs by position."""
+    """Return the nodes that are removed with the losses. They include the guard, which takes all inputs by position."""
     parts = (node for node in module.graph.nodes if fx.is_guard(node) or (is_part(node) and node.op != "get_attr"))
     return _descendants(parts) - {module.graph.output_node()}
 
 
 def label_names(module: GraphModule) -> list[str]:
-    """The arguments that only the losses need."""
+    """Return the names of the arguments that only the losses need."""
     signature = Signature.of(module)
     args, kwargs = signature.arguments(module.graph.find_nodes(op="placeholder"))
     leaves = map(pytree.tree_leaves, (*args, *kwargs.values()))
-    return [name for name, own in zip(signature.names, leaves, strict=True) if own and all(map(is_part, own))]
+    return [name for name, inputs in zip(signature.names, leaves, strict=True) if inputs and all(map(is_part, inputs))]
 
 
 def read_shapes_elsewhere(module: GraphModule) -> None:
-    """A graph reads an open size, or its device, from any one input that has it. That must not be a label."""
+    """Make the graph read dynamic sizes and its device from inputs that are not labels.
+
+    Export reads them from any one input that has them, but a label may be left out.
+    """
     labels = _labels(module)
     inputs = [node for node in module.graph.find_nodes(op="placeholder") if fx.is_tensor(node) and node not in labels]
     places = {str(size): (node, axis) for node in inputs for axis, size in enumerate(fx.value(node).shape)}
@@ -101,12 +112,15 @@ def _is_loss_op(node: Node) -> bool:
 
 
 def _is_prediction(operand: Node) -> bool:
-    """Labels hang on no parameter, and class weights on no input."""
+    """Tell whether a loss's operand depends on both a parameter and an input, unlike labels and class weights."""
     return {"get_attr", "placeholder"} <= {node.op for node in _ancestors([operand])}
 
 
 def _skip_idle_broadcasts(module: GraphModule) -> None:
-    """A loss broadcasts its operands, and export then takes the prediction itself for a result of that."""
+    """Bypass the broadcasts that change no shape.
+
+    A loss broadcasts its operands, and export then treats the prediction itself as a result of that broadcast.
+    """
     for node in module.graph.find_nodes(op="call_function", target=fx.aten.broadcast_tensors.default):
         for item in fx.results(node):
             source = fx.arguments(node)["tensors"][fx.result_index(item)]
@@ -127,19 +141,19 @@ def _without_losses(results: Any) -> Any:
 
 
 def _ancestors(nodes: Iterable[Node]) -> set[Node]:
-    """With the nodes themselves. Reading a size does not count."""
-    found, pending = set(), list(nodes)
+    """Return `nodes` and all that they depend on. Reading a tensor's size does not count as a dependency."""
+    visited, pending = set(), list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
             pending += [] if node.target is fx.aten.sym_size.int else node.all_input_nodes
-    return found
+    return visited
 
 
 def _descendants(nodes: Iterable[Node]) -> set[Node]:
-    found, pending = set(), list(nodes)
+    visited, pending = set(), list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
             pending += node.users
-    return found
+    return visited

@@ -29,15 +29,17 @@ _TABLES = ("grids", "observers")
 
 
 def key_of(slot: Slot) -> str:
-    """Under which a point's state is stored. It is a part of the checkpoint's format."""
+    """Return the key under which a point's state is stored. These keys are part of the checkpoint's format."""
     return f"{slot.name}_result" if isinstance(slot, Node) else f"{slot[1].name}_reads_{slot[0].name}"
 
 
 @dataclass
 class Migration:
-    """`earlier` lists, for each key, those that may hold its state. `derived` are buffers that rewrites have made.
+    """The hooks that adapt an older checkpoint to the present graph while it is loaded.
 
-    The keys of those are `constant`. They need no stored state, since their values are known.
+    `earlier` maps each key to the keys that may hold its state in an older checkpoint. `derived` names the buffers that
+    rewrites have made, and `constant` holds the keys of their points. These need no stored state, since their values
+    are known.
     """
 
     earlier: Mapping[str, Sequence[str]]
@@ -65,37 +67,41 @@ class Migration:
         return cls(earlier_keys, derived, constant, unrolled)
 
     def before(self, control: Control, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Edit `state` before it is loaded: upgrade its format, fill in missing entries and drop stale ones."""
         self._is_old = version_of(state, prefix) < FORMAT_VERSION
         if self._is_old:
             _upgrade(state, prefix)
         _take_shapes(control, state, prefix)
-        own = control.state_dict(prefix=prefix)
-        if self._is_old and self.has_recurrent_layers and own.keys() - state.keys():
+        current = control.state_dict(prefix=prefix)
+        if self._is_old and self.has_recurrent_layers and current.keys() - state.keys():
             advice = "Its ranges are dropped: the next pass sets them anew."
             warnings.warn(
                 f"The checkpoint's recurrent layers were not unrolled as they are now. {advice}",
                 QuantizationWarning,
                 stacklevel=1,
             )
-            state |= {name: each for name, each in own.items() if _parts(name, prefix)[0] in _TABLES}
+            state |= {name: tensor for name, tensor in current.items() if _parts(name, prefix)[0] in _TABLES}
             state[f"{prefix}steps"] = torch.zeros(())
-        for name in own.keys() - state.keys():
+        for name in current.keys() - state.keys():
             table, key, entry = _parts(name, prefix)
-            found = (f"{prefix}{table}.{other}.{entry}" for other in self.earlier.get(key, ()))
+            sources = (f"{prefix}{table}.{other}.{entry}" for other in self.earlier.get(key, ()))
             # A grid is taken over if it was only renamed. Any other is fitted to the statistics.
-            stored = [state[each] for each in found if each in state and not (table == "grids" and each in own)]
-            if stored and stored[0].numel() == own[name].numel():
-                state[name] = stored[0].reshape(own[name].shape)
+            stored = [
+                state[source] for source in sources if source in state and not (table == "grids" and source in current)
+            ]
+            if stored and stored[0].numel() == current[name].numel():
+                state[name] = stored[0].reshape(current[name].shape)
             elif stored or key in self.constant or (table == "grids" and key in self.earlier):
-                state[name] = own[name]
+                state[name] = current[name]
                 self._unfitted.add(key)
         moved = {other for others in self.earlier.values() for other in others}
-        for name in state.keys() - own.keys():
+        for name in state.keys() - current.keys():
             table, key, _ = _parts(name, prefix)
             if key in moved or (self._is_old and table in _TABLES):  # such as the ops of stochastic depth
                 del state[name]
 
     def after(self, control: Control, keys: Any) -> None:
+        """Fit the grids that the checkpoint lacked, and stop reporting derived buffers as missing or unexpected."""
         if self._unfitted and control.mode.calibrated:
             clamped = {
                 key for key, grid in control.grids.items() if isinstance(grid, ActivationGrid) and grid.is_clamped
@@ -108,9 +114,9 @@ class Migration:
 
 
 def fall_back_on(prepared: GraphModule, prepare_as_before: Callable[[], GraphModule]) -> None:
-    """Let a model whose length is open become the one with a fixed length, for a checkpoint of that.
+    """Let a model with a dynamic length turn into the fixed-length model when it loads a checkpoint of that model.
 
-    What depends on the length alone, such as position embeddings, was stored there as parameters of its own.
+    Such a checkpoint stores what depends on the length alone, such as position embeddings, as separate parameters.
     """
     getattr(prepared, CONTROL).prepare_as_before = prepare_as_before
     prepared.register_load_state_dict_pre_hook(_fall_back)
@@ -126,11 +132,11 @@ def _fall_back(prepared: GraphModule, state: Mapping[str, Tensor], prefix: str, 
     fixed = control.prepare_as_before().to(control.steps.device)
     if strangers(fixed) >= strangers(prepared):
         return
-    own, others = (dict(each.named_parameters()) for each in (prepared, fixed))
-    for name in own.keys() & others.keys():  # an optimizer may hold them already
-        if own[name].shape == others[name].shape:
+    parameters, fixed_parameters = (dict(model.named_parameters()) for model in (prepared, fixed))
+    for name in parameters.keys() & fixed_parameters.keys():  # an optimizer may hold them already
+        if parameters[name].shape == fixed_parameters[name].shape:
             path, _, leaf = name.rpartition(".")
-            setattr(fixed.get_submodule(path), leaf, own[name])
+            setattr(fixed.get_submodule(path), leaf, parameters[name])
     adopt_contents(prepared, fixed)
     bind_methods(prepared.train(prepared.training))
     warnings.warn(
@@ -142,18 +148,18 @@ def _fall_back(prepared: GraphModule, state: Mapping[str, Tensor], prefix: str, 
 
 
 def _parts(name: str, prefix: str) -> list[str]:
-    """A key's table, point and entry."""
+    """Split a name in the state dict into its table, its point's key and its entry."""
     return [*name.removeprefix(prefix).split(".", 2), "", ""][:3]
 
 
 def _upgrade(state: dict[str, Tensor], prefix: str) -> None:
-    """From format 1, whose state could not be averaged."""
+    """Convert `state` in place from format 1, whose state could not be averaged."""
     calibrated = state[f"{prefix}steps"].bool().float()
     for name, stored in list(state.items()):
         holder, _, entry = name.rpartition(".")
         if entry in ("batches", "lowest_peak"):
             state[f"{holder}.seen"] = stored.bool() * calibrated
-        elif entry == "log_stretch":  # frozen, the factor was in the scale
+        elif entry == "log_stretch":  # with frozen ranges, the factor was part of the scale
             state[f"{holder}.held_stretch"] = stored * state[f"{prefix}observer_enabled"][0]
         elif entry == "scale" and _parts(name, prefix)[0] == "grids" and f"{holder}.reach" not in state:
             state[name], state[f"{holder}.fitted"] = stored * calibrated, calibrated
@@ -161,7 +167,10 @@ def _upgrade(state: dict[str, Tensor], prefix: str) -> None:
 
 
 def _take_shapes(control: Control, state: Mapping[str, Tensor], prefix: str) -> None:
-    """Format 1 had a single factor as a scalar. It stays one, since the optimizer's stored state has that shape."""
+    """Make a learned factor a scalar if the checkpoint has it as one, as format 1 did.
+
+    The optimizer's stored state has that shape too.
+    """
     for key, grid in control.grids.items():
         stored = state.get(f"{prefix}grids.{key}.log_stretch")
         assert isinstance(grid, Grid)
@@ -170,7 +179,7 @@ def _take_shapes(control: Control, state: Mapping[str, Tensor], prefix: str) -> 
 
 
 def _earlier(slot: Slot) -> Iterator[str]:
-    """If a rewrite has made the slot: the keys of the op that it replaced, and of the tensors before it."""
+    """If a rewrite has made the slot, yield the keys of the op that it replaced and of the tensors before it."""
     nodes = [slot] if isinstance(slot, Node) else list(slot)
     if not any(map(is_rewritten, nodes)):
         return
@@ -179,7 +188,7 @@ def _earlier(slot: Slot) -> Iterator[str]:
     while True:
         yield key_of(tensor)
         if not is_rewritten(tensor) or not (
-            sources := [each for each in fx.float_sources(tensor) if not fx.is_constant(each)]
+            sources := [source for source in fx.float_sources(tensor) if not fx.is_constant(source)]
         ):
             return
         tensor = sources[0]

@@ -54,7 +54,10 @@ def _is_cumulative(module: nn.Module) -> bool:
 
 
 def lift(module: GraphModule) -> dict[str, Lifted]:
-    """By the name of the layer that each follows. A norm that cannot fold into one gets a depthwise conv of ones."""
+    """Take the trainable batch norms out of the graph, and return them by the name of the layer that each follows.
+
+    A norm that cannot fold into a layer is replaced by a depthwise conv of ones, and follows that.
+    """
     lifted = {}
     for norm in filter(norms.learns, module.graph.find_nodes(op="call_function", target=aten.batch_norm.default)):
         named = fx.arguments(norm)
@@ -82,7 +85,7 @@ def lift(module: GraphModule) -> dict[str, Lifted]:
 
 
 def read(module: GraphModule, lifted: Lifted) -> list[Node | None]:
-    """Nodes for the norm's tensors, at the graph's insertion point."""
+    """Return nodes that read the norm's tensors, added at the graph's insertion point."""
     for path, tensor in filter(None, lifted.statistics):
         if "." not in path and not hasattr(module, path):  # tidying has dropped it
             setattr(module, path, tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Buffer(tensor))

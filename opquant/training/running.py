@@ -20,7 +20,7 @@ from opquant.training.sharding import Block
 
 
 def equip(prepared: GraphModule) -> None:
-    """Give it, and each copy of it, its own `train` and `forward`."""
+    """Give the prepared model, and each deep copy of it, its own `train` and `forward` methods."""
     follow_inputs(prepared)
     losses.read_shapes_elsewhere(prepared)
     prepared.recompile()
@@ -29,6 +29,7 @@ def equip(prepared: GraphModule) -> None:
 
 
 def bind_methods(prepared: GraphModule) -> None:
+    """Set the model's `train` method, and a `forward` that also runs without labels or with sharded modules."""
     names, labels = Signature.of(prepared).names, losses.label_names(prepared)
     places = {name: names.index(name) for name in labels}
     schedules: dict[tuple[Any, ...], _Schedule] = {}
@@ -50,13 +51,13 @@ def bind_methods(prepared: GraphModule) -> None:
 
 
 def _train(module: GraphModule, mode: bool = True) -> GraphModule:
-    """Keeps torchao's note of the mode true, since it skips a switch that it deems done."""
+    """Set the mode, and update torchao's record of it, since torchao skips a switch that it believes is done."""
     setattr(module, EXPORTED_MODE, mode)
     return nn.Module.train(module, mode)
 
 
 class _Schedule:
-    """Runs a graph node by node. Where labels are `absent`, it leaves out the losses, as the converted graph will."""
+    """An interpreter that runs a graph node by node. If labels are `absent` it skips the losses, as conversion will."""
 
     def __init__(self, module: GraphModule, absent: Sequence[str]) -> None:
         self._module, self._absent, self._signature = module, absent, Signature.of(module)
@@ -76,7 +77,7 @@ class _Schedule:
             )
         args, kwargs = self._signature.arguments(inputs)
         pairs = zip(names, (*args, *kwargs.values()), strict=True)
-        flat = flat_arguments(self._module, [own if name in self._absent else given[name] for name, own in pairs])
+        flat = flat_arguments(self._module, [nodes if name in self._absent else given[name] for name, nodes in pairs])
         values = _as_exported(inputs, flat)
         self._run(self._steps, values, self._kept)
         return pytree.tree_map_only(Node, values.__getitem__, self._results)
@@ -105,7 +106,10 @@ class _Schedule:
 
 
 def _as_exported(nodes: Sequence[Node], values: Sequence[Any]) -> dict[Node, Any]:
-    """Under mixed precision, FSDP casts what a module is called with. An observer's node has no type."""
+    """Map `nodes` to their `values`, cast back to float32 unless the node was exported in a 16-bit float type.
+
+    Under mixed precision, FSDP casts a module's arguments. An observer's node has no recorded type.
+    """
     return {
         node: value if getattr(fx.value(node), "dtype", None) in HALVES else in_float32(value)
         for node, value in zip(nodes, values, strict=True)

@@ -34,7 +34,10 @@ from opquant.training.stochastic_depth import shared_axes
 
 @dataclass
 class Scaffold:
-    """Made before annotation, which hands torchao the `standins`, and erected after it."""
+    """The builder of a graph's training modules.
+
+    It is created before annotation, which hands the `standins` to torchao. `erect` is called after annotation.
+    """
 
     module: GraphModule
     points: Mapping[Slot, Point]
@@ -71,6 +74,7 @@ class Scaffold:
             grid.steps_of = (self._grids[grid.tie.steps_of],) if grid.tie.steps_of else ()
 
     def erect(self, calibrated: bool) -> None:
+        """Insert the training modules: around the layers, for dropouts and state, and at the graph's start and end."""
         graph = self.module.graph
         weighted = {
             slot[1]: slot[0]
@@ -99,7 +103,9 @@ class Scaffold:
             state.detach_write(write, holder)
         with graph.inserting_before(graph.output_node()):
             self._call(
-                "_end_of_step", EndOfStep(self._control), *{each.target: each for each in statistics if each}.values()
+                "_end_of_step",
+                EndOfStep(self._control),
+                *{tensor.target: tensor for tensor in statistics if tensor}.values(),
             )
         setattr(self.module, EXPORTED_MODE, True)
         with graph.inserting_before(next(iter(graph.nodes))):  # ahead of the inputs, which their observers follow
@@ -108,8 +114,9 @@ class Scaffold:
             self._control.start_calibrated()
 
     def _around(self, node: Node, weight: Node | None, lifted: norms.Lifted | None) -> list[Node | None]:
+        """Insert `Constants` before a layer, and `LiveNorm` after it if it has a norm. Return the norm's tensors."""
         graph, named = self.module.graph, fx.arguments(node)
-        operands = {slot[0]: each for slot, each in self._edges(node) if isinstance(each, Bias)}
+        operands = {slot[0]: point for slot, point in self._edges(node) if isinstance(point, Bias)}
         weight, bias = weight or named["weight"], next(iter(operands), named.get("bias"))
         groups = named["groups"] if named.get("transposed", "output_padding" in named) else None
         folding = Folding(lifted.eps, lifted.momentum, groups, self._mode) if lifted else None
@@ -138,7 +145,8 @@ class Scaffold:
     def _rounding(
         self, node: Node, given: list[Node | None], folding: Folding | None, bias: Bias | None
     ) -> Rounding | None:
-        point = next((each for _, each in self._edges(node) if isinstance(each, Weight)), None)
+        """Return how the layer rounds its constants, or `None` if its weight is not quantized."""
+        point = next((operand for _, operand in self._edges(node) if isinstance(operand, Weight)), None)
         if point is None:
             return None
         if point.name not in self._weights:

@@ -27,7 +27,7 @@ def is_distributed() -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Gathered, if it is sharded. Then all processes must call this."""
+    """Return the full tensor, gathered if it is sharded. In that case all processes must call this function."""
     if not is_distributed():
         return tensor
     from torch.distributed.tensor import DTensor
@@ -36,7 +36,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def sharded_modules(model: nn.Module) -> dict[str, Any]:
-    """By path, those that `fully_shard` was applied to."""
+    """Return the modules that `fully_shard` was applied to, by path."""
     if not is_distributed():
         return {}
     from torch.distributed.fsdp import FSDPModule
@@ -58,32 +58,32 @@ def gather(model: nn.Module) -> None:
 
 
 def in_blocks(model: GraphModule, nodes: Sequence[Node], results: set[Node]) -> list[Node | Block]:
-    """`nodes`, with a block for each sharded submodule. It spans all reads of that module's parameters."""
+    """Return `nodes` grouped into a block for each sharded submodule, which spans all reads of its parameters."""
     stored = _from_stored_alone(nodes) - results
     order = _as_late_as_can_be(nodes, stored)
     place = {node: index for index, node in enumerate(order)}
     spans: list[tuple[int, int, nn.Module]] = []
     for path, module in (pair for pair in sharded_modules(model).items() if pair[1] is not model):
         names = {f"{path}.{name}" for name, _ in module.named_parameters(remove_duplicate=False)}
-        own = [node for node in order if node.op == "get_attr" and node.target in names]
-        for node in own:  # what comes from parameters alone may be a view of them
-            own += [user for user in node.users if user in place and user not in own] if node in stored else []
-        if own:
+        reads = [node for node in order if node.op == "get_attr" and node.target in names]
+        for node in reads:  # what comes from parameters alone may be a view of them
+            reads += [user for user in node.users if user in place and user not in reads] if node in stored else []
+        if reads:
             module.forward = _call
-            spans.append((min(map(place.__getitem__, own)), max(map(place.__getitem__, own)) + 1, module))
+            spans.append((min(map(place.__getitem__, reads)), max(map(place.__getitem__, reads)) + 1, module))
     spans.sort(key=lambda span: (-span[0], span[1]))
 
     def taken(start: int, stop: int) -> tuple[list[Node | Block], int]:
-        """The steps from `start`, and where they end. A block that begins among them is taken whole."""
+        """Return the steps from `start` to `stop`, and where they end. A block that begins there is taken whole."""
         steps: list[Node | Block] = []
         while start < stop:
             if spans and spans[-1][0] == start:
                 _, end, module = spans.pop()
                 inner, end = taken(start, end)
-                inputs = {each: None for node in order[start:end] for each in node.all_input_nodes}
+                inputs = {source: None for node in order[start:end] for source in node.all_input_nodes}
                 later = results.union(*(node.all_input_nodes for node in order[end:]))
                 outputs = [node for node in order[start:end] if node in later]
-                steps.append(Block(module, inner, [each for each in inputs if place[each] < start], outputs))
+                steps.append(Block(module, inner, [source for source in inputs if place[source] < start], outputs))
                 start = end
             else:
                 steps.append(order[start])
@@ -98,16 +98,17 @@ def _call(function: Callable[..., Any], *values: Any) -> Any:
 
 
 def _from_stored_alone(nodes: Sequence[Node]) -> set[Node]:
-    found: set[Node] = set()
+    """Return the nodes that depend only on stored tensors, such as parameters and views of them."""
+    stored: set[Node] = set()
     for node in nodes:
         sources = node.all_input_nodes
-        if node.op == "get_attr" or (sources and node.users and found.issuperset(sources)):
-            found.add(node)
-    return found
+        if node.op == "get_attr" or (sources and node.users and stored.issuperset(sources)):
+            stored.add(node)
+    return stored
 
 
 def _as_late_as_can_be(nodes: Sequence[Node], stored: set[Node]) -> list[Node]:
-    """Export reads all parameters at the start."""
+    """Return `nodes` with each `stored` one just before its first reader. Export reads all parameters at the start."""
     order: dict[Node, None] = {}
 
     def add(node: Node) -> None:

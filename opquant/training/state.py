@@ -9,9 +9,10 @@ _DETACH = fx.aten.detach.default
 
 
 class OldContents(nn.Module):
-    """What the readers get. torchao would put its observer before the write too, which would then miss the buffer.
+    """A module that gives the readers of a written buffer or input a copy of its contents from before the write.
 
-    It is a copy, since the backward pass comes after the write.
+    Without it, torchao would put its observer before the write too, which would then miss the buffer. The copy is
+    needed because the backward pass comes after the write.
     """
 
     def forward(self, holder: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ class OldContents(nn.Module):
 
 
 def detach_write(write: Node, holder: Node) -> None:
-    """Make it write to `holder` itself. A buffer gets no history, which would tie each step to the one before."""
+    """Make `write` write to `holder` itself. A buffer's new value is detached, or autograd would link the steps."""
     write.update_arg(0, holder)
     if holder.op == "get_attr":
         with write.graph.inserting_before(write):
@@ -29,7 +30,7 @@ def detach_write(write: Node, holder: Node) -> None:
 
 
 def attach_writes(module: GraphModule) -> None:
-    """Undo `detach_write`, to convert."""
+    """Remove the detach ops that `detach_write` has added, before the graph is converted."""
     for write in filter(fx.is_state_write, list(module.graph.nodes)):
         if (detached := write.all_input_nodes[-1]).target is _DETACH:
             write.update_arg(1, detached.args[0])

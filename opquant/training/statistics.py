@@ -12,9 +12,13 @@ _FLAGS = ("beyond", "saw_empty_row")
 
 
 class AverageableStore(Store):
-    """All buffers are finite floats. They are 0 until data comes, and count as their ratio to the buffer `seen`."""
+    """A store whose buffers are all finite floats.
+
+    They are 0 until data comes, and are read as their ratio to `seen`.
+    """
 
     def take_over(self, session: Session) -> None:
+        """Become the session's store, and convert its observers' buffers to this form."""
         for observer in session.observers.values():
             values: dict[nn.Module, Statistics | Peaks] = {observer: observer.statistics} if observer.is_watched else {}
             values |= {holder: session.store.read(holder, Peaks) for _, holder in observer.peak_holders()}

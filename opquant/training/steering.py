@@ -1,4 +1,4 @@
-"""What a training script calls. Each takes the prepared model, or any module around it, such as DDP."""
+"""The functions that a training script calls. Each takes the prepared model, or a wrapper of it such as DDP."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from opquant.training.control import Control
 
 
 def parameter_groups(model: nn.Module, scale_lr: float | None = None) -> list[dict[str, Any]]:
-    """Groups for an optimizer: the model's own parameters, and the learned scales with no weight decay.
+    """Return an optimizer's parameter groups: the model's own parameters, and the learned scales with no weight decay.
 
     Scales are learned as logarithms, so `scale_lr` is a relative change per step. By default it is the optimizer's.
     """
     scales = dict.fromkeys(parameter for control in _controls(model) for parameter in control.parameters())
-    own = [parameter for parameter in model.parameters() if parameter not in scales]
+    weights = [parameter for parameter in model.parameters() if parameter not in scales]
     rate = {} if scale_lr is None else {"lr": scale_lr}
-    return [{"params": own}, *([{"params": list(scales), "weight_decay": 0.0, **rate}] if scales else [])]
+    return [{"params": weights}, *([{"params": list(scales), "weight_decay": 0.0, **rate}] if scales else [])]
 
 
 def freeze_ranges(model: nn.Module, frozen: bool = True) -> None:
@@ -32,9 +32,11 @@ def freeze_norms(model: nn.Module, frozen: bool = True) -> None:
 
 
 def _controls(model: nn.Module) -> list[Control]:
-    found = [each for each in model.modules() if isinstance(each, Control)] if isinstance(model, nn.Module) else []
-    if not found:
+    controls = (
+        [module for module in model.modules() if isinstance(module, Control)] if isinstance(model, nn.Module) else []
+    )
+    if not controls:
         raise QuantizationError(
             "This model is not prepared for training. Pass what opquant.prepare(..., qat=True) returns."
         )
-    return found
+    return controls

@@ -26,21 +26,23 @@ _DRAWS = 100_000  # evenly spread, so they give a rate to five digits
 
 
 def as_dropouts(module: GraphModule) -> None:
+    """Replace each stochastic depth in the graph by a dropout op."""
     for draw in [node for node in module.graph.nodes if node.target in (*_BERNOULLI, *_UNIFORM)]:
         _replace(draw)
 
 
 def shared_axes(dropout: Node) -> tuple[int, ...]:
-    """Those along which one draw decides for all values."""
+    """Return the axes along which one random draw of the dropout covers all values."""
     return dropout.meta.get(_SHARED, ())
 
 
 def _replace(draw: Node) -> None:
+    """Replace the ops that follow a random `draw` by a dropout, if they compute stochastic depth."""
     chain, factors = _mask(draw)
     mask, readers = chain[-1], fx.readers(chain[-1])
     if len(readers) != 1 or (product := readers[0]).target not in _PRODUCTS or len(product.all_input_nodes) != 2:
         return
-    (source,) = (each for each in product.all_input_nodes if each is not mask)
+    (source,) = (operand for operand in product.all_input_nodes if operand is not mask)
     kept, scale = float(factors.count_nonzero()) / _DRAWS, float(factors.max())
     is_two_valued = kept > 0 and bool(((factors == 0) | (factors == scale)).all())
     if not is_two_valued or not same_shape(fx.value(source), fx.value(product)):
@@ -66,7 +68,7 @@ def _replace(draw: Node) -> None:
 
 
 def _mask(draw: Node) -> tuple[list[Node], Tensor]:
-    """The nodes that come from the draw and numbers alone, and the values that the last takes."""
+    """Return the chain of nodes that depend only on `draw` and numbers, and the last one's values over all draws."""
     chain, values = [draw], (torch.arange(_DRAWS) + 0.5) / _DRAWS
     if draw.target in _BERNOULLI:
         values = (values < fx.arguments(draw)["p"]).float()
@@ -75,7 +77,7 @@ def _mask(draw: Node) -> tuple[list[Node], Tensor]:
         if op in CASTS:
             values = values.to(fx.value(node).dtype)
         elif torch.Tag.pointwise in getattr(op, "tags", ()) and torch.Tag.nondeterministic_seeded not in op.tags:
-            values = op(*(values if each is chain[-1] else each for each in node.args), **node.kwargs)
+            values = op(*(values if arg is chain[-1] else arg for arg in node.args), **node.kwargs)
         else:
             break
         chain.append(node)
@@ -83,6 +85,6 @@ def _mask(draw: Node) -> tuple[list[Node], Tensor]:
 
 
 def _scaling(node: Node) -> float | None:
-    """The factor, if the node multiplies or divides by a number."""
+    """Return the factor if the node multiplies or divides by a number, or else `None`."""
     number = node.args[1] if node.target in _SCALINGS else None
     return _SCALINGS[node.target](number) if isinstance(number, int | float) and number else None
