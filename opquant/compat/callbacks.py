@@ -17,15 +17,15 @@ from opquant.core.scales import BIAS_CODE_LIMIT
 def claim(
     model: GraphModule, draft: Callable[[], None], callbacks: Iterable[Callable[[GraphModule], Any]]
 ) -> dict[Node, QuantizationConfig]:
-    """Let the callbacks edit a draft annotation, and keep only the nodes that they changed.
+    """Let the callbacks edit a draft annotation, and keep the annotations only of the nodes that they changed.
 
-    opquant's observers depend on each other, so the rest is then planned again around those nodes. So are the
-    layers that a callback has given blocks, whose configs are returned.
+    opquant's observers depend on each other, so the rest is then planned again around those nodes. A layer that a
+    callback has given per-block scales is planned again too. Return the configs of those layers.
     """
     foreign = {node for node in model.graph.nodes if ANNOTATION in node.meta}
     draft()
-    own = [node for node in model.graph.nodes if ANNOTATION in node.meta and node not in foreign]
-    plain = {node: _with_plain_specs(node) for node in own}
+    drafted = [node for node in model.graph.nodes if ANNOTATION in node.meta and node not in foreign]
+    plain = {node: _with_plain_specs(node) for node in drafted}
     for node, annotation in plain.items():
         node.meta[ANNOTATION] = replace(annotation, input_qspec_map=dict(annotation.input_qspec_map))
     for callback in callbacks:
@@ -34,13 +34,14 @@ def claim(
         allow_on_chip(node)
         if node in plain and _same(node.meta.get(ANNOTATION), plain[node]):
             del node.meta[ANNOTATION]
-    in_blocks = {node: config for node in own if (config := _in_blocks(node))}
+    in_blocks = {node: config for node in drafted if (config := _in_blocks(node))}
     for node in in_blocks:
         del node.meta[ANNOTATION]
     return in_blocks
 
 
 def _in_blocks(node: Node) -> QuantizationConfig | None:
+    """Return the node's config if a callback has given its weight a per-block spec, or else `None`."""
     specs = getattr(node.meta.get(ANNOTATION), "input_qspec_map", {})
     for spec in specs.values():
         bound = getattr(getattr(spec, "observer_or_fake_quant_ctr", None), "p", None)
@@ -51,7 +52,7 @@ def _in_blocks(node: Node) -> QuantizationConfig | None:
 
 
 def _with_plain_specs(node: Node) -> QuantizationAnnotation:
-    """The node's formats with torchao's own observers, which stand alone."""
+    """Return the node's annotation with the same formats but torchao's own observers, which depend on no others."""
 
     def plain(spec: Any) -> QuantizationSpec | None:
         if spec is None:

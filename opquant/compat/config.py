@@ -46,6 +46,7 @@ _TYPES = {
 
 
 def _makers(dtype: QuantDtype, qat: bool) -> tuple[Any, Any, Any]:
+    """Return the functions that make a scheme's config per tensor, per channel and, if it has blocks, per block."""
     is_unsigned = dtype is QuantDtype.use_16a8w and not qat
     return (
         qconfig.get_16a8w_qnn_ptq_config if is_unsigned else qconfig.per_tensor(*_TYPES[dtype], qat),
@@ -64,8 +65,9 @@ QUANT_CONFIG_DICT = {(dtype, qat): _makers(dtype, qat) for dtype in QuantDtype f
 class ModuleQConfig:
     """The precision of some nodes. Weights are per tensor unless a switch or the table says otherwise.
 
-    Without `act_observer`, ranges are chosen by error. `quant_config` and the lists of configs per channel and per
-    block, which are indexed by axis, may be replaced: their widths and their activations' observer then hold.
+    Without `act_observer`, each range is chosen for the least error. You may replace `quant_config` and the lists of
+    configs per channel and per block, which are indexed by axis. The new configs' bit widths and activation observer
+    then apply.
     """
 
     quant_dtype: QuantDtype = QuantDtype.use_8a8w
@@ -100,12 +102,12 @@ class ModuleQConfig:
 
 
 def get_submodule_type_predicate(module_type_str: str) -> Callable[[Node], bool]:
-    """Selects the nodes inside a module whose qualified class name contains the text."""
+    """Return a predicate that selects the nodes inside a module whose qualified class name contains the text."""
     return _Contains(module_type_str, lambda stack: [str(kind) for _, kind in stack.values()])
 
 
 def get_submodule_name_predicate(module_name_str: str) -> Callable[[Node], bool]:
-    """Selects the nodes inside a module whose path contains the text."""
+    """Return a predicate that selects the nodes inside a module whose path contains the text."""
     return _Contains(module_name_str, lambda stack: [*stack, *(path for path, _ in stack.values())])
 
 
@@ -115,7 +117,7 @@ class _Contains:
     candidates: Callable[[dict[str, tuple[str, Any]]], list[str]]
 
     def __call__(self, node: Node) -> bool:
-        return any(self.text in each for each in self.candidates(node.meta.get("nn_module_stack") or {}))
+        return any(self.text in name for name in self.candidates(node.meta.get("nn_module_stack") or {}))
 
     def __str__(self) -> str:
         return repr(self.text)

@@ -25,7 +25,7 @@ def make_quantizer(
     soc_model: Any = "SM8750",
     eps: float | None = None,
 ) -> QnnQuantizer:
-    """A `QnnQuantizer` with these settings. Without `act_observer`, ranges are chosen by error."""
+    """Return a `QnnQuantizer` with these settings. Without `act_observer`, each range is chosen for the least error."""
     quantizer, switches = (
         QnnQuantizer(backend, soc_model),
         (per_channel_conv, per_channel_linear, per_channel_embedding),
@@ -50,7 +50,7 @@ def build_executorch_binary(
     qat_training_data: Any = None,
     op_package_options: Any = None,
 ) -> None:
-    """ExecuTorch's function of this name, with opquant's quantizer for `quant_dtype` unless it is given another."""
+    """Call ExecuTorch's function of this name, with opquant's quantizer for `quant_dtype` unless another is given."""
     if custom_quantizer is None and quant_dtype is not None:
         chip = {"backend": qnn_config.backend, "soc_model": qnn_config.soc_model}
         custom_quantizer = make_quantizer(quant_dtype, is_qat=bool(qat_training_data), **chip)

@@ -23,7 +23,7 @@ from opquant.core.scales import BIAS_CODE_LIMIT
 Observer = Any  # a torchao observer class, perhaps with arguments bound by `with_args`
 
 INT2, INT4 = torch.int2, torch.int4  # type: ignore[attr-defined]  # torch's stubs lack them
-_LEAST_RANGE = 1e-4  # of a tensor, unless `eps` gives the least scale
+_LEAST_RANGE = 1e-4  # the narrowest range of a tensor, unless `eps` gives the least scale
 # How each type is stored, and its codes. torchao has no uint16, and centres uint8 on 128 only if given no limits.
 _ACTIVATIONS = {
     torch.uint8: (torch.uint8, 0, 255),
@@ -54,7 +54,7 @@ class QuantizationConfig:
 
 
 class InBlocks(PerChannelMinMaxObserver):
-    """Marks a weight whose blocks opquant's planner is to make, since their scales must lie on HTP's grid."""
+    """A marker for a weight with per-block scales. opquant's planner makes those, since they must lie on HTP's grid."""
 
     def __init__(self, **settings: Any) -> None:
         raise QuantizationError("This per-block config works only with the QnnQuantizer of opquant.compat.")
@@ -77,7 +77,7 @@ def _config(
     eps: float | None,
     axis: int | None = None,
 ) -> QuantizationConfig:
-    """Weights are per channel along `axis`, or else per tensor."""
+    """Return the specs for these types. Weights are per channel along `axis`, or per tensor if that is `None`."""
     if activations not in (None, *_ACTIVATIONS) or weights not in _WEIGHTS:
         raise QuantizationError(
             f"There is no config for {activations} activations with {weights} weights. "
@@ -92,14 +92,17 @@ def _config(
         weight = _spec(_WEIGHTS[weights], torch.per_channel_symmetric, PerChannelMinMaxObserver, eps, qat, axis)
         return QuantizationConfig(data, data, weight, data and _bias_in_accumulator_steps)
     weight, bias = (
-        _spec(each, torch.per_tensor_symmetric, MinMaxObserver, eps, qat) for each in (_WEIGHTS[weights], _BIAS)
+        _spec(stored, torch.per_tensor_symmetric, MinMaxObserver, eps, qat) for stored in (_WEIGHTS[weights], _BIAS)
     )
     return QuantizationConfig(data, data, weight, bias)
 
 
 @functools.cache
 def _centred(observer: Observer) -> Observer:
-    """torchao would centre uint16, which it holds as int32, on 0 and so clip all negative values."""
+    """Return a variant of `observer` that centres symmetric uint16 on 32768.
+
+    torchao holds uint16 as int32, so it would centre it on 0 and clip all negative values.
+    """
     if not isinstance(observer, type):
         return _centred(observer.p.func).with_args(**observer.p.keywords)
 
@@ -114,6 +117,7 @@ def _centred(observer: Observer) -> Observer:
 
 
 def _bias_in_accumulator_steps(node: Node) -> DerivedQuantizationSpec:
+    """Return the spec of a bias whose scales are the input's scale times the weight's."""
     data, weight, bias = node.args[:3]
     channels = len(fx.value(bias))
 
@@ -126,16 +130,20 @@ def _bias_in_accumulator_steps(node: Node) -> DerivedQuantizationSpec:
 
 
 def per_tensor(activations: torch.dtype | None, weights: torch.dtype, qat: bool) -> Callable[..., QuantizationConfig]:
+    """Return a `get_*_config` function for these types, with weights per tensor."""
+
     def get_config(
         act_symmetric: bool = False, act_observer: Observer = MovingAverageMinMaxObserver, eps: float | None = None
     ) -> QuantizationConfig:
-        """The specs for one scheme, with weights per tensor."""
+        """Return the specs for one scheme, with weights per tensor."""
         return _config(activations, weights, qat, act_symmetric, act_observer, eps)
 
     return get_config
 
 
 def per_channel(qat: bool, in_blocks: bool = False) -> Callable[..., QuantizationConfig]:
+    """Return a `get_*_config` function for weights per channel or, with `in_blocks`, per block."""
+
     def get_config(
         act_dtype: torch.dtype | None = torch.uint8,
         weight_dtype: torch.dtype = torch.int8,
@@ -144,7 +152,7 @@ def per_channel(qat: bool, in_blocks: bool = False) -> Callable[..., Quantizatio
         ch_axis: int = 0,
         eps: float | None = None,
     ) -> QuantizationConfig:
-        """The specs for a layer whose weight has scales along `ch_axis`."""
+        """Return the specs for a layer whose weight has scales along `ch_axis`."""
         config = _config(act_dtype, weight_dtype, qat, act_symmetric, act_observer, eps, ch_axis)
         if in_blocks and config.weight is not None:
             config.weight = replace(config.weight, observer_or_fake_quant_ctr=InBlocks.with_args())
@@ -160,7 +168,7 @@ def _float_per_channel(qat: bool) -> Callable[..., QuantizationConfig]:
         ch_axis: int = 0,
         eps: float | None = None,
     ) -> QuantizationConfig:
-        """The specs for float16 activations and 8-bit weights with scales along `ch_axis`."""
+        """Return the specs for float16 activations and 8-bit weights with scales along `ch_axis`."""
         return _config(None, torch.int8, qat, act_symmetric, act_observer, eps, ch_axis)
 
     return get_config

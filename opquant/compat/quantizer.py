@@ -1,4 +1,4 @@
-"""`QnnQuantizer`."""
+"""`QnnQuantizer`, which offers the interface of ExecuTorch's quantizer on top of opquant's planner."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ _BACKENDS = {"kHtpBackend": "htp", "kLpaiBackend": "lpai"}
 
 @dataclass(frozen=True)
 class _OpInfo:
-    """What ExecuTorch asks of Qualcomm's SDK, answered from opquant's table."""
+    """A replacement for the op queries that ExecuTorch makes to Qualcomm's SDK, answered from opquant's table."""
 
     table: Table
 
@@ -44,9 +44,10 @@ class _OpInfo:
 
 
 class QnnQuantizer(Quantizer):
-    """Takes the calls of ExecuTorch's class of this name. `diagnostics` and `report` are opquant's additions.
+    """A drop-in replacement for ExecuTorch's class of this name. `diagnostics` and `report` are opquant's additions.
 
-    With `strict`, a format that the SoC does not offer raises. Several SoCs get the formats of the oldest.
+    With `strict`, asking for a format that the SoC does not offer raises an error. If `soc_model` lists several SoCs,
+    the formats are those of the oldest.
     """
 
     def __init__(self, backend: Any = "kHtpBackend", soc_model: Any = "SM8750", strict: bool = True) -> None:
@@ -108,7 +109,10 @@ class QnnQuantizer(Quantizer):
     def set_submodule_qconfig_list(
         self, submodule_qconfig_list: Sequence[tuple[Callable[[Node], bool], ModuleQConfig]]
     ) -> None:
-        """The first predicate that holds for a node decides."""
+        """Set the pairs of a predicate and a config.
+
+        A node takes the config of the first predicate that holds for it.
+        """
         self.submodule_qconfig_list = submodule_qconfig_list
 
     def set_block_size_map(self, block_size_map: Mapping[str, Sequence[int]]) -> None:
@@ -159,7 +163,7 @@ class QnnQuantizer(Quantizer):
 
 
 class _Run:
-    """The settings, resolved for one graph."""
+    """A `QnnQuantizer`'s settings, resolved for one graph."""
 
     def __init__(self, settings: QnnQuantizer, model: GraphModule) -> None:
         self._wishes = wishes.Wishes(settings, model.graph, settings._linear_as_conv, settings._discarded())
@@ -167,7 +171,7 @@ class _Run:
         rules = target.rules.extended([DROPOUT] if self._wishes.trains else [])
         self.planner = Planner(target, rules, self._wishes, self._wishes.method, losses.is_part)
         self._strict, self._edits = settings.strict, (settings.recipe or settings).custom_quant_annotations
-        # Callbacks need folded layers.
+        # Callbacks expect the norms to be folded into their layers, so with callbacks the norms do not learn.
         self.training = adapter.Training(norms_learn=not self._edits) if self._wishes.trains else None
 
     def annotate(self, model: GraphModule) -> adapter.Annotated:
@@ -175,19 +179,21 @@ class _Run:
             in_blocks = callbacks.claim(model, lambda: annotations.write(self.planner.plan(model), {}), self._edits)
             for node, config in in_blocks.items():
                 self._wishes.add(node, config, "a callback")
-        own = [*self._wishes.unmatched, *self._wishes.differences(self.planner.solve(model))]
+        notes = [*self._wishes.unmatched, *self._wishes.differences(self.planner.solve(model))]
         # A table that is wider than asked is as accurate and runs as well, so it is no reason to stop.
         tables = {node.name for node in model.graph.nodes if origin(node).target is torch.ops.aten.embedding.default}
 
         def accept(found: list[Diagnostic]) -> None:
             changed = [
-                each for each in found if each.kind is Kind.CHANGED and each not in own and each.node not in tables
+                finding
+                for finding in found
+                if finding.kind is Kind.CHANGED and finding not in notes and finding.node not in tables
             ]
             if changed and self._strict:
                 raise QuantizationError(f"With strict=True, {summary(changed, 'a run with strict=False')}")
 
         handover = model.meta.get(HANDOVER, Handover())
-        model.meta[HANDOVER] = replace(handover, notes=(*handover.notes, *own))
+        model.meta[HANDOVER] = replace(handover, notes=(*handover.notes, *notes))
         return adapter.annotate(model, self.planner, self.training, accept)
 
 

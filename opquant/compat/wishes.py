@@ -29,8 +29,9 @@ _WIDEST = 16  # a spec of int32 with no limits stands for uint16
 
 
 class Wishes(Selection):
-    """Resolved on the exported graph, by name, so they hold for whatever its nodes are rewritten to.
+    """The scheme and the calibration method that a script asks for at each node.
 
+    They are resolved on the exported graph and stored by name, so they hold for whatever a node is rewritten to.
     `settings` is a `QnnQuantizer`. Its configs and its recipe may be ExecuTorch's own.
     """
 
@@ -63,7 +64,7 @@ class Wishes(Selection):
         return self._methods[origin(node).name]
 
     def add(self, node: Node, config: Any, setting: str | None) -> None:
-        """`config` is a `QuantizationConfig`."""
+        """Record what `config`, a `QuantizationConfig`, asks for at `node`. `setting` names its source in messages."""
         name, data = origin(node).name, config.input_activation
         # For a table, a setting keeps the planner from giving it the width of its readers.
         setting = setting or ("the default config" if node.target is aten.embedding.default else None)
@@ -76,8 +77,8 @@ class Wishes(Selection):
         self._training[name] = _inner_observer(data or config.weight) is not None
 
     def differences(self, solution: Solution) -> Iterator[Diagnostic]:
-        """For each weight or table that has another format than the script asks for, or than ExecuTorch gives it."""
-        known = {each.node: each for each in solution.diagnostics}
+        """Yield a diagnostic for each weight or table whose format differs from the script's, or from ExecuTorch's."""
+        known = {diagnostic.node: diagnostic for diagnostic in solution.diagnostics}
         for node, op in solution.ops.items():
             operand = op.demand.with_role(Role.WEIGHT) or op.demand.with_role(Role.TABLE)
             scheme, why = self.request(node).scheme, known.get(node.name)
@@ -98,8 +99,9 @@ class Wishes(Selection):
                 yield at(node, Kind.NOTE, f"{reason}, so its weights are {format}", "Nothing needs doing")
 
     def _add_configured(self, node: Node, settings: Any, block: Sequence[int] | None, was_linear: bool) -> None:
-        own = next((config for holds, config in settings.submodule_qconfig_list if holds(node)), None)
-        config, op = own or settings.default_quant_config, node.target
+        """Record what the first matching submodule config, or else the default config, asks for at `node`."""
+        matched = next((config for holds, config in settings.submodule_qconfig_list if holds(node)), None)
+        config, op = matched or settings.default_quant_config, node.target
         per_channel = config.use_per_channel_weight_quant_ops
         if was_linear and op not in per_channel and aten.linear.default in per_channel:
             op = aten.linear.default
@@ -112,15 +114,15 @@ class Wishes(Selection):
             self._unlike_executorch[node.name] = "unlike in ExecuTorch, use_16a4w_block needs no map of block sizes"
         if id(config) not in self._unedited:
             self._unedited[id(config)] = replace(config)
-        chosen, unedited = (_chosen(each, op, block) for each in (config, self._unedited[id(config)]))
-        self.add(node, replace(chosen, block_size=block), "a submodule config" if own else None)
+        chosen, unedited = (_chosen(variant, op, block) for variant in (config, self._unedited[id(config)]))
+        self.add(node, replace(chosen, block_size=block), "a submodule config" if matched else None)
         self._training[node.name] = config.is_qat
         if repr(chosen.input_activation) == repr(unedited.input_activation):
             self._methods[node.name] = _method(config)
 
 
 def _chosen(config: Any, op: Any, block: Sequence[int] | None) -> Any:
-    """The `QuantizationConfig` that a `ModuleQConfig` has for an operator."""
+    """Return the `QuantizationConfig` that a `ModuleQConfig` has for an operator."""
     if block is not None and hasattr(config, "per_block_quant_config_list"):
         return config.per_block_quant_config_list[config.op_axis_dict.get(op, 0)]
     axis = config.use_per_channel_weight_quant_ops.get(op)
@@ -135,7 +137,7 @@ def _method(config: Any) -> methods.Method:
 
 
 def _scheme(node: Node, config: Any) -> Scheme:
-    """A `block_size` of `()` leaves the size to the table."""
+    """Return the scheme that `config` asks for at `node`. A `block_size` of `()` leaves the size to the table."""
     activations, weights, block = _bits(config.input_activation), _bits(config.weight), config.block_size
     per_channel = config.weight is not None and config.weight.qscheme is torch.per_channel_symmetric
     if node.target is aten.embedding.default and not config.per_channel_embedding:
@@ -165,7 +167,7 @@ def _bits(spec: Any) -> int | None:
 
 
 def _inner_observer(spec: Any) -> Any:
-    """For training, a spec holds a fake quantizer that wraps the observer."""
+    """Return the observer inside a training spec's fake quantizer, or `None` for any other spec."""
     bound = getattr(getattr(spec, "observer_or_fake_quant_ctr", None), "p", None)
     return bound and bound.keywords.get("observer")
 
@@ -181,9 +183,10 @@ def _is_as_asked(format: Format, scheme: Scheme) -> bool:
 
 
 def _with_convs(graph: Graph) -> tuple[Graph, dict[str, str]]:
-    """A copy for predicates and recipes to look at, in which linear layers are convs as ExecuTorch's pass leaves them.
+    """Return a copy of the graph in which linear layers are convs, as after ExecuTorch's pass, and their aliases.
 
-    Each keeps its name, and the name that ExecuTorch gives it is returned too.
+    The copy is only for predicates and recipes to look at. Each layer keeps its name, and its alias is the name that
+    ExecuTorch gives it.
     """
     graph, aliases = copy.deepcopy(graph), {}
     for index, node in enumerate([node for node in graph.nodes if node.target is aten.linear.default]):
@@ -195,13 +198,14 @@ def _with_convs(graph: Graph) -> tuple[Graph, dict[str, str]]:
 
 
 def _read(recipe: Any, graph: Graph) -> dict[Node, Any]:
-    """The config of each node, from an ExecuTorch `QuantRecipe` through its public calls."""
-    found: dict[Node, Any] = {}
+    """Return the config of each node, read from an ExecuTorch `QuantRecipe` through its public calls."""
+    configs: dict[Node, Any] = {}
 
     def record(node: Node, config: Any) -> None:
-        found[node] = copy.copy(config)
+        configs[node] = copy.copy(config)
 
-    # The recipe annotates through the rules that it is given, so these only take note. Its callbacks run later.
+    # The recipe annotates through the rules that it is given, so these only record the configs.
+    # Its callbacks run later.
     reader, nodes = copy.copy(recipe), [node for node in graph.nodes if fx.makes_tensors(node)]
     reader.custom_quant_annotations = ()
     reader.initialize_default_strategy_ops({node.target for node in nodes})
@@ -212,10 +216,11 @@ def _read(recipe: Any, graph: Graph) -> dict[Node, Any]:
     except OSError:  # for a table per channel, the recipe looks for an SDK and asks for its version
         with toolchain.activated():
             reader.annotate(view, rules)
-    return found
+    return configs
 
 
 def _unmatched(settings: Any, graph: Graph, aliases: Mapping[str, str]) -> Iterator[Diagnostic]:
+    """Yield a diagnostic for each node name or submodule predicate in the settings that matches nothing."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     names = [*(node.name for node in nodes), *aliases.values()]
     for call, given in (("set_block_size_map", settings.block_size_map), ("add_discard_nodes", settings.discard_nodes)):
