@@ -1,4 +1,4 @@
-"""Conformance cases: one row of a table on one SoC, forced onto a probe and held against the compiler."""
+"""Conformance cases. Each forces one row of a target's table onto a probe, and checks it against the compiler."""
 
 import copy
 import enum
@@ -38,7 +38,7 @@ _FLOAT16_BIAS = 3e4  # a result in the backend's own floating point may end at 6
 
 class Status(enum.StrEnum):
     MATCHED = "matched"
-    COMPILED = "compiled"  # and the simulator cannot run it
+    COMPILED = "compiled"  # it compiled, but the simulator cannot run it
     FAILED = "failed"
 
 
@@ -50,9 +50,10 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`refusal` is empty if the table accepts `row` for `probe`, and else says why not; such a case must fail.
+    """One row of a target's table, and the probe to try it on.
 
-    The row must also be right on the `extremes`, which are by what they try.
+    `refusal` is empty if the table accepts `row` for `probe`. Otherwise it says why not, and the case must fail. The
+    row must also be right on the `extremes`, which are further probes, each with a description of what it tries.
     """
 
     target: Target
@@ -72,7 +73,7 @@ class Case:
 
     @property
     def key(self) -> str:
-        """Changes with the row, so that a resumed run does not trust a result for an older one."""
+        """The case's key among saved results. It changes with the row, so a resumed run ignores outdated results."""
         shapes = [tuple(tensor.shape) for tensor in self.probe.inputs]
         described = repr((self.row.ports, self.row.equal, shapes, len(self.extremes)))
         return f"{self.name} #{hashlib.sha256(described.encode()).hexdigest()[:8]}"
@@ -100,11 +101,12 @@ class Subject:
 
 
 def subjects(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]] | None = None) -> list[Subject]:
+    """Return a subject for each of the rule's probes that exports to one of the rule's operators."""
     return _subjects(rule, probes(rule, examples or {}))
 
 
 def _subjects(rule: OpQuantRule, tried: Sequence[Probe]) -> list[Subject]:
-    found = []
+    exported = []
     for probe in tried:
         try:
             module = torch.export.export(probe.module, probe.inputs).module()
@@ -113,32 +115,39 @@ def _subjects(rule: OpQuantRule, tried: Sequence[Probe]) -> list[Subject]:
         collapse(module, rule.aten_ops)
         graph = module.graph
         nodes = [node for node in graph.nodes if makes_tensors(node) and node.target in rule.aten_ops]
-        found += [Subject(probe, node, rule.annotate_fn(node)) for node in nodes[:1]]
-    return found
+        exported += [Subject(probe, node, rule.annotate_fn(node)) for node in nodes[:1]]
+    return exported
 
 
 def cases(target: Target, rule: OpQuantRule, candidates: Sequence[Subject]) -> Iterator[Case]:
-    """For each row, its first probe that the table accepts and its first that the table refuses."""
+    """Yield for each of the rule's rows a case with the first probe that it accepts, and the first that it refuses."""
     clamping = _subjects(rule, clamps(rule))
     for row in target.rows(rule.backend_op):
         too_old = next(version_violations(row, target.version), "")
         # Not `has_ports`: a row may have a weight that the demand gets only under some schemes, as a lookup does.
-        fitting = [each for each in candidates if all(x.port in row.ports for x in each.demand.inputs)]
-        verdicts = [(next(shape_violations(row, each.node, each.demand), ""), each) for each in fitting]
-        for subject in itertools.islice((each for why, each in verdicts if not why), 1):
+        fitting = [candidate for candidate in candidates if all(x.port in row.ports for x in candidate.demand.inputs)]
+        verdicts = [
+            (next(shape_violations(row, candidate.node, candidate.demand), ""), candidate) for candidate in fitting
+        ]
+        for subject in itertools.islice((candidate for why, candidate in verdicts if not why), 1):
             if subject.has_floats or not too_old:
                 extremes = () if too_old else list(_extremes(row, subject, clamping))
                 yield Case(target, row, subject.probe, too_old and f"before v{row.since}", extremes)
-        broken = (each for each in fitting if not all(c.holds(each.node) for c in row.conditions) and not too_old)
+        broken = (
+            candidate
+            for candidate in fitting
+            if not all(c.holds(candidate.node) for c in row.conditions) and not too_old
+        )
         for subject in itertools.islice(broken, 1):
             if _only_conditions_fail(row, subject):
                 yield Case(target, row, subject.probe, "a condition is broken")
 
 
 def _extremes(row: Row, subject: Subject, clamping: Sequence[Subject]) -> Iterator[tuple[str, Probe]]:
-    for each in clamping:
-        if not any(shape_violations(row, each.node, each.demand)):
-            yield f"at and beyond the bounds of {each.node.target}{list(each.node.args[1:])}", each.probe
+    """Yield the probes that try a row at its limits, each with a description: clamps' bounds and a very large bias."""
+    for clamp in clamping:
+        if not any(shape_violations(row, clamp.node, clamp.demand)):
+            yield f"at and beyond the bounds of {clamp.node.target}{list(clamp.node.args[1:])}", clamp.probe
     bias = subject.demand.with_role(Role.BIAS)
     if bias is not None and bias.node.op == "get_attr" and row.ports[bias.port].format is not None:
         module = copy.deepcopy(subject.probe.module)
@@ -153,7 +162,7 @@ def _only_conditions_fail(row: Row, subject: Subject) -> bool:
 
 
 def row_for(target: Target, rule: OpQuantRule, subject: Subject, scheme: Scheme) -> tuple[Row | None, bool]:
-    """The row that the solver takes under `scheme`, and whether that is what the scheme asks for."""
+    """Return the row that the solver takes under `scheme`, and whether that is what the scheme asks for."""
     chosen = choose(subject.node, subject.demand, rule, scheme, target)
     return chosen.row, chosen.kind is None
 
@@ -164,11 +173,14 @@ class _SideBySide(nn.Module):
         self.parts = nn.ModuleList(part.module for part in parts)
 
     def forward(self, *inputs: tuple[Tensor, ...]) -> list[Any]:
-        return [part(*own) for part, own in zip(self.parts, inputs, strict=True)]
+        return [part(*arguments) for part, arguments in zip(self.parts, inputs, strict=True)]
 
 
 def run(batch: Sequence[Case]) -> list[Outcome]:
-    """Compile cases of one target and width, each of another op, side by side: most of a compile is fixed cost."""
+    """Compile and run the cases as one model, since most of a compile is fixed cost, and return their outcomes.
+
+    The cases must have the same target and activation width, and each a different op.
+    """
     target, bits, format = batch[0].target, batch[0].bits, batch[0].row.ports["input"].format
     scheme = Scheme("forced", bits, 8, dynamic=format is not None and format.dynamic)
     forced = {case.row.op: replace(case.row, since=0, conditions=()) for case in batch}
@@ -187,9 +199,9 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
         options: dict[str, Any] = {"use_fp16": bits is None} if is_htp else {}
         program = api.lower(converted, inputs, target=forcing, verify=False, **options)
         if program.fallbacks or (is_htp and program.delegates != 1):
-            return [Outcome(Status.FAILED, f"on the CPU: {sorted({each.op for each in program.fallbacks})}")] * len(
-                batch
-            )
+            return [
+                Outcome(Status.FAILED, f"on the CPU: {sorted({fallback.op for fallback in program.fallbacks})}")
+            ] * len(batch)
         try:
             simulated = program.run(*inputs)
         except SimulatorError:
@@ -197,7 +209,7 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
         expected = converted(*inputs)
     scores = (min(map(sqnr, *map(pytree.tree_leaves, pair))) for pair in zip(expected, simulated, strict=True))
     judged = [(case, score, what) for (case, what, _), score in zip(tries, scores, strict=True)]
-    worst = (min((score, what) for own, score, what in judged if own is case) for case in batch)
+    worst = (min((score, what) for tried, score, what in judged if tried is case) for case in batch)
     return [
         Outcome(Status.MATCHED if score >= FLOORS.get(bits, 25.0) else Status.FAILED, f"{score:.0f} dB {what}".strip())
         for score, what in worst

@@ -18,18 +18,19 @@ def check(
     examples: Mapping[Any, Sequence[Any]] | None = None,
     run: bool = True,
 ) -> int:
-    """Check `rules` on `target`, or else all of the target's own. Raises an `AssertionError` that lists the faults.
+    """Check `rules` on `target`, or else all of the target's own rules, and return the number of rows that matched.
 
-    `examples` gives an operator's arguments, where they cannot be generated. With `run`, each row is also lowered and
-    compared with the converted graph, if the target has a lowering. Returns the number of rows that matched.
+    Raise an `AssertionError` that lists the faults, if there are any. `examples` gives an operator's arguments, where
+    they cannot be generated. With `run`, each row is also lowered and compared with the converted graph, if the target
+    has a lowering.
     """
-    target, own = get_target(target), Registry(rules)
-    target = replace(target, rules=target.rules.extended(own))
+    target, given = get_target(target), Registry(rules)
+    target = replace(target, rules=target.rules.extended(given))
     faults, matched = [], 0
-    for rule in dict.fromkeys((own or target.rules).values()):
-        found = _cases.subjects(rule, examples)
-        problems = list(_review.faults(target, rule, found))
-        for case in _cases.cases(target, rule, found) if run and target.lowering and not problems else ():
+    for rule in dict.fromkeys((given or target.rules).values()):
+        subjects = _cases.subjects(rule, examples)
+        problems = list(_review.faults(target, rule, subjects))
+        for case in _cases.cases(target, rule, subjects) if run and target.lowering and not problems else ():
             if case.refusal:
                 continue
             try:

@@ -1,4 +1,4 @@
-"""From a seed to a small model."""
+"""Generating a small random model from a seed."""
 
 import random
 import re
@@ -18,7 +18,7 @@ _BRANCHING = 0.25  # how often a step reads an older tensor, and not the latest
 
 
 def generate(seed: int, scheme: str) -> Graph:
-    """The same seed gives the same model under every scheme."""
+    """Return the random model for `seed`. The same seed gives the same model under every scheme."""
     rng = random.Random(seed)
     graph, batch = Graph(seed, scheme, (), ()), rng.choice((1, 1, 1, 1, 2))
     if rng.random() < 0.05:
@@ -46,17 +46,18 @@ def generate(seed: int, scheme: str) -> Graph:
 
 
 def _is_realistic(values: Tensor, batch: int) -> bool:
-    """`values` are stacked over the batches."""
+    """Tell whether `values`, stacked over the batches, have a usable shape and magnitude and vary between batches."""
     fits = 3 <= values.dim() <= 6 and values.shape[1] == batch and _SIZES[0] <= values[0].numel() <= _SIZES[1]
     return fits and bool(values.abs().max() < _LARGEST and values.std(0).mean() > 1e-3)
 
 
 def _chosen(template: str, rng: random.Random) -> str:
+    """Return `template` with each `{a|b}` replaced by one of its choices, at random."""
     return re.sub(r"\{([^{}]*)\}", lambda choice: rng.choice(choice[1].split("|")), template)
 
 
 class _Draft:
-    """Fills in one template, and adds the inputs that it asks for."""
+    """A graph's next step in the making. It fills in one template, and adds the inputs that the template asks for."""
 
     def __init__(self, graph: Graph, values: dict[str, Tensor], operand: str, rng: random.Random) -> None:
         self._graph, self._values, self._operand, self._rng = graph, values, operand, rng
@@ -90,7 +91,7 @@ class _Draft:
         return replace(self._graph, steps=(*self._steps, step))
 
     def _like(self, shape: list[int]) -> str:
-        """Another tensor of the model if one fits, which makes a branch, or else a new input."""
+        """Return the name of another float tensor with this shape, which makes a branch, or else of a new input."""
         fitting = [
             name
             for name, value in self._values.items()

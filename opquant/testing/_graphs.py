@@ -52,7 +52,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Graph:
-    """Each step draws its random numbers from a seed of its own, so removing one leaves the others as they were."""
+    """A generated model. Each step has its own random seed, so removing one step leaves the others unchanged."""
 
     seed: int
     scheme: str
@@ -64,7 +64,7 @@ class Graph:
         return [step for step in self.steps if step.reads]
 
     def pruned(self) -> Self:
-        """Without the steps that no output needs."""
+        """Return the graph without the steps that no output needs."""
         needed = set(self.outputs)
         for step in reversed(self.steps):
             if step.name in needed:
@@ -72,7 +72,7 @@ class Graph:
         return replace(self, steps=tuple(step for step in self.steps if step.name in needed))
 
     def source(self) -> str:
-        """Defines `Model` and `batch(index)`."""
+        """Return Python source that defines `Model` and `batch(index)`."""
 
         def seeding(step: Step) -> int:
             return (self.seed * 100 + step.number) * 10
@@ -94,7 +94,7 @@ class Graph:
         )
 
     def build(self) -> tuple[nn.Module, list[tuple[Tensor, ...]]]:
-        """The model, and its batches."""
+        """Return the model and its batches."""
         names: dict[str, Any] = {"__name__": __name__}
         exec(self.source(), names)
         with torch.random.fork_rng(devices=[]):
@@ -102,7 +102,7 @@ class Graph:
 
     @torch.no_grad()
     def values(self) -> dict[str, Tensor]:
-        """Each step's float results, stacked over the batches."""
+        """Return each step's float results by name, stacked over the batches."""
         names = tuple(step.name for step in self.steps)
         model, batches = replace(self, outputs=names).build()
         calls = [[tensor.clone() for tensor in model(*batch)] for batch in batches]

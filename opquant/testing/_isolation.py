@@ -26,7 +26,7 @@ class Crash(Exception):
 
 
 def warm_up(target: str | Target) -> None:
-    """Pay for the toolchain's imports and caches once, before forking."""
+    """Quantize and compile a tiny model, so that forked processes inherit the toolchain's imports and caches."""
     target = get_target(target)
     model, example = nn.Sequential(nn.Linear(2, 2), nn.SiLU()).eval(), (torch.ones(1, 2),)
     with warnings.catch_warnings(action="ignore"):

@@ -28,7 +28,9 @@ def render(
 ) -> str:
     schemes = targets[0].schemes
     weighted = [
-        rule for rule, found in subjects.items() if found and any(op.port == "weight" for op in found[0].demand.inputs)
+        rule
+        for rule, probed in subjects.items()
+        if probed and any(op.port == "weight" for op in probed[0].demand.inputs)
     ]
     by_width = {scheme.activation_bits: scheme for scheme in reversed(schemes)}
 
@@ -40,7 +42,7 @@ def render(
             lines.append(f"| {rule.backend_op} | {names} | {' | '.join(cells)} |")
         return [*lines, ""]
 
-    others = [rule for rule, found in subjects.items() if found and rule not in weighted]
+    others = [rule for rule, probed in subjects.items() if probed and rule not in weighted]
     widths = {f"{bits} bits" if bits else "fp16": by_width[bits] for bits in (8, 16, None)}
     return "\n".join(
         [
@@ -58,8 +60,10 @@ def _cell(
     scheme: Scheme,
     statuses: Mapping[str, Status],
 ) -> str:
+    """Return the text of one cell: the versions on which the rule's op runs under `scheme`, with their marks."""
+
     def entry(target: Target) -> tuple[str, str] | None:
-        # The best that any probe reaches: blocks, for one, need a 1x1 kernel.
+        # Take the best row that any probe reaches. Per-block weights, for example, need a 1x1 kernel.
         rows = (row_for(target, rule, subject, scheme) for subject in found)
         row, as_asked = max(rows, key=lambda pair: (pair[0] is not None, pair[1]))
         if row is None:

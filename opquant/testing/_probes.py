@@ -35,19 +35,21 @@ class _Function(nn.Module):
 
 
 class _WithConstants(nn.Module):
-    """Parameters among the arguments are constants, and the other tensors are inputs."""
+    """A module that calls one op. Parameters among its arguments are constants, and the other tensors are inputs."""
 
     def __init__(self, op: Any, arguments: Sequence[Any]) -> None:
         super().__init__()
         self.call = lambda *given: op(*given)  # so that copying the module leaves the op alone
-        self.settings = [None if isinstance(each, Tensor) else each for each in arguments]
-        self.places = [place for place, each in enumerate(arguments) if _is_input(each)]
+        self.settings = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+        self.places = [place for place, argument in enumerate(arguments) if _is_input(argument)]
         self.constants = nn.ParameterDict(
-            {str(place): each for place, each in enumerate(arguments) if isinstance(each, nn.Parameter)}
+            {str(place): argument for place, argument in enumerate(arguments) if isinstance(argument, nn.Parameter)}
         )
 
     def forward(self, *inputs: Tensor) -> Any:
-        tensors = dict(zip(self.places, inputs, strict=True)) | {int(at): each for at, each in self.constants.items()}
+        tensors = dict(zip(self.places, inputs, strict=True)) | {
+            int(at): constant for at, constant in self.constants.items()
+        }
         return self.call(*(tensors.get(place, setting) for place, setting in enumerate(self.settings)))
 
 
@@ -68,7 +70,7 @@ def _positive() -> Tensor:
 
 
 def _apart() -> Tensor:
-    """Values that no 8-bit grid merges, so that a ranking has no ties."""
+    """Return values that no 8-bit grid merges, so that a ranking has no ties."""
     return torch.randperm(96).reshape(2, 6, 8) / 48 - 1
 
 
@@ -171,14 +173,14 @@ _POSITIVE = {
 
 
 def probes(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]]) -> list[Probe]:
-    """The probes of a rule, the same on every call. An elementwise operator needs no entry above."""
+    """Return a rule's probes, which are the same on every call. An elementwise operator needs no entry in `_PROBES`."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return next(_candidates(rule, examples), [])
 
 
 def clamps(rule: OpQuantRule) -> list[Probe]:
-    """For each clamping op of a rule, a probe whose values lie at its bounds and far beyond them."""
+    """Return, for each clamping op of a rule, probes whose values lie at its bounds and far beyond them."""
     values = torch.cat([torch.tensor([-3.0, -0.5, 0.0, 0.5, 1.25, 3.0, 6.0, 0.0]), torch.linspace(-9, 9, 376)])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -191,13 +193,16 @@ def _from_example(op: Any, arguments: Sequence[Any]) -> Probe:
 
 
 def _from_pattern(pattern: Pattern) -> Probe:
-    """The weights and biases of its layers become constants."""
+    """Return a probe from a pattern's example, in which the weights and biases of its layers are constants."""
     constants = {arguments(layer)[name] for layer in pattern.layers for name in ("weight", "bias")}
     pairs = zip(pattern.operands, pattern.example, strict=True)
-    return _from_example(pattern, [nn.Parameter(each.detach()) if own in constants else each for own, each in pairs])
+    return _from_example(
+        pattern, [nn.Parameter(value.detach()) if operand in constants else value for operand, value in pairs]
+    )
 
 
 def _candidates(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]]) -> Iterator[list[Probe]]:
+    """Yield lists of probes, the preferred first: from `examples`, patterns, `_PROBES`, and the op's schema."""
     yield from ([_from_example(op, examples[op])] for op in rule.aten_ops if op in examples)
     yield from ([_from_pattern(op)] for op in rule.aten_ops if isinstance(op, Pattern))
     yield from (_PROBES[op]() for op in rule.aten_ops if op in _PROBES)

@@ -1,4 +1,4 @@
-"""What can be said of a rule without its backend: it annotates a generated graph, converts, and meets its table."""
+"""The checks of a rule that need no backend: it annotates a generated graph, converts, and agrees with its table."""
 
 import warnings
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _FLOOR = 10.0  # decibels; at 8 bits only a wrong annotation is further from flo
 
 
 def faults(target: Target, rule: OpQuantRule, found: list[Subject], convert: bool = True) -> Iterator[str]:
-    """Each says what to change."""
+    """Yield a message for each fault of the rule on the subjects in `found`. Each message says what to change."""
     if not found:
         # An operator that reads no tensor becomes a constant before any rule sees it.
         if any(isinstance(op, Pattern) or "Tensor" in str(schema(op)).partition("->")[0] for op in rule.aten_ops):
@@ -45,6 +45,7 @@ def faults(target: Target, rule: OpQuantRule, found: list[Subject], convert: boo
 
 
 def _of_demand(subject: Subject) -> Iterator[str]:
+    """Yield the faults in the `Demand` that the rule returns for `subject`."""
     node, demand = subject.node, subject.demand
     for tensor in (*(operand.node for operand in demand.inputs), *demand.outputs):
         if not fx.is_float(tensor):
@@ -73,7 +74,7 @@ def _values(subject: Subject) -> dict[Node, Tensor]:
 
 
 def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
-    """Of the result, by the first slice of the weight along `axis`."""
+    """Return the share of the result's channels that change with the weight's first slice along `axis`."""
     values, node = _values(subject), subject.node
     values[weight.node] = values[weight.node].detach().clone()
     values[weight.node].select(axis, 0).add_(1)
@@ -82,8 +83,8 @@ def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
     # A whole channel changes, so count the indices reached on the result's most selective axis.
     return (
         min(
-            float(changed.movedim(each, 0).reshape(changed.shape[each], -1).any(1).float().mean())
-            for each in (min(1, changed.dim() - 1), -1)
+            float(changed.movedim(result_axis, 0).reshape(changed.shape[result_axis], -1).any(1).float().mean())
+            for result_axis in (min(1, changed.dim() - 1), -1)
         )
         if changed.any()
         else 1.0
@@ -91,6 +92,7 @@ def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
 
 
 def _against_rows(target: Target, rule: OpQuantRule, found: list[Subject]) -> Iterator[str]:
+    """Yield the faults in which the rule and its rows of the table disagree."""
     demand, rows = found[0].demand, target.rows(rule.backend_op)
     ports = {operand.port for operand in demand.inputs} | ({OUTPUT} if demand.outputs else set())
     if not any(has_ports(row, demand) for row in rows):
@@ -100,13 +102,19 @@ def _against_rows(target: Target, rule: OpQuantRule, found: list[Subject]) -> It
             yield "the rule shares one encoding, and a row has different formats on those ports; change one of the two"
         if demand.shared and any(row.ports[name].fixed for name in ports):
             yield "the rule passes its operand's encoding on, and a row fixes one; use `unary` or `fixed_output`"
-        reasons = [next(shape_violations(row, each.node, each.demand), "") for each in found]
+        reasons = [next(shape_violations(row, subject.node, subject.demand), "") for subject in found]
         if all(reasons) and "axis" in reasons[0]:
             yield f"{reasons[0]}; set the axis of the row's format to that of the rule"
 
 
 def _of_conversion(target: Target, rule: OpQuantRule, found: list[Subject]) -> Iterator[str]:
-    usable = [(each, scheme) for scheme in target.schemes for each in found if row_for(target, rule, each, scheme)[0]]
+    """Convert the first usable subject, and yield a fault if that fails, is invalid or is far from float."""
+    usable = [
+        (candidate, scheme)
+        for scheme in target.schemes
+        for candidate in found
+        if row_for(target, rule, candidate, scheme)[0]
+    ]
     if not usable:
         yield "no scheme finds a row that the table and validate_fn accept; add a row, or pass examples= that fit one"
         return
@@ -121,6 +129,8 @@ def _of_conversion(target: Target, rule: OpQuantRule, found: list[Subject]) -> I
     except Exception as error:
         yield f"it does not convert at {scheme}: {first_line(error)}"
         return
-    yield from (f"at {scheme}, {each.reason}" for each in validate(converted, target) if each.kind is Kind.INVALID)
+    yield from (
+        f"at {scheme}, {finding.reason}" for finding in validate(converted, target) if finding.kind is Kind.INVALID
+    )
     if closeness < _FLOOR:
         yield f"at {scheme} the result is {closeness:.0f} dB from float; check the rule's shape and any fixed range"

@@ -20,7 +20,7 @@ from opquant.testing._generator import generate
 from opquant.testing._graphs import BATCHES, Graph
 from opquant.testing._isolation import Crash, isolated, warm_up
 
-_SECONDS = 600  # for one compile of several models on a busy machine; a sound one takes some ten
+_SECONDS = 600  # the time limit for one compile of several models on a busy machine; a normal one takes about ten
 _KNOWN = pydantic.TypeAdapter(dict[str, list[Finding]])
 
 
@@ -41,7 +41,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Sweep:
-    """The outcome of a sweep over so many `graphs`. It prints as counts, and then the failures that are `silent`."""
+    """The outcome of a sweep. `graphs` counts its models. It prints as counts, followed by the `silent` failures."""
 
     graphs: int
     failures: tuple[Failure, ...]
@@ -54,7 +54,9 @@ class Sweep:
     def __str__(self) -> str:
         kinds = Counter(_kind(failure.fault, failure.reported) for failure in self.failures)
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items())) or "no failure"
-        return "\n\n".join([f"{self.graphs} graphs: {counts}", *(f"# {each}\n{each.source}" for each in self.silent)])
+        return "\n\n".join(
+            [f"{self.graphs} graphs: {counts}", *(f"# {failure}\n{failure.source}" for failure in self.silent)]
+        )
 
 
 def sweep(
@@ -88,19 +90,21 @@ def sweep(
         return f"{target.name} {graph.scheme} {graph.seed}"
 
     graphs = [generate(seed, names[seed % len(names)]) for seed in seeds]
-    pending = [each for each in graphs if key(each) not in known or not all(f.reported for f in known[key(each)])]
+    pending = [graph for graph in graphs if key(graph) not in known or not all(f.reported for f in known[key(graph)])]
     if pending:
         warm_up(target)
-    for graph, found in tqdm(_findings(target, pending, together, jobs), "Sweep", len(pending), disable=not progress):
-        known[key(graph)] = found
+    for graph, findings in tqdm(
+        _findings(target, pending, together, jobs), "Sweep", len(pending), disable=not progress
+    ):
+        known[key(graph)] = findings
         if results is not None:
             write_atomically(results, _KNOWN.dump_json(known))
 
     failures, shrunk = [], set[tuple[Fault, str]]()
     for graph, finding in [(each, finding) for each in graphs for finding in known[key(each)]]:
-        look = (finding.fault, re.sub(r"[-\d.]+", "", graph.ops[-1].member or graph.ops[-1].code))
-        if not finding.reported and look not in shrunk and len(shrunk) < shrink:
-            shrunk.add(look)
+        symptom = (finding.fault, re.sub(r"[-\d.]+", "", graph.ops[-1].member or graph.ops[-1].code))
+        if not finding.reported and symptom not in shrunk and len(shrunk) < shrink:
+            shrunk.add(symptom)
             graph, finding = _shrunk(target, graph, finding)
         script = _script(target, graph)
         failures.append(Failure(graph.seed, graph.scheme, finding.fault, finding.detail, finding.reported, script))
@@ -123,8 +127,12 @@ def _load(path: str | os.PathLike[str] | None) -> dict[str, list[Finding]]:
 def _findings(
     target: Target, graphs: Sequence[Graph], together: int, jobs: int
 ) -> Iterator[tuple[Graph, list[Finding]]]:
-    """A suspect is run again in a smaller group. If no member of a group fails again, its finding stands."""
-    # An open batch size makes tracing slower, so such models keep to themselves.
+    """Yield each graph with its findings. Up to `together` graphs share a compile.
+
+    A graph that fails in a group is run again in a smaller one. If no member of the group fails again, the group's
+    finding is still reported.
+    """
+    # An open batch size makes tracing slower, so models are grouped by their batch size too.
     groups: dict[tuple[str, int], list[Graph]] = defaultdict(list)
     for graph in graphs:
         groups[graph.scheme, len(graph.build()[1][0][0])].append(graph)
@@ -132,9 +140,11 @@ def _findings(
     queue.sort(key=lambda group: group[0].seed)
     doubts: list[tuple[set[Graph], Finding]] = []  # the suspects of a group that are not yet cleared
     for group, outcome in isolated(functools.partial(compare, target), queue, jobs, _SECONDS):
-        found = [[Finding(Fault.CRASH, str(outcome))]] * len(group) if isinstance(outcome, Crash) else outcome
-        unsure = [[each for each in own if each.fault is not Fault.GRAPH] for own in found]
-        suspects = {graph: own[0] for graph, own in zip(group, unsure, strict=True) if own and len(group) > 1}
+        by_graph = [[Finding(Fault.CRASH, str(outcome))]] * len(group) if isinstance(outcome, Crash) else outcome
+        unsure = [[finding for finding in findings if finding.fault is not Fault.GRAPH] for findings in by_graph]
+        suspects = {
+            graph: findings[0] for graph, findings in zip(group, unsure, strict=True) if findings and len(group) > 1
+        }
         size = (len(group) + 1) // 2 if len(suspects) == len(group) else 1
         queue[:0] = [tuple(suspects)[at : at + size] for at in range(0, len(suspects), size)]
         if any(unsure):
@@ -142,19 +152,20 @@ def _findings(
         for first in list(suspects.values())[:1]:
             beside = ", ".join(str(graph.seed) for graph in group)
             doubts.append((set(suspects), replace(first, detail=f"{first.detail}; only among the seeds {beside}")))
-        for graph, own in zip(group, found, strict=True):
+        for graph, findings in zip(group, by_graph, strict=True):
             if graph not in suspects:
                 last = [finding for uncleared, finding in doubts if uncleared == {graph}]
                 doubts = [(uncleared - {graph}, finding) for uncleared, finding in doubts if uncleared != {graph}]
-                yield graph, own + last
+                yield graph, findings + last
 
 
 def _shrunk(target: Target, graph: Graph, finding: Finding) -> tuple[Graph, Finding]:
+    """Return the smallest graph that still has a silent fault of the same kind as `finding`, and its finding."""
     alike = {graph: finding}
 
     def fails(smaller: Graph) -> bool:
-        ((_, found),) = _findings(target, [smaller], 1, 1)
-        alike.update((smaller, each) for each in found if each.fault is finding.fault and not each.reported)
+        ((_, findings),) = _findings(target, [smaller], 1, 1)
+        alike.update((smaller, other) for other in findings if other.fault is finding.fault and not other.reported)
         return smaller in alike
 
     smallest = _shrink.shrink(graph, fails)

@@ -15,7 +15,7 @@ FLAGS = "torch.rand($s) < 0.7"
 IDS = "torch.randint(20, ($s,), dtype=torch.{int64|int64|int32})"
 PIXELS = "torch.randint(256, ($s,), dtype=torch.uint8)"
 
-# Of pixels in NHWC order.
+# The first op of a model whose input is pixels in NHWC order.
 OPENINGS = (
     "$x.permute(0, 3, 1, 2).float() {/ 255|/ 127.5 - 1|* 1}",
     "($x.float() {/ 255|- 128}).permute(0, 3, 1, 2)",

@@ -27,11 +27,14 @@ _GROUPS = {
 
 
 def _targets(name: str = "htp") -> list[Target]:
-    return [get_target(each) for each in _GROUPS.get(name, [name])]
+    return [get_target(member) for member in _GROUPS.get(name, [name])]
 
 
 def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
-    """All accepted cases, and of the refused ones the first of each op, width and cause. A precaution need not fail."""
+    """Yield all accepted cases, and the first refused case of each op, width and cause.
+
+    Refused cases that need not fail are left out, such as those that the table refuses only as a precaution.
+    """
     taken = set()
     for case in cases:
         kind = (case.refusal, case.bits, case.row.op)
@@ -43,16 +46,17 @@ def _sampled(cases: Sequence[Case]) -> Iterator[Case]:
 
 
 def _is_avoided(case: Case) -> bool:
-    """Whether a rewrite replaces an op that breaks a condition, so that the backend never sees it."""
+    """Tell whether a rewrite replaces an op that breaks a condition, so that the backend never sees it."""
     target = case.target
     if target.version < case.row.since:
         return False
-    own = {str(op).removeprefix("aten.") for op, rule in target.rules.items() if rule.backend_op == case.row.op}
+    op_names = {str(op).removeprefix("aten.") for op, rule in target.rules.items() if rule.backend_op == case.row.op}
     report = api.check(case.probe.module, case.probe.inputs, target=target, scheme=target.schemes[0].name)
-    return own.isdisjoint(op.op for op in report.ops)
+    return op_names.isdisjoint(op.op for op in report.ops)
 
 
 def _batches(cases: Sequence[Case], size: int) -> list[tuple[Case, ...]]:
+    """Group the cases into batches of up to `size` that can share a compile. A refused case is alone in its batch."""
     groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
     seen: Counter[tuple[object, ...]] = Counter()
     for case in cases:
@@ -62,7 +66,7 @@ def _batches(cases: Sequence[Case], size: int) -> list[tuple[Case, ...]]:
 
 
 def _outcomes(cases: Sequence[Case], workers: int, together: int) -> Iterator[tuple[Case, Outcome]]:
-    """A failure counts only once the case has failed alone, in a process of its own."""
+    """Yield each case with its outcome. A failure counts only once the case has failed alone, in its own process."""
     queue = _batches(cases, together)
     for batch, result in isolated(_cases.run, queue, workers):
         outcomes = [Outcome(Status.FAILED, str(result))] * len(batch) if isinstance(result, Crash) else result
@@ -80,6 +84,7 @@ def _load(path: Path) -> dict[str, Outcome]:
 
 
 def _is_as_stated(case: Case, outcome: Outcome) -> bool:
+    """Tell whether the outcome agrees with the table: a case fails if and only if the table refuses it."""
     return (outcome.status is Status.FAILED) == bool(case.refusal)
 
 
@@ -119,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subjects = {rule: _cases.subjects(rule, examples) for rule in dict.fromkeys(targets[0].rules.values())}
     # Where the backend runs, its cases convert each rule anyway.
     alone = targets[0].lowering is None
-    faults = [(rule, each) for rule in subjects for each in _review.faults(targets[0], rule, subjects[rule], alone)]
+    faults = [(rule, fault) for rule in subjects for fault in _review.faults(targets[0], rule, subjects[rule], alone)]
     for rule, fault in faults:
         print(f"WRONG {rule.backend_op}: {fault}")
     if faults or alone:
@@ -137,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     outcomes = _outcomes(pending, max(args.jobs, 1), max(args.together, 1))
     for case, outcome in tqdm(outcomes, "Conformance", len(pending), disable=None):
         known[case.key] = outcome
-        saved = {key: (each.status, each.detail) for key, each in known.items()}
+        saved = {key: (result.status, result.detail) for key, result in known.items()}
         write_atomically(args.results, json.dumps(saved, indent=0).encode())
 
     if args.matrix:

@@ -51,7 +51,7 @@ class _Step(Stage):
 
 
 class _Tester(Tester):
-    """The suite wants ExecuTorch's own artifacts between the stages; the last one runs on the simulator."""
+    """A tester that passes ExecuTorch's own artifacts between stages, as the suite expects, and runs the simulator."""
 
     def __init__(self, module: torch.nn.Module, example_inputs: Any, **settings: Any) -> None:
         self._program: HtpProgram | None = None
