@@ -1,4 +1,4 @@
-"""Dead channels: those that rounding leaves one value, and those that have only one but stretch the range."""
+"""Finding dead channels: those that rounding makes almost constant, and constant ones that stretch the range."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from opquant.engine.layers import as_rows
 
-_FEWEST_ROWS = 16  # a channel may be constant over fewer by chance
-_FEWEST_STEPS = 2  # that a channel's values span; with fewer, its rounding is a threshold at best
-_QUIET = 1e-4  # of a constant channel's size, as its variation
-_STRETCH = 4  # times the reach of all other channels
+_FEWEST_ROWS = 16  # over fewer rows, a channel may be constant by chance
+_FEWEST_STEPS = 2  # a channel whose values span fewer steps is rounded to a threshold at best
+_QUIET = 1e-4  # a channel counts as constant if it varies by at most this share of its magnitude
+_STRETCH = 4  # a constant channel stretches the range if it is this many times as large as all that vary
 
 
 @dataclass
@@ -23,9 +23,9 @@ class Channels:
 
     def add(self, values: Tensor, axis: int, step: float) -> None:
         rows = as_rows(values, axis)
-        own = torch.stack([-rows.amin(0), rows.amax(0)]).cpu()
-        if self.extremes is None or self.extremes.shape == own.shape:
-            self.extremes = own if self.extremes is None else torch.maximum(self.extremes, own)
+        extremes = torch.stack([-rows.amin(0), rows.amax(0)]).cpu()
+        if self.extremes is None or self.extremes.shape == extremes.shape:
+            self.extremes = extremes if self.extremes is None else torch.maximum(self.extremes, extremes)
             self.step, self.rows = step, self.rows + len(rows)
 
     @property
@@ -34,7 +34,7 @@ class Channels:
 
     @property
     def lost(self) -> int:
-        """Those that vary in float, but by less than the grid can show."""
+        """The number of channels that vary in float, but by less than the grid can show."""
         if self.extremes is None or self.rows < _FEWEST_ROWS:
             return 0
         spans = self.extremes.sum(0)
@@ -42,7 +42,7 @@ class Channels:
 
     @property
     def stretching(self) -> list[int]:
-        """Those that are constant in float already, and far larger than all that vary."""
+        """The indices of the channels that are constant in float already, and far larger than all that vary."""
         if self.extremes is None or self.rows < _FEWEST_ROWS or self._constant.all():
             return []
         reach = self.extremes.amax(0)

@@ -22,12 +22,13 @@ from opquant.runtimes.program import OwnProgram
 
 @taking_turns()
 def first_in(module: GraphModule, program: Program, target: Target, example: Inputs) -> Node | None:
-    """Find it by bisection: each try lowers the graph up to one op, with all that is alive there as its results.
+    """Return the first op at which `program` departs from `module`, or `None` if the two agree.
 
-    A try is judged as `lower` judges a program, so what that warns of is found here.
+    The search is a bisection. Each try lowers the graph up to one op, and returns all tensors that are live there. A
+    try is judged as `lower` judges a program, so this finds what `lower` warns of.
     """
     lowering: Any = target.lowering
-    if isinstance(program, OwnProgram):  # an ONNX file's is not its target's
+    if isinstance(program, OwnProgram):  # an ONNX program has another lowering than its target
         lowering = getattr(program, "lowering", lowering)
 
     def compile(graph: GraphModule) -> Program:
@@ -48,7 +49,7 @@ def first_in(module: GraphModule, program: Program, target: Target, example: Inp
 
 
 def _ops(module: GraphModule) -> list[Node]:
-    """The model's own that depend on its inputs, whether they give floats, integers or masks."""
+    """Return the model's own ops that depend on its inputs, whether they give floats, integers or masks."""
     varying = set(module.graph.find_nodes(op="placeholder"))
     for node in module.graph.nodes:
         if not varying.isdisjoint(node.all_input_nodes):
@@ -57,28 +58,31 @@ def _ops(module: GraphModule) -> list[Node]:
 
 
 def _is_op(node: Node) -> bool:
-    """The nodes that choose a dynamic scale carry no value."""
+    """Tell whether the node is one of the model's own ops, and not part of the quantization.
+
+    The nodes that choose a dynamic scale have no recorded value, so they do not count.
+    """
     return fx.makes_tensors(node) and not (is_quantize(node) or is_dequantize(node) or is_requantizing_cast(node))
 
 
 def _next_ops(node: Node) -> list[Node]:
-    """The ops that read a result, or the output."""
+    """Return the ops that read the node's result, looking through q and dq nodes. The output node counts as one."""
     return [
-        each
+        reader
         for user in fx.readers(node)
-        for each in ([user] if _is_op(user) or user.op == "output" else _next_ops(user))
+        for reader in ([user] if _is_op(user) or user.op == "output" else _next_ops(user))
     ]
 
 
 def _up_to(module: GraphModule, ops: list[Node]) -> GraphModule:
-    """A graph of `ops` alone. It still writes the state that they compute."""
+    """Return a copy of the graph with only `ops`, which returns their live results and still writes their state."""
     done = set(ops)
     results = [result for op in ops for result in fx.results(op) if fx.is_tensor(result)]
-    alive = [each for each in results if not done.issuperset(_next_ops(each)) or each is results[-1]]
+    alive = [result for result in results if not done.issuperset(_next_ops(result)) or result is results[-1]]
     graph = copy.deepcopy(module.graph)
     twins = dict(zip(module.graph.nodes, graph.nodes, strict=True))
     part = GraphModule(module, graph)
-    graph.output_node().args = (tuple(twins[next(iter(rounded_as(each)), each)] for each in alive),)
+    graph.output_node().args = (tuple(twins[next(iter(rounded_as(result)), result)] for result in alive),)
     Signature.of(part).write(part, graph.output_node().args[0], ())
     later = set(_ops(module)) - done
     for node in module.graph.nodes:

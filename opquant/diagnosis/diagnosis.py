@@ -42,21 +42,23 @@ from opquant.runtimes import Program
 from opquant.runtimes.reference import MASK
 from opquant.targets import Target, get_target
 
-_MOST_BATCHES = 8
-_NOTABLE = 1.0  # decibels
-_LEAST_DEAD = 0.1  # of the channels, and of the error that their op causes
-_TRIED, _SUGGESTED, _SHOWN = 6, 3, 8
-_WORTHWHILE = 0.1  # decibels
+_MOST_BATCHES = 8  # batches that are read; each is run through the graph many times
+_NOTABLE = 1.0  # decibels by which a whole setting must beat the local changes to be suggested
+# Dead channels are reported from this share of an op's channels, if the op causes this share of the outputs' error.
+_LEAST_DEAD = 0.1
+_TRIED, _SUGGESTED, _SHOWN = 6, 3, 8  # how many changes are measured and suggested, and how many ops are printed
+_WORTHWHILE = 0.1  # decibels that a change must gain to be suggested
 _FAITHFUL = 10.0  # decibels by which the float twin must be closer to the model than the converted graph is
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One op. The errors are SQNRs in decibels, so lower is worse.
+    """The errors of one op. They are SQNRs in decibels, so lower is worse.
 
-    `own` is that of its result from exact inputs, and `weights` and `activations` are its two parts. `accumulated` is
-    that in the quantized model. `clipped` is the share of values beyond its ranges, and `share` estimates its part of
-    the outputs' error. `dead_channels` counts those of its result that vary in float, but by less than two steps.
+    `own` is the SQNR of the op's result from exact inputs. `weights` and `activations` are the same with only those
+    rounded. `accumulated` is the result's SQNR in the quantized model. `clipped` is the share of values beyond the op's
+    ranges, and `share` estimates the op's part of the outputs' error. `dead_channels` counts the result's channels that
+    vary in float, but by less than two steps.
     """
 
     node: str
@@ -72,7 +74,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Change:
-    """A scheme for some nodes. `gain` is what the outputs win, in decibels, without the rounding that it refines."""
+    """A suggested scheme for some nodes.
+
+    `gain` is how many decibels the outputs gain if the rounding that the scheme refines is left out altogether.
+    """
 
     layer: Layer
     nodes: dict[str, str]
@@ -82,11 +87,11 @@ class Change:
 @pydantic.with_config(ser_json_inf_nan="strings")
 @dataclass(frozen=True)
 class Diagnosis:
-    """`decibels` is the outputs' SQNR. `layers` has the costliest first.
+    """The result of `diagnose`. `decibels` is the outputs' SQNR, and `layers` lists the ops, the costliest first.
 
-    `departure` names the first op at which the program differs from the graph, if one was given and does.
-    `advice` tells of dead channels, and whether the `changes` are too little. Then `setting` is the cheapest for the
-    whole model that was seen to be enough.
+    `departure` names the first op at which the program differs from the graph, if a program was given and differs.
+    `advice` reports dead channels, and says if the `changes` are not enough. In that case `setting` is the cheapest
+    setting for the whole model that was measured to be enough, or else the best, if it beats the changes.
     """
 
     decibels: float
@@ -99,12 +104,12 @@ class Diagnosis:
 
     @property
     def overrides(self) -> dict[str, str]:
-        """The changes, for `quantize`."""
+        """The suggested changes, as the `overrides=` argument of `quantize`."""
         return {NODE + node: scheme for change in self.changes[::-1] for node, scheme in change.nodes.items()}
 
     @property
     def recipe_lines(self) -> str:
-        """The changes, as a recipe's table of nodes."""
+        """The suggested changes, as the text of a recipe's `[nodes]` table."""
         lines: dict[str, str] = {}
         for change in self.changes:
             why = f"{json.dumps(change.layer.module or change.layer.node)} gains up to {change.gain:.1f} dB"
@@ -123,9 +128,13 @@ class Diagnosis:
         )
         lines += [f"The outputs are {self.decibels:.1f} dB from float.", *self.notes]
         lines.append("share     own  weights   activ.   accum.  clipped  (dB; lower is worse)")
-        for each in self.layers[:_SHOWN]:
-            levels = "".join(f"{level:9.1f}" for level in (each.own, each.weights, each.activations, each.accumulated))
-            lines.append(f"{each.share:4.0%}{levels}{each.clipped:9.2%}  {diagnostics.place(each.node, each.module)}")
+        for layer in self.layers[:_SHOWN]:
+            levels = "".join(
+                f"{level:9.1f}" for level in (layer.own, layer.weights, layer.activations, layer.accumulated)
+            )
+            lines.append(
+                f"{layer.share:4.0%}{levels}{layer.clipped:9.2%}  {diagnostics.place(layer.node, layer.module)}"
+            )
         pasted = ["For quantize:", f"overrides={self.overrides}", "For the recipe:", self.recipe_lines]
         return "\n".join([*lines, *self.advice, *(pasted if self.changes else [])])
 
@@ -149,8 +158,8 @@ def diagnose(
     """
     module, graph = capture.as_module(model), capture.as_module(converted)
     capture.require_eval(module)
-    own = getattr(graph, "meta", {}).get(FLOAT_GRAPH)
-    chip = own and own.target if target is None else get_target(target)
+    float_graph = getattr(graph, "meta", {}).get(FLOAT_GRAPH)
+    chip = float_graph and float_graph.target if target is None else get_target(target)
     twin = Twin(graph) if isinstance(graph, GraphModule) else None
     if not (twin and twin.points) and program is None:
         raise QuantizationError("diagnose takes the float model, then what convert_pt2e returns, then some batches.")
@@ -180,7 +189,9 @@ def _diagnosed(
             result = torch.func.functional_call(reference, buffers, *batch.map(torch.clone))
             expected.append([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
             samples.append(twin.sample(batch))
-            if [each.shape for each in twin.outputs(twin.run(samples[-1]))] != [each.shape for each in expected[-1]]:
+            if [tensor.shape for tensor in twin.outputs(twin.run(samples[-1]))] != [
+                tensor.shape for tensor in expected[-1]
+            ]:
                 raise QuantizationError(
                     "The graph's results have other shapes than the model's. Pass the model it came from."
                 )
@@ -192,13 +203,14 @@ def _diagnosed(
         else list(map(Term, range(len(expected[0]))))
     )
     objectives = {
-        n: Objective(samples[:n], terms, ProcessGroup()).measured(lambda own: expected[: len(own)])
+        n: Objective(samples[:n], terms, ProcessGroup()).measured(lambda chosen: expected[: len(chosen)])
         for n in (1, len(data))
     }
 
     def closeness(exact: Any, count: int = len(data)) -> float:
+        """Return the outputs' SQNR on the first `count` batches, with no rounding at the `exact` points."""
         return metrics.decibels(
-            objectives[count].loss(lambda own: (twin.outputs(twin.run(each, exact)) for each in own))
+            objectives[count].loss(lambda chosen: (twin.outputs(twin.run(sample, exact)) for sample in chosen))
         )
 
     decibels, notes = closeness(()), []
@@ -206,7 +218,8 @@ def _diagnosed(
         twin.floats = floats
         if is_sure:
             break
-        # Rescaled weights compute the same together, and show in that one of them alone does more harm than all.
+        # Rescaled weights compute the same only together. They are detected because rounding one of them alone does
+        # more harm than rounding all.
         level, others = closeness((), 1), twin.points.keys() - twin.least_alike()
         if closeness(twin.points, 1) >= min(level + _FAITHFUL, 80) and closeness(others, 1) >= level - _FAITHFUL / 2:
             break
@@ -218,19 +231,19 @@ def _diagnosed(
         )
 
     is_guessed, target = target is None, target or settings.likely_target(twin)
-    found = layers.units(twin)
+    units = layers.units(twin)
     for sample in samples:
-        layers.measure(twin, found, sample, objectives[len(data)])
-    total = sum(float(unit.costs.sum()) for unit in found) or 1.0
-    found.sort(key=lambda unit: -float(unit.costs.sum()))
-    described = [_layer(unit, total) for unit in found]
+        layers.measure(twin, units, sample, objectives[len(data)])
+    total = sum(float(unit.costs.sum()) for unit in units) or 1.0
+    units.sort(key=lambda unit: -float(unit.costs.sum()))
+    described = [_layer(unit, total) for unit in units]
     changes, refined = [], {}
-    for unit, layer in zip(found[:_TRIED], described, strict=False):
+    for unit, layer in zip(units[:_TRIED], described, strict=False):
         points, nodes = _refinement(unit, target)
         changes.append(Change(layer, nodes, closeness(set(points)) - decibels))
         refined[layer] = points
     best = sorted((change for change in changes if change.gain >= _WORTHWHILE), key=lambda change: -change.gain)
-    advice = [note for unit, layer in zip(found[:_SUGGESTED], described, strict=False) for note in _dead(unit, layer)]
+    advice = [note for unit, layer in zip(units[:_SUGGESTED], described, strict=False) for note in _dead(unit, layer)]
 
     def level_of(converted: GraphModule) -> float:
         other = Twin(converted)
@@ -262,6 +275,7 @@ def _diagnosed(
 
 
 def _dead(unit: Unit, layer: Layer) -> Iterator[str]:
+    """Yield advice on the op's dead channels, if the op causes a notable share of the error."""
     if layer.share < _LEAST_DEAD:
         return
     place = diagnostics.place(layer.node, layer.module)
@@ -303,7 +317,7 @@ def _layer(unit: Unit, total: float) -> Layer:
 
 
 def _refinement(unit: Unit, target: Target) -> tuple[list[Node], dict[str, str]]:
-    """The points that a wider scheme refines, and that scheme for each node concerned."""
+    """Return the points that a wider scheme would refine, and that scheme for each node concerned."""
     if unit.costs[0] > unit.costs[1]:
         return unit.weights, {origin(unit.ops[0]).name: _scheme(unit.ops[0], True, target)}
     # A wide result is of use only if its readers are wide too, and those behind any op that passes it on.
@@ -329,7 +343,8 @@ def _readers(node: Node) -> Iterator[Node]:
 
 
 def _scheme(op: Node, wider_weights: bool, target: Target) -> str:
-    formats = [read_encoding(each).format for each in op.all_input_nodes if is_dequantize(each)]
+    """Return the name of a scheme with wider weights or activations for `op`, or float if the target has none."""
+    formats = [read_encoding(operand).format for operand in op.all_input_nodes if is_dequantize(operand)]
     data = formats[0] if formats else None
     is_layer = any(word in str(op.target) for word in ("conv", "linear", "addmm"))
     weight = min(format.bits for format in formats[1:] or formats) if is_layer and formats else 8

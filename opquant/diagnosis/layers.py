@@ -1,4 +1,4 @@
-"""Each op's own error, and what it adds to that of the outputs."""
+"""Measuring each op's own error, and what the op adds to the outputs' error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,10 +25,10 @@ def _pair() -> Tensor:
 
 @dataclass(eq=False)
 class Unit:
-    """An op with the clamp after it, if any, and the rounding that it answers for.
+    """An op with the clamp after it, if any, and the points whose rounding is attributed to it.
 
-    That is its constants, the inputs that no op has rounded for it, and its result. Each sum holds signal and noise
-    power; `costs` holds what the weights and the activations add to the outputs' error.
+    Those points are its constants, the inputs that no op has rounded for it, and its result. Each of the `sums` holds a
+    signal power and a noise power. `costs` holds what the weights and the activations add to the outputs' error.
     """
 
     ops: list[Node]
@@ -39,7 +39,7 @@ class Unit:
         default_factory=lambda: {k: _pair() for k in ("own", "total", "weights", "activations")}
     )
     costs: Tensor = field(default_factory=_pair)
-    clipped: Tensor = field(default_factory=_pair)  # and all values
+    clipped: Tensor = field(default_factory=_pair)  # the number of clipped values, and of all values
     channels: Channels = field(default_factory=Channels)  # of the result
 
     @property
@@ -48,7 +48,8 @@ class Unit:
 
 
 def units(twin: Twin) -> list[Unit]:
-    found, taken = [], set()
+    """Return a unit for each op that causes rounding, in the graph's order."""
+    all_units, taken = [], set()
     for node in filter(is_op, twin.module.graph.nodes):
         if node in taken:
             continue
@@ -68,23 +69,24 @@ def units(twin: Twin) -> list[Unit]:
             len(points) == 1 and not inputs and all(read_encoding(p).matches(read_encoding(points[0])) for p in results)
         )
         if weights or ((inputs or results) and not passes_on):
-            found.append(Unit(ops, weights, inputs, results))
-    return found
+            all_units.append(Unit(ops, weights, inputs, results))
+    return all_units
 
 
 def rounded_as(node: Node) -> list[Node]:
-    """The points that round a result under a static encoding."""
+    """Return the points that round the node's result under a static encoding."""
     quantizers = [user for user in node.users if is_quantize(user) and not read_encoding(user).format.dynamic]
     return [point for user in quantizers for point in user.users]
 
 
 def _rounds_own(op: Node) -> bool:
-    """Whether `op` is quantized, so that the rounding of its result is its own and not its readers'."""
+    """Tell whether `op` is quantized, so that the rounding of its result is attributed to it and not to its readers."""
     operands = op.all_input_nodes[0].all_input_nodes if has(op, Trait.CLAMP) and is_op(op.all_input_nodes[0]) else []
     return any(map(is_dequantize, (*op.all_input_nodes, *operands)))
 
 
 def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Objective) -> None:
+    """Add one sample's errors, costs, clipped values and channel extremes to each unit in `found`."""
     exact, rounded = twin.run(sample, twin.points, traced=True), twin.run(sample)
     has_gradients = twin.executor.passed_all_gradients and objective.backward(sample, twin.outputs(exact))
     alone = Objective([sample], objective.terms, objective.processes).measured(lambda _: [twin.outputs(exact)])
@@ -92,7 +94,7 @@ def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Object
         last = unit.ops[-1]
         wanted, gradient = exact[last].detach(), exact[last].grad if has_gradients else None
         if not has_gradients:
-            unit.costs += torch.tensor([_cost(twin, alone, own) for own in (unit.weights, unit.activations)])
+            unit.costs += torch.tensor([_cost(twin, alone, points) for points in (unit.weights, unit.activations)])
         # Clipping a mask is no error.
         counts = wanted.abs() < MASK_THRESHOLD if wanted.min() <= -MASK_THRESHOLD else None
 
@@ -122,13 +124,15 @@ def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Object
 
 
 def _cost(twin: Twin, objective: Objective, points: list[Node]) -> float:
-    """What rounding at `points` alone adds to the outputs' error, by a run of the whole graph."""
+    """Return what rounding at `points` alone adds to the outputs' error, measured by a run of the whole graph."""
     exact = twin.points.keys() - points
-    return objective.loss(lambda own: (twin.outputs(twin.run(each, exact)) for each in own)) if points else 0.0
+    return (
+        objective.loss(lambda samples: (twin.outputs(twin.run(sample, exact)) for sample in samples)) if points else 0.0
+    )
 
 
 def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:
-    """The unit's result from exact inputs, with rounding at `points` only."""
+    """Return the unit's result from exact inputs, with rounding at `points` only."""
     values = Values()
 
     def value_of(node: Node) -> Tensor:

@@ -1,4 +1,4 @@
-"""The search for a whole setting, for a model that no change to a few ops can mend."""
+"""The search for a scheme and an effort for the whole model, where changing a few ops is not enough."""
 
 import collections
 import warnings
@@ -43,12 +43,12 @@ def cheapest(
     """
     present, tried, notes = _usual_bits(twin), [], []
     wider = [
-        each
-        for each in target.schemes
-        if each.weight_bits and _bits(each) != present and all(map(int.__ge__, _bits(each), present))
+        scheme
+        for scheme in target.schemes
+        if scheme.weight_bits and _bits(scheme) != present and all(map(int.__ge__, _bits(scheme), present))
     ]
     is_tuned = getattr(twin.module.meta.get(FLOAT_GRAPH), "is_tuned", False)
-    same = [each for each in target.schemes if _bits(each) == present and not is_tuned][:1]
+    same = [scheme for scheme in target.schemes if _bits(scheme) == present and not is_tuned][:1]
     for scheme in (*same, *sorted(wider, key=_bits)):
         effort = "default" if scheme in same else "low"
         try:
@@ -63,7 +63,7 @@ def cheapest(
         tried.append(Setting(scheme.name, effort, level(result.module)))
         if tried[-1].decibels >= ENOUGH:
             break
-    return max(tried, key=lambda each: each.decibels, default=None), notes
+    return max(tried, key=lambda setting: setting.decibels, default=None), notes
 
 
 def likely_target(twin: Twin) -> Target:
@@ -74,11 +74,15 @@ def likely_target(twin: Twin) -> Target:
 
 
 def _bits(scheme: Scheme) -> tuple[int, int]:
-    """The weights' come first, since they decide the size. Dynamic ranges count as one bit more."""
+    """Return a scheme's weight bits and activation bits, in that order since the weights decide the size.
+
+    Dynamic ranges count as one bit more.
+    """
     return scheme.weight_bits or 32, (scheme.activation_bits or 32) + scheme.dynamic
 
 
 def _usual_bits(twin: Twin) -> tuple[int, int]:
+    """Return the graph's most common weight bits and activation bits, counted as in `_bits`."""
     weights, activations = collections.Counter[int](), collections.Counter[int]()
     for point in twin.points:
         format = read_encoding(point).format

@@ -20,11 +20,15 @@ from opquant.planning.plan import Edge, Slot
 from opquant.quantizer import capture
 from opquant.rewrites.norms import fold_norms
 
-_RECOGNISABLE = 10.0  # decibels
+_RECOGNISABLE = 10.0  # decibels of SQNR above which a rounded constant is taken to match a float one
 
 
 class Twin:
-    """`points` are the nodes that dequantize. `floats` holds what those of constants stood for, where that is known."""
+    """A converted graph that can run with any part of its rounding left out.
+
+    `points` are its dequantize nodes. `constants` holds the rounded values of those that read constants, and `floats`
+    their values before rounding, where those are known.
+    """
 
     def __init__(self, converted: GraphModule) -> None:
         self.module, self.executor = converted, Executor(converted)
@@ -41,7 +45,7 @@ class Twin:
         return sample
 
     def run(self, sample: Sample, exact: Container[Node] = (), traced: bool = False) -> Values:
-        """Every node's value, with no rounding at the `exact` points. If `traced`, results keep their gradients."""
+        """Return every node's value, with no rounding at the `exact` points. If `traced`, results keep gradients."""
         treatment = _Unrounded(self, exact, traced)
         with torch.set_grad_enabled(traced):
             self.executor.run(sample, treatment)
@@ -51,18 +55,21 @@ class Twin:
         return self.executor.outputs(values)
 
     def candidates(self, model: nn.Module, example: Inputs) -> Iterator[tuple[dict[Node, Tensor], bool]]:
-        """Guesses at `floats`, and whether each is sure. `quantize` may rescale the weights, and leaves its own."""
+        """Yield guesses at `floats`, each with whether it is certain.
+
+        `quantize` may rescale the model's weights, so the float graph that it leaves in the metadata comes first.
+        """
         if (known := self.module.meta.get(FLOAT_GRAPH)) is not None and known.graph is not None:
             yield self._matched(known.graph), True
         yield self._matched(fold_norms(capture.export(model, example, None))), False
 
     def least_alike(self) -> list[Node]:
-        """The weight, if any, that is furthest from its float one."""
+        """Return a list of the one weight that is furthest from its float values, or an empty list if there is none."""
         weights = [point for point, values in self.floats.items() if values.dim() > 1]
         return sorted(weights, key=lambda point: sqnr(self.floats[point], self.constants[point]))[:1]
 
     def _matched(self, graph: GraphModule) -> dict[Node, Tensor]:
-        """Each constant's likest among the float ones of the same module."""
+        """Match each rounded constant with the most similar float constant of the same module in `graph`."""
         pool: dict[tuple[str, int], dict[Tensor, Node]] = defaultdict(dict)
         for node in graph.graph.find_nodes(op="get_attr"):
             for reader in node.users if fx.is_constant(node) and fx.is_float(node) else ():
@@ -74,8 +81,11 @@ class Twin:
                 for reader in point.users
                 for held, node in pool[module_path(reader), rounded.numel()].items()
             }
-            own = [fx.stored(node, device=rounded.device).detach() for node in nodes.values()]
-            forms = [each.reshape(rounded.shape) for each in (*own, *(each.T for each in own if each.dim() == 2))]
+            floats = [fx.stored(node, device=rounded.device).detach() for node in nodes.values()]
+            forms = [
+                tensor.reshape(rounded.shape)
+                for tensor in (*floats, *(tensor.T for tensor in floats if tensor.dim() == 2))
+            ]
             best = max(forms, key=lambda form: sqnr(form, rounded), default=None)
             is_only_weight = len(set(map(Tensor.data_ptr, nodes))) == 1 and rounded.numel() > 1
             if best is not None and (is_only_weight or sqnr(best, rounded) > _RECOGNISABLE):
@@ -84,12 +94,15 @@ class Twin:
 
 
 class _Unrounded(Treatment):
+    """A treatment that skips the rounding at the `exact` points, and records every node's value."""
+
     def __init__(self, twin: Twin, exact: Container[Node], traced: bool) -> None:
         self._twin, self._exact, self._traced = twin, exact, traced
         plain = (node for node in twin.executor.constants if node not in twin.constants)
         self.values = Values({node: twin.executor.weights.load(node) for node in plain})
         self.values |= {
-            node: twin.floats.get(node, own) if node in exact else own for node, own in twin.constants.items()
+            node: twin.floats.get(node, rounded) if node in exact else rounded
+            for node, rounded in twin.constants.items()
         }
 
     def __call__(self, slot: Slot, value: Any) -> Any:
@@ -112,7 +125,7 @@ class _Unrounded(Treatment):
 
 
 def source_of(point: Node) -> Node:
-    """What a dequantize node rounds: the operand of its quantize node, or else the stored codes."""
+    """Return the node that a dequantize node rounds: the operand of its quantize node, or else the stored codes."""
     codes = point.all_input_nodes[0]
     return codes.all_input_nodes[0] if is_quantize(codes) else codes
 
@@ -122,7 +135,10 @@ def is_float(value: Any) -> bool:
 
 
 def is_op(node: Node) -> bool:
-    """One of the model's own. The nodes that choose a dynamic scale carry no value."""
+    """Tell whether the node is one of the model's own ops with a float result, and not part of the quantization.
+
+    The nodes that choose a dynamic scale have no recorded value, so they do not count.
+    """
     plumbing = is_quantize(node) or is_dequantize(node) or is_requantizing_cast(node)
     return node.op == "call_function" and fx.is_float(node) and not plumbing and not fx.is_state_write(node)
 
