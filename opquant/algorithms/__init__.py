@@ -1,1 +1,1 @@
-"""The algorithms that keep a quantized model close to the float one: one to a file, each a registered step."""
+"""The algorithms that keep a quantized model close to the float one. Each is a registered step."""

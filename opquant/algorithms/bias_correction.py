@@ -23,6 +23,8 @@ _SHARE = 0.5  # of the samples; a mean needs fewer than a Hessian
 @register
 @dataclass(frozen=True)
 class CorrectBiases(Step):
+    """Shift each layer's bias so that its quantized result has the same mean per channel as the float one."""
+
     name, cost = "correct_biases", 2.0
 
     def apply(self, bench: Workbench) -> str | None:
@@ -43,6 +45,7 @@ class _Corrector:
         self._rounded = Stream(bench, self._samples, lambda: bench.quantized)
 
     def corrected(self, layer: Layer) -> Choices:
+        """Return the choice of a bias offset that removes the layer's mean error."""
         bench, position = self._bench, self._bench.executor.position[layer.node]
         self._positions.prepare()
         low, high = _passed(layer.node)
@@ -53,20 +56,23 @@ class _Corrector:
             weights = self._positions.of(
                 self._samples[index], layer.node, exact.movedim(layer.channel_axis, -1).shape[:-1]
             )
-            exact, rounded = (as_rows(each, layer.channel_axis) for each in (exact, rounded))
+            exact, rounded = (as_rows(result, layer.channel_axis) for result in (exact, rounded))
             middle = (exact + rounded) / 2
             counted = ((middle > low) & (middle < high)).float()
             return (weights @ ((exact - rounded) * counted)).cpu(), (weights @ counted).cpu()
 
-        each = zip(*bench.processes.map(sums, range(len(self._samples))), strict=True)
-        errors, count = (torch.stack(parts).sum(0) for parts in each)
+        columns = zip(*bench.processes.map(sums, range(len(self._samples))), strict=True)
+        errors, count = (torch.stack(parts).sum(0) for parts in columns)
         assert layer.bias_point is not None
         name = layer.bias_point.name
         return {name: bench.encodings.offset(name) + (errors / count).nan_to_num(0, 0, 0)}
 
 
 def _passed(node: Node) -> tuple[float, float]:
-    """The values that the clamps behind it let pass. In a sparse layer the others are most, and have other errors."""
+    """Return the range of values that the clamps after the node let pass.
+
+    Only those values count in the mean. In a sparse layer most values are clamped, and these have other errors.
+    """
     lows, highs = zip((math.inf, -math.inf), *map(_bounds, node.users), strict=True)
     return min(lows), max(highs)
 

@@ -15,9 +15,10 @@ from opquant.engine.workbench import Invalidates, Workbench
 @register
 @dataclass(frozen=True)
 class FitBytes(Step):
-    """All start in their smallest format, and the bytes go where they save most loss.
+    """Choose the formats of weights and tables so that all constants fit in `max_bytes`.
 
-    With `spare_bits`, the weights also grow by no more than that beyond the scheme.
+    Each starts in its smallest format, and the remaining bytes go where they save the most loss. With `spare_bits`, the
+    weights also grow by at most that many bits per weight beyond the scheme.
     """
 
     name, invalidates, learns, rough = "fit_bytes", Invalidates.PLAN, False, True
@@ -31,12 +32,12 @@ class FitBytes(Step):
         require_number("spare_bits", self.spare_bits or 0, 0, 8)
 
     def apply(self, bench: Workbench) -> str | None:
-        found, limit = offers.offers(bench), float(self.max_bytes)
-        smallest = _smallest(found)
+        offered, limit = offers.offers(bench), float(self.max_bytes)
+        smallest = _smallest(offered)
         least = _require_within(_size(bench, smallest), self.max_bytes)
         if self.spare_bits is not None:
             limit = min(limit, offers.size_of(bench.plan) + max(bits_left(bench, self.spare_bits), 0) / 8)
-        upgrades = [each[:2] for each in offers.upgrades(offers.errors(bench, found), smallest, limit - least)]
+        upgrades = [upgrade[:2] for upgrade in offers.upgrades(offers.errors(bench, offered), smallest, limit - least)]
         # A tensor with two kinds of reader may now be stored twice.
         while (size := _size(bench, smallest | dict(upgrades))) > limit and upgrades:
             upgrades.pop()
@@ -45,6 +46,7 @@ class FitBytes(Step):
 
 
 def least_bytes(bench: Workbench) -> int:
+    """Return the size of all constants with each weight and table in its smallest format."""
     return _size(bench, _smallest(offers.offers(bench)))
 
 
@@ -62,7 +64,7 @@ def _require_within(least: int, max_bytes: int) -> int:
 
 
 def _smallest(found: Mapping[Stored, list[Offer]]) -> dict[Stored, Offer]:
-    return {stored: min(own, key=lambda offer: offer.bytes) for stored, own in found.items()}
+    return {stored: min(offered, key=lambda offer: offer.bytes) for stored, offered in found.items()}
 
 
 def _size(bench: Workbench, chosen: Mapping[Stored, Offer]) -> int:

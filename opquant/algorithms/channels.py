@@ -1,7 +1,7 @@
 """Following each channel from the op that makes it to the layers that read it.
 
-Every value carries the number of its channel, and these labels move through the graph as the values do. A channel is
-free if scaling it at its source only scales what those layers read.
+Every value is labelled with the number of its channel, and these labels move through the graph as the values do. A
+channel is free if scaling it at its source only scales what those layers read.
 """
 
 from dataclasses import dataclass, field
@@ -25,9 +25,10 @@ _NO_LABEL = 0
 
 @dataclass
 class Site:
-    """A layer or a norm, which of its channels are free, and for each reader the channel behind each of its inputs.
+    """A layer or norm whose output channels can be rescaled, and the layers that read them.
 
-    An input from elsewhere has -1.
+    `free` marks the free channels. `readers` gives, for each input channel of a reader, the source's channel that it
+    comes from, or -1 if it comes from elsewhere.
     """
 
     source: Node
@@ -36,21 +37,24 @@ class Site:
 
 
 def sites(bench: Workbench) -> list[Site]:
+    """Return the sites that have a reader and more than one free channel."""
     tracker = _Tracker(bench)
     bench.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
     owners = [source for source, span in tracker.spans.items() for _ in span]
-    found = {source: Site(source, ~tracker.blocked[span.start : span.stop]) for source, span in tracker.spans.items()}
+    by_source = {
+        source: Site(source, ~tracker.blocked[span.start : span.stop]) for source, span in tracker.spans.items()
+    }
     for layer, labels in tracker.read.items():
         for source in dict.fromkeys(owners[label - 1] for label in labels.unique().tolist() if label > _NO_LABEL):
             span = tracker.spans[source]
-            found[source].readers[layer] = torch.where(
+            by_source[source].readers[layer] = torch.where(
                 (labels >= span.start) & (labels < span.stop), labels - span.start, -1
             )
-    return [site for site in found.values() if site.readers and site.free.sum() > 1]
+    return [site for site in by_source.values() if site.readers and site.free.sum() > 1]
 
 
 class _Tracker:
-    """Watches a run. Labels are kept small: an axis along which they agree has size 1."""
+    """A hook that propagates the channel labels during a run. To save memory, an axis with equal labels has size 1."""
 
     def __init__(self, bench: Workbench) -> None:
         self._layers = bench.layers
@@ -85,16 +89,18 @@ class _Tracker:
             self._open(node, result, layer.channel_axis if layer else -1)
 
     def _open(self, source: Node, result: Tensor, axis: int) -> None:
+        """Give new labels to the channels of the source's result."""
         self.spans[source] = span = range(len(self.blocked), len(self.blocked) + result.shape[axis])
         self.blocked = torch.cat((self.blocked, self.blocked.new_zeros(len(span))))
         self._labels[source] = torch.tensor(span).reshape(-1, *[1] * (result.dim() - 1)).movedim(0, axis)
 
     def _live(self, tensor: Node) -> Tensor:
+        """Return the tensor's labels, without those of the channels that are known not to be free."""
         labels = self._labels[tensor]
         return labels.masked_fill(self.blocked[labels], _NO_LABEL)
 
     def _through(self, node: Node, live: dict[Node, Tensor]) -> tuple[Tensor | None, list[Node]]:
-        """The result's labels, and the operands whose scaling it passes on."""
+        """Return the labels of the node's result, and the operands whose scaling the node passes on."""
         first, *others = node.args
         if node.target is aten.mul.Tensor and first is not others[0]:
             tensor = next(iter(live))
@@ -136,10 +142,12 @@ def _has_own_gain(norm: Node) -> bool:
 
 
 def _agree(labels: Tensor, axes: list[int]) -> bool:
+    """Tell whether the compacted `labels` are constant along all `axes`."""
     return labels.dim() >= len(axes) and labels.dim() > 1 and all(labels.shape[axis] == 1 for axis in axes)
 
 
 def _compact(labels: Tensor) -> Tensor:
+    """Return `labels` with size 1 on each axis along which they are equal."""
     for axis in range(labels.dim()):
         if (labels == (first := labels.narrow(axis, 0, 1))).all():
             labels = first

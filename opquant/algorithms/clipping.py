@@ -22,13 +22,14 @@ from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 
 _WEIGHED_SHARE = 1 / 3  # of the samples, for a backward pass that costs about three forward ones
-_UNWEIGHED_PART = 0.05  # gradients see only small errors, and clipping makes large ones
+# The plain histogram's share in the weighted one. Gradients see only small errors, and clipping makes large ones.
+_UNWEIGHED_PART = 0.05
 _SEARCHED_SHARE = 1 / 8  # of the samples, which the search runs some twenty times
-_SEARCHED_RANGES = 14
-_SHRINK = 0.75
+_SEARCHED_RANGES = 14  # how many of the costliest ranges the search tries to narrow
+_SHRINK = 0.75  # the factor on both bounds at each try
 _MOST_SHRINKS = 12
-_FEW_STEPS = 8
-_WORTHWHILE = 0.99
+_FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within so many steps
+_WORTHWHILE = 0.99  # a narrower range is kept if it leaves less than this share of the loss
 
 
 @register
@@ -69,7 +70,7 @@ class SearchRanges(Step):
 
 
 def tunable(bench: Workbench) -> dict[Slot, Tie]:
-    """The observed slots whose range may clip, and for which the user has named no other method."""
+    """Return the ties, by slot, whose range may clip and for which the user has named no other method."""
     blueprint, ranges = bench.plan.blueprint, bench.encodings.ranges
     ties = {slot: blueprint.ties[point.tie] for slot, point in bench.points.items() if isinstance(point, Activation)}
     return {
@@ -81,7 +82,7 @@ def tunable(bench: Workbench) -> dict[Slot, Tie]:
 
 
 def has_outliers(bench: Workbench) -> bool:
-    """Whether some range leaves nine tenths of its values only a few steps."""
+    """Tell whether some tunable range leaves nine tenths of its values only a few steps."""
     ranges = bench.encodings.ranges
     for tie in tunable(bench).values():
         if (counts := ranges.pooled(tie).counts) is not None:
@@ -92,7 +93,7 @@ def has_outliers(bench: Workbench) -> bool:
 
 
 def _weighted_histograms(bench: Workbench) -> dict[str, Tensor]:
-    """Of the tunable ties."""
+    """Return a Fisher-weighted histogram for each tunable range, by the name of its tie."""
     ties = tunable(bench)
     if (key := (histogram, frozenset(ties))) not in bench.memo:
         bench.memo[key] = sums = dict[str, Tensor]()
@@ -102,7 +103,7 @@ def _weighted_histograms(bench: Workbench) -> dict[str, Tensor]:
 
 
 class _Search:
-    """Some samples part of the way through the quantized graph, and the least loss that they have ended in."""
+    """A greedy search for narrower ranges. It caches samples part of the way through the quantized graph."""
 
     def __init__(self, bench: Workbench) -> None:
         self._bench, self._encodings = bench, bench.encodings
@@ -112,9 +113,10 @@ class _Search:
         self._at = 0
 
     def narrowed(self) -> Choices:
+        """Shrink each of the costliest ranges for as long as the loss falls, and return the new ranges."""
         bench, position = self._bench, self._bench.executor.position
         weights = _weighted_histograms(bench)
-        costs = {name: float(each.sum() * self._encodings[name].scale.square()) for name, each in weights.items()}
+        costs = {name: float(counts.sum() * self._encodings[name].scale.square()) for name, counts in weights.items()}
         firsts: dict[str, int] = {}
         for slot, tie in tunable(bench).items():
             firsts[tie.name] = min(position[node_of(slot)], firsts.get(tie.name, len(position)))
@@ -136,4 +138,6 @@ class _Search:
 
     def _loss(self, trial: Choices) -> float:
         judged = functools.partial(self._bench.judged, self._treatment(trial), start=self._at)
-        return self._objective.loss(lambda own: judged([self._stream.at(self._indices[id(x)], self._at) for x in own]))
+        return self._objective.loss(
+            lambda samples: judged([self._stream.at(self._indices[id(sample)], self._at) for sample in samples])
+        )

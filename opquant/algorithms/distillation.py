@@ -30,15 +30,20 @@ from opquant.planning.plan import Edge, Slot
 
 _EXAMPLES_PER_UPDATE = 8
 _PASSES, _FEWEST_UPDATES, _MOST_UPDATES = 2, 100, 2000
-_FEATURES = 8  # layers whose inputs are compared
-_SIZED_ON = 16  # examples, which give each tensor's usual size
-# Each learning rate times the root of the number of updates: about how far noise alone would move a value. A bias's is
-# a share of its channel's deviation, and those of scales and ranges are logarithms.
+_FEATURES = 8  # how many layers, evenly spread, have their inputs compared with the teacher's
+_SIZED_ON = 16  # examples from which each tensor's usual magnitude is measured
+# Each rate is a learning rate times the root of the number of updates: about how far noise alone would move a value.
+# The bias's is a share of its channel's standard deviation. The scales' and ranges' apply to logarithms.
 _BIAS_RATE, _SCALE_RATE, _RANGE_RATE = 0.01, 0.003, 0.03
-# In steps. A code of 4 bits or fewer that changes by chance costs so much that only a steady gradient may move it.
+# The codes' rates, in steps. With `_COARSE` bits or fewer, a code that changes by chance costs so much that only a
+# steady gradient may move it.
 _CODE_RATE, _COARSE_CODE_RATE, _COARSE = 0.15, 0.06, 4
-_DITHER = 0.35  # of a step. Codes that all began in the middle of theirs would change at once, and overshoot.
-_RANGES_REST = 0.6  # of the updates. Any move of a range rounds each value anew, so the rest settles after them.
+# The noise added to each code at the start, in steps. If all codes began in the middle of their rounding interval, they
+# would all change at once, and overshoot.
+_DITHER = 0.35
+# The share of the updates after which the ranges stop moving. Any move of a range rounds each value anew, so the other
+# parameters must settle after the ranges.
+_RANGES_REST = 0.6
 
 
 @register
@@ -109,7 +114,7 @@ class _Teacher:
         return sum((weight * noise / (self._powers.get(key) or 1) for key, weight, noise, _ in parts), torch.zeros(()))
 
     def _run(self, sample: Sample, treat: Treatment) -> dict[Any, Tensor]:
-        """The features by their edges, and the outputs by their indices."""
+        """Run the sample, and return the features by their edges and the outputs by their indices."""
         seen: dict[Any, Tensor] = {}
 
         def noting(slot: Slot, value: Any) -> Any:
@@ -121,7 +126,10 @@ class _Teacher:
     def _parts(
         self, sample: Sample, wanted: Mapping[Any, Tensor], got: Mapping[Any, Tensor]
     ) -> Iterator[tuple[Any, float, Tensor, Tensor]]:
-        """Each one's key, weight, noise and power. The outputs weigh as much together as the features."""
+        """Yield the key, weight, noise power and signal power of each part of the loss.
+
+        The outputs together weigh as much as the features.
+        """
         for edge in (key for key in wanted if key in self._features and wanted[key].shape == got[key].shape):
             yield edge, 1 / len(self._features), *SquaredError().for_training(sample, wanted[edge], got[edge])
         total = sum(term.weight for term in self._terms)
@@ -154,10 +162,14 @@ class _Weight:
         return self._encoding.stretched(self.stretch.exp()).dequantize(self._rounded())
 
     def take_gradient(self, values: Tensor) -> None:
-        """Straight through. The codes' lacks their scale as a factor, which Adam would divide out."""
+        """Set the gradients of the codes and scales from that of `values`, by the straight-through estimator.
+
+        The codes' gradient omits their scale as a factor, since Adam would divide it out.
+        """
         self.codes.grad = gradient = torch.zeros_like(values) if values.grad is None else values.grad
         rows = (
-            each.movedim(self._encoding.format.axis, 0).reshape(self.stretch.numel(), -1) for each in (gradient, values)
+            tensor.movedim(self._encoding.format.axis, 0).reshape(self.stretch.numel(), -1)
+            for tensor in (gradient, values)
         )
         self.stretch.grad = torch.linalg.vecdot(*rows).view_as(self.stretch)
 
@@ -170,7 +182,7 @@ class _Weight:
 
 
 class _Student:
-    """What is trained, and its optimizer."""
+    """The trained parameters of the quantized model, and their optimizer."""
 
     def __init__(
         self, bench: Workbench, channels: Mapping[Node, Tensor], rate: float, updates: int, generator: torch.Generator
@@ -182,27 +194,29 @@ class _Student:
         self._ranges = {tie.name: LearnedRange(bench, tie) for tie in free}
         self._sizes = {layer: channels[node] for node, layer in bench.layers.items() if layer.bias_point}
         self._shifts = {layer: torch.zeros_like(size) for layer, size in self._sizes.items()}
-        stretches = [each.stretch for each in self._ranges.values()]
-        self._learned_by_autograd = [each.requires_grad_() for each in (*self._shifts.values(), *stretches)]
+        stretches = [learned.stretch for learned in self._ranges.values()]
+        self._learned_by_autograd = [tensor.requires_grad_() for tensor in (*self._shifts.values(), *stretches)]
         groups = [
-            *(([each.codes], each.rate, updates) for each in self._weights),
-            ([each.stretch for each in self._weights], _SCALE_RATE, updates),
+            *(([weight.codes], weight.rate, updates) for weight in self._weights),
+            ([weight.stretch for weight in self._weights], _SCALE_RATE, updates),
             (list(self._shifts.values()), _BIAS_RATE, updates),
             (stretches, _RANGE_RATE, updates * _RANGES_REST),
         ]
-        settings = [{"params": tensors, "lr": own * rate} for tensors, own, _ in groups]
+        settings = [{"params": tensors, "lr": group_rate * rate} for tensors, group_rate, _ in groups]
         self._optimizer = torch.optim.Adam(settings, betas=(0.9, 0.99), eps=1e-20, fused=True)
         fading: list[Callable[[int], float]] = [functools.partial(faded, span) for _, _, span in groups]
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, fading)
 
     def learn(self, teacher: _Teacher, samples: Sequence[Sample]) -> None:
-        """One update, from this process's share of its samples."""
+        """Make one update, from this process's share of the update's samples."""
         values = {weight: weight.values().requires_grad_() for weight in self._weights}
         for tensor in self._learned_by_autograd:
             tensor.grad = torch.zeros_like(tensor)
         for sample in samples:
             with torch.enable_grad():
-                operands: dict[Edge, Tensor] = {edge: each for weight, each in values.items() for edge in weight.edges}
+                operands: dict[Edge, Tensor] = {
+                    edge: rounded for weight, rounded in values.items() for edge in weight.edges
+                }
                 for layer, shift in self._shifts.items():
                     assert layer.bias is not None and layer.bias_point is not None
                     bias = self._quantized.rounded_constant(layer.bias_point)
@@ -210,10 +224,12 @@ class _Student:
                 loss = teacher.loss(sample, StraightThrough(self._quantized, operands, self._ranges))
                 if loss.requires_grad:
                     loss.backward()
-        for weight, each in values.items():
-            weight.take_gradient(each)
+        for weight, rounded in values.items():
+            weight.take_gradient(rounded)
         gradients = [
-            each.grad.nan_to_num_(0, 0, 0) for group in self._optimizer.param_groups for each in group["params"]
+            parameter.grad.nan_to_num_(0, 0, 0)
+            for group in self._optimizer.param_groups
+            for parameter in group["params"]
         ]
         self._processes.average(gradients)
         self._optimizer.step()
@@ -221,7 +237,7 @@ class _Student:
         self._optimizer.zero_grad()
 
     def choices(self) -> dict[str, Choice]:
-        chosen: dict[str, Choice] = {name: each.bounds() for name, each in self._ranges.items()}
+        chosen: dict[str, Choice] = {name: learned.bounds() for name, learned in self._ranges.items()}
         for layer, shift in self._shifts.items():
             assert layer.bias_point is not None
             chosen[layer.bias_point.name] = (
@@ -231,7 +247,7 @@ class _Student:
 
 
 class _Judge:
-    """Remembers the `best` choices on the held-out samples. None may raise the outputs' squared error either."""
+    """A record of the `best` choices on the held-out samples. Choices that raise the squared error are refused."""
 
     def __init__(self, bench: Workbench) -> None:
         terms = [Term(index, SquaredError(bench.limits(output))) for index, output in enumerate(bench.outputs)]
@@ -249,15 +265,18 @@ class _Judge:
             self.best, self.best_at, self._least = choices, update, loss
 
     def _losses(self) -> list[float]:
-        return [each.loss(functools.partial(self._bench.judged, self._bench.quantized)) for each in self._objectives]
+        return [
+            objective.loss(functools.partial(self._bench.judged, self._bench.quantized))
+            for objective in self._objectives
+        ]
 
 
 def _examples(sample: Sample) -> int:
-    """Its batch size, as far as the inputs tell."""
+    """Return the sample's batch size, as far as its inputs show it."""
     sizes = [
-        len(each)
-        for node, each in sample.items()
-        if node.op == "placeholder" and isinstance(each, Tensor) and each.dim()
+        len(value)
+        for node, value in sample.items()
+        if node.op == "placeholder" and isinstance(value, Tensor) and value.dim()
     ]
     return max(sizes[0] if sizes else 1, sample.count)
 

@@ -1,7 +1,7 @@
 """Scaling channels between an op and the layers that read it, which leaves the float model's function as it is.
 
-One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each channel's reach in the activations to
-one power, over its reach in the readers' weights to another. The powers with the least predicted error win.
+One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each channel's magnitude in the activations
+to one power, over its magnitude in the readers' weights to another. The powers with the least predicted error win.
 """
 
 import functools
@@ -27,18 +27,21 @@ from opquant.planning.plan import Edge
 
 _SHARE = 1 / 6  # of the samples; the scales only need each channel's order of magnitude
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_QUIETEST = 1 / 32  # of the median channel; one that calibration hardly saw must not be blown up
-_CREST = 3
-_LOUDEST = 4
-_WORTHWHILE = 0.9  # of one site's predicted error
-_WORTH_A_TRIAL = 0.95  # of that of all
-_MOST_ROWS = 64
-_WIDEST_FED_BACK = 4  # bits
+# The least magnitude that a channel is taken to have, as a share of the median channel's. A channel that calibration
+# hardly saw must not be scaled up hugely.
+_QUIETEST = 1 / 32
+_CREST = 3  # a dynamic range is modelled as this many times the RMS, on each side of zero
+_LOUDEST = 4  # each position's power is capped at this many times the upper quartile
+_WORTHWHILE = 0.9  # a site is rescaled if that leaves less than this share of its predicted error
+# If weights are streamed, the step is tried only if at most this share of all sites' error is left.
+_WORTH_A_TRIAL = 0.95
+_MOST_ROWS = 64  # how many rows of each reader's weight are used to predict its error
+_WIDEST_FED_BACK = 4  # bits of a weight, up to which the prediction allows for GPTQ's error feedback
 
 
 @dataclass(frozen=True)
 class _Spread:
-    """Per channel of one tensor."""
+    """The minimum, maximum and mean square of each channel of one tensor."""
 
     low: Tensor
     high: Tensor
@@ -49,10 +52,10 @@ class _Spread:
         return torch.maximum(-self.low, self.high)
 
     def noise(self, scales: Tensor, format: Format | None) -> Tensor:
-        """The variance of the rounding error in each channel, were it rounded while divided by its scale."""
+        """Return the variance of each channel's rounding error, if it is rounded while divided by its scale."""
         if format is None:
             return torch.zeros_like(scales)
-        # A dynamic range holds a usual token, not the loudest.
+        # A dynamic range has to hold a typical token, not the largest.
         low, high = (_CREST * sign * self.power.sqrt() for sign in (-1, 1)) if format.dynamic else (self.low, self.high)
         span = (high / scales).max().clamp_min(0) - (low / scales).min().clamp_max(0)
         return (scales * span / 2**format.bits).square() / 12
@@ -61,6 +64,8 @@ class _Spread:
 @register
 @dataclass(frozen=True)
 class Equalize(Step):
+    """Move a scale per channel between each op and the layers that read it, where that lowers the predicted error."""
+
     name, invalidates, rough = "equalize", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
@@ -68,12 +73,15 @@ class Equalize(Step):
 
 
 def equalize(bench: Workbench) -> str | None:
-    found, known = sites(bench), bench.layers
-    tensors = {layer.input: layer.channel_axis for site in found for layer in site.readers}
-    tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in found}
-    spreads = _spreads(bench, tensors) if found else {}
-    groups = [[found[i] for i in group] for group in in_step(bench.plan, [_changes(site, known) for site in found])]
-    best = [(group, *each) for group in groups if (each := _best(bench, group, known, spreads))]
+    """Rescale the sites that gain enough. Return a summary for the report, or `None` if nothing changed."""
+    all_sites, known = sites(bench), bench.layers
+    tensors = {layer.input: layer.channel_axis for site in all_sites for layer in site.readers}
+    tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in all_sites}
+    spreads = _spreads(bench, tensors) if all_sites else {}
+    groups = [
+        [all_sites[i] for i in group] for group in in_step(bench.plan, [_changes(site, known) for site in all_sites])
+    ]
+    best = [(group, *outcome) for group in groups if (outcome := _best(bench, group, known, spreads))]
     chosen = [(site, scales) for group, scales, before, after in best if after < _WORTHWHILE * before for site in group]
     # The trial is most of the cost where the weights are many.
     is_slight = sum(after for *_, after in best) > _WORTH_A_TRIAL * sum(before for *_, before, _ in best)
@@ -86,7 +94,7 @@ def equalize(bench: Workbench) -> str | None:
             inputs[layer.node] = _at(scales, channels) * inputs.get(layer.node, 1)
     for node in inputs | outputs:
         rescale(bench, node, known.get(node), inputs.get(node), outputs.get(node))
-    return f"{len(chosen)} of {len(found)} sites"
+    return f"{len(chosen)} of {len(all_sites)} sites"
 
 
 def _changes(site: Site, known: Mapping[Node, Layer]) -> Changes:
@@ -102,7 +110,7 @@ def _changes(site: Site, known: Mapping[Node, Layer]) -> Changes:
 
 
 def _made(site: Site) -> Node:
-    """The source's result, behind the ReLU that alone reads it if there is one."""
+    """Return the site's source, or the ReLU after it if that is its only reader."""
     first, *others = fx.readers(site.source)
     return first if not others and first.target is torch.ops.aten.relu.default else site.source
 
@@ -118,11 +126,14 @@ def _spreads(bench: Workbench, axes: dict[Node, int]) -> dict[Node, _Spread]:
 
 
 def _usual_power(rows: Tensor) -> Tensor:
-    """Per channel. A few huge positions, such as a language model's first token, count no more than loud ones."""
+    """Return each channel's mean square, with the power of each position capped.
+
+    So a few huge positions, such as a language model's first token, count no more than merely large ones.
+    """
     squares = rows.square()
     powers = squares.sum(1)
-    loud = _LOUDEST * powers.kthvalue(len(powers) * 3 // 4 + 1).values
-    return (loud / powers).nan_to_num(1).clamp_max(1) @ squares / len(powers)
+    cap = _LOUDEST * powers.kthvalue(len(powers) * 3 // 4 + 1).values
+    return (cap / powers).nan_to_num(1).clamp_max(1) @ squares / len(powers)
 
 
 def _best(
@@ -133,18 +144,18 @@ def _best(
     weights_of = {layer: weights for model in models for layer, weights in model.weights.items()}
     in_data, usual, in_weights = torch.zeros(3, len(group[0].free))
     for layer, channels in (pair for site in group for pair in site.readers.items()):
-        own = channels >= 0
+        from_site = channels >= 0
         weights = weights_of[layer]
         columns = (weights / weights.amax(2, keepdim=True).clamp_min(1e-30)).square().mean(1).sqrt().flatten()
-        in_data.scatter_reduce_(0, channels[own], spreads[layer.input].reach[own], "amax")
-        usual.scatter_reduce_(0, channels[own], spreads[layer.input].power[own].sqrt(), "amax")
-        in_weights.scatter_reduce_(0, channels[own], columns[own], "amax")
+        in_data.scatter_reduce_(0, channels[from_site], spreads[layer.input].reach[from_site], "amax")
+        usual.scatter_reduce_(0, channels[from_site], spreads[layer.input].power[from_site].sqrt(), "amax")
+        in_weights.scatter_reduce_(0, channels[from_site], columns[from_site], "amax")
     at_source = torch.stack([spreads[_made(site)].reach for site in group]).amax(0)
     free = torch.stack([site.free for site in group]).all(0) & (in_data > 0) & (in_weights > 0) & (at_source > 0)
     if not free.any():
         return None
     sizes = (in_data, usual, at_source, in_weights)
-    data, usual, made, weights = (each.clamp_min(each[free].median() * _QUIETEST) for each in sizes)
+    data, usual, made, weights = (magnitudes.clamp_min(magnitudes[free].median() * _QUIETEST) for magnitudes in sizes)
 
     def scales(size: Tensor, alpha: float, beta: float) -> Tensor:
         raw = size**alpha / weights**beta
@@ -153,15 +164,15 @@ def _best(
     error = functools.cache(lambda *powers: sum(model.error(scales(*powers)) for model in models))
     # Every other power is tried, and then the neighbours of the best.
     size, *coarse = min(
-        itertools.product((data, usual, made), _POWERS[::2], _POWERS[::2]), key=lambda each: error(*each)
+        itertools.product((data, usual, made), _POWERS[::2], _POWERS[::2]), key=lambda trial: error(*trial)
     )
-    near = ([each for each in _POWERS if abs(each - power) <= _POWERS[1]] for power in coarse)
-    best = min(itertools.product([size], *near), key=lambda each: error(*each))
+    near = ([other for other in _POWERS if abs(other - power) <= _POWERS[1]] for power in coarse)
+    best = min(itertools.product([size], *near), key=lambda trial: error(*trial))
     return scales(*best), error(data, 0.0, 0.0), error(*best)
 
 
 class _ErrorModel:
-    """Predicts the readers' noise over their signal, taking all rounding errors to be independent."""
+    """A prediction of a site's noise-to-signal ratio at its readers. It takes all rounding errors to be independent."""
 
     def __init__(self, bench: Workbench, site: Site, source: Layer | None, spreads: dict[Node, _Spread]) -> None:
         self._site, self._spreads, self._groups = site, spreads, bench.plan.groups
@@ -208,13 +219,14 @@ class _ErrorModel:
         steps = reach.unflatten(2, (-1, block)).amax(3) / format.qmax
         steps = steps.max().expand_as(steps) if format.granularity is Granularity.TENSOR else steps
         if format.bits <= _WIDEST_FED_BACK:
-            # GPTQ will make up for much of the error on loud channels, since the others predict them well.
+            # GPTQ will make up for much of the error on large channels, since the others predict them well.
             power = (power * power.median().clamp_min(power.mean() * _QUIETEST**2)).sqrt()
         powers = (power / factors.square()).view(groups, 1, -1, block).sum(3)
         return (steps.square() * powers).sum() * layer.taps / 12
 
 
 def _at(values: Tensor, channels: Tensor, elsewhere: float = 1) -> Tensor:
+    """Return `values` indexed by `channels`, with `elsewhere` where the channel is -1."""
     return torch.where(channels >= 0, values[channels], elsewhere)
 
 

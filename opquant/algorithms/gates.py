@@ -1,7 +1,7 @@
 """Equalisation through hardswish and SiLU, where the channels of a mobile net differ most.
 
-Both are x times a gate of x. A factor on a channel passes the product but not the gate, so a depthwise 1x1 conv
-before the gate takes the factor out again. The float function stays as it is.
+Both are x times a gate of x. A factor on a channel passes the product but not the gate, so a depthwise 1x1 conv before
+the gate takes the factor out again. The float function stays as it is.
 """
 
 from dataclasses import dataclass
@@ -28,8 +28,8 @@ from opquant.rewrites.splice import Call, emit
 aten = torch.ops.aten
 
 _SHARE = 1 / 8  # of the samples, which is enough to rank the gates
-_WIDEST = 8
-_LEAST_GAIN = 0.05  # of the error that all gates together would leave
+_WIDEST = 8  # bits of the conv's result; the gate of a wider one is left alone
+_LEAST_GAIN = 0.05  # what one gate must save, as a share of the error that would be left if all were split
 
 
 class _Gate(NamedTuple):
@@ -43,7 +43,10 @@ class _Gate(NamedTuple):
 @register
 @dataclass(frozen=True)
 class EqualizeGates(Step):
-    """The added tensors have at most `share` times the elements of all that the model quantizes."""
+    """Put a depthwise conv before the gate of hardswish and SiLU where that pays, and then equalize.
+
+    The added tensors have at most `share` times as many elements as all the tensors that the model quantizes.
+    """
 
     name, invalidates, adds_ops, rough, cost = "equalize_gates", Invalidates.STATISTICS, True, True, 2.0
     worthwhile = 0.7
@@ -53,19 +56,19 @@ class EqualizeGates(Step):
         require_number("share", self.share, 0, 1)
 
     def apply(self, bench: Workbench) -> str | None:
-        found, known = _gates(bench), len(departures(bench.plan.diagnostics))
-        chosen = _worthwhile(bench, found, self.share) if found and self.share else []
+        gates, known = _gates(bench), len(departures(bench.plan.diagnostics))
+        chosen = _worthwhile(bench, gates, self.share) if gates and self.share else []
         if not chosen:
             return None
         bench.widen(with_8_bit_weights(bench, [_split(bench, gate) for gate in chosen]))
         bench.invalidate(Invalidates.STATISTICS)
         if len(departures(bench.plan.diagnostics)) > known or equalize(bench) is None:
             return None
-        return f"a conv before {len(chosen)} of {len(found)} gates"
+        return f"a conv before {len(chosen)} of {len(gates)} gates"
 
 
 def _gates(bench: Workbench) -> list[_Gate]:
-    found = []
+    gates = []
     for node in bench.layers:
         point, readers = bench.plan.points.get(node), fx.readers(node)
         if fx.value(node).dim() != 4 or bench.layers[node].channel_axis != 1:
@@ -73,22 +76,27 @@ def _gates(bench: Workbench) -> list[_Gate]:
         if isinstance(point, Activation) and point.format.bits <= _WIDEST and all(map(bench.scheme_of, readers)):
             ops = [reader.target for reader in readers]
             if ops in ([aten.hardswish.default], [aten.silu.default]):
-                found.append(_Gate(node, readers[0], ops == [aten.hardswish.default]))
+                gates.append(_Gate(node, readers[0], ops == [aten.hardswish.default]))
             elif len(ops) == 2 and ops[0] in (aten.sigmoid.default, aten.hardsigmoid.default):
                 is_product = ops[1] is aten.mul.Tensor and fx.readers(readers[0]) == readers[1:]
-                found += [_Gate(node, readers[1], ops[0] is aten.hardsigmoid.default)] * is_product
-    return found
+                gates += [_Gate(node, readers[1], ops[0] is aten.hardsigmoid.default)] * is_product
+    return gates
 
 
 def _worthwhile(bench: Workbench, gates: list[_Gate], share: float) -> list[_Gate]:
-    """By the rounding error that would go if each channel had the whole range to itself, per added element."""
+    """Return the gates that gain most per added element, as many as fit in `share`.
+
+    A gate's gain is the rounding error that would go if each channel had the whole range to itself.
+    """
 
     def errors(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
         reach, weights = as_rows(values, 1).abs().amax(0).square(), as_rows(weights, 1).sum(0)
         return torch.stack([reach.max() * weights.sum(), reach @ weights])
 
     sums = fisher.summed(bench, {tensor for gate in gates for tensor in gate[:2]}, errors, _SHARE)
-    both = {gate: sum((sums[each] for each in gate[:2] if each in sums), torch.zeros(2)).tolist() for gate in gates}
+    both = {
+        gate: sum((sums[tensor] for tensor in gate[:2] if tensor in sums), torch.zeros(2)).tolist() for gate in gates
+    }
     least = _LEAST_GAIN * sum(after for _, after in both.values())
     gains = {gate: before - after for gate, (before, after) in both.items() if before - after > max(least, after)}
     left, chosen = share * sum(bench.sizes.get(slot, 0) for slot in bench.points if isinstance(slot, Node)), set()
@@ -100,7 +108,7 @@ def _worthwhile(bench: Workbench, gates: list[_Gate], share: float) -> list[_Gat
 
 
 def _split(bench: Workbench, gate: _Gate) -> Node:
-    """Write the function as a product, with a conv in its gate. Returns that conv."""
+    """Rewrite the activation function as a product with a conv in its gate, and return that conv."""
     x, function = gate.source, fx.readers(gate.source)[0]
     ones = torch.ones(fx.value(x).shape[1], device=fx.value(x).device)
     slope, offset = (1 / 6, 0.5) if gate.is_hard else (1.0, 0.0)

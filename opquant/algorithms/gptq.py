@@ -29,16 +29,17 @@ from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
 
 _ROWS_PER_COLUMN = 16  # more would not sharpen a Hessian much
-_FEWEST_ROWS = 2**14
+_FEWEST_ROWS = 2**14  # the fewest rows that a Hessian aims for, however few columns it has
 _ROWS_AT_ONCE = 2**24  # values; adding fewer to a Hessian is bound by memory traffic
-_ONE_CHECK_IN = 4
+_ONE_CHECK_IN = 4  # one sample in this many is set aside to choose the damping on
+# Weights with at most this many bits never skip GPTQ, and may get larger parts and a search over scales.
 _WIDEST_SEARCHED = 4
 # Feedback adds to the values that are rounded, so it may want a wider grid. A 4-bit linear layer gains 0.03 dB by that.
 _STRETCHES = (1.0, 1.1, 1.2)
-_PEAK_STRESS = 0.3
-_NEGLIGIBLE = 0.02
+_PEAK_STRESS = 0.3  # the extra importance of large weights under `_Weight.spares_peaks`
+_NEGLIGIBLE = 0.02  # a position whose sensitivity is at most this stays out of the Hessian
 _OUTPUTS_AT_ONCE = 2048  # on a CPU, so that the columns in work stay in its cache
-_VALUES_AT_ONCE = 2**26
+_VALUES_AT_ONCE = 2**26  # how many of a weight's values are rounded at a time on other devices
 # The cost grows with the cube of the columns, so a wider layer is rounded in independent parts. At 8 bits that loses
 # little. Below, parts are as large as the rows can fix, since a Hessian from fewer rows than columns is mostly chance.
 _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
@@ -47,7 +48,7 @@ _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
 @register
 @dataclass(frozen=True)
 class RoundWeights(Step):
-    """It is skipped if the weights cause less than `least_share` of the loss."""
+    """Round the weights with GPTQ. The step is skipped if they cause less than `least_share` of the loss."""
 
     name, cost = "round_weights", 4.0
     least_share: float = 0.0
@@ -71,7 +72,7 @@ class RoundWeights(Step):
 @register
 @dataclass(frozen=True)
 class RefitWeights(Step):
-    """Each layer aims at the float model's result, and so also makes up for the errors in its input."""
+    """Round the weights with GPTQ, aiming each layer at the float model's result to make up for its input's errors."""
 
     name, cost = "refit_weights", 8.0
 
@@ -87,9 +88,11 @@ class _Job(NamedTuple):
 
 
 class _Rows(NamedTuple):
+    """Some positions of a layer's input, as rows for its `Moments`."""
+
     inputs: Tensor  # quantized
-    missed: Tensor  # of the wanted result, by the float weights
-    weights: Tensor
+    missed: Tensor  # the wanted result, minus what the float weights make of `inputs`
+    weights: Tensor  # how much each row counts
 
 
 def _round_all(bench: Workbench, refit: bool) -> str | None:
@@ -110,7 +113,7 @@ def _round_all(bench: Workbench, refit: bool) -> str | None:
 
 
 def _input_of(bench: Workbench, layer: Layer) -> object:
-    """Equal for layers whose rows are the same, as those of a query, a key and a value are."""
+    """Return a key that is equal for layers with the same input rows, such as a query, a key and a value projection."""
     tensor, moves = layer.input, []
     while has(tensor, Trait.RESHAPE | Trait.PERMUTE):
         moves.append((str(fx.value(tensor).shape), tensor.args[1:] if has(tensor, Trait.PERMUTE) else ()))
@@ -140,6 +143,7 @@ class _Rounding:
         self._exact = Stream(bench, self._samples, lambda: IN_FLOAT) if refit else None
 
     def rounded(self, job: _Job) -> Choices:
+        """Round the job's weights, and return the choices of their codes and of their bias offsets."""
         self._positions.prepare()
         layer, layers = job.calls[0], [job.calls[0], *job.siblings]
         centres, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
@@ -153,32 +157,36 @@ class _Rounding:
         del fit, check
         free = moments.centred() if centres else moments
         change = None if ridge is None else hessian.refit(free, ridge).nan_to_num_(0, 0, 0)
-        coherence = min(self._positions.coherence(each.node) for each in (*job.calls, *job.siblings))
+        coherence = min(self._positions.coherence(call.node) for call in (*job.calls, *job.siblings))
         steady = hessian.steadied(free.hessian, layer.taps, separation, damping, coherence)
         mean, missed = origin + moments.inputs / moments.count, moments.missed / moments.count
         rounders = functools.cache(functools.partial(hessian.Rounder, steady))
         chosen: dict[str, Choice] = {}
-        for each in layers:
-            barely_seen = each.node in self._logits and each.taps == 1 and moments.count < each.columns
-            format, floor = each.weight_point.format, self._bench.encodings.floor(each.weight_point)
-            weight = _Weight(each, rounders(format), steady.diagonal(0, 1, 2), barely_seen)
-            chosen[each.weight_point.name], shift = weight.rounded(floor, change, mean.view(each.groups, -1))
-            if centres and each.bias_point is not None:
-                chosen[each.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
+        for member in layers:
+            barely_seen = member.node in self._logits and member.taps == 1 and moments.count < member.columns
+            format, floor = member.weight_point.format, self._bench.encodings.floor(member.weight_point)
+            weight = _Weight(member, rounders(format), steady.diagonal(0, 1, 2), barely_seen)
+            chosen[member.weight_point.name], shift = weight.rounded(floor, change, mean.view(member.groups, -1))
+            if centres and member.bias_point is not None:
+                chosen[member.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
         return chosen
 
     def _parts(self, layers: list[Layer]) -> int:
+        """Return the number of independent parts into which the layers' columns are split."""
         layer, bench = layers[0], self._bench
         per_input = bench.sizes[layer.node] / layer.outputs / bench.samples[0].elements
         rows = per_input * sum(sample.elements for sample in self._samples)
-        is_narrow = any(each.weight_point.format.bits <= _WIDEST_SEARCHED for each in layers)
+        is_narrow = any(member.weight_point.format.bits <= _WIDEST_SEARCHED for member in layers)
         most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
         channels = layer.columns // layer.taps
         fitting = (parts for parts in range(1, channels + 1) if not channels % parts and layer.columns / parts <= most)
         return next(fitting, channels)
 
     def _gathered(self, job: _Job, parts: int, centres: bool) -> tuple[Moments | None, Moments | None, Tensor]:
-        """The moments to fit and to check, about an origin near the mean, which spares float32 a cancellation."""
+        """Return the moments to fit on, the moments to check on, and the origin that both are taken about.
+
+        With `centres` the origin is near the inputs' mean, which avoids a cancellation in float32.
+        """
         layer = job.calls[0]
         wanted = max(_ROWS_PER_COLUMN * layer.columns // parts, _FEWEST_ROWS)
         most = math.ceil(wanted / (len(self._samples) * len(job.calls)))
@@ -187,16 +195,18 @@ class _Rounding:
         origin = None if centres else torch.zeros(layer.groups * parts, layer.columns // parts, device=layer.device)
 
         def add(side: int) -> None:
-            inputs, missed, weights = (torch.cat(each, each[0].dim() // 2) for each in zip(*waiting[side], strict=True))
+            inputs, missed, weights = (
+                torch.cat(pieces, pieces[0].dim() // 2) for pieces in zip(*waiting[side], strict=True)
+            )
             more, before = Moments.of(inputs, missed, weights), sums[side]
             sums[side], waiting[side] = more if before is None else before + more, []
 
         def rows_of(index: int) -> list[_Rows]:
             return [self._rows(index, call, job, most, parts) for call in job.calls]
 
-        for index, found in enumerate(self._bench.processes.map(rows_of, range(len(self._samples)))):
+        for index, of_sample in enumerate(self._bench.processes.map(rows_of, range(len(self._samples)))):
             side = int(not (index + 1) % _ONE_CHECK_IN)
-            for rows in (rows for rows in found if len(rows.weights)):
+            for rows in (rows for rows in of_sample if len(rows.weights)):
                 origin = rows.inputs.mean(1) if origin is None else origin
                 waiting[side].append(rows._replace(inputs=rows.inputs.sub_(origin[:, None])))
             if sum(rows.inputs.numel() for rows in waiting[side]) > _ROWS_AT_ONCE:
@@ -206,6 +216,7 @@ class _Rounding:
         return sums[0], sums[1], torch.zeros(()) if origin is None else origin
 
     def _rows(self, index: int, layer: Layer, job: _Job, most: int, parts: int) -> _Rows:
+        """Return up to `most` random rows of the layer's input, from the sample at `index`."""
         bench, sample, edge = self._bench, self._samples[index], (layer.input, layer.node)
 
         def reached(stream: Stream) -> Values:
@@ -215,7 +226,7 @@ class _Rounding:
         windows = layer.windows(bench.executor.operand(edge, rounded := reached(self._rounded), bench.quantized))
         positions = layer.positions(windows)
         weights = torch.stack(
-            [self._positions.of(sample, each.node, positions) for each in (layer, *job.siblings)]
+            [self._positions.of(sample, member.node, positions) for member in (layer, *job.siblings)]
         ).mean(0)
         picks = torch.randperm(len(weights), generator=sample.generator(layer.node.name)).to(windows.device)
         picks = picks[weights[picks] > _NEGLIGIBLE][:most]
@@ -232,7 +243,10 @@ class _Rounding:
 
 
 def _drift(bench: Workbench, layer: Layer, exact: Values, rounded: Values, count: int) -> Tensor | None:
-    """If the layer's result is only added to a shortcut: that shortcut's error, which it can make up for too."""
+    """Return the error of the shortcut that the layer's result is added to, if that sum is its only use.
+
+    The layer can make up for that error too.
+    """
     tensor, ops = layer.node, bench.plan.ops
     while len(readers := fx.readers(tensor)) == 1 and readers[0] in ops and ops[readers[0]].demand.shared:
         tensor = readers[0]
@@ -248,7 +262,7 @@ def _drift(bench: Workbench, layer: Layer, exact: Values, rounded: Values, count
 
 @dataclass(frozen=True)
 class _Weight:
-    """One weight and how it is rounded. `powers` are those of its columns.
+    """One weight and how it is rounded. `powers` is the Hessian's diagonal: the input power of each column.
 
     `spares_peaks` is for logits under the KL divergence. There a class's row counts only where that class can win, and
     so where the inputs resemble the row. Its large weights are then clipped less than the Hessian of all inputs says.
@@ -260,26 +274,31 @@ class _Weight:
     spares_peaks: bool
 
     def rounded(self, floor: Tensor | None, change: Tensor | None, mean: Tensor) -> tuple[Rounded, Tensor]:
-        """Also returns how far that moves each output for the `mean` input. `change` is added to the weight first."""
+        """Return the rounded weight, and how far rounding moves each output for the `mean` input.
+
+        `change` is added to the weight first.
+        """
         layer, format = self.layer, self.layer.weight_point.format
         encodings, codes, shifts = [], [], []
         for outputs, matrices in self._by_outputs():
             wanted = matrices if change is None else matrices + change[:, outputs]
-            encoding, own = self._round(wanted, None if floor is None else floor[outputs])
+            encoding, part_codes = self._round(wanted, None if floor is None else floor[outputs])
             error = (
-                encoding.dequantize(own.flatten(0, 1).unflatten(1, (-1, layer.taps))).reshape(matrices.shape) - matrices
+                encoding.dequantize(part_codes.flatten(0, 1).unflatten(1, (-1, layer.taps))).reshape(matrices.shape)
+                - matrices
             )
             encodings.append(encoding.to("cpu"))
-            codes.append(own.cpu())
+            codes.append(part_codes.cpu())
             shifts.append((error @ mean[..., None]).flatten().cpu())
         if format.granularity is Granularity.TENSOR:
             whole = replace(encodings[0], format=format)
         else:
-            zero_point = 0 if format.symmetric else torch.cat([each.zero_points for each in encodings])
-            whole = Encoding(format, torch.cat([each.scale for each in encodings]), zero_point)
+            zero_point = 0 if format.symmetric else torch.cat([part.zero_points for part in encodings])
+            whole = Encoding(format, torch.cat([part.scale for part in encodings]), zero_point)
         return Rounded(whole, layer.from_matrices(torch.cat(codes, 1))), torch.cat(shifts)
 
     def _by_outputs(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield slices of the output channels, each with its weights as matrices."""
         layer = self.layer
         if layer.groups > 1 or layer.is_transposed or layer.weight_point.format.granularity is Granularity.TENSOR:
             yield slice(None), layer.matrices(layer.values())
@@ -289,7 +308,7 @@ class _Weight:
             yield (outputs := slice(start, start + count)), layer.matrices(layer.values(outputs))
 
     def _round(self, wanted: Tensor, floor: Tensor | None) -> tuple[Encoding, Tensor]:
-        """The encoding has one row for each output."""
+        """Return the encoding and the codes for `wanted`. The encoding has one row for each output."""
         format, (groups, outputs, columns) = replace(self.layer.weight_point.format, axis=0), wanted.shape
         parts, shape = len(self.powers) // groups, (groups * outputs, columns // self.layer.taps, self.layer.taps)
         importance = self.powers.reshape(groups, 1, columns).expand_as(wanted)
@@ -302,7 +321,7 @@ class _Weight:
         stretches, per_tensor = _STRETCHES if is_tight else _STRETCHES[:1], not encoding.scale.dim()
 
         def spread(each: Tensor) -> Tensor:
-            """Scales or zero points, to broadcast over the matrices in parts."""
+            """Reshape scales or zero points so that they broadcast over the matrices in parts."""
             if format.block_size is None:
                 return each.to(wanted).expand(groups * outputs).view(groups, outputs, 1).repeat_interleave(parts, 0)
             return _in_parts(each.to(wanted).repeat_interleave(columns // each.shape[1], 1).view(wanted.shape), parts)
@@ -323,5 +342,5 @@ class _Weight:
 
 
 def _in_parts(matrices: Tensor, parts: int) -> Tensor:
-    """With each group's columns as so many groups of their own."""
+    """Split each group's columns into `parts` groups of their own."""
     return matrices.unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)

@@ -1,7 +1,7 @@
-"""A transform of its own for a narrow layer with far more outputs than inputs, such as a language model's head.
+"""A separate transform for a low-bit layer with far more outputs than inputs, such as a language model's head.
 
-A square layer before it partly whitens its weight and then rotates it, and the weight takes the inverse in. The rows
-become evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
+A square layer before it partly whitens its weight and then rotates it, and the inverse is folded into the weight. The
+rows become evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
 """
 
 from dataclasses import dataclass
@@ -21,19 +21,22 @@ from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.rewrites.splice import Call, emit
 
-_WIDEST, _ADDED_BITS = 4, 8
-_TALL = 16  # outputs per input
+_WIDEST, _ADDED_BITS = 4, 8  # the most bits of a head that is transformed, and the bits of the added layer
+_TALL = 16  # the fewest outputs per input that make a layer a head
 _WHITENING = 0.25  # the power of the weight's Gram matrix; a half would whiten it fully, and blow up the inputs
 _SHARE = 1 / 4  # of the samples, for a Hessian that is good enough to compare by
-_ROWS_PER_COLUMN = 4
+_ROWS_PER_COLUMN = 4  # how many of the weight's rows are sampled, per column
 _DAMPING = 0.1
-_WORTHWHILE = 0.75  # of the layer's error
+_WORTHWHILE = 0.75  # the transform is added if it is predicted to leave less than this share of the head's error
 
 
 @register
 @dataclass(frozen=True)
 class RotateHead(Step):
-    """The gain shows only under GPTQ, so it is predicted from the Hessian and not judged by plain rounding."""
+    """Put a square layer before a tall, low-bit head, which makes the head's weight easier to round.
+
+    The gain shows only under GPTQ, so it is predicted from the Hessian and not judged by plain rounding.
+    """
 
     name, invalidates, adds_ops, rough, judged = "rotate_head", Invalidates.STATISTICS, True, True, False
     spare_bits: float = SPARE_BITS
@@ -49,7 +52,7 @@ class RotateHead(Step):
         powers, axes = torch.linalg.eigh(hessian.damped((rows.T @ rows)[None], 0.01)[0].double())
         turn = rotation.spreading(head.columns, bench.generator("head")).to(axes)
         factors = (powers / powers.mean()) ** _WHITENING
-        forth, back = (((axes * each) @ axes.T @ turn).float() for each in (factors, 1 / factors))
+        forth, back = (((axes * diagonal) @ axes.T @ turn).float() for diagonal in (factors, 1 / factors))
         left = _error(head, rows @ back, forth.T @ inputs @ forth) / (_error(head, rows, inputs) or 1e-30)
         if not left < _WORTHWHILE:
             return None
@@ -82,10 +85,13 @@ def _hessian(bench: Workbench, head: Layer) -> Tensor:
 
 
 def _error(head: Layer, rows: Tensor, inputs: Tensor) -> float:
-    """Error feedback leaves each column's rounding noise times the part of its input that the others cannot predict."""
+    """Predict the error that GPTQ leaves in the weight's `rows`, given the Hessian `inputs`.
+
+    Error feedback leaves each column's rounding noise times the part of its input that the others cannot predict.
+    """
     encoding = weight_encoding(head.weight_point.format, rows)
     noise = (encoding.dequantize(encoding.quantize(rows)) - rows).square().mean(0)
-    order = inputs.diagonal().argsort()  # the loudest is rounded first, and so factored last
+    order = inputs.diagonal().argsort()  # the largest is rounded first, and so factored last
     pivots = hessian.factor(hessian.damped(inputs[order][:, order][None], _DAMPING))[0].diagonal()
     return float(noise[order] @ pivots.square())
 

@@ -15,20 +15,21 @@ from opquant.core.formats import Format
 
 Pick = Callable[[Tensor], Tensor]
 
-_DAMPINGS = (0.01, 0.1, 1.0, 10.0)
-_SEPARATIONS = (0.0, 0.5)
+_DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # the candidates of `choose_caution`, for the damping and for the ridge
+_SEPARATIONS = (0.0, 0.5)  # the candidates for how far a conv's Hessian moves towards a Kronecker product
 _MOST_COHERENCE = 0.8  # the taps of a kernel never read quite the same, least of all on a small map
-_PROBES = 32
-_CLEARLY_LESS = 0.95
+_PROBES = 32  # random noise vectors with which a damping is scored
+_CLEARLY_LESS = 0.95  # a further damping is tried only if one's error is below this share of its neighbour's
 _COLUMNS_AT_ONCE = 32  # that are rounded one by one; the errors of the others reach them in one product
 _TILE = 384  # columns; large enough for a fast product, and small enough to skip most of one triangle
 
 
 @dataclass
 class Moments:
-    """Weighted sums over rows of a layer's quantized input. `hessian` is that of the layer's squared error.
+    """Weighted sums over rows of a layer's quantized input. `hessian` is the Hessian of the layer's squared error.
 
-    To refit a layer, they also cover what its float weights miss of the wanted result on those rows.
+    To refit a layer, `missed` sums the wanted result minus what its float weights give on those rows, and `cross` sums
+    the products of that difference with the inputs.
     """
 
     count: float
@@ -51,19 +52,22 @@ class Moments:
         return Moments(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def centred(self) -> "Moments":
-        """What is left to the weights once a bias has taken the means."""
+        """Return the moments about the means. They are what the weights must fit once a bias has absorbed the means."""
         mean = self.inputs[:, None] / (self.count or 1)
         hessian = torch.baddbmm(self.hessian, self.inputs[..., None], mean, alpha=-1)
         cross = self.cross - self.missed[..., None] * mean
         return Moments(self.count, torch.zeros_like(self.inputs), hessian, torch.zeros_like(self.missed), cross)
 
     def cost(self, change: Tensor, outputs: slice) -> Tensor:
-        """How much a change to the weights of some outputs adds to the squared error."""
+        """Return how much a change to the weights of some outputs adds to the squared error."""
         return ((change @ self.hessian - 2 * self.cross[:, outputs]) * change).sum()
 
 
 def damped(hessian: Tensor, damping: float, in_place: bool = False) -> Tensor:
-    """In proportion to each column's own power, so that a few loud ones do not drown the rest."""
+    """Return the Hessian with damping added to its diagonal.
+
+    The damping follows each column's own power, so that a few large columns do not overwhelm the rest.
+    """
     powers = hessian.diagonal(0, 1, 2).clamp_min(0)
     usual = torch.maximum(powers.median(1, keepdim=True).values, powers.mean(1, keepdim=True) * 1e-4)
     result = hessian if in_place else hessian.clone()
@@ -72,12 +76,12 @@ def damped(hessian: Tensor, damping: float, in_place: bool = False) -> Tensor:
 
 
 def steadied(hessian: Tensor, taps: int, separation: float, damping: float, coherence: float = 0.0) -> Tensor:
-    """The Hessian to round a layer by, made fit for inputs beyond those that it was summed over.
+    """Return the Hessian to round a layer by, regularized so that it also suits inputs that it was not summed over.
 
-    A conv's is near the Kronecker product of one over its channels and one over its taps, and a little data fixes those
-    two. `separation` moves it towards that product, and `damping` doubts how the channels go together, and the taps
-    only as far as few channels vouch for them. `coherence` stresses what all taps have in common, since that remains
-    where the errors at neighbouring places add up further down the graph.
+    A conv's Hessian is near the Kronecker product of one over its channels and one over its taps, and a little data
+    determines those two. `separation` moves it towards that product. `damping` weakens the correlations between
+    channels, and those between taps by less the more channels there are. `coherence` stresses what all taps have in
+    common, since that remains where the errors at neighbouring positions add up further down the graph.
     """
     if taps == 1:
         return damped(hessian, damping)
@@ -94,13 +98,16 @@ def steadied(hessian: Tensor, taps: int, separation: float, damping: float, cohe
 
 
 def _add_kronecker(total: Tensor, outer: Tensor, inner: Tensor) -> None:
-    """Over whole rows, which is several times as fast as broadcasting over the few taps."""
+    """Add the Kronecker product of `outer` and `inner` to `total`, in place.
+
+    It works on whole rows, which is several times as fast as broadcasting over the few taps.
+    """
     wide = outer.repeat_interleave(inner.shape[2], 2)[:, :, None], inner.repeat(1, 1, outer.shape[2])[:, None]
     total.unflatten(1, (outer.shape[1], -1)).addcmul_(*wide)
 
 
 def factor(hessian: Tensor) -> Tensor:
-    """The lower Cholesky factor. A group that is too ill-conditioned for one counts as uncorrelated."""
+    """Return the lower Cholesky factor. A group that is too ill-conditioned for one is treated as uncorrelated."""
     lower, failed = torch.linalg.cholesky_ex(hessian.mT)  # symmetric, and in the layout that LAPACK wants
     if failed.any():
         lower[failed > 0] = torch.diag_embed(hessian.diagonal(0, 1, 2).abs().clamp_min(1e-30).sqrt())[failed > 0]
@@ -108,7 +115,7 @@ def factor(hessian: Tensor) -> Tensor:
 
 
 class Caution(NamedTuple):
-    """How far a layer's moments are to be doubted."""
+    """How strongly a layer's moments are regularized. See `steadied` and `refit`."""
 
     ridge: float | None  # for refitting the weights, if that pays
     separation: float
@@ -116,15 +123,15 @@ class Caution(NamedTuple):
 
 
 def choose_caution(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Caution:
-    """That under which the moments of `fit` do best on those of `check`."""
+    """Return the regularization under which the moments of `fit` do best on those of `check`."""
     separations = _SEPARATIONS if 1 < taps < fit.hessian.shape[1] else _SEPARATIONS[:1]
     if check is None:
         return Caution(None, separations[-1], _DAMPINGS[-2])
     noise = torch.randn(len(fit.hessian), _PROBES, fit.hessian.shape[1], generator=generator).to(fit.hessian)
     refits: dict[float | None, float] = {None: 0.0}
-    some = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
+    outputs = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
     for ridge in _DAMPINGS if fit.cross.any() else ():
-        refits[ridge] = float(check.cost(refit(fit, ridge, some), some))
+        refits[ridge] = float(check.cost(refit(fit, ridge, outputs), outputs))
 
     @functools.cache
     def error(separation: float, index: int) -> float:
@@ -134,23 +141,24 @@ def choose_caution(fit: Moments, check: Moments | None, taps: int, generator: to
         return float(((shaped @ check.hessian) * shaped).sum())
 
     # The error has one minimum over the dampings, and each try costs a factorization.
-    own = functools.partial(error, separations[-1])
-    index, other = (1, 2) if own(1) <= own(2) else (2, 1)
-    if own(index) < _CLEARLY_LESS * own(other):  # or else the minimum lies between these two
-        index = min(index, 2 * index - other, key=own)
-    separation = min(separations, key=lambda each: error(each, index))
+    error_at = functools.partial(error, separations[-1])
+    index, other = (1, 2) if error_at(1) <= error_at(2) else (2, 1)
+    if error_at(index) < _CLEARLY_LESS * error_at(other):  # or else the minimum lies between these two
+        index = min(index, 2 * index - other, key=error_at)
+    separation = min(separations, key=lambda candidate: error(candidate, index))
     return Caution(min(refits, key=refits.__getitem__), separation, _DAMPINGS[index])
 
 
 def refit(moments: Moments, ridge: float, outputs: slice = slice(None)) -> Tensor:
-    """The change to the weights that makes up best for the errors in their input."""
+    """Return the change to the weights that best makes up for the errors in their input."""
     return torch.cholesky_solve(moments.cross[:, outputs].mT, factor(damped(moments.hessian, ridge))).mT
 
 
 class Rounder:
-    """Rounds one column after another, the loudest first, and leaves each error to the columns that remain.
+    """GPTQ's inner loop. It rounds the columns in turn, the largest input power first, and feeds each error forward.
 
-    It takes and gives matrices of (groups, outputs, columns), and works on their sorted transposes.
+    The columns that remain make up for that error. It takes and returns matrices of (groups, outputs, columns), and
+    works on their sorted transposes.
     """
 
     def __init__(self, hessian: Tensor, format: Format) -> None:
@@ -166,9 +174,10 @@ class Rounder:
     def rounded(
         self, wanted: Tensor, steps: Tensor, zeros: Tensor | None, stretches: Sequence[float], best: Pick
     ) -> tuple[Tensor, Tensor]:
-        """The codes, and for each output the index of the factor on its `steps` that was taken.
+        """Return the codes, and for each output the index of the factor in `stretches` that its `steps` got.
 
-        `steps` and the zero points broadcast to `wanted`. `best` gets the errors as (groups, stretches, outputs).
+        `steps` and the zero points broadcast to `wanted`. `best` picks those indices from the errors, which it gets as
+        (groups, stretches, outputs).
         """
         wanted, steps = self._sorted(wanted), self._sorted(steps)
         zeros = None if zeros is None else self._sorted(zeros)
@@ -176,26 +185,26 @@ class Rounder:
         steps = steps.expand(-1, -1, wanted.shape[2])
 
         def stretched(factor: Tensor | float) -> tuple[Tensor, Tensor]:
-            """The values as seen from the code 0, and the steps."""
+            """Return the values measured from the code 0, and the steps times `factor`."""
             wide = steps * factor
             return wanted if zeros is None else wanted.addcmul(zeros, wide), wide
 
-        # Side by side, as if they were more outputs.
-        values, sizes = (torch.cat(each, 2) for each in zip(*map(stretched, stretches), strict=True))
-        tries, costs = (each.unflatten(-1, (len(stretches), -1)) for each in self._fed_back(values, sizes))
+        # All stretches are tried side by side, as if they were more outputs.
+        values, sizes = (torch.cat(parts, 2) for parts in zip(*map(stretched, stretches), strict=True))
+        tries, costs = (result.unflatten(-1, (len(stretches), -1)) for result in self._fed_back(values, sizes))
         picks = best(costs)
         codes = tries.gather(2, picks[:, None, None].expand_as(tries[:, :, :1])).squeeze(2)
         codes = self._refined(codes, *stretched(wanted.new_tensor(stretches)[picks][:, None]))
         return codes.to(self._dtype).index_select(1, self._order.argsort()).mT, picks
 
     def _fed_back(self, wanted: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes, and each output's squared error."""
+        """Round with error feedback, and return the codes and each output's squared error."""
         codes, errors, cost = torch.empty_like(wanted), torch.zeros_like(wanted), torch.zeros_like(wanted[:, 0])
         steps = steps.expand_as(wanted)
         for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
             part = slice(start, start + _COLUMNS_AT_ONCE)
             aims = torch.baddbmm(wanted[:, part], self._feedback[:, part, :start], errors[:, :start])
-            columns = (each[:, part].split(1, 1) for each in (wanted, steps, codes, errors))
+            columns = (matrix[:, part].split(1, 1) for matrix in (wanted, steps, codes, errors))
             pulls, near = self._feedback[:, part, part].split(1, 1), errors[:, part]
             for aim, value, step, code, error, pull in zip(aims.split(1, 1), *columns, pulls, strict=True):
                 torch.div(aim.baddbmm_(pull, near), step, out=code).round_().clamp_(*self._limits)
@@ -205,12 +214,12 @@ class Rounder:
         return codes, cost
 
     def _refined(self, codes: Tensor, wanted: Tensor, steps: Tensor) -> Tensor:
-        """Each column rounded again, given all the others."""
+        """Round each column again, given all the others, and return the codes."""
         errors, steps = torch.addcmul(wanted, codes, steps, value=-1), steps.expand_as(wanted)
         for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
             part = slice(start, start + _COLUMNS_AT_ONCE)
             aims = torch.baddbmm(wanted[:, part], self._coupling[:, part], errors)
-            columns = (each.split(1, 1) for each in (aims, steps[:, part], codes[:, part], codes[:, part].clone()))
+            columns = (matrix.split(1, 1) for matrix in (aims, steps[:, part], codes[:, part], codes[:, part].clone()))
             for aim, step, code, old, pull in zip(*columns, self._coupling[:, part, part].split(1, 2), strict=True):
                 torch.div(aim, step, out=code).round_().clamp_(*self._limits)
                 aims.addcmul_(pull, old.sub_(code).mul_(step))

@@ -23,6 +23,8 @@ _SHARE = 1 / 16  # of the samples; only orders of magnitude count
 @register
 @dataclass(frozen=True)
 class JoinInFloat(Step):
+    """Leave in float the last ops before an output, if they join tensors of very different magnitude."""
+
     name, invalidates, learns, rough = "join_in_float", Invalidates.PLAN, False, True
     judged = False  # a step's samples may hold no detection
     note = (
@@ -37,7 +39,7 @@ class JoinInFloat(Step):
 
 
 def uneven(bench: Workbench) -> list[Node]:
-    """The last ops of the graph that only move values, from each such concatenation on."""
+    """Return the joins of very different magnitudes at the graph's end, and the ops that pass them to the outputs."""
     tail = {bench.executor.output}
     for node in reversed(bench.executor.nodes):
         is_free = (
@@ -51,18 +53,21 @@ def uneven(bench: Workbench) -> list[Node]:
         node: point for node in tail if is_join(node) and isinstance(point := bench.plan.points.get(node), Activation)
     }
     peaks = _peaks(bench, list(points)) if points else {}
-    found: dict[Node, None] = {}
+    nodes: dict[Node, None] = {}
     for node in filter(tail.__contains__, bench.executor.nodes[:-1]):
-        own = [peak for each in node.all_input_nodes if (peak := peaks.get((each, node)))]
-        own = [1.0, units_apart(node)] if node in points and not passes_values(node) else own
-        # A wider format has bits to spare, until the quiet part is left with fewer than 8.
-        gap = GAP * 2 ** (points[node].format.bits - 8) if own else 0
-        if (own and max(own) >= gap * min(own)) or not found.keys().isdisjoint(node.all_input_nodes):
-            found[node] = None
-    return list(found)
+        magnitudes = [peak for operand in node.all_input_nodes if (peak := peaks.get((operand, node)))]
+        magnitudes = [1.0, units_apart(node)] if node in points and not passes_values(node) else magnitudes
+        # A wider format has bits to spare, until the smaller part is left with fewer than 8.
+        gap = GAP * 2 ** (points[node].format.bits - 8) if magnitudes else 0
+        if (magnitudes and max(magnitudes) >= gap * min(magnitudes)) or not nodes.keys().isdisjoint(
+            node.all_input_nodes
+        ):
+            nodes[node] = None
+    return list(nodes)
 
 
 def _peaks(bench: Workbench, joins: list[Node]) -> dict[Slot, float]:
+    """Return the largest magnitude of each operand of the `joins`, by edge."""
     peaks: dict[Slot, float] = {(part, join): 0.0 for join in joins for part in fx.float_sources(join)}
 
     def noting(slot: Slot, value: Any) -> Any:

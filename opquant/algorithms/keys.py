@@ -25,12 +25,14 @@ from opquant.planning.plan import Slot
 aten = torch.ops.aten
 
 _SHARE = 1 / 12  # of the samples, which is enough for a mean
-_WIDEST = 8
+_WIDEST = 8  # bits of the scores; wider ones are left alone
 
 
 @register
 @dataclass(frozen=True)
 class CenterKeys(Step):
+    """Subtract the mean of an attention's keys in the bias of the layer that makes them."""
+
     name, invalidates, rough = "center_keys", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
@@ -39,7 +41,9 @@ class CenterKeys(Step):
             return None
         tracker = _Tracker(bench, products)
         bench.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
-        keys = {layer: free for layer, own in tracker.keys.items() if (free := own & ~tracker.others[layer]).any()}
+        keys = {
+            layer: free for layer, is_key in tracker.keys.items() if (free := is_key & ~tracker.others[layer]).any()
+        }
         for node, mean in _means(bench, list(keys)).items():
             bias = fx.stored(fx.arguments(node)["bias"]).detach().cpu()
             bench.replace_constant(node, "bias", bias - mean * keys[node])
@@ -47,7 +51,7 @@ class CenterKeys(Step):
 
 
 def _makes_scores(bench: Workbench, node: Node) -> bool:
-    """Whether it is a product with few bits that is only scaled and masked on its way to a softmax over its rows."""
+    """Tell whether the node is a low-bit matmul that is only scaled and masked before a softmax over its rows."""
     point = bench.plan.points.get(node)
     if node.target is not aten.matmul.default or not isinstance(point, Activation) or point.format.bits > _WIDEST:
         return False
@@ -65,7 +69,10 @@ def _only_scales(node: Node) -> bool:
 
 
 class _Tracker:
-    """Moves each layer's channel numbers along with its values, and notes which end as `keys` and which elsewhere."""
+    """A hook that moves each layer's channel numbers along with its values during a run.
+
+    `keys` marks the channels that end as the keys of an attention, and `others` those that end elsewhere.
+    """
 
     def __init__(self, bench: Workbench, products: set[Node]) -> None:
         self._layers, self._products = bench.layers, products
@@ -78,7 +85,9 @@ class _Tracker:
         if not isinstance(slot, Node):
             self._operands[slot[0]] = value
             return value
-        for tensor in (each for each in self._operands if each in self._labels and slot in fx.readers(each)):
+        for tensor in (
+            operand for operand in self._operands if operand in self._labels and slot in fx.readers(operand)
+        ):
             self._follow(tensor, slot)
         if (layer := self._layers.get(slot)) and layer.bias is not None:
             numbers = torch.arange(layer.outputs, device=value.device).view(-1, *[1] * (value.dim() - 1))

@@ -20,32 +20,37 @@ from opquant.engine.workbench import Invalidates, Workbench
 @register
 @dataclass(frozen=True)
 class FoldScales(Step):
+    """Fold each constant factor per channel into the layer whose result it multiplies."""
+
     name, invalidates, rough = "fold_scales", Invalidates.STATISTICS, True
     erases, judged, learns = True, False, False
 
     def apply(self, bench: Workbench) -> str | None:
-        found = foldable(bench)
-        for layer, product, factors in found:
+        folds = foldable(bench)
+        for layer, product, factors in folds:
             bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
             if layer.bias is not None:
                 bench.replace_constant(layer.node, "bias", fx.stored(layer.bias).cpu() * factors)
             product.replace_all_uses_with(layer.node)
             bench.graph.graph.erase_node(product)
-        return f"{len(found)} factors" if found else None
+        return f"{len(folds)} factors" if folds else None
 
 
 def foldable(bench: Workbench) -> list[tuple[Layer, Node, Tensor]]:
+    """Return each layer whose factors can be folded, with the product that applies them and their values."""
     shared = {edge for edges in shared_weights(bench.plan) for edge in edges}
     single = (layer for layer in bench.layers.values() if (layer.weight, layer.node) not in shared)
     return [(layer, *pair) for layer in single if (pair := _scale(bench, layer))]
 
 
 def _scale(bench: Workbench, layer: Layer) -> tuple[Node, Tensor] | None:
-    """The product that alone reads the layer's result, and its factors."""
+    """Return the product that alone reads the layer's result, and its factors, if they can be folded."""
     product, *others = fx.readers(layer.node) or [layer.node]
     if others or product.target is not torch.ops.aten.mul.Tensor:
         return None
-    constant = next((each for each in product.all_input_nodes if fx.is_constant(each) and fx.is_float(each)), None)
+    constant = next(
+        (operand for operand in product.all_input_nodes if fx.is_constant(operand) and fx.is_float(operand)), None
+    )
     scheme, rank = bench.scheme_of(product), fx.value(layer.node).dim()
     if constant is None or scheme is None or scheme != bench.scheme_of(layer.node):
         return None

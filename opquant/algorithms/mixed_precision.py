@@ -27,12 +27,13 @@ from opquant.planning.plan import Group, Slot, Solution, tensor_of
 
 _WEIGHED_SHARE = 1 / 3  # of the samples
 _NARROW, _WIDE = 8, 16
-_FURTHER_TRIES = 16
-_MEASURED, _MEASURED_SHARE = 32, 1 / 16  # groups, each of which costs a run on that share of the samples
+_FURTHER_TRIES = 16  # moves that are still tried after the first one that does not fit
+# The errors of this many of the costliest groups are measured directly. Each costs a run on this share of the samples.
+_MEASURED, _MEASURED_SHARE = 32, 1 / 16
 
 
 class Move(NamedTuple):
-    """`worth` is the loss that it saves, over the share of the model that it widens."""
+    """Wider schemes for some nodes. `worth` is the loss that they save, over the share of the model that they widen."""
 
     schemes: dict[Node, Scheme]
     worth: float
@@ -48,7 +49,7 @@ class _Path(NamedTuple):
 @register
 @dataclass(frozen=True)
 class Promote(Step):
-    """Up to `share` of all activation elements."""
+    """Give 16 bits to the activations that gain most, up to `share` of all activation elements."""
 
     name, invalidates, learns, cost = "promote", Invalidates.PLAN, False, 4.0
     share: float = 0.0
@@ -65,7 +66,7 @@ class Promote(Step):
 
 
 def wide_share(bench: Workbench, plan: Solution) -> float:
-    """The share of wide elements among all that the converted graph quantizes, requantizations included."""
+    """Return the share of wide elements among all that the converted graph quantizes, requantizations included."""
     points = [
         (group.format.bits > _NARROW, bench.sizes.get(tensor_of(slot), 0))
         for slot, group in plan.groups.items()
@@ -75,7 +76,7 @@ def wide_share(bench: Workbench, plan: Solution) -> float:
 
 
 def moves_within(bench: Workbench, share: float) -> list[Move]:
-    """The first moves, as many as keep to `share`, and then those of the next few that still fit."""
+    """Return the best moves, as many as fit in `share`, and then those of the next few that still fit."""
     moves, known = _moves(bench), len(departures(bench.plan.diagnostics))
     limit = wide_share(bench, bench.plan) + share  # what the user has widened is not counted
 
@@ -94,14 +95,17 @@ def moves_within(bench: Workbench, share: float) -> list[Move]:
 
 
 def _moves(bench: Workbench) -> list[Move]:
-    """Each move widens the ops along one path. The best gain per element comes first, given the moves before."""
+    """Return all moves, each of which widens the ops along one path.
+
+    They are in greedy order: the best gain per element comes first, given the moves before it.
+    """
     plan = bench.plan
     offers = {node: offer for node in plan.ops if (offer := _offer(bench, node))}
     if not offers:
         return []
     errors, elements = _errors(bench), sum(bench.sizes.get(slot, 0) for slot in plan.groups if isinstance(slot, Node))
-    around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read it
-    touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # and the elements that each would have to widen
+    around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read each group
+    touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # by op and group, the elements it would widen
     for slot, group in plan.groups.items():
         node = (
             slot[1]
@@ -112,9 +116,9 @@ def _moves(bench: Workbench) -> list[Move]:
         )
         if node in plan.ops and group.format.bits <= _NARROW and not fx.is_constant(tensor_of(slot)):
             around[group].add(node)
-            whole = sum(bench.sizes.get(each, 0) for each in group.slots if isinstance(each, Node))
+            whole = sum(bench.sizes.get(member, 0) for member in group.slots if isinstance(member, Node))
             touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
-    # The ops that must be wide for one reader to get the tensor unspoiled, less those that are so by now.
+    # `needs` has the ops that must be wide for a path's reader to get a wide tensor; `wanting`, those not yet wide.
     teams = _teams(bench, offers, around)
     needs = {
         path: nodes
@@ -150,7 +154,7 @@ def _moves(bench: Workbench) -> list[Move]:
             wanting[path] -= set(taken)
             if not wanting[path]:
                 del wanting[path], worths[path]
-        for path in open_paths({other for each in near for node in around[each] for other in touched[node]}):
+        for path in open_paths({other for group in near for node in around[group] for other in touched[node]}):
             worths[path] = worth(path)
     return moves
 
@@ -163,32 +167,38 @@ def _teams(bench: Workbench, offers: Mapping[Node, Scheme], around: Mapping[Grou
     """
     plan, teams = bench.plan, list[set[Node]]()
     if shared := shared_weights(plan):
-        wide = bench.planner.plan(bench.graph, {**bench.widened, **{node.name: each for node, each in offers.items()}})
+        wide = bench.planner.plan(
+            bench.graph, {**bench.widened, **{node.name: scheme for node, scheme in offers.items()}}
+        )
         for edges in shared:
             if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
                 teams.append({reader for _, reader in edges})
     for tensors in passed_tensors(bench.graph):
-        teams.append({node for each in tensors if each in plan.groups for node in around.get(plan.groups[each], ())})
+        teams.append(
+            {node for tensor in tensors if tensor in plan.groups for node in around.get(plan.groups[tensor], ())}
+        )
     return teams
 
 
 def _with_teams(nodes: set[Node], teams: list[set[Node]]) -> set[Node]:
+    """Return `nodes` together with every team that they overlap, directly or through another team."""
     while joining := [team for team in teams if team & nodes and team - nodes]:
         nodes = nodes.union(*joining)
     return nodes
 
 
 def _offer(bench: Workbench, node: Node) -> Scheme | None:
+    """Return the node's scheme with 16-bit activations, if it has narrow ones and the target accepts that."""
     scheme = bench.scheme_of(node)
     if scheme is None or (scheme.activation_bits or _WIDE) > _NARROW:
         return None
     wanted = replace(scheme, activation_bits=_WIDE)
-    same = (each for each in bench.target.schemes if replace(each, name=scheme.name) == wanted)
-    return next((each for each in same if bench.planner.accepts(bench.plan, node, each)), None)
+    same = (offered for offered in bench.target.schemes if replace(offered, name=scheme.name) == wanted)
+    return next((offered for offered in same if bench.planner.accepts(bench.plan, node, offered)), None)
 
 
 def _errors(bench: Workbench) -> dict[_Path, float]:
-    """What the rounding and clipping under each narrow encoding adds to the outputs' error, along each path."""
+    """Return what the rounding and clipping under each narrow encoding adds to the outputs' error, by path."""
     plan, quantized = bench.plan, bench.quantized
     entries = {
         slot: group
@@ -196,8 +206,8 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
         if group.format.bits <= _NARROW
         # A table is rounded once, and its error shows in the rows that are read.
         for slot in (
-            each[1] if fx.is_constant(tensor_of(each)) and not isinstance(each, Node) else each
-            for each in group.sources
+            source[1] if fx.is_constant(tensor_of(source)) and not isinstance(source, Node) else source
+            for source in group.sources
         )
         if plan.groups.get(slot) is group
     }
@@ -231,18 +241,20 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
         # The gradients see the outputs alone, and the measurements the head too.
         errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
     errors |= measured
-    found: dict[_Path, float] = {}
+    by_path: dict[_Path, float] = {}
     for group, whole in errors.items():
         parts = by_reader[group]
         if total := sum(parts.values()):
-            found |= {_Path(group, frozenset(parts) - {reader}): whole * part / total for reader, part in parts.items()}
+            by_path |= {
+                _Path(group, frozenset(parts) - {reader}): whole * part / total for reader, part in parts.items()
+            }
         else:
-            found[_Path(group, frozenset())] = whole
-    return found
+            by_path[_Path(group, frozenset())] = whole
+    return by_path
 
 
 def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:
-    """The error with each group alone rounded. Gradients overrate what clipping costs."""
+    """Return the loss with each group alone rounded. It is measured, since gradients overrate what clipping costs."""
     objective = bench.objective_on(bench.some(_MEASURED_SHARE))
 
     def alone(group: Group) -> float:

@@ -23,7 +23,7 @@ from opquant.report import sizes
 
 _WIDEST = 8  # bits; beyond them the activations decide the error
 _SHARE = 1 / 12  # of the samples, which is enough to rank the tables
-_MOST_ROWS = 64
+_MOST_ROWS = 64  # about how many rows of a weight are sampled to measure its rounding noise
 
 
 class Stored(NamedTuple):
@@ -35,7 +35,10 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Offer:
-    """A `scheme` of `None` stands for the one that the readers have."""
+    """A format that a weight or table could have, its size, and the scheme that gives it.
+
+    A `scheme` of `None` stands for the one that the readers have now.
+    """
 
     scheme: Scheme | None
     format: Format
@@ -46,7 +49,8 @@ Errors = Mapping[Stored, Mapping[Offer, float]]
 
 
 def size_of(plan: Plan) -> int:
-    return sum(each.bytes for each in sizes.constants(plan))
+    """Return the bytes that all constants take under `plan`."""
+    return sum(constant.bytes for constant in sizes.constants(plan))
 
 
 def schemes_of(chosen: Mapping[Stored, Offer]) -> dict[Node, Scheme]:
@@ -54,58 +58,65 @@ def schemes_of(chosen: Mapping[Stored, Offer]) -> dict[Node, Scheme]:
 
 
 def offers(bench: Workbench) -> dict[Stored, list[Offer]]:
-    """For those that no selector names: the present format first, and then all that keep the activations' bits."""
+    """Return the offers for each weight and table that no selector names.
+
+    The present format comes first, and then the others that keep the activations' bits.
+    """
     weights = [(layer.weight, node) for node, layer in bench.layers.items()]
-    lookups = [(each.node, node) for node, op in bench.plan.ops.items() if (each := op.demand.with_role(Role.TABLE))]
+    lookups = [(table.node, node) for node, op in bench.plan.ops.items() if (table := op.demand.with_role(Role.TABLE))]
     readers = {edge: tuple(reader for _, reader in edges) for edges in shared_weights(bench.plan) for edge in edges}
     every = (Stored(tensor, readers.get((tensor, node), (node,))) for tensor, node in (*weights, *lookups))
-    found = {
+    offered = {
         stored: [offer]
         for stored in dict.fromkeys(every)
         if all(map(bench.scheme_of, stored.readers)) and (offer := _offer(bench.plan, stored, None))
     }
     for scheme in bench.target.schemes:
-        alike = [stored for stored in found if all(_keeps(scheme, bench.scheme_of(node)) for node in stored.readers)]
+        alike = [stored for stored in offered if all(_keeps(scheme, bench.scheme_of(node)) for node in stored.readers)]
         if alike:
             tried = {node.name: scheme for stored in alike for node in stored.readers}
             plan = bench.planner.plan(bench.graph, {**bench.widened, **tried})
-            refused = {each.node for each in departures(plan.diagnostics)}
-            for stored in (each for each in alike if refused.isdisjoint(node.name for node in each.readers)):
+            refused = {departure.node for departure in departures(plan.diagnostics)}
+            for stored in (
+                candidate for candidate in alike if refused.isdisjoint(node.name for node in candidate.readers)
+            ):
                 offer = _offer(plan, stored, scheme)
-                found[stored] += [offer] if offer and all(offer.format != each.format for each in found[stored]) else []
-    return found
+                offered[stored] += (
+                    [offer] if offer and all(offer.format != known.format for known in offered[stored]) else []
+                )
+    return offered
 
 
 def errors(bench: Workbench, found: Mapping[Stored, list[Offer]]) -> Errors:
-    """What each adds to the loss: the Fisher information, times the rounding noise of some rows."""
+    """Estimate what each offer adds to the loss: the Fisher information times the rounding noise of some rows."""
     lookups = {node for stored in found for node in stored.readers if node not in bench.layers}
     at_layers = rounding_errors(bench, {node for stored in found for node in stored.readers} - lookups)
     at_lookups = fisher.summed(bench, lookups, lambda _, __, weights: weights.sum(), _SHARE) if lookups else {}
     priced = {}
-    for stored, own in found.items():
+    for stored, offered in found.items():
         rows = fx.stored(stored.tensor, slice(None, None, len(fx.value(stored.tensor)) // _MOST_ROWS or 1)).detach()
-        noises, first = [_noise(rows, offer.format) for offer in own], stored.readers[0]
+        noises, first = [_noise(rows, offer.format) for offer in offered], stored.readers[0]
         if first in lookups:
             factor = sum(float(at_lookups.get(node, 0)) for node in stored.readers)
         else:
             present = sum(at_layers.get(node, 0) for node in stored.readers)
             factor = present * left_by_feedback(bench, bench.layers[first]) / (noises[0] or 1)
-        priced[stored] = {offer: factor * noise for offer, noise in zip(own, noises, strict=True)}
+        priced[stored] = {offer: factor * noise for offer, noise in zip(offered, noises, strict=True)}
     return priced
 
 
 def upgrades(priced: Errors, start: Mapping[Stored, Offer], room: float) -> Iterator[tuple[Stored, Offer, float]]:
-    """The changes that fit into `room` bytes, the best first, each with the loss that it saves per byte."""
+    """Yield the changes that fit into `room` bytes, the best first, each with the loss that it saves per byte."""
     present = dict(start)
 
     def best(stored: Stored) -> tuple[float, Offer] | None:
-        own, now = priced[stored], present[stored]
-        fitting = (each for each in own if own[each] < own[now] and each.bytes - now.bytes <= room)
-        worths = (((own[now] - own[each]) / max(each.bytes - now.bytes, 1), each) for each in fitting)
+        losses, now = priced[stored], present[stored]
+        fitting = (other for other in losses if losses[other] < losses[now] and other.bytes - now.bytes <= room)
+        worths = (((losses[now] - losses[other]) / max(other.bytes - now.bytes, 1), other) for other in fitting)
         return max(worths, key=lambda pair: pair[0], default=None)
 
     while candidates := {stored: pair for stored in present if (pair := best(stored))}:
-        stored = max(candidates, key=lambda each: candidates[each][0])
+        stored = max(candidates, key=lambda candidate: candidates[candidate][0])
         worth, offer = candidates[stored]
         room -= offer.bytes - present[stored].bytes
         present[stored] = offer
@@ -113,6 +124,7 @@ def upgrades(priced: Errors, start: Mapping[Stored, Offer], room: float) -> Iter
 
 
 def _keeps(scheme: Scheme, present: Scheme | None) -> bool:
+    """Tell whether `scheme` has the activations of `present`, and weights of at most 8 bits."""
     is_alike = present and (scheme.activation_bits, scheme.dynamic) == (present.activation_bits, present.dynamic)
     return bool(is_alike) and (scheme.weight_bits or 32) <= _WIDEST
 

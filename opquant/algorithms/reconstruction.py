@@ -30,15 +30,17 @@ from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge, Slot, node_of
 
-_MOST_AS_ONE = 5e7  # activation elements in one sample
-_ONE_CHECK_IN = 6
+_MOST_AS_ONE = 5e7  # activation elements in one sample, up to which a model can be trained as a whole
+_ONE_CHECK_IN = 6  # one sample in this many is kept from training, to check the result on
 _RANGES_SHARE = 2 / 3  # of the samples; ranges and biases are few numbers to fit
-_PER_ELEMENT = 100  # products take about as long as one element of an activation, with its rounding
+_PER_ELEMENT = 100  # this many multiplications take about as long as one element of an activation, with its rounding
+# The multiplications that training a whole model may take, and the limits on the updates that they pay for.
 _PRODUCTS, _FEWEST_UPDATES, _MOST_UPDATES = 5e11, 50, 200
-# How far each could move over all updates: codes as a share of their range, biases of their size, and logarithms.
+# How far each parameter could move over all updates. Codes move by a share of their range, and biases by a share of
+# their size. The scales' and ranges' figures apply to logarithms.
 _CODE_TRAVEL, _BIAS_TRAVEL, _SCALE_TRAVEL, _RANGE_TRAVEL = 0.1, 0.1, 0.2, 2.0
-_WIDEST_LEARNED = 8
-_EARLY_SHARE = 0.6
+_WIDEST_LEARNED = 8  # bits of a weight; a layer with more is not trained
+_EARLY_SHARE = 0.6  # the share of the updates after which the ranges stop moving
 
 
 @register
@@ -59,7 +61,7 @@ class LearnRanges(Step):
 @register
 @dataclass(frozen=True)
 class RefineRanges(Step):
-    """Train those of a small model all at once. By default, the less an update costs, the more there are."""
+    """Train the ranges and biases of a small model all at once. By default, cheaper updates mean more of them."""
 
     name, cost = "refine_ranges", 6.0
     updates: int | None = None
@@ -89,7 +91,7 @@ class LearnRounding(Step):
 
 
 class Descent:
-    """Trains blocks in the graph's order. `treat` gives the treatment of those that are done."""
+    """Gradient descent on blocks, in the graph's order. `treat` returns the treatment of the blocks that are done."""
 
     def __init__(self, bench: Workbench, found: list[Block], treat: Callable[[], Treatment], share: float = 1) -> None:
         self._bench = bench
@@ -105,10 +107,11 @@ class Descent:
         updates: int,
         early: Container[Tensor] = (),
     ) -> bool:
-        """Train the tensors of `travels`, and put them back unless that lowers the error on samples kept from it.
+        """Train the tensors in `travels`, and tell whether that lowers the error on samples kept from training.
 
-        `treat` applies their present values, and `cost` prices the error in one result of the sample at an index.
-        Those in `early` come to rest before the others.
+        If it does not, their values are put back. `travels` says how far each may move over all updates. `treat`
+        applies their present values, and `cost` gives the loss for the error in one result of the sample at an index.
+        The tensors in `early` stop moving before the others.
         """
         bench, indices = self._bench, range(len(self.samples))
         checks = indices[::_ONE_CHECK_IN]
@@ -119,7 +122,7 @@ class Descent:
             got = bench.executor.run(self.inputs.at(index, block.start), treatment, block.start, block.stop)
             wanted = self._targets.at(index, block.stop)
             errors = {node: (got[node] - wanted[node]).where(wanted[node].isfinite(), 0) for node in block.results}
-            return torch.stack([cost(index, node, each) for node, each in errors.items()]).sum()
+            return torch.stack([cost(index, node, difference) for node, difference in errors.items()]).sum()
 
         def checked() -> float:
             treatment = treat()
@@ -132,10 +135,10 @@ class Descent:
             return torch.autograd.grad(error, list(travels), materialize_grads=True)
 
         before, generator = checked(), bench.generator(f"updates {block.layers[0].node.name} {updates}")
-        spans = {each: updates * (_EARLY_SHARE if each in early else 1) for each in travels}
+        spans = {tensor: updates * (_EARLY_SHARE if tensor in early else 1) for tensor in travels}
         alike: dict[tuple[float, float], list[Tensor]] = {}
-        for each, far in travels.items():
-            alike.setdefault((far, spans[each]), []).append(each)
+        for trained, far in travels.items():
+            alike.setdefault((far, spans[trained]), []).append(trained)
         groups = [{"params": members, "lr": 2 * far / span} for (far, span), members in alike.items()]
         optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [functools.partial(faded, span) for _, span in alike])
@@ -160,7 +163,7 @@ def trains_as_one(bench: Workbench) -> bool:
 
 
 def affordable_updates(bench: Workbench) -> int:
-    """Of the whole model, or none if they would be too few to help."""
+    """Return how many updates of the whole model fit the limit on work, or 0 if they would be too few to help."""
     if (whole := _whole(bench)) is None:
         return 0
     products = sum(bench.sizes[layer.node] * layer.columns for layer in whole.layers)
@@ -172,12 +175,14 @@ def affordable_updates(bench: Workbench) -> int:
 
 
 def _whole(bench: Workbench) -> Block | None:
-    found = _blocks(bench)
-    layers = [each for block in found for each in block.layers]
-    return Block(layers, found[0].start, found[-1].stop, found[-1].results) if found else None
+    """Return all blocks joined into one, or `None` if there are none."""
+    parts = _blocks(bench)
+    layers = [layer for block in parts for layer in block.layers]
+    return Block(layers, parts[0].start, parts[-1].stop, parts[-1].results) if parts else None
 
 
 def faded(span: float, update: int) -> float:
+    """Return the factor on the learning rate at `update`, which falls linearly to 0 over `span` updates."""
     return max(1 - update / span, 0)
 
 
@@ -187,13 +192,13 @@ def _samples_per_update(bench: Workbench, block: Block) -> int:
 
 
 def _blocks(bench: Workbench) -> list[Block]:
-    """A weight with several calls would change the blocks before and after, and is left out."""
+    """Return the blocks to train. A weight with several calls is left out, since it would change other blocks too."""
     single = (first for first, *others in by_weight(bench.layers) if not others)
     return list(blocks(bench, {layer.node for layer in single if layer.weight_point.format.bits <= _WIDEST_LEARNED}))
 
 
 def _within(bench: Workbench, block: Block) -> list[Tie]:
-    """The ties that may be tuned and whose tensors are all made in the block."""
+    """Return the ties that may be tuned and whose tensors are all made in the block."""
     ties = tunable(bench)
     outside = {
         tie.name for slot, tie in ties.items() if not block.start <= bench.executor.position[node_of(slot)] < block.stop
@@ -212,13 +217,14 @@ def _learn(bench: Workbench, found: list[Block], updates: int, with_weights: boo
 
 
 def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, with_weights: bool) -> Choices:
+    """Train one block, and return the choices that result, or none if it does not improve."""
     trainees = [_Trainee(bench, layer, with_weights) for layer in block.layers]
     ranges = {tie.name: LearnedRange(bench, tie) for tie in _within(bench, block)}
     pooled = {bench.outputs[term.output] for term in bench.objective.terms if isinstance(term.loss, Cosine)}
     emphases = [] if pooled.issuperset(block.results) else fisher.emphases(bench, descent.samples)
 
     def cost(index: int, result: Node, errors: Tensor) -> Tensor:
-        """Each position and channel counts as much as it matters to the model's outputs."""
+        """Return the squared error, with each position and channel weighed by its effect on the model's outputs."""
         if result in pooled or (emphasis := emphases[index].get(result.name)) is None:
             return (
                 (as_if_pooled if result in pooled else without_padding)(descent.samples[index], errors).square().sum()
@@ -228,19 +234,21 @@ def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, wit
         )
 
     def treat() -> Treatment:
-        return StraightThrough(bench.quantized, dict(pair for each in trainees for pair in each.operands()), ranges)
+        return StraightThrough(
+            bench.quantized, dict(pair for trainee in trainees for pair in trainee.operands()), ranges
+        )
 
     # Any move of a range rounds each value anew, so the biases need updates on ranges that stand still.
-    early = {each.stretch: _RANGE_TRAVEL for each in ranges.values()}
+    early = {learned.stretch: _RANGE_TRAVEL for learned in ranges.values()}
     travels = early | {tensor: far for trainee in trainees for tensor, far in trainee.travels.items()}
     if not travels or not descent.descend(block, travels, treat, cost, updates, early):
         return {}
-    chosen: dict[str, Choice] = {name: each.bounds() for name, each in ranges.items()}
+    chosen: dict[str, Choice] = {name: learned.bounds() for name, learned in ranges.items()}
     return chosen | {name: choice for trainee in trainees for name, choice in trainee.choices()}
 
 
 class LearnedRange:
-    """The logarithms of a factor on each bound."""
+    """A trainable range, which rounds values when called. `stretch` holds the logarithm of a factor on each bound."""
 
     def __init__(self, bench: Workbench, tie: Tie) -> None:
         self._steps = tie.format.qmax - tie.format.qmin
@@ -257,7 +265,11 @@ class LearnedRange:
 
 
 class _Trainee:
-    """A change to one layer's bias and, `with_weight`, its codes as real numbers and a factor on each channel."""
+    """The trainable parameters of one layer.
+
+    They are a change to its bias and, with `with_weight`, its codes as real numbers and a factor on each channel's
+    scale.
+    """
 
     def __init__(self, bench: Workbench, layer: Layer, with_weight: bool) -> None:
         self._layer, self._encodings = layer, bench.encodings
@@ -294,7 +306,10 @@ class _Trainee:
 
 
 class StraightThrough(Treatment):
-    """The quantized model, with gradients for what is learned and straight through all other rounding."""
+    """A treatment that quantizes the model for training.
+
+    Gradients reach what is learned, and pass all other rounding.
+    """
 
     def __init__(
         self, quantized: FakeQuantizer, operands: Mapping[Edge, Tensor], ranges: Mapping[str, LearnedRange]

@@ -29,6 +29,8 @@ aten = torch.ops.aten
 
 @dataclass
 class Residual:
+    """A residual stream: the layers and constants that write it, and the norms and layers that read it."""
+
     width: int
     writers: list[Layer] = field(default_factory=list)
     constants: list[tuple[Node, Node, int]] = field(default_factory=list)  # the reader, the constant, its axis
@@ -43,13 +45,19 @@ class Residual:
 @register
 @dataclass(frozen=True)
 class Rotate(Step):
+    """Rotate each residual stream by a random orthogonal matrix, which is folded into the weights."""
+
     name, invalidates, rough = "rotate", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
-        found = streams(bench.graph, {node: layer for node, layer in bench.layers.items() if layer.groups == 1})
-        found = [each for each in found if not any(bench.target.keeps_constants(op) for op, *_ in each.constants)]
+        residuals = streams(bench.graph, {node: layer for node, layer in bench.layers.items() if layer.groups == 1})
+        residuals = [
+            stream for stream in residuals if not any(bench.target.keeps_constants(op) for op, *_ in stream.constants)
+        ]
         generator = bench.generator("rotations")
-        groups = [[found[index] for index in group] for group in in_step(bench.plan, list(map(_changes, found)))]
+        groups = [
+            [residuals[index] for index in group] for group in in_step(bench.plan, list(map(_changes, residuals)))
+        ]
         for group in bench.progress.track(groups, share=0.3 * bool(groups)):
             rotation = orthogonal(group[0].width, generator)
             for stream in group:
@@ -68,30 +76,33 @@ def _changes(stream: Residual) -> Changes:
         changes[layer.weight, layer.node].append(("outputs", layer.is_transposed))
     for reader, constant, axis in stream.constants:
         changes[constant, reader].append(("axis", axis))
-    return {edge: tuple(own) for edge, own in changes.items()}
+    return {edge: tuple(described) for edge, described in changes.items()}
 
 
 def streams(graph: GraphModule, foldable: Mapping[Node, Layer], exits: Container[Edge] = ()) -> list[Residual]:
-    """Those that only norms and the `foldable` layers read, but for the `exits`."""
+    """Return the residual streams that only norms and the `foldable` layers read, apart from the edges in `exits`."""
     return _Finder(graph, foldable, exits).streams()
 
 
 def spreading(width: int, generator: torch.Generator) -> Tensor:
-    """A random rotation whose entries are all small: Hartley's transform, which unlike Hadamard's has any width."""
+    """Return a random rotation whose entries are all small.
+
+    It is Hartley's transform with random signs, which unlike Hadamard's exists for any width.
+    """
     angles = torch.outer(*[torch.arange(width, dtype=torch.float64)] * 2) * (2 * math.pi / width)
     signs = torch.randint(2, (width, 1), generator=generator) * 2 - 1
     return signs * (angles.cos() + angles.sin()) / math.sqrt(width)
 
 
 def orthogonal(width: int, generator: torch.Generator) -> Tensor:
-    """A spreading rotation that leaves a constant vector as it is."""
+    """Return a random rotation like `spreading`'s that leaves a constant vector unchanged."""
     hartley = spreading(width, generator)
     mirror = torch.nn.functional.normalize(hartley.sum(0) - 1, dim=0)
     return hartley - 2 * torch.outer(hartley @ mirror, mirror)
 
 
 class _Finder:
-    """Joins the tensors that hold one stream. `axes` says where their channels lie, counted from the end."""
+    """A search that groups the tensors of each stream. `_axes` says where their channels lie, counted from the end."""
 
     def __init__(self, graph: GraphModule, foldable: Mapping[Node, Layer], exits: Container[Edge]) -> None:
         self._layers = foldable
@@ -110,22 +121,28 @@ class _Finder:
                 self._axes[node] = -1
 
     def streams(self) -> list[Residual]:
-        found: dict[object, Residual] = {}
+        by_root: dict[object, Residual] = {}
         for tensor, axis in self._axes.items():
-            stream = found.setdefault(self._sets.find(tensor), Residual(fx.value(tensor).shape[axis]))
+            stream = by_root.setdefault(self._sets.find(tensor), Residual(fx.value(tensor).shape[axis]))
             if tensor in self._layers:
                 stream.writers.append(self._layers[tensor])
             elif has(tensor, Trait.NORM):
                 stream.norms.append(tensor)
             elif tensor.target is not aten.mul.Tensor:
                 stream.constants += [
-                    (tensor, each, axis) for each in tensor.all_input_nodes if _is_float_constant(each)
+                    (tensor, operand, axis) for operand in tensor.all_input_nodes if _is_float_constant(operand)
                 ]
-            stream.readers += [(self._layers[r], self._behind.get(tensor)) for r in tensor.users if r in self._layers]
+            stream.readers += [
+                (self._layers[user], self._behind.get(tensor)) for user in tensor.users if user in self._layers
+            ]
         spoiled = set(map(self._sets.find, self._spoiled))
-        return [stream for root, stream in found.items() if root not in spoiled and stream.norms and stream.readers]
+        return [stream for root, stream in by_root.items() if root not in spoiled and stream.norms and stream.readers]
 
     def _takes(self, node: Node, members: list[Node]) -> bool:
+        """Tell whether a rotation of the operands in `members` can pass through `node` or fold into it.
+
+        If it passes through, add the node to their stream.
+        """
         first = members[0]
         axis, norm = self._axes[first], self._behind.get(first)
         if layer := self._layers.get(node):
@@ -133,7 +150,7 @@ class _Finder:
         if node.target in (aten.add.Tensor, aten.sub.Tensor, aten.cat.default):
             moved = axis if self._joins(node, members, axis) else None
         elif has(node, Trait.NORM):
-            constant = all(each is first or fx.is_constant(each) for each in node.all_input_nodes)
+            constant = all(operand is first or fx.is_constant(operand) for operand in node.all_input_nodes)
             gain = fx.arguments(node)["weight"]
             is_plain = constant and gain and fx.value(gain).dim() == 1 and fx.stored(gain).all()
             moved = axis if is_plain and axis == -1 and norm is None else None
@@ -151,6 +168,7 @@ class _Finder:
         return True
 
     def _joins(self, node: Node, members: list[Node], axis: int) -> bool:
+        """Tell whether a sum or concatenation joins only stream tensors and constants, and keeps their channels."""
         named = fx.arguments(node)
         parts = named.get("tensors", node.args[:2])
         return (
@@ -175,29 +193,32 @@ def _from_end(tensor: Node, axis: int) -> int:
 
 
 def moved_axis(node: Node, axis: int) -> int | None:
-    """Where the channels lie after an op that treats each position's vector as a whole."""
+    """Return the channel axis after an op that treats each position's vector as a whole, or `None` for other ops."""
     source = node.all_input_nodes[0]
     if has(node, Trait.RESHAPE):
-        before, after = (tuple(map(str, fx.value(each).shape)) for each in (source, node))
+        before, after = (tuple(map(str, fx.value(tensor).shape)) for tensor in (source, node))
         if before[axis:] == after[axis:]:
             return axis
         leading = len(before) + axis + 1  # as when a conv's map is flattened into tokens
         return leading - 1 - len(after) if before[:leading] == after[:leading] else None
     if node.target is aten.permute.default:
-        return _from_end(node, [_from_end(source, each) for each in fx.arguments(node)["dims"]].index(axis))
+        return _from_end(node, [_from_end(source, dim) for dim in fx.arguments(node)["dims"]].index(axis))
     if node.target is aten.transpose.int:
         first, second = (_from_end(source, fx.arguments(node)[name]) for name in ("dim0", "dim1"))
         return {first: second, second: first}.get(axis, axis)
     if node.target in (aten.slice.Tensor, aten.select.int, aten.mean.dim):
         dims = fx.arguments(node)["dim"]
-        along = [_from_end(source, each) for each in (dims if isinstance(dims, list) else [dims or 0])]
+        along = [_from_end(source, dim) for dim in (dims if isinstance(dims, list) else [dims or 0])]
         dropped = fx.value(node).dim() < fx.value(source).dim()
-        return None if axis in along or not along else axis + dropped * sum(each > axis for each in along)
+        return None if axis in along or not along else axis + dropped * sum(dim > axis for dim in along)
     return None
 
 
 def turn(bench: Workbench, stream: Residual, rotation: Tensor) -> None:
-    """The rotation must not mix channels that one of the layers has in different groups."""
+    """Fold `rotation` into the stream's weights, biases, norms and constants.
+
+    The rotation must not mix channels that one of the layers has in different groups.
+    """
 
     rotation = rotation.to(bench.device, torch.float32)
 

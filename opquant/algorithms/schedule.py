@@ -32,15 +32,17 @@ from opquant.engine.workbench import Invalidates, Workbench
 from opquant.report.data import StepResult
 
 _FIRST_UPDATES = 20  # per block; training the whole model afterwards makes up for any more
-_HIGH_UPDATES = 200
-_PROMISING = 0.3  # decibels
+_HIGH_UPDATES = 200  # updates of the whole model at high effort
+_PROMISING = 0.3  # decibels that a step on ranges must gain for the costlier ones to be tried
 _REFITTED_BELOW = 20.0  # decibels; above them, refitting gains nothing that a task's score shows
-_LEAST_WEIGHTS_SHARE = 0.1  # of the loss; rounding removes about half of theirs, and so gains 0.2 dB from here on
+# GPTQ is skipped if the weights cause less than this share of the loss. It removes about half of their error, so at
+# this share it gains 0.2 dB.
+_LEAST_WEIGHTS_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the steps may spend. `spare_bits` is the user's own figure, and `usual_bits` stands in for a missing one."""
+    """What the steps may spend. `spare_bits` is the user's own figure, and `usual_bits` is the default without one."""
 
     promote: float
     spare_bits: float | None
@@ -49,6 +51,7 @@ class Allowance:
 
 
 def tune(runner: Runner, effort: str, allowed: Allowance) -> None:
+    """Choose and run the steps for `effort`, within what is `allowed`."""
     bench, is_high = runner.bench, effort == "high"
     promotion = [Promote(allowed.promote)] if allowed.promote else []
     if allowed.max_bytes:
@@ -91,20 +94,23 @@ def tune(runner: Runner, effort: str, allowed: Allowance) -> None:
 
 
 def _trains_for_free(bench: Workbench) -> bool:
-    """Little data is not enough for that, since the number of updates does not shrink with it."""
+    """Tell whether training the ranges takes negligible time.
+
+    Having little data is not enough for that, since the number of updates does not shrink with it.
+    """
     return bench.is_small and sum(bench.sizes.values()) * LearnRanges().updates <= bench.budget.free_work
 
 
 def _has_only_narrow_weights(bench: Workbench) -> bool:
-    """Whether some weights have 4 bits or fewer, and all activations have 16."""
-    activations = (each.format.bits for each in bench.points.values() if isinstance(each, Activation | Dynamic))
+    """Tell whether some weights have 4 bits or fewer, and all activations have 16."""
+    activations = (point.format.bits for point in bench.points.values() if isinstance(point, Activation | Dynamic))
     return min(activations, default=16) >= 16 and any(
-        each.weight_point.format.bits <= 4 for each in bench.layers.values()
+        layer.weight_point.format.bits <= 4 for layer in bench.layers.values()
     )
 
 
 def _wants_refitting(bench: Workbench, latest: StepResult) -> bool:
-    """Whether much is lost in the activations, and not to a few outliers, which a linear fit cannot make up for."""
+    """Tell whether much is lost in the activations, and not to a few outliers, which a linear fit cannot repair."""
     is_outliers = latest.name == SearchRanges.name and latest.gain > _PROMISING
     has_narrow_weights = any(layer.weight_point.format.bits < 8 for layer in bench.layers.values())
     is_poor = max(latest.before, latest.after) < _REFITTED_BELOW
@@ -112,6 +118,7 @@ def _wants_refitting(bench: Workbench, latest: StepResult) -> bool:
 
 
 def _learning(bench: Workbench, is_high: bool) -> list[Step]:
+    """Return the steps that train the ranges: block by block, and then as a whole where that suits the model."""
     # Fitted to a few confident scores, a whole model loses on the inputs that are hard to decide.
     if bench.has_few_outputs or not trains_as_one(bench):
         return [LearnRanges()]

@@ -28,12 +28,12 @@ from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
 
-_BITS = 8  # of the added weights, and at most of the sums
-_SMALLEST_GROUP = 8
+_BITS = 8  # the bits of the added weights, and the most bits of a sum that is worth rotating
+_SMALLEST_GROUP = 8  # channels; no layer is added if its groups would be smaller
 
 
 class _Cut(NamedTuple):
-    """The edge from a norm to a reader that cannot take its gain in."""
+    """The edge from a norm to a reader into which the norm's gain cannot be folded."""
 
     norm: Node
     reader: Node
@@ -46,7 +46,10 @@ class _Cut(NamedTuple):
 @register
 @dataclass(frozen=True)
 class RotateShortcuts(Step):
-    """The added layers take at most `spare_bits` per weight of the model."""
+    """Add a grouped conv on each shortcut behind a norm, and rotate the pieces of the stream between them.
+
+    The added layers take at most `spare_bits` per weight of the model.
+    """
 
     name, invalidates, adds_ops, rough = "rotate_shortcuts", Invalidates.STATISTICS, True, True
     worthwhile = 0.5
@@ -70,10 +73,10 @@ def _rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
         return None
     bench.widen(with_8_bit_weights(bench, added))  # the whole stream passes them
     plan, generator = bench.planner.plan(bench.graph, bench.widened), bench.generator("rotations")
-    found = {node: layer for node, layer in layers(plan, bench.device).items() if node in dense or node in added}
+    foldable = {node: layer for node, layer in layers(plan, bench.device).items() if node in dense or node in added}
     streams = [
         (stream, sizes[0])
-        for stream in rotation.streams(bench.graph, found)
+        for stream in rotation.streams(bench.graph, foldable)
         if (sizes := [added[layer.node] for layer in stream.layers if layer.node in added])
     ]
     if not streams or len(departures(plan.diagnostics)) > len(departures(bench.plan.diagnostics)):
@@ -86,9 +89,10 @@ def _rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
 
 
 def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
-    """Those behind the norms at both ends of each shortcut that is added to a layer's result, in few bits.
+    """Return the edges that need an added layer.
 
-    Under a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
+    They lie behind the norms at both ends of each shortcut that is added to a layer's result in 8 bits or fewer. Under
+    a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
     """
     plan, selection = bench.plan, bench.planner.selection
     narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= _BITS
@@ -108,24 +112,25 @@ def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
     cuts = [cut for cut in edges if any(end not in dense for end in _ends([cut.reader]))]
     if narrow and not chained:
         # With the norms before the layers, only the last one stands in the way, if no layer reads it.
-        found = rotation.streams(bench.graph, {node: bench.layers[node] for node in dense}, set(cuts))
-        chained = {norm for stream in found if len(stream.writers) > 1 for norm in stream.norms}
+        streams = rotation.streams(bench.graph, {node: bench.layers[node] for node in dense}, set(cuts))
+        chained = {norm for stream in streams if len(stream.writers) > 1 for norm in stream.norms}
     return [cut for cut in cuts if cut.norm in chained]
 
 
 def _ends(readers: list[Node], axis: int = -1) -> Iterator[Node]:
-    """The ops that compute with a tensor, once those that only move it are passed."""
+    """Yield the ops that compute with a tensor: its `readers`, looking through those that only move it."""
     for node in readers:
         moved = rotation.moved_axis(node, axis)
         yield from [node] if moved is None else _ends(fx.readers(node), moved)
 
 
 def _group_size(width: int, largest: int) -> int | None:
+    """Return the largest divisor of `width` from `_SMALLEST_GROUP` to `largest`, or `None` if there is none."""
     return next((size for size in range(min(largest, width), _SMALLEST_GROUP - 1, -1) if not width % size), None)
 
 
 def _insert(bench: Workbench, cut: _Cut, size: int) -> Node:
-    """Put a layer that changes nothing yet on the edge."""
+    """Put an identity conv with groups of `size` channels on the edge, and return that conv."""
     groups = cut.width // size
     kernel = torch.eye(size, device=fx.value(cut.norm).device).repeat(groups, 1)[..., None, None]
     call = Call(conv_over_rows, cut.norm, kernel, kernel.new_zeros(cut.width), groups)

@@ -70,11 +70,14 @@ class PromoteUntil(Promote):
         return f"{spent} {offers.size_of(plan):,} bytes; the metric is {score(count):.6g}"
 
     def _moves(self, bench: Workbench) -> list[Move]:
-        """Doubling all activations is taken to cost as much as doubling all constants."""
-        found, size = offers.offers(bench), offers.size_of(bench.plan)
+        """Return the moves that widen activations or weights, the best first, as many as fit in `max_bytes`.
+
+        To rank the two kinds together, doubling all activations is taken to cost as much as doubling all constants.
+        """
+        offered, size = offers.offers(bench), offers.size_of(bench.plan)
         room = math.inf if self.spare_bits is None else max(bits_left(bench, self.spare_bits), 0) / 8
-        priced = offers.errors(bench, found) if any(len(own) > 1 for own in found.values()) else {}
-        upgrades = offers.upgrades(priced, {stored: found[stored][0] for stored in priced}, room)
+        priced = offers.errors(bench, offered) if any(len(options) > 1 for options in offered.values()) else {}
+        upgrades = offers.upgrades(priced, {stored: offered[stored][0] for stored in priced}, room)
         weights = [Move(offers.schemes_of({stored: offer}), worth * size) for stored, offer, worth in upgrades]
         moves = list(heapq.merge(moves_within(bench, self.share), weights, key=lambda move: -move.worth))
 
@@ -86,12 +89,12 @@ class PromoteUntil(Promote):
 
 
 def _joined(bench: Workbench, moves: Iterable[Move]) -> dict[Node, Scheme]:
-    """A node may get wider activations from one move, and wider weights from another."""
+    """Return one scheme per node that combines the moves: one may widen its activations, and another its weights."""
     chosen: dict[Node, Scheme] = {}
     for node, scheme in (pair for move in moves for pair in move.schemes.items()):
         before = chosen.get(node, scheme)
-        weights = max(scheme, before, key=lambda each: each.weight_bits or 0)
+        weights = max(scheme, before, key=lambda option: option.weight_bits or 0)
         wanted = replace(weights, activation_bits=max(scheme.activation_bits or 0, before.activation_bits or 0) or None)
-        both = (each for each in bench.target.schemes if replace(each, name=wanted.name) == wanted)
-        chosen[node] = next((each for each in both if bench.planner.accepts(bench.plan, node, each)), scheme)
+        both = (offered for offered in bench.target.schemes if replace(offered, name=wanted.name) == wanted)
+        chosen[node] = next((offered for offered in both if bench.planner.accepts(bench.plan, node, offered)), scheme)
     return chosen

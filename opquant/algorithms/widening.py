@@ -14,17 +14,17 @@ from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Invalidates, Workbench
 from opquant.planning.plan import Slot
 
-SPARE_BITS = 0.25
+SPARE_BITS = 0.25  # the default for the extra bits per weight that the steps may spend
 _SHARE = 1 / 12  # of the samples, which is enough to rank the layers
-_WIDEST = 8
-_FEWEST_ROWS = 16
-_LEAST_LEFT = 0.2
+_WIDEST = 8  # bits; no weight is widened beyond them
+_FEWEST_ROWS = 16  # the fewest rows whose mean error is trusted, and left to the bias
+_LEAST_LEFT = 0.2  # the least share of a weight's rounding error that GPTQ is assumed to leave
 
 
 @register
 @dataclass(frozen=True)
 class WidenWeights(Step):
-    """By `spare_bits` per weight, less what added layers take."""
+    """Give more bits to the weights that gain most, up to `spare_bits` per weight, less what added layers take."""
 
     name, invalidates, rough = "widen_weights", Invalidates.PLAN, True
     spare_bits: float = SPARE_BITS
@@ -37,7 +37,7 @@ class WidenWeights(Step):
 
 
 def bits_left(bench: Workbench, spare_bits: float) -> float:
-    """Of so many per weight of the model, after the layers that steps have added or widened."""
+    """Return the bits left of `spare_bits` per weight, after the layers that steps have added or widened."""
 
     def left(layer: Layer) -> float:
         bits, asked = layer.weight_point.format.bits, bench.planner.selection.request(layer.node).scheme
@@ -49,16 +49,16 @@ def bits_left(bench: Workbench, spare_bits: float) -> float:
 
 
 def with_8_bit_weights(bench: Workbench, added: Iterable[Node]) -> dict[Node, Scheme]:
-    """For each added layer whose scheme has narrower ones, the target's like scheme with 8 bits."""
+    """Return, for each added layer with narrower weights, a scheme with 8-bit weights and the same activations."""
     offered = {
-        (each.activation_bits, each.dynamic): each
-        for each in reversed(bench.target.schemes)
-        if each.weight_bits == _WIDEST
+        (option.activation_bits, option.dynamic): option
+        for option in reversed(bench.target.schemes)
+        if option.weight_bits == _WIDEST
     }
-    own = {node: scheme for node in added if (scheme := bench.planner.selection.request(node).scheme)}
+    requested = {node: scheme for node in added if (scheme := bench.planner.selection.request(node).scheme)}
     return {
         node: offered[key]
-        for node, scheme in own.items()
+        for node, scheme in requested.items()
         if (scheme.weight_bits or _WIDEST) < _WIDEST and (key := (scheme.activation_bits, scheme.dynamic)) in offered
     }
 
@@ -89,15 +89,21 @@ def _widen_weights(bench: Workbench, spare_bits: float) -> str | None:
 
 
 def left_by_feedback(bench: Workbench, layer: Layer) -> float:
-    """Roughly the share of the rounding error that `round_weights` leaves. It needs more rows of input than columns."""
+    """Estimate the share of the rounding error that `round_weights` leaves.
+
+    It needs more rows of input than columns.
+    """
     rows = (
-        bench.sizes[layer.node] / layer.outputs * sum(each.elements for each in bench.fit) / bench.samples[0].elements
+        bench.sizes[layer.node]
+        / layer.outputs
+        * sum(sample.elements for sample in bench.fit)
+        / bench.samples[0].elements
     )
     return max(1 - rows / (2 * layer.columns), _LEAST_LEFT)
 
 
 def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
-    """The next wider scheme for all calls of a weight, if there is one for each."""
+    """Return the next wider scheme for each call of a weight, or an empty dict unless every call has one."""
     bits, offer = calls[0].weight_point.format.bits, {}
     for call in calls:
         scheme = bench.scheme_of(call.node)
@@ -116,8 +122,8 @@ def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
 
 
 def rounding_errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
-    """What the rounding of each layer's weight adds to the outputs' error, beyond what a bias can take."""
-    found = {node: layer for node, layer in bench.layers.items() if node in nodes}
+    """Return what the rounding of each layer's weight adds to the outputs' error, beyond what a bias can absorb."""
+    layers = {node: layer for node, layer in bench.layers.items() if node in nodes}
     quantized = bench.quantized
     pending: dict[Node, Tensor] = {}
 
@@ -125,7 +131,7 @@ def rounding_errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
         if isinstance(slot, Node):
             pending[slot] = weights
             return weights.new_zeros(())
-        layer = found[slot[1]]
+        layer = layers[slot[1]]
         error = layer.apply(values, quantized.rounded_constant(layer.weight_point) - layer.values())
         error, weights = (as_rows(x, layer.channel_axis) for x in (error, pending.pop(layer.node)))
         # The mean of a few rows says little about that of all.
@@ -133,5 +139,5 @@ def rounding_errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
             (error - error.mean(0) if layer.bias and len(error) >= _FEWEST_ROWS else error).square() * weights
         ).sum()
 
-    sums = fisher.summed(bench, {*found, *((layer.input, node) for node, layer in found.items())}, reduce, _SHARE)
+    sums = fisher.summed(bench, {*layers, *((layer.input, node) for node, layer in layers.items())}, reduce, _SHARE)
     return {slot[1]: float(error) for slot, error in sums.items() if not isinstance(slot, Node)}
