@@ -14,7 +14,7 @@ from opquant.calibration import methods
 from opquant.compat.config import QuantDtype
 from opquant.core import graph as fx
 from opquant.core.demand import Role
-from opquant.core.diagnostics import Diagnostic, Kind, at
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Format, Granularity
 from opquant.core.provenance import origin
@@ -96,7 +96,7 @@ class Wishes(Selection):
                 )
                 yield at(node, Kind.CHANGED, reason, "To accept this, ask for that format")
             elif reason := self._unlike_executorch.get(origin(node).name, ""):
-                yield at(node, Kind.NOTE, f"{reason}, so its weights are {format}", "Nothing needs doing")
+                yield at(node, Kind.NOTE, f"{reason}, so its weights are {format}", NOTHING_TO_DO)
 
     def _add_configured(self, node: Node, settings: Any, block: Sequence[int] | None, was_linear: bool) -> None:
         """Record what the first matching submodule config, or else the default config, asks for at `node`."""

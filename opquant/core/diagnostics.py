@@ -11,6 +11,8 @@ from opquant.core.errors import QuantizationWarning
 from opquant.core.files import without_paths
 from opquant.core.provenance import module_path
 
+NOTHING_TO_DO = "Nothing needs doing"  # the remedy of a note that only informs
+
 _SUMMARY_LINES = 5
 
 

@@ -107,7 +107,12 @@ def _comparer(
 
 
 def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
-    return all(not new.poor and new.sqnr >= old.sqnr - _HARM for new, old in zip(outputs, before, strict=True))
+    """Tell whether no output is poor, and the standing has not dropped by more than the chance of another grid."""
+    standing = min((output.urgency()[0] for output in before), default=0)
+    return not any(
+        new.poor or (new.urgency()[0] < standing and new.sqnr < old.sqnr - _HARM)
+        for new, old in zip(outputs, before, strict=True)
+    )
 
 
 def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:

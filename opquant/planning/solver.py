@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from opquant.core import diagnostics
 from opquant.core.demand import Demand, PlannedOp, Role
-from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Float
 from opquant.core.graph import (
@@ -31,7 +31,6 @@ from opquant.planning.target import Target
 from opquant.rules import OpQuantRule
 from opquant.validators import Row
 
-_NOTHING = "Nothing needs doing"
 _AS_INTEGERS = "Pass indices as an integer input of their own"
 
 
@@ -70,13 +69,13 @@ def solve(
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
         elif indices.is_branch(node):
-            leave_in_float(node, Kind.NOTE, "it keeps rounding away from values that become indices", _NOTHING)
+            leave_in_float(node, Kind.NOTE, "it keeps rounding away from values that become indices", NOTHING_TO_DO)
         elif node in exact and request.setting is None:
             reason = f"'{exact[node].name}' turns its values into integers, which any rounding error would shift"
-            kind, remedy = (Kind.NOTE, _NOTHING) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
+            kind, remedy = (Kind.NOTE, NOTHING_TO_DO) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
             leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
         elif rule is None and target.runs_float and not _hides_layers(node):
-            leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", _NOTHING)
+            leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", NOTHING_TO_DO)
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
         elif (dtype := other_float_type(node)) is not None:
@@ -94,7 +93,7 @@ def solve(
         chosen = choice.choose(node, entry.demand, entry.rule, entry.scheme, target)
         if chosen.op is None or chosen.row is None:
             if target.runs_float and not entry.demand.with_role(Role.WEIGHT):
-                leave_in_float(node, Kind.NOTE, f"{chosen.reason}, so it runs in float", _NOTHING)
+                leave_in_float(node, Kind.NOTE, f"{chosen.reason}, so it runs in float", NOTHING_TO_DO)
             else:
                 remedy = "Change the model or the scheme to meet that, or accept the op on the CPU"
                 leave_in_float(node, Kind.FALLBACK, f"{chosen.reason}, so it stays in float on the CPU", remedy)
@@ -103,12 +102,12 @@ def solve(
         if chosen.kind is not None:
             remedy = f"To accept this, select a scheme with these formats for node '{origin(node).name}'"
             findings[node] = diagnostics.at(
-                node, chosen.kind, chosen.reason, _NOTHING if chosen.kind is Kind.NOTE else remedy
+                node, chosen.kind, chosen.reason, NOTHING_TO_DO if chosen.kind is Kind.NOTE else remedy
             )
 
     for node, reason in list(floats.better_in_float(graph, ops)) if target.runs_float else ():
         del ops[node]
-        leave_in_float(node, Kind.NOTE, f"{reason}, so it runs in float", _NOTHING)
+        leave_in_float(node, Kind.NOTE, f"{reason}, so it runs in float", NOTHING_TO_DO)
 
     fused = {node: clamp for node, clamp in fused.items() if node in ops and clamp in ops}
     groups = ties.share(ops, rows, fused, target.marks_fused)
@@ -120,7 +119,7 @@ def solve(
         )
     if not any(map(makes_tensors, graph.nodes)):
         reason = "the model only returns its inputs or constants, so there is nothing to quantize"
-        findings[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, _NOTHING)
+        findings[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, NOTHING_TO_DO)
     constants = [(operand, node) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
     return Solution(
         ops, groups, off_chip, [findings[node] for node in graph.nodes if node in findings], requests, constants

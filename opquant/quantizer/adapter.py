@@ -11,7 +11,7 @@ from opquant.calibration.blueprint import Floating
 from opquant.core import constants, diagnostics
 from opquant.core import graph as fx
 from opquant.core.devices import follow_inputs
-from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import allow_on_chip
 from opquant.core.qdq import is_dequantize
@@ -154,7 +154,7 @@ def _check(model: GraphModule, planner: Planner) -> None:
 def _for_training(model: GraphModule, training: Training) -> Handover:
     fx.own_tensors(model)
     stochastic_depth.as_dropouts(model)
-    reason, remedy = "it is a loss, which trains in float and is gone once converted", "Nothing needs doing"
+    reason, remedy = "it is a loss, which trains in float and is gone once converted", NOTHING_TO_DO
     notes = [diagnostics.at(loss, Kind.NOTE, reason, remedy) for loss in losses.mark(model)]
     reason = "it draws random numbers, and will go on doing so in eval mode and once converted"
     remedy = "If it is meant for training only, put its module in eval mode first"

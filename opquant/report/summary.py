@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from opquant.core.diagnostics import departures
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, departures
 from opquant.report.data import Output, Standing
 
 if TYPE_CHECKING:
     from opquant.report.report import Report
 
 _FINDINGS_SHOWN = 8
+_NOTES_SHOWN = 3
 _OUTPUTS_SHOWN = 3
 _OPENINGS = {Standing.WRONG: "WRONG on the backend", Standing.POOR: "POOR"}
 
@@ -53,7 +54,12 @@ def shown_on_page(report: "Report") -> dict[str, Any]:
         }
 
     leading, caches = _by_interest(report)
-    return {"evidence": " ".join(_basis(report)), "outputs": list(map(row, leading)), "caches": list(map(row, caches))}
+    return {
+        "idle_remedy": NOTHING_TO_DO,
+        "evidence": " ".join(_basis(report)),
+        "outputs": list(map(row, leading)),
+        "caches": list(map(row, caches)),
+    }
 
 
 def _by_interest(report: "Report") -> tuple[list[Output], list[Output]]:
@@ -108,12 +114,19 @@ def _sizes(report: "Report") -> Iterator[str]:
 
 
 def _findings(report: "Report") -> Iterator[str]:
-    found = departures(report.diagnostics)
+    """Give the worst findings. Notes with one remedy share a line, and those that ask for nothing are only counted."""
+    found, by_remedy = departures(report.diagnostics), dict[str, list[Diagnostic]]()
     yield from (f"{finding.kind:<9}{finding}" for finding in found[:_FINDINGS_SHOWN])
     if len(found) > _FINDINGS_SHOWN:
         yield f"... and {len(found) - _FINDINGS_SHOWN} more, none worse than these"
-    if notes := len(report.diagnostics) - len(found):
-        yield f"{notes} note(s) that ask for nothing are in the report's diagnostics and on its page"
+    for note in report.diagnostics[len(found) :]:
+        by_remedy.setdefault(note.remedy, []).append(note)
+    folded = len(by_remedy.pop(NOTHING_TO_DO, []))
+    groups = list(by_remedy.values())
+    for first, *others in groups[:_NOTES_SHOWN]:
+        yield f"{first.kind:<9}{first}" + (f" There are {len(others)} more like it." if others else "")
+    if folded := folded + sum(map(len, groups[_NOTES_SHOWN:])):
+        yield f"{folded} other note(s) are in the report's diagnostics and on its page"
 
 
 def _size(count: int) -> str:

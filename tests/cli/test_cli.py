@@ -241,8 +241,8 @@ def test_a_program_is_lowered_on_real_data_of_the_exported_shape(folder, capsys,
     example, sizes = (torch.ones(12, 3, 8), torch.ones(12, 3, 1)), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2
     torch.export.save(torch.export.export(Model().eval(), example, dynamic_shapes=sizes), "open.pt2")
     torch.save(data := [torch.randn(16, 5, 8), torch.rand(16, 5, 1)], "tokens.pt")
-    calls, lower = [], api.lower
-    monkeypatch.setattr(api, "lower", lambda *args, **kwargs: calls.append(args) or lower(*args, **kwargs))
+    calls, lower = [], api.lowering.compiled
+    monkeypatch.setattr(api.lowering, "compiled", lambda *args, **kwargs: calls.append(args) or lower(*args, **kwargs))
     assert run(capsys, "quantize open.pt2 tokens.pt --target xnnpack --effort low -o q.pte")[0] == 0
     rows = [*range(8), *range(4)]
     torch.testing.assert_close(calls[0][1].tensors(), [each[rows, :3] for each in data], rtol=0, atol=0)

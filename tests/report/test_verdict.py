@@ -101,6 +101,6 @@ def test_the_summary_leads_with_what_matters_and_folds_caches_and_notes():
     report = quantized(model, batches((8, 4, 8), (8, 4, 8)), "16a8w", effort="low", overrides={"head": None}).report
     first, *others = str(report).splitlines()
     assert first.startswith("Sound against float: answer explained variance") and "1 that only carry state" in first
-    assert [each.kind for each in report.diagnostics] == ["note"] and "1 note(s)" in "".join(others)
+    assert [each.kind for each in report.diagnostics] == ["note"] and "1 other note(s)" in "".join(others)
     shown = json.loads(re.search(r'id="data">(.*?)</script>', report.to_html())[1])["shown"]
     assert [[each["name"] for each in shown[part]] for part in ("outputs", "caches")] == [["answer"], ["keys"]]

@@ -32,11 +32,9 @@ def test_it_gains_on_new_data_and_keeps_the_formats(target, scheme):
     assert {name: each.format for name, each in result.encodings.items()} == {
         name: each.format for name, each in start.encodings.items()
     }
-    assert (result.report.steps[-1].name, result.report.steps[-1].kept, result.diagnostics) == (
-        "distill",
-        True,
-        start.diagnostics,
-    )
+    assert (result.report.steps[-1].name, result.report.steps[-1].kept) == ("distill", True)
+    now, earlier = ([found for found in each.diagnostics if found.kind != "accuracy"] for each in (result, start))
+    assert now == earlier and len(result.diagnostics) <= len(start.diagnostics)
     assert torch.equal(start.module(*unseen), before)
 
 
