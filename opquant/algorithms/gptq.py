@@ -109,7 +109,7 @@ def _round_all(bench: Workbench, refit: bool) -> str | None:
     rounding = _Rounding(bench, [job.calls[0] for job in jobs.values()], refit)
     for job in bench.progress.track(jobs.values()):
         bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
-    return f"{len(weights)} weights"
+    return f"{sum(1 + len(job.siblings) for job in jobs.values())} weights"
 
 
 def _input_of(bench: Workbench, layer: Layer) -> object:

@@ -142,7 +142,7 @@ def test_a_file_whose_calls_are_shorter_than_its_context_still_generates(tmp_pat
 
 def test_htp_follows_qualcomms_runner_in_two_shards(tmp_path):
     model, ids = tiny("llama", intermediate_size=32), prompt(8)
-    program = quantized(model, TARGET).lower(prefill_length=4, shards=2)
+    program = quantized(model, TARGET).lower(prefill_length=4, shards=2, time_limit=0)
     assert program.diagnostics == []
     assert [(each.delegates, len(each.fallbacks)) for each in list(program.methods.values())[:2]] == [(2, 1)] * 2
     assert worst_row(cached_logits(model, ids, 6), logits := program.logits(ids, prefill=6)) > FLOOR

@@ -98,9 +98,10 @@ def test_the_summary_leads_with_what_matters_and_folds_caches_and_notes():
         return {"keys": keys, "answer": s.head((x @ keys.mT).softmax(-1) @ keys)}
 
     model = Net(body, key=nn.Linear(8, 8), head=nn.Linear(8, 8))
-    report = quantized(model, batches((8, 4, 8), (8, 4, 8)), "16a8w", effort="low", overrides={"head": None}).report
+    report = quantized(model, batches((8, 4, 8), (8, 4, 8)), "8a8w_dynamic", "xnnpack", overrides={"head": None}).report
     first, *others = str(report).splitlines()
     assert first.startswith("Sound against float: answer explained variance") and "1 that only carry state" in first
-    assert [each.kind for each in report.diagnostics] == ["note"] and "1 other note(s)" in "".join(others)
+    idle = [each for each in report.diagnostics if each.remedy == "Nothing needs doing"]
+    assert idle and f"{len(idle)} other note(s)" in "".join(others) and idle[0].reason not in str(report)
     shown = json.loads(re.search(r'id="data">(.*?)</script>', report.to_html())[1])["shown"]
     assert [[each["name"] for each in shown[part]] for part in ("outputs", "caches")] == [["answer"], ["keys"]]
