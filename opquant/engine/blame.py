@@ -1,4 +1,4 @@
-"""The cause of a poor output, and a setting that was seen to help."""
+"""Finding the cause of a poor output, and a setting that helps in a trial."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +21,13 @@ from opquant.planning.plan import Slot, node_of
 from opquant.report import suggestions
 from opquant.report.data import Output, Standing, Suggestion
 
-_ALIKE = 3.0  # decibels
+_ALIKE = 3.0  # decibels; two errors that are this close count as equal
 _CURED = 16.0  # decibels; a remedy that reaches them ends the search, though a wider one might be sound
 _SHARE = 1 / 32  # of a pass, for each of the many runs; what ruins an output shows on few samples
 
 
 class Remedy(NamedTuple):
-    """A sentence, and the setting that it names."""
+    """A sentence of advice, and the setting that it names."""
 
     text: str
     suggestion: Suggestion | None = None
@@ -37,7 +37,7 @@ _UNSURE = Remedy("Give more bits to the ops that opquant.diagnose names, or leav
 
 
 class Blame:
-    """Simulates the output at an index with only some points rounded, or under other schemes."""
+    """Finds why the output at an index is poor, by simulating it with only some points rounded or other schemes."""
 
     def __init__(self, bench: Workbench, index: int, judged: Sequence[tuple[Sample, Call]]) -> None:
         counted = [(sample, call) for sample, call in judged if any(call.counted)]
@@ -47,7 +47,10 @@ class Blame:
         self._wanted = self._run(IN_FLOAT)
 
     def cause(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
-        """The point whose rounding alone costs most, found by halving, and a setting that was seen to help."""
+        """Return the point whose rounding alone costs most, found by bisection, and a setting that helps.
+
+        `levels` holds the SQNR at each op in decibels, by the node's name.
+        """
         points, position = self.bench.points, self.bench.executor.position
         order = sorted(points, key=lambda slot: (position[node_of(slot)], isinstance(slot, Node)))
         suspects = list(dict.fromkeys(map(points.__getitem__, order)))
@@ -57,26 +60,29 @@ class Blame:
             return self._estimate(levels)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            early, late = (self._judged(self.bench.quantizing({each.name for each in half})) for half in halves)
+            early, late = (self._judged(self.bench.quantizing({point.name for point in half})) for half in halves)
             # An outlier ruins the range of each tensor that it passes, and the first of those is the cause.
             suspects = halves[0] if early.part_sqnr < late.part_sqnr + (_ALIKE if early.poor else 0) else halves[1]
         return suspects[0], self._remedy(suspects[0])
 
     def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
-        """For a model too large to search: weights against activations, and the op at which the error grows most."""
+        """Estimate the cause for a model that is too large to search.
+
+        This decides between the weights and the activations, and then picks the op at which the error grows most.
+        """
         bench = self.bench
         kinds = [
-            {slot: each for slot, each in bench.points.items() if isinstance(each, Weight) == side}
+            {slot: point for slot, point in bench.points.items() if isinstance(point, Weight) == side}
             for side in (False, True)
         ]
         # The weights are not rounded again, since the converted graph has taken the memory for that.
-        alone = self._judged(bench.quantizing({each.name for each in kinds[0].values()}))
+        alone = self._judged(bench.quantizing({point.name for point in kinds[0].values()}))
         side = int(bool(kinds[1]) and (not alone.poor or not kinds[0]))
 
         def growth(slot: Slot) -> float:
             own, *before = (
-                10 ** (-levels.get(each.name, math.inf) / 10)
-                for each in (node_of(slot), *node_of(slot).all_input_nodes)
+                10 ** (-levels.get(node.name, math.inf) / 10)
+                for node in (node_of(slot), *node_of(slot).all_input_nodes)
             )
             return own - max(before, default=0.0)
 
@@ -86,9 +92,9 @@ class Blame:
             filter(None, (each.scheme for each in bench.plan.requests.values()))
         )
         wider = [
-            each
-            for each in bench.target.schemes
-            if _is_wider(each, present) and _bits(each)[side] > _bits(present)[side]
+            scheme
+            for scheme in bench.target.schemes
+            if _is_wider(scheme, present) and _bits(scheme)[side] > _bits(present)[side]
         ]
         if not wider:
             return kinds[side][slot], _UNSURE
@@ -115,15 +121,18 @@ class Blame:
         return Remedy(f"Pass {setting.python}, which {outcome}", replace(setting, reason=f"in a trial, it {outcome}"))
 
     def _settings(self, point: Point) -> Iterator[tuple[Suggestion, dict[Node, Scheme]]]:
-        """The cheapest first: for each wider scheme, the module at fault alone and then all that no selector names."""
+        """Yield the settings to try, cheapest first, each with the schemes that it gives to nodes.
+
+        Each wider scheme is tried on the module at fault alone, and then on all ops that no selector names.
+        """
         bench = self.bench
-        own = [node for node in bench.plan.ops if point.module and module_path(node) == point.module]
+        in_module = [node for node in bench.plan.ops if point.module and module_path(node) == point.module]
         free = [node for node in bench.plan.ops if bench.scheme_of(node)]
-        present = next(filter(None, (bench.plan.requests[node].scheme for node in (*own, *bench.plan.ops))))
+        present = next(filter(None, (bench.plan.requests[node].scheme for node in (*in_module, *bench.plan.ops))))
         wider = (each for each in bench.target.schemes if each != present and _is_wider(each, present))
         for scheme in sorted(wider, key=lambda each: (_bits(each)[1], _bits(each)[0])):
-            if own and len(own) < len(bench.plan.ops):
-                yield suggestions.override(point.module, scheme.name), dict.fromkeys(own, scheme)
+            if in_module and len(in_module) < len(bench.plan.ops):
+                yield suggestions.override(point.module, scheme.name), dict.fromkeys(in_module, scheme)
             if free:
                 yield suggestions.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
 

@@ -1,4 +1,4 @@
-"""Collecting the statistics that a plan still lacks, in a pass that goes no further than they take."""
+"""Collecting the statistics that a plan still lacks. The graph runs only as far as they require."""
 
 import functools
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from opquant.planning.plan import Plan, Slot, tensor_of
 
 
 class Collector:
-    """Adds up what runs show at the points of a plan, other than what is `known`."""
+    """Accumulates statistics at the points of a plan, except for those that are already `known`."""
 
     def __init__(self, plan: Plan, known: Calibration) -> None:
         self._blueprint = blueprint = plan.blueprint
         self._foreign = {
-            name: each for name, tie in blueprint.ties.items() if (each := statistics.foreign_observer(tie))
+            name: observer for name, tie in blueprint.ties.items() if (observer := statistics.foreign_observer(tie))
         }
         self._tensors: dict[str, Statistics] = {}
         self._peaks: dict[str, Peaks] = {}
@@ -52,6 +52,7 @@ class Collector:
         self._constants, self._tensors = self._tensors, {}
 
     def collect(self, executor: Executor, samples: Sequence[Sample], progress: Progress | None = None) -> None:
+        """Run the float graph on `samples`, and add their values to the statistics."""
         last = [executor.position[node] for node in (*self._wanted, *(edge[1] for edge in self._softmaxes))]
         samples = [member for each in samples for member in each.members] if self._foreign else samples
         ordered = sorted(samples, key=lambda each: each.origin[0] if self._foreign and each.origin else 0)
@@ -70,7 +71,7 @@ class Collector:
             raise
 
     def total(self, processes: ProcessGroup) -> tuple[Calibration, Calibration]:
-        """What all members have seen of the samples, and the statistics of the constants."""
+        """Return the statistics of the samples, summed over all processes, and the statistics of the constants."""
         sources = (self._blueprint.ties[name].sources[0] for name in self._foreign)
         seen = [name for name in sources if self._blueprint.watched[name] in self._tensors | self._constants]
         ties = (self._blueprint.activations[name].tie for name in seen) if self._tensors else ()

@@ -1,4 +1,4 @@
-"""Running a graph, whole or a block at a time, with a say in each value."""
+"""Running a graph, whole or a block at a time, with a hook that can inspect or replace each value."""
 
 import contextlib
 import copy
@@ -30,13 +30,13 @@ _NO_DERIVATIVE = re.compile(
     "|could not run '\\S*backward|backward\\S* does not have a deterministic",
     re.IGNORECASE,
 )
-_BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one in so many
-_SAMPLES_PER_LOAD = 8
-_PARTS = 8  # of a layer that is larger than the store
+_BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one part in this many
+_SAMPLES_PER_LOAD = 8  # samples that pass through a block each time that its weights are loaded
+_PARTS = 8  # a layer that is larger than the weight store is computed in this many parts
 
 
 class Values(dict[Node, Any]):
-    """What is alive at one position of the graph. At the start: the inputs, and the buffers that the graph writes.
+    """The live values at one position of the graph. At the start, they are the inputs and the written buffers.
 
     A pack of `count` samples holds their tensors joined along the first axis.
     """
@@ -48,19 +48,19 @@ Start = TypeVar("Start", bound=Values)
 
 
 class Treatment:
-    """What stands in the place of each value. This one leaves all in float."""
+    """A hook that may replace each value of a run. This base class leaves all values in float."""
 
     def __call__(self, slot: Slot, value: Any) -> Any:
-        """For each result, and for each operand that is no constant, as its reader gets it."""
+        """Return the value to use at `slot`. It is called for each result, and each operand that is no constant."""
         return value
 
     def constant(self, edge: Edge) -> Tensor | None:
-        """`None` takes the graph's own."""
+        """Return the tensor to use for the constant at `edge`, or `None` to use the graph's own."""
         return None
 
 
 class Then(Treatment):
-    """One treatment, and then a function that sees or changes what it gives."""
+    """A treatment that applies `first`, and then a function that may inspect or replace each value."""
 
     def __init__(self, first: Treatment, function: Callable[[Slot, Any], Any]) -> None:
         self._first, self._function = first, function
@@ -76,20 +76,20 @@ IN_FLOAT = Treatment()
 
 
 class Executor:
-    """A pure function of its values: writes to buffers are left out, since each sample brings their contents.
+    """Runs a graph as a pure function. It skips writes to buffers, since each sample brings their contents.
 
-    Constants are loaded when an op reads them, and all runs on `device`, wherever the graph lies.
+    Constants are loaded when an op reads them. Everything runs on `device`, wherever the graph's own tensors are.
     """
 
     def __init__(
         self, module: GraphModule, device: torch.device | None = None, budget: Budget = Budget(), fast: bool = False
     ) -> None:
-        """Unless it may be `fast`, it computes what the module would, to the last bit."""
+        """Set up the executor. Without `fast`, it computes what the module would, to the last bit."""
         self.output = module.graph.output_node()
         self.nodes = list(module.graph.nodes)
         self.arguments = {node: (node.args, node.kwargs) for node in self.nodes}  # to tell what has changed since
         self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.released: dict[Node, list[Node]] = {node: [] for node in self.nodes}  # the values that each reads last
+        self.released: dict[Node, list[Node]] = {node: [] for node in self.nodes}  # by the last reader of each value
         for tensor, last in {tensor: node for node in self.nodes for tensor in (node, *node.all_input_nodes)}.items():
             self.released[last] += [] if tensor is self.output else [tensor]
         self.constants = {node for node in self.nodes if holds_constant(node)}
@@ -99,14 +99,17 @@ class Executor:
         capacity = budget.weights if fits else max(budget.weights // 4, sum(loaded) // _BLOCKS)
         self.weights = WeightStore(device or fx.device_of(module), capacity, fast)
         self.cuts = [0, len(self.nodes)] if fits else _cuts(loaded, capacity // 2)
-        self.in_bfloat16: Container[Node] = ()  # linear layers that may multiply so; see `has_fast_bfloat16`
+        self.in_bfloat16: Container[Node] = ()  # linear layers that may use bfloat16; see `has_fast_bfloat16`
         self._oversized = {node for node, size in zip(self.nodes, loaded, strict=True) if size > capacity}
         self._scalings = set(filter(_is_scaling, self.nodes)) if fast else set()
         self._packing: packs.Packing | None = None
         self._has_derivative: dict[object, bool] = {}
 
     def run(self, values: Values, treat: Treatment = IN_FLOAT, start: int = 0, stop: int | None = None) -> Values:
-        """What is alive after the nodes from `start` up to `stop`. At the end, that is the output node's list."""
+        """Run the nodes from `start` up to `stop`, and return the values that are then alive.
+
+        At the end of the graph, only the output node's list is alive.
+        """
         alive, device = Values(values), self.weights.device
         alive.count = values.count
         if self.writes_in_place or not start:
@@ -126,7 +129,10 @@ class Executor:
         stop: int | None = None,
         around: Callable[[Start], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
     ) -> Iterator[Values]:
-        """`run` for each. If the weights do not fit the store, several samples pass a block while it is loaded."""
+        """Yield the result of `run` for each sample.
+
+        If the weights do not fit the store, several samples pass through each block while it is loaded.
+        """
         stop = len(self.nodes) if stop is None else stop
         cuts = [start, *(cut for cut in self.cuts if start < cut < stop), stop]
         at_once = _SAMPLES_PER_LOAD if len(cuts) > 2 else 1
@@ -152,7 +158,7 @@ class Executor:
 
     @property
     def exact(self) -> "Executor":
-        """The same, all in float32."""
+        """A copy of this executor that multiplies in float32 only."""
         other = copy.copy(self)
         other.in_bfloat16 = ()
         return other
@@ -161,7 +167,7 @@ class Executor:
         return [leaf for leaf in end[self.output] if isinstance(leaf, Tensor)]
 
     def result(self, node: Node, alive: Values, treat: Treatment) -> Any:
-        """That of one node, before its own treatment."""
+        """Compute one node, and return its result before `treat` is applied to that result."""
         if (table := self._table(node)) is not None and treat.constant((table, node)) is None:
             ids = node.all_input_nodes[1]
             return self.weights.rows(table, self.weights.load(ids) if ids in self.constants else alive[ids])
@@ -183,7 +189,7 @@ class Executor:
         if node.op == "get_attr" and fx.is_tensor(node):
             return self.weights.load(node)
         if node in self.in_bfloat16:
-            x, weight, *bias = (operands[each] for each in node.args if isinstance(each, Node))
+            x, weight, *bias = (operands[arg] for arg in node.args if isinstance(arg, Node))
             product = torch.nn.functional.linear(x.bfloat16(), self._in_halves(node, weight)).float()
             return product.add_(*bias) if bias else product
         if node in self._scalings:
@@ -199,11 +205,14 @@ class Executor:
         return self.weights.made((layer, torch.bfloat16), weight, weight.bfloat16)
 
     def _is_huge(self, node: Node) -> bool:
-        """A layer without a bias, such as a language model's head, whose weight would not fit the store."""
+        """Tell whether `node` is a layer without a bias, such as an LLM's head, that must be computed in parts.
+
+        That is the case if its weight would not fit the store.
+        """
         if node not in self._oversized or node in self.in_bfloat16 or torch.is_grad_enabled():
             return False
         is_plain = has(node, Trait.LINEAR | Trait.CONV) and fx.arguments(node).get("groups", 1) == 1
-        return is_plain and [each in self.constants for each in node.all_input_nodes] == [False, True]
+        return is_plain and [operand in self.constants for operand in node.all_input_nodes] == [False, True]
 
     def _in_parts(self, node: Node, x: Tensor) -> Tensor:
         source, weight = node.all_input_nodes
@@ -214,6 +223,7 @@ class Executor:
         return torch.cat(results, -1 if has(node, Trait.LINEAR) else 1)
 
     def _table(self, node: Node) -> Node | None:
+        """Return the constant table that `node` looks up, or `None` if it is no such embedding."""
         is_lookup = node.target is aten.embedding.default and node.args[0] in self.constants
         return node.all_input_nodes[0] if is_lookup else None
 
@@ -221,28 +231,34 @@ class Executor:
         if self._table(node) is not None or node in self.constants:
             return 0
         read = (
-            each.all_input_nodes[0] if is_dequantize(each) else each
-            for each in node.all_input_nodes
-            if each in self.constants
+            operand.all_input_nodes[0] if is_dequantize(operand) else operand
+            for operand in node.all_input_nodes
+            if operand in self.constants
         )
-        return sum(fx.held(each).numel() for each in read) * torch.float32.itemsize
+        return sum(fx.held(operand).numel() for operand in read) * torch.float32.itemsize
 
     def _is_differentiable(self, node: Node, operands: dict[Node, Any]) -> bool:
-        """Tried once per operator. One that is not, such as a custom op, stops the gradient instead of raising."""
+        """Tell whether `node` has a derivative, which is tested once per operator.
+
+        An op without one, such as a custom op, then stops the gradient instead of raising.
+        """
         if node.op == "call_function" and node.target not in self._has_derivative:
-            tensors = (each for each in pytree.tree_leaves(operands) if isinstance(each, Tensor))
+            tensors = (leaf for leaf in pytree.tree_leaves(operands) if isinstance(leaf, Tensor))
             if any(tensor.requires_grad for tensor in tensors):
                 self._has_derivative[node.target] = _has_derivative(node, operands, self.weights.device)
         return self._has_derivative.get(node.target, True)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Such a CPU multiplies two to three times as fast in it, with errors some 12 dB below those of 8 bits."""
+    """Tell whether `device` is a CPU with bfloat16 instructions.
+
+    Such a CPU multiplies two to three times as fast in bfloat16, with errors some 12 dB below those of 8 bits.
+    """
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def evaluate(node: Node, operands: dict[Node, Any], device: torch.device | None = None) -> Any:
-    """With a `device`, new tensors are made there."""
+    """Compute `node` from its `operands`. With a `device`, new tensors are made there."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operands.__getitem__)
     if node.op == "get_attr":
         held = fx.stored(node)
@@ -259,7 +275,7 @@ def evaluate(node: Node, operands: dict[Node, Any], device: torch.device | None 
 
 
 def _is_scaling(node: Node) -> bool:
-    """A depthwise 1x1 conv with a bias, which torch would compute one channel at a time."""
+    """Tell whether `node` is a depthwise 1x1 conv with a bias, which torch would compute one channel at a time."""
     if node.target is not aten.conv2d.default or (named := fx.arguments(node))["bias"] is None:
         return False
     is_plain = fx.per_axis(named["stride"], 2) == [1, 1] and not any(fx.per_axis(named["padding"], 2))
@@ -274,7 +290,7 @@ def _has_derivative(node: Node, operands: dict[Node, Any], device: torch.device)
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), torch.random.fork_rng([]):
         try:
             results = pytree.tree_leaves(evaluate(node, leaves, device))
-            for result in [each for each in results if isinstance(each, Tensor) and each.requires_grad][:1]:
+            for result in [leaf for leaf in results if isinstance(leaf, Tensor) and leaf.requires_grad][:1]:
                 result.sum().abs().backward()
         except RuntimeError as error:
             if not _NO_DERIVATIVE.search(str(error)):
@@ -284,7 +300,7 @@ def _has_derivative(node: Node, operands: dict[Node, Any], device: torch.device)
 
 
 def _cuts(loaded: list[int], most: int) -> list[int]:
-    """Where blocks begin and end, so that each reads at most so many bytes of weights, or a single larger weight."""
+    """Return the bounds of blocks that each read at most `most` bytes of weights, or a single larger weight."""
     cuts, held = [0], 0
     for position, size in enumerate(loaded):
         if held and size and held + size > most:

@@ -24,8 +24,8 @@ from opquant.engine.samples import Sample
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 
-_WEIGHED_SHARE = 1 / 6  # a backward pass costs about three forward ones
-_HEAVIEST = 2.0  # times the mean weight of a position, so that a few do not crowd out the rest
+_WEIGHED_SHARE = 1 / 6  # of a pass; a backward pass costs about three forward ones
+_HEAVIEST = 2.0  # caps a position's weight, relative to the mean, so that a few positions do not dominate
 
 Note = Callable[[Slot, Tensor, Tensor], None]
 
@@ -53,7 +53,7 @@ def backward(
     treat: Treatment = IN_FLOAT,
     recomputes: bool = False,
 ) -> None:
-    """Show `note` the values and the gradient at each slot, the last first.
+    """Run a backward pass, and call `note` with the values and the gradient at each of `slots`, last slot first.
 
     If it `recomputes`, only one block's tensors are held at a time.
     """
@@ -76,7 +76,7 @@ def backward(
 
 
 def must_recompute(bench: Workbench, sample: Sample) -> bool:
-    """Whether a backward pass would hold too many activations or weights at once."""
+    """Tell whether a backward pass would hold too many activations or weights at once."""
     held = sum(bench.sizes.values()) * sample.elements / max(bench.samples[0].elements, 1) * torch.float32.itemsize
     return held > bench.budget.backward or bench.executor.is_streaming
 
@@ -84,16 +84,18 @@ def must_recompute(bench: Workbench, sample: Sample) -> bool:
 def summed(
     bench: Workbench, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
 ) -> dict[Slot, Tensor]:
-    """The mean, over a `share` of the samples, of what `reduce` makes of each slot's values and their weights.
+    """Return, for each slot, the mean of `reduce(slot, values, weights)` over a `share` of the samples.
 
-    Weight times squared error is what it adds to the loss.
+    The weights are squared gradients: a value's weight times its squared error is what that error adds to the loss.
     """
     samples, executor, sums = bench.some(share), bench.executor, dict[Slot, Tensor]()
     passes = bench.processes.map(lambda sample: _weighed(bench, sample, slots, reduce), samples)
-    for sample, (outcomes, found) in zip(samples, bench.progress.track(passes, len(samples), 0.6), strict=True):
+    for sample, (outcomes, sample_emphases) in zip(
+        samples, bench.progress.track(passes, len(samples), 0.6), strict=True
+    ):
         # A probe on an operand changes the order in which gradients add up, and a recipe may skip this pass.
         if all(len(places) == 1 for places in outcomes):
-            bench.memo[Emphasis, sample.key] = found
+            bench.memo[Emphasis, sample.key] = sample_emphases
         for places, outcome in outcomes.items():
             nodes = [executor.nodes[place] for place in places]
             slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
@@ -102,43 +104,49 @@ def summed(
 
 
 def emphases(bench: Workbench, samples: Sequence[Sample]) -> list[Emphases]:
-    """They are kept until the constants change."""
+    """Return the emphases of each sample. They are cached until the constants change."""
     missing = [sample for sample in samples if (Emphasis, sample.key) not in bench.memo]
     passes = bench.processes.map(lambda sample: _weighed(bench, sample, (), lambda *_: torch.zeros(()))[1], missing)
-    for sample, found in zip(missing, bench.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True):
-        bench.memo[Emphasis, sample.key] = found
+    for sample, sample_emphases in zip(
+        missing, bench.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True
+    ):
+        bench.memo[Emphasis, sample.key] = sample_emphases
     return [bench.memo[Emphasis, sample.key] for sample in samples]
 
 
 class Positions:
     """The weights of a tensor's positions in a layer's statistics.
 
-    Padding, or a token that a norm scales down, must not steer those. Only some samples are weighed; the
-    others take the mean of those, position by position.
+    Padding, or a token that a norm scales down, must not steer those statistics. The weights are measured on only some
+    samples. The other samples take the mean of those weights, position by position.
     """
 
     def __init__(self, bench: Workbench) -> None:
         self._bench, self._samples = bench, bench.some(_WEIGHED_SHARE)
 
     def prepare(self) -> None:
-        """All processes must call this together."""
+        """Measure the weights. All processes must call this together."""
         emphases(self._bench, self._samples)
 
     def coherence(self, tensor: Node) -> float:
-        found = [each[tensor.name].coherence if tensor.name in each else 0.0 for each in self._emphases()]
-        return max(sum(found) / len(found), 0.0)
+        """Return the mean `Emphasis.coherence` of `tensor` over the measured samples, and at least 0."""
+        coherences = [by_name[tensor.name].coherence if tensor.name in by_name else 0.0 for by_name in self._emphases()]
+        return max(sum(coherences) / len(coherences), 0.0)
 
     def of(self, sample: Sample, tensor: Node, positions: torch.Size) -> Tensor:
+        """Return the weights of the `positions` of `tensor` in `sample`, flattened."""
         known = [
-            (other, each[tensor.name].positions)
-            for other, each in zip(self._samples, self._emphases(), strict=True)
-            if tensor.name in each
+            (other, by_name[tensor.name].positions)
+            for other, by_name in zip(self._samples, self._emphases(), strict=True)
+            if tensor.name in by_name
         ]
-        for other, own in known:
-            if other.key == sample.key and len(own) == positions.numel():
-                return own.clamp_max(_HEAVIEST).to(self._bench.device)
+        for other, measured in known:
+            if other.key == sample.key and len(measured) == positions.numel():
+                return measured.clamp_max(_HEAVIEST).to(self._bench.device)
         per_member = positions.numel() // sample.count
-        alike = [own.view(other.count, -1) for other, own in known if len(own) == other.count * per_member]
+        alike = [
+            measured.view(other.count, -1) for other, measured in known if len(measured) == other.count * per_member
+        ]
         mean = torch.cat(alike).clamp_max(_HEAVIEST).mean(0) if alike else torch.ones(per_member)
         weights, padding = mean.repeat(sample.count), sample.padding_in(positions)
         return (weights if padding is None else weights * ~padding.flatten()).to(self._bench.device)
@@ -150,11 +158,14 @@ class Positions:
 def _weighed(
     bench: Workbench, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
 ) -> tuple[dict[tuple[int, ...], Tensor], Emphases]:
-    """The outcomes are by the positions of their slots, since a node cannot be sent to another process."""
+    """Run one backward pass, and return the results of `reduce` and the sample's emphases.
+
+    The results are keyed by the graph positions of their slots, since a node cannot be sent to another process.
+    """
     if "axes" not in bench.memo:
         bench.memo["axes"] = {node: axis for block in blocks(bench, bench.layers) for node, axis in block.axes.items()}
         bench.memo["axes"] |= {node: layer.channel_axis for node, layer in bench.layers.items()}
-    axes, outcomes, found = bench.memo["axes"], {}, {}
+    axes, outcomes, sample_emphases = bench.memo["axes"], {}, {}
 
     def note(slot: Slot, values: Tensor, gradient: Tensor) -> None:
         weights = gradient.square().nan_to_num_(0, 0)
@@ -166,12 +177,14 @@ def _weighed(
             rows = as_rows(weights, axes[slot])
             positions, channels = ((sums / sums.mean()).nan_to_num_(1.0).cpu() for sums in (rows.sum(1), rows.sum(0)))
             has_taps = slot in bench.layers and bench.layers[slot].taps > 1
-            found[slot.name] = Emphasis(positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0)
+            sample_emphases[slot.name] = Emphasis(
+                positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0
+            )
 
     backward(
         bench.executor, bench.objective, sample, _Either(slots, axes), note, recomputes=must_recompute(bench, sample)
     )
-    return outcomes, found
+    return outcomes, sample_emphases
 
 
 @dataclass(frozen=True)
@@ -184,7 +197,11 @@ class _Either:
 
 
 class _Probe(torch.autograd.Function):
-    """The anchor makes the result need a gradient. A saved tensor, unlike a hook's, is dropped by a checkpoint."""
+    """An identity that reports its values and their gradient in the backward pass.
+
+    The anchor makes the result require a gradient. The values are kept as a saved tensor, which a checkpoint drops,
+    whereas a hook would keep them alive.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, anchor: Tensor, note: Callable[[Tensor, Tensor], None]) -> Tensor:
@@ -200,5 +217,5 @@ class _Probe(torch.autograd.Function):
 
 def _neighbours_correlation(maps: Tensor) -> float:
     pairs = [maps.unfold(axis, 2, 1).unbind(-1) for axis in range(2, maps.dim()) if maps.shape[axis] > 1]
-    each = [((one * next_).sum() / (one.norm() * next_.norm())).nan_to_num(0, 0, 0) for one, next_ in pairs]
-    return min(float(sum(each)) / max(len(each), 1), 1.0)
+    correlations = [((one * next_).sum() / (one.norm() * next_.norm())).nan_to_num(0, 0, 0) for one, next_ in pairs]
+    return min(float(sum(correlations)) / max(len(correlations), 1), 1.0)

@@ -37,7 +37,10 @@ class Intake(NamedTuple):
 def taken_in(
     graph: GraphModule, plan: Plan, executor: Executor, batches: Batches, seed: int, most_bytes: int, progress: Progress
 ) -> Intake:
-    """Of all processes together. Each holds the same samples afterwards."""
+    """Read the batches of all processes, and hold as many as fit in `most_bytes`.
+
+    All processes must call this together. Each holds the same samples afterwards.
+    """
     processes, sizes = batches.processes, list[int]()
     collector = functools.cache(lambda: Collector(plan, Calibration()))
 
@@ -74,11 +77,13 @@ def pack_size(
     sizes: Mapping[Node, int],
     budget: Budget,
 ) -> int:
-    """How many samples should run as one. `sizes` holds the elements of each tensor, for one sample."""
+    """Return how many samples should run as one. `sizes` holds the elements of each tensor, for one sample."""
     weights = max(sum(layer.shape.numel() for layer in layers), 1)
     rows = sum(sizes[layer.node] * layer.columns for layer in layers) / weights
     # One range for the whole batch would differ in a pack.
-    mixes = any(isinstance(each, Dynamic) and each.format.granularity is Granularity.TENSOR for each in points.values())
+    mixes = any(
+        isinstance(point, Dynamic) and point.format.granularity is Granularity.TENSOR for point in points.values()
+    )
     count = round(budget.rows / rows) if rows and not mixes and packs.can_pack(executor.nodes) else 1
     # Once the activations outweigh the weights, larger packs only spill the cache.
     return min(count, max(_USUAL_PACK * weights // max(sum(sizes.values()), 1), _USUAL_PACK))

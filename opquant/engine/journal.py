@@ -1,4 +1,4 @@
-"""The work folder, from which a killed run goes on. Each finished piece of work is one file."""
+"""The work folder, from which an interrupted run resumes. Each finished piece of work is one file."""
 
 import json
 import os
@@ -19,23 +19,27 @@ Tensors = dict[str, Tensor]
 
 
 class Journal:
-    """Without a folder it remembers nothing. The first process reads and writes for all."""
+    """Stores finished work in a folder, or nothing if there is none. The first process reads and writes for all."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, processes: ProcessGroup = ProcessGroup()) -> None:
         self._folder, self._processes = None if folder is None else expanded(folder), processes
 
     def open(self, identity: Callable[[], Mapping[str, object]]) -> None:
-        """`identity` describes the run, by the things that a user would call different: the model, the data, ..."""
+        """Claim the folder for this run, or refuse it if it belongs to another.
+
+        `identity` describes the run in terms that a user knows, such as the model and the data.
+        """
         if self._folder is not None:
             own = {"format": FORMAT_VERSION, **identity()}
             if refusal := self._processes.gather("" if self._processes.rank else self._claim(self._folder, own))[0]:
                 raise QuantizationError(f"work_dir={str(self._folder)!r} {refusal}. Name another folder, or delete it.")
 
     def remembered(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
-        found = self.read(name)
-        if found is None:
-            self.write(name, found := compute())
-        return found
+        """Return the tensors that are stored under `name`. If there are none, compute and store them first."""
+        tensors = self.read(name)
+        if tensors is None:
+            self.write(name, tensors := compute())
+        return tensors
 
     def read(self, name: str) -> Tensors | None:
         if self._folder is None:

@@ -19,7 +19,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One call of a weight. Its matrices are (groups, outputs per group, columns), and its rows (groups, n, ...)."""
+    """One call of a weight, seen as a matrix product for each group.
+
+    Its matrices have the shape (groups, outputs per group, columns), and its rows (groups, n, ...).
+    """
 
     node: Node
     input: Node
@@ -31,7 +34,7 @@ class Layer:
 
     @property
     def shape(self) -> torch.Size:
-        """Of the weight."""
+        """The shape of the weight."""
         return fx.value(self.weight).shape
 
     @property
@@ -40,7 +43,7 @@ class Layer:
 
     @property
     def columns(self) -> int:
-        """The inputs of each output."""
+        """The number of inputs that each output reads."""
         return self.shape.numel() // self.outputs
 
     @property
@@ -49,7 +52,7 @@ class Layer:
 
     @property
     def channel_axis(self) -> int:
-        """Of the input and of the result."""
+        """The channel axis of the input and of the result."""
         return -1 if self.node.target is aten.linear.default else 1
 
     @property
@@ -58,6 +61,7 @@ class Layer:
 
     @property
     def taps(self) -> int:
+        """The number of positions in the kernel, which is 1 for a linear layer."""
         return self.shape[2:].numel()
 
     @property
@@ -67,17 +71,17 @@ class Layer:
         return not self.is_transposed and self.taps == 1 and not any(padding)
 
     def values(self, rows: slice | None = None) -> Tensor:
-        """The weight, or some entries of its first axis. Loading it may take time."""
+        """Return the weight, or some `rows` along its first axis. Loading it may take time."""
         return fx.stored(self.weight, rows, self.device).detach()
 
     def some_rows(self, most: int) -> Tensor:
-        """`by_input`, for evenly spread outputs."""
+        """Return the weight in the layout of `by_input`, for about `most` evenly spread outputs per group."""
         every = slice(None, None, max(self.outputs // self.groups // most, 1))
         is_plain = self.groups == 1 and not self.is_transposed
         return self.by_input(self.values(every)) if is_plain else self.by_input(self.values())[:, every]
 
     def per_channel(self, factors: Tensor, of_inputs: bool) -> Tensor:
-        """A factor for each input or output channel, in a shape that broadcasts to the weight's."""
+        """Return `factors`, one per input or output channel, in a shape that broadcasts to the weight's."""
         if of_inputs == self.is_transposed:
             return factors.view(-1, *[1] * (len(self.shape) - 1))
         repeats = self.shape[0] // self.groups if self.groups > 1 else 1
@@ -92,16 +96,16 @@ class Layer:
         return (by_group.transpose(1, 2) if self.is_transposed else by_group).flatten(0, 1).contiguous()
 
     def by_input(self, weight: Tensor) -> Tensor:
-        """As (groups, outputs per group, input channels per group, taps)."""
+        """Return `weight` in the shape (groups, outputs per group, input channels per group, taps)."""
         return self.matrices(weight).unflatten(2, (-1, self.taps))
 
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
-        """The layer's result with another weight and no bias."""
+        """Return the layer's result on `x`, with another weight and no bias."""
         op: Any = self.node.target
         return op(x, weight, None, *list(fx.arguments(self.node).values())[3:])
 
     def windows(self, x: Tensor) -> Tensor:
-        """What each position of the result reads, as a view of shape (*positions, channels, *kernel)."""
+        """Return the inputs that each position of the result reads, as a view (*positions, channels, *kernel)."""
         if self.node.target is aten.linear.default:
             return x
         kernel, named = self.shape[2:], fx.arguments(self.node)
@@ -127,7 +131,7 @@ class Layer:
         return windows.shape[: windows.dim() - len(self.shape) + 1]
 
     def rows(self, windows: Tensor, picks: Tensor) -> Tensor:
-        """The windows at some flat positions, one row per group."""
+        """Return the windows at the flat positions `picks`, in the shape (groups, picks, columns)."""
         picked = windows[torch.unravel_index(picks, self.positions(windows))]
         if self.is_transposed:
             picked = picked.flip(list(range(2, picked.dim())))
@@ -135,8 +139,11 @@ class Layer:
 
 
 def layers(plan: Plan, device: torch.device) -> dict[Node, Layer]:
-    """The ops to which the rules give a quantized weight, in the graph's order. A custom op has no known geometry."""
-    found = {}
+    """Return the layers to which the rules give a quantized weight, in the graph's order.
+
+    A custom op is left out, since its geometry is not known.
+    """
+    by_node = {}
     for node, op in plan.ops.items():
         data, weight, bias = (op.demand.with_role(role) for role in (Role.ACTIVATION, Role.WEIGHT, Role.BIAS))
         if (
@@ -147,19 +154,19 @@ def layers(plan: Plan, device: torch.device) -> dict[Node, Layer]:
         ):
             offset = plan.points.get((bias.node, node)) if bias else None
             assert offset is None or isinstance(offset, Bias)
-            found[node] = Layer(node, data.node, weight.node, bias.node if bias else None, point, offset, device)
-    return found
+            by_node[node] = Layer(node, data.node, weight.node, bias.node if bias else None, point, offset, device)
+    return by_node
 
 
 def is_coarse(layer: Layer, plan: Plan) -> bool:
-    """Whether it is a linear layer with so few bits that the errors of bfloat16 vanish beside its own."""
+    """Tell whether `layer` is linear and has so few bits that bfloat16's errors vanish beside its own."""
     data, weight = plan.ops[layer.node].formats.get("input"), layer.weight_point.format
     is_linear = has(layer.node, Trait.LINEAR) and not layer.node.kwargs
     return is_linear and (weight.bits <= 4 or (data is not None and max(data.bits, weight.bits) <= 8))
 
 
 def by_weight(found: Mapping[Node, Layer]) -> list[list[Layer]]:
-    """The calls of each weight, in the order of the first."""
+    """Group the layers by their weight, in the order of each weight's first call."""
     calls: dict[str, list[Layer]] = {}
     for layer in found.values():
         calls.setdefault(layer.weight_point.name, []).append(layer)
@@ -167,5 +174,5 @@ def by_weight(found: Mapping[Node, Layer]) -> list[list[Layer]]:
 
 
 def as_rows(values: Tensor, channel_axis: int) -> Tensor:
-    """One row per position."""
+    """Return `values` as a matrix with one row per position and one column per channel."""
     return values[None, None].movedim(channel_axis + 2 * (channel_axis >= 0), -1).flatten(0, -2)

@@ -1,4 +1,4 @@
-"""A run that gives the inputs of some layers beside the outputs, for a model whose outputs are too few to judge by."""
+"""Capturing the inputs of some layers beside the outputs, for a model whose outputs are too few to judge by."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,20 +13,23 @@ from opquant.planning.plan import Slot
 def listened(
     executor: Executor, layers: Sequence[Layer], treat: Treatment, chosen: Sequence[Values], start: int
 ) -> Iterator[list[Tensor]]:
-    """Per sample, the outputs and then those inputs, each channel as loud as its layer hears it."""
+    """Yield, for each sample, the model's outputs followed by the inputs of `layers`.
+
+    Each input channel is scaled by the norm of the weights that read it.
+    """
     head: dict[Slot, Layer] = {(layer.input, layer.node): layer for layer in layers}
-    gains = {slot: each.by_input(each.values()).square().sum((1, 3)).flatten().sqrt() for slot, each in head.items()}
-    heard: dict[int, list[Tensor]] = {id(sample): [] for sample in chosen}
+    gains = {slot: layer.by_input(layer.values()).square().sum((1, 3)).flatten().sqrt() for slot, layer in head.items()}
+    captured: dict[int, list[Tensor]] = {id(sample): [] for sample in chosen}
 
     def listening(sample: Values) -> Treatment:
         def noting(slot: Slot, value: Any) -> Any:
             if slot in head:
                 # A pooled input has no tokens, though its channels may be as many as those of the padding.
-                louder = value.movedim(head[slot].channel_axis, -1) * gains[slot]
-                heard[id(sample)].append(louder if louder.dim() > 2 else louder.flatten())
+                scaled = value.movedim(head[slot].channel_axis, -1) * gains[slot]
+                captured[id(sample)].append(scaled if scaled.dim() > 2 else scaled.flatten())
             return value
 
         return Then(treat, noting) if head else treat
 
     for sample, end in zip(chosen, executor.run_all(chosen, listening, start=start), strict=True):
-        yield executor.outputs(end) + heard.pop(id(sample))
+        yield executor.outputs(end) + captured.pop(id(sample))

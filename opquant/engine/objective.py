@@ -15,14 +15,14 @@ from opquant.core.memory import is_out_of_memory
 from opquant.core.process_group import ProcessGroup
 from opquant.engine.samples import Sample
 
-_NUDGE = 0.05  # of an output's usual size: about as large as its errors will be
+_NUDGE = 0.05  # a share of an output's RMS value, about as large as its errors will be
 
 Run = Callable[[Sequence[Sample]], Iterable[Sequence[Tensor]]]  # the outputs for each of some samples
 
 
 @dataclass(frozen=True)
 class Term:
-    """The part that one loss on the output at an index has in the objective."""
+    """One weighted term of the objective: a `loss` on the output with the index `output`."""
 
     output: int
     loss: Loss = field(default_factory=SquaredError)
@@ -31,7 +31,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Objective:
-    """The reference is the float model's outputs on some samples, and the loss is noise power over signal power."""
+    """A loss against the float model's outputs on some samples, as noise power over signal power."""
 
     samples: Sequence[Sample]
     terms: Sequence[Term]
@@ -40,7 +40,7 @@ class Objective:
     powers: Sequence[float] = ()
 
     def measured(self, run: Run, keep: int = 0) -> Self:
-        """With the reference from `run`, except for the first `keep` outputs, which stay as they are."""
+        """Return a copy whose reference comes from `run`. The first `keep` outputs keep their old reference."""
 
         def referred(index: int, outputs: Sequence[Tensor]) -> list[Reference]:
             return [
@@ -51,33 +51,41 @@ class Objective:
             ]
 
         reference = self._each(referred, run)
-        powers = [sum(term.loss.power(each[at]) for each in reference) or 1.0 for at, term in enumerate(self.terms)]
+        powers = [
+            sum(term.loss.power(references[at]) for references in reference) or 1.0
+            for at, term in enumerate(self.terms)
+        ]
         return replace(self, reference=reference, powers=powers)
 
     def loss(self, run: Run) -> float:
-        """The weighted mean over the terms."""
+        """Return the weighted mean of the terms for the outputs of `run`, or infinity if it is not finite."""
         total = sum(self._each(self._noise, run))
         return total if math.isfinite(total) else math.inf
 
     def probe(self, sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor | None]:
-        """A random direction for each float output. Along it, an error's expected square is what it adds to `loss`.
+        """Return a random direction for each float output.
 
-        That is, were all samples like this one. `outputs` may be only the first of those that are compared.
+        The expected square of an error projected on it is what that error would add to `loss` if all samples were like
+        this one. `outputs` may be only the first of the tensors that are compared.
         """
-        generator, copies = sample.generator("projection"), sum(each.count for each in self.samples) / sample.count
+        generator, copies = sample.generator("projection"), sum(other.count for other in self.samples) / sample.count
         directions: list[Tensor | None] = [None] * len(outputs)
         for term, factor in zip(self.terms, self._factors, strict=True):
             if term.output < len(outputs) and (output := outputs[term.output]).is_floating_point():
-                own = term.loss.direction(sample, output, functools.partial(_signs, output, generator))
-                own, before = own.mul_(math.sqrt(copies * factor)), directions[term.output]
-                directions[term.output] = own if before is None else before.add_(own)
+                direction = term.loss.direction(sample, output, functools.partial(_signs, output, generator))
+                direction, before = direction.mul_(math.sqrt(copies * factor)), directions[term.output]
+                directions[term.output] = direction if before is None else before.add_(direction)
         return directions
 
     def backward(self, sample: Sample, outputs: Sequence[Tensor], inputs: Sequence[Tensor] | None = None) -> bool:
-        """Along the `probe`. Returns whether any output has a gradient."""
+        """Backpropagate the directions from `probe`, and tell whether any output has a gradient."""
         directions = zip(outputs, self.probe(sample, outputs), strict=True)
-        if pairs := [(output, each) for output, each in directions if each is not None and output.requires_grad]:
-            torch.autograd.backward([output for output, _ in pairs], [each for _, each in pairs], inputs=inputs)
+        if pairs := [
+            (output, direction) for output, direction in directions if direction is not None and output.requires_grad
+        ]:
+            torch.autograd.backward(
+                [output for output, _ in pairs], [direction for _, direction in pairs], inputs=inputs
+            )
         return bool(pairs)
 
     @property
@@ -93,6 +101,8 @@ class Objective:
         )
 
     def _each(self, function: Callable[[int, Sequence[Tensor]], Any], run: Run) -> list[Any]:
+        """Return `function(index, outputs)` for each sample, with the work shared among the processes."""
+
         def outcomes(own: Sequence[int]) -> Iterable[Any]:
             return map(function, own, run([self.samples[index] for index in own]))
 
@@ -101,9 +111,10 @@ class Objective:
 
 @dataclass(frozen=True, kw_only=True)
 class OwnObjective(Objective):
-    """The mean of the user's `function` of the float outputs and the outputs, above its value where they are equal.
+    """The objective for the user's `function` of the float outputs and the quantized outputs.
 
-    The `terms` stand in for the sensitivities if the function has no gradient.
+    The loss is the mean distance of the function's value from its value for equal outputs. If the function has no
+    gradient, the sensitivities come from the `terms` instead.
     """
 
     function: Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
@@ -115,9 +126,12 @@ class OwnObjective(Objective):
         return replace(super().measured(lambda own: (by_sample[id(each)] for each in own)), wanted=wanted)
 
     def probe(self, sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor | None]:
-        """The gradient after a random nudge estimates the diagonal of the function's Hessian."""
-        generator, wanted = sample.generator("projection"), [each.detach().cpu() for each in outputs]
-        floats = [index for index, each in enumerate(wanted) if each.is_floating_point()]
+        """Return a random direction for each float output, scaled by the curvature of the function.
+
+        The gradient after a small random nudge estimates the diagonal of the function's Hessian.
+        """
+        generator, wanted = sample.generator("projection"), [output.detach().cpu() for output in outputs]
+        floats = [index for index, output in enumerate(wanted) if output.is_floating_point()]
         sizes = {at: _NUDGE * float(wanted[at].nan_to_num(0, 0, 0).square().mean().sqrt()) or 1.0 for at in floats}
         with torch.enable_grad():
             nudges = {at: (_signs(wanted[at], generator) * sizes[at]).requires_grad_() for at in floats}
@@ -126,16 +140,16 @@ class OwnObjective(Objective):
             except QuantizationError as error:
                 if is_out_of_memory(error):
                     raise
-                # The function has run on the plain outputs, so it takes no gradients, as NumPy does, or no nudge.
+                # The function has run on the plain outputs, so it rejects gradients, as NumPy does, or the nudge.
                 return super().probe(sample, outputs)
             if not loss.requires_grad:
                 return super().probe(sample, outputs)
             gradients = torch.autograd.grad(loss, list(nudges.values()), materialize_grads=True)
-        found = {
+        directions = {
             at: (_signs(gradient, generator) * (gradient.abs() / (2 * sizes[at])).sqrt()).to(outputs[at])
             for at, gradient in zip(floats, gradients, strict=True)
         }
-        return [found.get(at) for at in range(len(outputs))]
+        return [directions.get(at) for at in range(len(outputs))]
 
     def _noise(self, index: int, outputs: Sequence[Tensor]) -> float:
         wanted = self.wanted[index]

@@ -22,9 +22,9 @@ Wish = str | Callable[[Any, Any], Any] | None  # the user's `objective=`
 
 GAP = 8.0  # a part of a tensor that is so many times smaller than the rest would lose 3 of its bits
 
-_ALL_STATE = 0.1  # what the outputs that only carry state weigh together; their errors show in the others too
-_PLAIN_SHARE = 0.05  # of squared error beside another loss, so that what that one ignores is not ruined
-_MOST_UNITS = 4
+_ALL_STATE = 0.1  # the total weight of the outputs that only carry state; their errors show in the others too
+_PLAIN_SHARE = 0.05  # the weight of squared error beside another loss, to protect what that loss ignores
+_MOST_UNITS = 4  # a constant factor with more distinct magnitudes is not taken for a set of units
 _MOST_ENTROPY = 1.5  # nats; a softer distribution needs no temperature
 _TEMPERATURES = [2 ** (step / 4) for step in range(17)]
 
@@ -43,44 +43,48 @@ def terms(
 ) -> tuple[list[Term], str]:
     """Return the objective's terms, and a sentence that says why. `seen` holds the float outputs of some samples.
 
-    Each output counts alike, however large or loud it is, but for those that only carry state, like a KV cache.
+    All outputs count equally, whatever their size or magnitude, except those that only carry state, like a KV cache.
     """
-    found, said = [], dict[tuple[str, str], list[str]]()
+    chosen, said = [], dict[tuple[str, str], list[str]]()
     states = sum(spec.is_state for spec in outline.outputs)
     for index, (output, spec) in enumerate(zip(outputs, outline.outputs, strict=True)):
-        plain, own = SquaredError(spec.limits or (-math.inf, math.inf)), [sample[index] for sample in seen]
-        task, reason = identify(spec, own, outline.vocabularies, wish)
+        plain, values = SquaredError(spec.limits or (-math.inf, math.inf)), [sample[index] for sample in seen]
+        task, reason = identify(spec, values, outline.vocabularies, wish)
         if task is Task.STATE:
-            found.append(Term(index, plain, _ALL_STATE / states))
+            chosen.append(Term(index, plain, _ALL_STATE / states))
             continue
         loss: Loss
-        if wish in (None, MSE) and (gains := _gains(output, own, plain)) is not None:
+        if wish in (None, MSE) and (gains := _gains(output, values, plain)) is not None:
             name, loss = MSE, SquaredError(plain.limits, gains=gains)
             reason = "it joins parts of very different size, which count alike"
         elif task in (Task.LOGITS, Task.TOKENS):
-            name, loss = KL, KLDivergence(spec.axis, _temperature(sampled_rows(spec, own)))
+            name, loss = KL, KLDivergence(spec.axis, _temperature(sampled_rows(spec, values)))
         elif task is Task.EMBEDDINGS:
             name, loss = COSINE, Cosine(plain.limits, spec.axis)
         else:
             name, loss = MSE, plain
-        found.append(Term(index, loss))
+        chosen.append(Term(index, loss))
         if name != MSE:
-            found.append(Term(index, plain, _PLAIN_SHARE))
+            chosen.append(Term(index, plain, _PLAIN_SHARE))
         said.setdefault((name, reason), []).append(spec.name)
     parts = (
         f"{name} for {', '.join(labels[:3])}{', ...' * (len(labels) > 3)} ({reason})"
         for (name, reason), labels in said.items()
     )
-    return found, "; ".join(parts)
+    return chosen, "; ".join(parts)
 
 
 def is_join(node: Node) -> bool:
+    """Tell whether `node` may put values of different units in one tensor, by concatenating or by scaling."""
     is_concatenation = node.target in (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
     return fx.is_float(node) and (is_concatenation or units_apart(node) >= GAP)
 
 
 def units_apart(node: Node) -> float:
-    """For a product with a few distinct constants, such as an image's size and 1: the widest ratio between them."""
+    """Return how far apart the units are if `node` multiplies by a few distinct constants, and otherwise 1.
+
+    Such constants may be an image's size and 1. The result is the widest ratio between neighbouring magnitudes.
+    """
     constants = filter(fx.is_constant, node.all_input_nodes) if node.target is torch.ops.aten.mul.Tensor else ()
     for constant in constants:
         units = (values := fx.stored(constant).detach().abs())[values > 0].unique()
@@ -90,17 +94,20 @@ def units_apart(node: Node) -> float:
 
 
 def _gains(output: Node, seen: Sequence[Tensor], plain: SquaredError) -> Tensor | None:
-    """If the output is a concatenation, and the entries along one axis fall into a loud and a quiet group."""
+    """Return the factors that bring the small parts of a joined output up to the magnitude of its large parts.
+
+    Return `None` unless the entries along one axis fall into two groups that are at least `GAP` times apart.
+    """
     source = output
     while not is_join(source) and passes_values(source) and fx.float_sources(source):
         source = fx.float_sources(source)[0]
-    if not is_join(source) or not all(each.numel() for each in seen):
+    if not is_join(source) or not all(values.numel() for values in seen):
         return None
     low, high = plain.limits
-    sizes = [each.where((each > low) & (each < high), 0).abs() for each in seen]
+    sizes = [values.where((values > low) & (values < high), 0).abs() for values in seen]
     for axis, length in enumerate(fx.value(output).shape):
         if isinstance(length, int) and length > 1:
-            peaks = torch.stack([each.movedim(axis, 0).reshape(length, -1).amax(1) for each in sizes]).amax(0).cpu()
+            peaks = torch.stack([values.movedim(axis, 0).reshape(length, -1).amax(1) for values in sizes]).amax(0).cpu()
             levels = peaks[peaks > 0].sort(descending=True).values
             for last in (levels[:-1] >= GAP * levels[1:]).nonzero().flatten()[:1]:
                 gains = torch.where(peaks < levels[last], levels[0] / levels[last + 1], 1.0)
@@ -109,7 +116,10 @@ def _gains(output: Node, seen: Sequence[Tensor], plain: SquaredError) -> Tensor 
 
 
 def _temperature(rows: Tensor) -> float:
-    """A sure classifier is softened, or a few doubtful samples would decide everything."""
+    """Return the softmax temperature for these rows of logits.
+
+    A confident classifier is softened, since otherwise a few doubtful samples would decide everything.
+    """
     wanted = min(math.log(rows.shape[1]) / 2, _MOST_ENTROPY)
     soft = (each for each in _TEMPERATURES if torch.special.entr((rows / each).softmax(1)).sum(1).nanmean() >= wanted)
     return next(soft, _TEMPERATURES[-1])

@@ -24,7 +24,7 @@ _ALONG_AN_AXIS = (aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.c
 
 
 def can_pack(nodes: Sequence[Node]) -> bool:
-    """Whether all sizes are fixed, and no sample depends on the one before."""
+    """Tell whether all sizes are fixed, and no sample depends on the one before."""
 
     def is_fixed(leaf: object) -> bool:
         sizes = leaf.shape if isinstance(leaf, Tensor) else [leaf]
@@ -42,6 +42,8 @@ def joined(members: Sequence[Any]) -> Any:
 
 
 class Packing:
+    """Evaluates a graph's nodes on a pack of samples: all at once where an op allows it, or else one by one."""
+
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._packed = {node for node in nodes if node.op == "placeholder" and fx.is_tensor(node)}
         for node in nodes:
@@ -71,7 +73,7 @@ class Packing:
         if not fx.is_tensor(node) or not all(map(fx.is_tensor, operands)) or not operands or not fx.value(node).dim():
             return False
         result, first = fx.value(node).shape, fx.value(operands[0])
-        only_first = [each for each in operands if each in self._packed] == operands[:1]
+        only_first = [operand for operand in operands if operand in self._packed] == operands[:1]
         if has(node, Trait.LAYER | Trait.NORM | Trait.SPATIAL):
             named = fx.arguments(node)
             inner = len(named["normalized_shape"]) if has(node, Trait.NORM) else 3 if has(node, Trait.SPATIAL) else 1
@@ -84,8 +86,10 @@ class Packing:
             return fx.arguments(node)["dims"][0] % first.dim() == 0
         if node.target is aten.matmul.default or has(node, Trait.ATTENTION):
             is_batched = len(result) > (2 if node.target is aten.matmul.default else 3)
-            return is_batched and all(fx.value(each).dim() > 1 and self._broadcasts(each, result) for each in operands)
-        return is_pointwise(node) and all(self._broadcasts(each, result) for each in operands)
+            return is_batched and all(
+                fx.value(operand).dim() > 1 and self._broadcasts(operand, result) for operand in operands
+            )
+        return is_pointwise(node) and all(self._broadcasts(operand, result) for operand in operands)
 
     def _broadcasts(self, operand: Node, result: torch.Size) -> bool:
         shape = fx.value(operand).shape

@@ -14,7 +14,10 @@ from opquant.planning.plan import Slot
 
 
 class PaddingFinder:
-    """Watches a run up to `stop`: later attentions depend on no further input, and so have no new mask."""
+    """Finds a batch's padding by watching a run up to the position `stop`.
+
+    Later attentions depend on no further input, and so have no new mask.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.stop = 0
@@ -45,9 +48,9 @@ class PaddingFinder:
         return value
 
     def take(self) -> Tensor | None:
-        """That of the last run, as (batch, position).
+        """Return and clear the padding of the last run, as a mask of the shape (batch, position).
 
-        There is none if an output of that shape may hold a pooled vector's channels, since none of those is padding.
+        Return `None` if an output of that shape may hold a pooled vector's channels, since none of those is padding.
         """
         padding, self._padding = self._padding, None
         return None if padding is None or self._vectors.intersection(padding.shape[1:]) else padding

@@ -16,7 +16,7 @@ from opquant.planning.ties import DisjointSets
 
 
 def shared(module: GraphModule, plan: Plan, encodings: Encodings) -> Encodings:
-    """Return `encodings` with one for all places of each passed tensor, which holds the ranges of them all."""
+    """Return `encodings` in which all places of each passed tensor share one encoding that covers their ranges."""
     choices = dict(encodings.choices)
     for ties in _tie_groups(module, plan):
         common = _covering(encodings, ties)
@@ -29,8 +29,8 @@ def passed_tensors(module: GraphModule) -> list[list[Node]]:
     inputs = module.graph.find_nodes(op="placeholder")
     outputs: Any = module.graph.output_node().args[0]
     return [
-        [*(outputs[index] for index in each.outputs), *(inputs[index] for index in each.inputs)]
-        for each in module.meta.get(PASSED, ())
+        [*(outputs[index] for index in passed.outputs), *(inputs[index] for index in passed.inputs)]
+        for passed in module.meta.get(PASSED, ())
     ]
 
 
@@ -57,7 +57,7 @@ def _covering(encodings: Encodings, ties: Sequence[Tie]) -> Encoding:
         if all(low - step <= end <= high + step for ends in seen.values() for end in ends):
             return fixed
     # A place that held only zeros, such as the state behind a reset, has a made-up range.
-    own = [encodings[name] for name, ends in seen.items() if any(ends)] or [encodings[ties[0].name]]
-    low, high = min(each.bounds[0] for each in own), max(each.bounds[1] for each in own)
-    widest = max(own, key=lambda each: float(each.scale))
+    candidates = [encodings[name] for name, ends in seen.items() if any(ends)] or [encodings[ties[0].name]]
+    low, high = min(encoding.bounds[0] for encoding in candidates), max(encoding.bounds[1] for encoding in candidates)
+    widest = max(candidates, key=lambda encoding: float(encoding.scale))
     return widest if widest.bounds == (low, high) else range_encoding(widest.format, low, high)

@@ -26,12 +26,15 @@ class Measured:
 
 
 def measure(bench: Workbench) -> dict[str, Measured]:
-    """On a few held-out samples. A tensor on the way to a softmax is clipped on purpose, and left out."""
+    """Return the SQNR and the histogram of each op's result, by the node's name, on a few held-out samples.
+
+    A tensor on the way to a softmax is clipped on purpose, and is left out.
+    """
     executor, plan = bench.executor.exact, bench.plan
     masked = {
         slot
-        for slot, each in plan.points.items()
-        if isinstance(each, Activation) and plan.blueprint.ties[each.tie].mask
+        for slot, point in plan.points.items()
+        if isinstance(point, Activation) and plan.blueprint.ties[point.tie].mask
     }
     wanted = {node for node in plan.requests if is_float(node) and node not in masked and readers(node)}
     sums: dict[Node, Tensor] = {}

@@ -17,7 +17,7 @@ from opquant.engine.padding import PaddingFinder
 def calls_of(
     graph: GraphModule, outline: Outline, batches: Batches, progress: Progress | None = None
 ) -> Iterator[Call]:
-    """Give a call for each batch. The float `graph` runs as far as it takes to find the batch's padding."""
+    """Yield a call for each batch. The float `graph` runs as far as it takes to find the batch's padding."""
     executor, state, seen = Executor(graph), samples.state(graph), set[int]()
     finder = PaddingFinder(executor.nodes)
     for _, batch in batches.numbered(progress):

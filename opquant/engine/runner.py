@@ -21,7 +21,7 @@ from opquant.report.data import StepResult
 
 
 class Kept(NamedTuple):
-    """A step, with the scheme of each node that it widened."""
+    """A step that was kept, with the scheme of each node that it widened."""
 
     step: Step
     nodes: Mapping[str, str]
@@ -29,7 +29,7 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class _Outcome:
-    """The losses before and after."""
+    """The outcome of trying a step, with the losses `before` and `after` it."""
 
     kept: bool
     before: float
@@ -99,9 +99,9 @@ class Runner:
                     kept = not judged or after < before * step.worthwhile
                     kept = kept and (step.invalidates is not Invalidates.STATISTICS or step.erases or self.may_keep())
                     changed = {
-                        node: str(each or FLOAT)
-                        for node, each in bench.widened.items()
-                        if (node, each) not in widened.items()
+                        node: str(scheme or FLOAT)
+                        for node, scheme in bench.widened.items()
+                        if (node, scheme) not in widened.items()
                     }
                     outcome = _Outcome(kept, before, after, detail, changed)
                     if kept:
@@ -124,7 +124,7 @@ class Runner:
 
 @contextlib.contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """The caller's random state, autocast and gradient mode neither matter nor change. A GPU computes in float32."""
+    """Run with a fixed seed and without autocast, gradients or TF32, and then restore the caller's settings."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),

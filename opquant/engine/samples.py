@@ -23,7 +23,7 @@ from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
 from opquant.engine.padding import PaddingFinder
 from opquant.planning.plan import Slot
 
-_ONE_IN = 5  # is held out
+_ONE_IN = 5  # one sample in this many is held out
 
 
 class Sample(Values):
@@ -52,6 +52,7 @@ class Sample(Values):
         return torch.Generator().manual_seed(digest([], f"{self.key} {purpose}"))
 
     def explained(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which an error names the user's batch that this sample came from."""
         return explaining(*self.origin) if self.origin else contextlib.nullcontext()
 
     def padding_in(self, positions: torch.Size) -> Tensor | None:
@@ -60,7 +61,7 @@ class Sample(Values):
 
 
 def state(module: GraphModule) -> Values:
-    """The contents of the buffers that the graph writes."""
+    """Return the contents of the buffers that the graph writes."""
     written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
     return Values({holder: fx.stored(holder).detach() for holder in written if holder.op == "get_attr"})
 
@@ -72,12 +73,15 @@ def arguments(module: GraphModule, batch: Inputs) -> Values:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Gradients can flow neither into the user's tensor nor through one that was made in inference mode."""
+    """Return `tensor` detached, or a copy if it was made in inference mode.
+
+    Gradients must not flow into the user's tensor, and cannot flow through an inference tensor.
+    """
     return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 def keeping(contents: Values) -> Then:
-    """A treatment that notes in `contents` what the graph writes to those buffers."""
+    """Return a treatment that updates `contents` with what the graph writes to those buffers."""
 
     def noting(slot: Slot, value: Any) -> Any:
         if isinstance(slot, Node) and fx.is_state_write(slot) and (holder := slot.all_input_nodes[0]) in contents:
@@ -88,7 +92,10 @@ def keeping(contents: Values) -> Then:
 
 
 def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, progress: Progress) -> Iterator[Sample]:
-    """Each holds the buffers as the batches before it left them. The graph runs only as far as that takes."""
+    """Yield a sample for each batch, with the buffers as the earlier batches left them.
+
+    The graph runs only as far as it takes to update the buffers, check the guards and find the padding.
+    """
     contents, finder = state(module), PaddingFinder(executor.nodes)
     checked = max((index + 1 for index, node in enumerate(executor.nodes) if fx.is_guard(node)), default=0)
     shapes = batches.first[0].map(lambda tensor: tensor.to("meta"))
@@ -102,7 +109,10 @@ def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, p
 
 
 def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample], None]) -> list[Sample]:
-    """Those with the lowest keys, as many as fit and at least two."""
+    """Return the samples with the lowest keys: as many as fit in `most_bytes`, and at least two.
+
+    Each other sample is passed to `dropped`.
+    """
 
     def size_of(sample: Sample) -> int:
         return sum(leaf.nbytes for leaf in sample.values() if isinstance(leaf, Tensor))
@@ -119,7 +129,7 @@ def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample]
 
 
 def pooled(own: list[Sample], start: list[Node], processes: ProcessGroup) -> Iterator[Sample]:
-    """Those of all members. `start` lists a sample's nodes, which cannot be sent."""
+    """Yield the samples of all processes. `start` lists a sample's nodes, which cannot be sent between processes."""
     for member in processes.gather([([sample[node] for node in start], vars(sample)) for sample in own]):
         for values, attributes in member:
             vars(sample := Sample(zip(start, values, strict=True))).update(attributes)
@@ -127,7 +137,10 @@ def pooled(own: list[Sample], start: list[Node], processes: ProcessGroup) -> Ite
 
 
 def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[list[Sample], list[Sample]]:
-    """Those to fit on and those held out. A few large batches are cut up first, if the graph `runs` on the pieces."""
+    """Return the samples to fit on and the samples to hold out.
+
+    A few large batches are cut up first, if the graph `runs` on the pieces.
+    """
     if len(samples) < _ONE_IN:
         pieces = [piece for sample in samples for piece in _pieces(sample)]
         samples = pieces if len(pieces) > len(samples) and all(map(runs, pieces)) else samples
@@ -137,28 +150,31 @@ def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[li
 
 
 def packed(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """In packs of `count`, if they are single sequences or have no padding. The graph must be one that `can_pack`."""
+    """Return the samples in packs of `count` if they are single sequences or have no padding, or else unchanged.
+
+    The graph must be one that `can_pack` accepts.
+    """
     paddings = [sample.padding for sample in samples if sample.padding is not None]
     kinds = {tuple(getattr(value, "dtype", None) for value in sample.values()) for sample in samples}
     if count == 1 or len(kinds) > 1 or any(len(padding) > 1 for padding in paddings):
         return list(samples)
-    found = []
+    result = []
     for members in (samples[start : start + count] for start in range(0, len(samples), count)):
         pack = Sample({node: packs.joined([member[node] for member in members]) for node in members[0]})
         pack.count, pack.key, pack.packed = len(members), members[0].key, members
         pack.padding = packs.joined([member.padding for member in members])
-        found.append(pack if len(members) > 1 else members[0])
-    return found
+        result.append(pack if len(members) > 1 else members[0])
+    return result
 
 
 def can_cut(sample: Sample, fewest_rows: int = 4) -> bool:
-    """Tell whether a sample has so many rows, and the graph leaves open one size that is the first of every input."""
+    """Tell whether a sample has at least `fewest_rows` rows, and all inputs share one open size as their first."""
     sizes = {str(fx.value(node).shape[0]) if fx.value(node).dim() else "" for node in sample if fx.is_tensor(node)}
     return len(sizes) == 1 and sizes.pop().isidentifier() and sample.rows >= fewest_rows
 
 
 def rows_of(sample: Sample, rows: Tensor) -> Sample:
-    """Return the part of a sample that `can_cut` with the rows at these indices."""
+    """Return a sample with only the rows at these indices. `sample` must be one that `can_cut` accepts."""
     part = Sample(
         {node: value[rows.to(value.device)] if fx.is_tensor(node) else value for node, value in sample.items()}
     )

@@ -16,7 +16,7 @@ from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 
-_MOST_VALUES = 2**14  # of a layer's gradient that are kept; the errors of rounded weights are spread over all values
+_MOST_VALUES = 2**14  # kept of a layer's gradient; the errors of rounded weights are spread over all values
 _REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error
 
 
@@ -61,7 +61,10 @@ def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
 
 
 def _charged(slot: Slot, bench: Workbench) -> Node:
-    """An input's rounding counts for its first reader, and that of one of several results for their op."""
+    """Return the op that the rounding at `slot` counts for.
+
+    An input's rounding counts for its first reader, and that of one of several results for the op that made them.
+    """
     node = node_of(slot)
     neighbours = (*node.all_input_nodes, *node.users)
     return next((each for each in (node, *neighbours) if each in bench.plan.requests), node)
@@ -72,5 +75,5 @@ def _thinned(values: Tensor) -> Tensor:
 
 
 def _cost(gradient: Tensor, error: Tensor) -> float:
-    """A mask's huge values have no gradient."""
+    """Return what `error` adds to the loss. NaN and infinite terms count as 0, since a mask has no gradient."""
     return float((gradient * error).nan_to_num_(0, 0, 0).double().square().sum())

@@ -26,7 +26,10 @@ def is_rounded_shift(plan: Plan, point: Point) -> bool:
 
 
 def absorbed(plan: Plan, encodings: Encodings, layers: Mapping[Node, Layer], undo: bool = False) -> Encodings:
-    """With the biases corrected for the present ranges, or to `undo` that, as they were before."""
+    """Return `encodings` with the biases corrected for the rounded shifts at the present ranges.
+
+    With `undo`, the correction is taken out again.
+    """
     linear, choices = {node: layer for node, layer in layers.items() if has(node, Trait.LINEAR)}, {**encodings.choices}
     for slot, point in plan.points.items():
         if is_rounded_shift(plan, point) and not isinstance(slot, Node) and fx.value(slot[0]).dim() == 1:
@@ -40,7 +43,7 @@ def absorbed(plan: Plan, encodings: Encodings, layers: Mapping[Node, Layer], und
 
 
 def _excesses(tensor: Node, error: Tensor, linear: dict[Node, Layer]) -> Iterator[tuple[Layer, Tensor]]:
-    """The layers that read `tensor` or are added to it, each with what its bias must lose."""
+    """Yield the layers that read `tensor` or are added to it, each with the amount to subtract from its bias."""
     for reader in fx.readers(tensor):
         if not fx.is_tensor(reader):
             continue

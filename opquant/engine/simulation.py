@@ -19,26 +19,30 @@ from opquant.planning.plan import Edge, Plan, Slot
 
 
 def rounding_points(plan: Plan) -> dict[Slot, Point]:
-    """Where rounding changes values. Other tensors lie on their grid already, or the clamp that follows rounds them.
+    """Return the points at which rounding changes values, by slot.
 
-    A table with one scale is rounded in the rows that are read. A norm's shift stays float; see `shifts`.
+    Other tensors lie on their grid already, or the clamp that follows rounds them. A table with one scale is rounded in
+    the rows that are read. A norm's shift stays float; see `shifts`.
     """
-    found: dict[Slot, Point] = {}
+    points: dict[Slot, Point] = {}
     for slot, point in plan.applied.items():
         is_idle = isinstance(point, Floating) or (isinstance(point, Activation) and not point.is_source)
         if not is_idle and not is_rounded_shift(plan, point):
             is_lookup = not isinstance(slot, Node) and slot[1].target is torch.ops.aten.embedding.default
-            found[slot[1] if is_lookup and isinstance(point, Activation) else slot] = point  # type: ignore[index]
-    return found
+            points[slot[1] if is_lookup and isinstance(point, Activation) else slot] = point  # type: ignore[index]
+    return points
 
 
 class FakeQuantizer(Treatment):
-    """`points` are the `rounding_points`, or `only` some of them."""
+    """A treatment that rounds values at `points`, which come from `rounding_points`.
+
+    With `only`, it rounds just at the points with those names.
+    """
 
     def __init__(
         self, points: dict[Slot, Point], encodings: Encodings, weights: WeightStore, only: Container[str] | None = None
     ) -> None:
-        self.points = points if only is None else {slot: each for slot, each in points.items() if each.name in only}
+        self.points = points if only is None else {slot: point for slot, point in points.items() if point.name in only}
         self._encodings, self._weights = encodings, weights
         self._grids: dict[str, tuple[float, int, int]] = {}
         self._constants: dict[str, Tensor] = {}
@@ -71,7 +75,7 @@ class FakeQuantizer(Treatment):
         return self._constants[name]
 
     def grid(self, name: str) -> tuple[float, int, int]:
-        """An activation's step, and its lowest and highest value in steps."""
+        """Return an activation's step, and its lowest and highest value in steps."""
         if name not in self._grids:
             encoding = self._encodings[name]
             format, zero_point = encoding.format, int(encoding.zero_point)
@@ -82,7 +86,10 @@ class FakeQuantizer(Treatment):
 def uncalibrated(
     points: dict[Slot, Point], load: Callable[[str], Tensor], choices: Choices, fitted: Fitted, weights: WeightStore
 ) -> FakeQuantizer:
-    """For `points` without static activations. The biases stay float, since their steps follow from those ranges."""
-    points = {slot: each for slot, each in points.items() if not isinstance(each, Bias)}
-    named = {each.name: replace(each, biases=()) if isinstance(each, Weight) else each for each in points.values()}
+    """Return a fake quantizer that needs no calibration, for `points` that include no static activation.
+
+    The biases stay float, since their scales follow from the activations' ranges.
+    """
+    points = {slot: point for slot, point in points.items() if not isinstance(point, Bias)}
+    named = {point.name: replace(point, biases=()) if isinstance(point, Weight) else point for point in points.values()}
     return FakeQuantizer(points, Encodings(Blueprint(named, {}, {}), Calibration(), load, choices, fitted), weights)

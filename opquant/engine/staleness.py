@@ -25,11 +25,11 @@ class Unchanged:
         return calibration.only(self._keys, self._ops)
 
     def scales(self, fitted: Fitted) -> Fitted:
-        return {key: each for key, each in fitted.items() if key[0] in self._points}
+        return {key: encoding for key, encoding in fitted.items() if key[0] in self._points}
 
 
 def stays(name: str, before: Blueprint, after: Blueprint) -> bool:
-    """Whether a choice is still about the same tensors, in the same format."""
+    """Tell whether the choice for the point `name` still concerns the same tensors, in the same format."""
     old, new = before.points[name], after.points.get(name)
     if new is None or type(old) is not type(new) or old.format != new.format:
         return False
@@ -37,5 +37,7 @@ def stays(name: str, before: Blueprint, after: Blueprint) -> bool:
         return stays(old.weight, before, after)
     if not isinstance(old, Activation):
         return True
-    covered = [{each.node for each in side.sources(side.ties[name])} for side in (before, after) if name in side.ties]
+    covered = [
+        {source.node for source in side.sources(side.ties[name])} for side in (before, after) if name in side.ties
+    ]
     return len(covered) == 2 and covered[0] == covered[1]

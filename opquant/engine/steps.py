@@ -13,10 +13,11 @@ from opquant.engine.workbench import Invalidates, Workbench
 class Step(ABC):
     """An algorithm with its parameters, as a frozen dataclass. A recipe records the fields that show in its `repr`.
 
-    `invalidates` says what must be derived again after it. `cost` is about how many passes over the data it takes.
-    If it is `judged`, it is kept only if it leaves less than the `worthwhile` share of the error. One that `adds_ops`
-    is repeated from a recipe whatever it gains. One that `learns` from samples needs others to be checked on.
-    One that is `rough` decides nothing by the exact ranges, so on a large model those of a few samples will do.
+    `invalidates` says what must be derived again after the step, and `cost` is about how many passes over the data it
+    takes. A `judged` step is kept only if it leaves less than the `worthwhile` share of the error. A step that
+    `adds_ops` is repeated from a recipe whatever it gains. A step that `learns` from samples needs other samples to be
+    checked on. A `rough` step does not depend on the exact ranges, so on a large model the ranges of a few samples will
+    do.
     """
 
     name: ClassVar[str]
@@ -24,7 +25,7 @@ class Step(ABC):
     cost: ClassVar[float] = 1.0
     adds_ops: ClassVar[bool] = False
     worthwhile: ClassVar[float] = 0.99  # a smaller gain is chance
-    erases: ClassVar[bool] = False  # nodes, which cannot be undone; such a step is not `judged`
+    erases: ClassVar[bool] = False  # erasing nodes cannot be undone, so such a step is not `judged`
     judged: ClassVar[bool] = True
     learns: ClassVar[bool] = True
     rough: ClassVar[bool] = False
@@ -38,7 +39,10 @@ class Step(ABC):
         """Change the bench, and say in a few words what was done; or return `None` if there is nothing to do."""
 
     def is_futile(self, bench: Workbench, loss: float) -> str | None:
-        """The reason, if a cheap estimate says that it will not pay. `loss` is the present one."""
+        """Return a reason if a cheap estimate says that the step will not pay, or else `None`.
+
+        `loss` is the present loss.
+        """
         return None
 
     @property
@@ -53,7 +57,7 @@ _REGISTERED: dict[str, type[Step]] = {}
 
 
 def register(kind: Kind) -> Kind:
-    """A class decorator. Recipes may then name the step."""
+    """Register a step class, so that recipes can name it. Use it as a class decorator."""
     if not (isinstance(kind, type) and issubclass(kind, Step) and isinstance(getattr(kind, "name", None), str)):
         raise QuantizationError(f"register takes a subclass of Step that has a name, not {kind!r}.")
     known = _REGISTERED.get(kind.name, kind)

@@ -11,9 +11,9 @@ from opquant.engine.workbench import Workbench
 
 
 class Stream:
-    """Holds, for each sample that this process is asked about, only what is alive at one position.
+    """Moves samples forward through the graph, and holds for each only the values that are alive at its position.
 
-    `treat` gives the treatment at the time that a sample moves on.
+    Only the samples that this process is asked about move. `treat` is called for the treatment each time that one does.
     """
 
     def __init__(self, bench: Workbench, samples: Sequence[Sample], treat: Callable[[], Treatment]) -> None:
@@ -21,16 +21,16 @@ class Stream:
         self._places: list[tuple[int, Values]] = [(0, sample) for sample in samples]
 
     def at(self, index: int, position: int) -> Values:
-        """One sample just before the node at `position`. It cannot go back from there."""
+        """Move a sample to just before the node at `position`, and return its live values. It cannot move back."""
         self._places[index] = position, self.ahead(index, position)
         return self._places[index][1]
 
     def result(self, index: int, position: int) -> Any:
-        """That of the node at `position`, which the sample then stands behind."""
+        """Move a sample past the node at `position`, and return that node's result."""
         return self.at(index, position + 1)[self._executor.nodes[position]]
 
     def ahead(self, index: int, position: int) -> Values:
-        """The same, while the sample stays where it is."""
+        """Return the values that `at` would, without moving the sample."""
         start, values = self._places[index]
         assert start <= position
         with torch.no_grad():
@@ -38,7 +38,10 @@ class Stream:
 
 
 def cacheable(bench: Workbench, share: float, stops: Iterable[int]) -> list[Sample]:
-    """`bench.some`, less the samples for which two streams would not fit the budget at the fullest of `stops`."""
+    """Return the samples of `bench.some(share)`, cut down until two streams of them fit the memory budget.
+
+    The budget must hold at whichever of the positions `stops` has the most live elements.
+    """
     alive, fullest, wanted = 0, 1, set(stops)
     for position, node in enumerate(bench.executor.nodes):
         fullest = max(fullest, alive) if position in wanted else fullest

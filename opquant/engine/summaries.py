@@ -16,15 +16,15 @@ from opquant.planning.plan import Slot
 def summaries(
     bench: Workbench, tensors: Collection[Node], summarize: Callable[[Sample, Node, Tensor], Tensor], share: float
 ) -> dict[Node, Tensor]:
-    """For each of `tensors`, its summaries on a `share` of the samples, stacked on the CPU."""
+    """Return, for each of `tensors`, its summaries on a `share` of the samples, stacked on the CPU."""
     if not tensors:
         return {}
-    found: dict[int, dict[Node, Tensor]] = {}
+    by_sample: dict[int, dict[Node, Tensor]] = {}
 
     def measuring(sample: Sample) -> Treatment:
         def noting(slot: Slot, value: Any) -> Any:
             if isinstance(slot, Node) and slot in tensors:
-                found.setdefault(id(sample), {})[slot] = summarize(sample, slot, value).cpu()
+                by_sample.setdefault(id(sample), {})[slot] = summarize(sample, slot, value).cpu()
             return value
 
         return Then(IN_FLOAT, noting)
@@ -32,7 +32,7 @@ def summaries(
     def measured(own: Sequence[Sample]) -> Iterator[list[Tensor]]:
         stop = max(map(bench.executor.position.__getitem__, tensors)) + 1
         runs = bench.progress.track(bench.executor.run_all(own, measuring, stop=stop), len(own), 0.3)
-        return ([found[id(sample)][tensor] for tensor in tensors] for sample, _ in zip(own, runs, strict=True))
+        return ([by_sample[id(sample)][tensor] for tensor in tensors] for sample, _ in zip(own, runs, strict=True))
 
-    each = zip(*bench.processes.spread(measured, bench.some(share)), strict=True)
-    return dict(zip(tensors, map(torch.stack, each), strict=True))
+    by_tensor = zip(*bench.processes.spread(measured, bench.some(share)), strict=True)
+    return dict(zip(tensors, map(torch.stack, by_tensor), strict=True))

@@ -10,11 +10,14 @@ from torch.fx import Node
 from opquant.core import constants, memory
 from opquant.core.qdq import is_dequantize, read_encoding
 
-_LARGE = 2**26  # bytes
+_LARGE = 2**26  # bytes; before a larger tensor is stored, freed memory is returned to the system
 
 
 class WeightStore:
-    """With `channels_last`, conv kernels get that layout, in which a CPU runs a conv net about twice as fast."""
+    """A cache of float32 constants on `device`, which drops the least recently used beyond `capacity` bytes.
+
+    With `channels_last`, conv kernels get that layout, in which a CPU runs a conv net about twice as fast.
+    """
 
     def __init__(self, device: torch.device, capacity: int, channels_last: bool) -> None:
         self.device, self.capacity, self.channels_last = device, capacity, channels_last
@@ -22,7 +25,7 @@ class WeightStore:
         self._bytes = 0
 
     def load(self, node: Node) -> Tensor:
-        """A constant of a float graph, or one that a converted graph dequantizes."""
+        """Return a constant of a float graph, or the values of one that a converted graph dequantizes."""
         if is_dequantize(node):
             codes = node.all_input_nodes[0]
             return self.made(node, None, lambda: read_encoding(node).dequantize(constants.held(codes).to(self.device)))
@@ -32,17 +35,20 @@ class WeightStore:
         return self.made(node, None, lambda: constants.stored(node, device=self.device).detach())
 
     def rows(self, table: Node, ids: Tensor) -> Tensor:
-        """As an embedding looks them up, without loading the others."""
+        """Return the rows of `table` at `ids`, as an embedding would, without loading the other rows."""
         held = constants.held(table.all_input_nodes[0] if is_dequantize(table) else table)
         flat = torch.arange(len(held), device=held.device).index_select(0, ids.flatten().to(held.device))
         if is_dequantize(table):
-            found = read_encoding(table).of_rows(flat).dequantize(held[flat].to(self.device))
+            picked = read_encoding(table).of_rows(flat).dequantize(held[flat].to(self.device))
         else:
-            found = constants.stored(table, flat, self.device).detach()
-        return found.reshape(*ids.shape, *held.shape[1:])
+            picked = constants.stored(table, flat, self.device).detach()
+        return picked.reshape(*ids.shape, *held.shape[1:])
 
     def made(self, key: Hashable, version: object, make: Callable[[], Tensor]) -> Tensor:
-        """What `make` gave for this key and this very `version`. The latest one stays, however large."""
+        """Return the tensor that is cached for `key` and this very `version` object, or else `make` and cache it.
+
+        The newest tensor stays in the cache, however large it is.
+        """
         if key in self._kept and self._kept[key][0] is version:
             self._kept.move_to_end(key)
             return self._kept[key][1]

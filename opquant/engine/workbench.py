@@ -46,14 +46,14 @@ from opquant.planning.planner import Planner, Widened
 _HELD_OUT_SHARE = 1 / 4  # of a pass, at most
 _ROUGH_SHARE = 1 / 8  # the rough steps gain several decibels or nothing, which fewer samples can tell
 _FEWEST_ROUGH = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
-_WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those
+_WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those of 8 bits
 _NARROW, _WIDE = 4, 16  # bits of a weight, and of an activation whose error vanishes beside it
-_HEAD_LAYERS = 2  # the last alone mostly reads the same few numbers that it writes
-_FEWEST_JUDGED = 256  # values in the outputs of all held-out samples
+_HEAD_LAYERS = 2  # the last layer alone is too few: it mostly reads the same few numbers that it writes
+_FEWEST_JUDGED = 256  # with fewer output values in all held-out samples, the head's inputs are judged too
 
 
 class Invalidates(enum.Enum):
-    """What a step leaves out of date. Each includes those before it."""
+    """What a step leaves out of date. Each level includes the levels before it."""
 
     NOTHING = enum.auto()  # it only chooses ranges, codes or corrections
     PLAN = enum.auto()  # it changes formats; statistics stay, and so do the choices for tensors that keep theirs
@@ -62,10 +62,11 @@ class Invalidates(enum.Enum):
 
 @dataclass(frozen=True)
 class Setup:
-    """Unless it may be `fast`, the statistics are those that stock calibration gives, to the last bit.
+    """The settings of a workbench.
 
-    If it `reserves`, some samples are set aside for a verdict. `spent` holds the digests of the rows that an earlier
-    run has used, which cannot serve for that.
+    Without `fast`, the statistics are those that stock calibration gives, to the last bit. With `reserves`, some
+    samples are set aside for a verdict. `spent` holds the digests of the rows that an earlier run has used, which
+    cannot serve for the verdict.
     """
 
     seed: int = 0
@@ -81,7 +82,10 @@ class Setup:
 
 
 class Workbench:
-    """A step learns from `fit` alone. It acts through `choose`, `widen` and `replace_constant`, and may add nodes.
+    """The graph, plan, encodings and samples that a step works on.
+
+    A step learns only from the samples in `fit`. It acts through `choose`, `widen` and `replace_constant`, and may add
+    nodes.
 
     No attribute is changed in place, so a trial is undone by putting the old ones back.
     """
@@ -92,7 +96,7 @@ class Workbench:
         self.device = setup.device or fx.device_of(graph)
         self.widened: Widened = {}
         self.choices: Choices = {}
-        self.findings: dict[str, list[Diagnostic]] = {}  # by step; a trial leaves them
+        self.findings: dict[str, list[Diagnostic]] = {}  # by step; undoing a trial keeps them
         self.notes: dict[str, tuple[str, str]] = {}  # by widened node, the `note` of its step
         self.max_bytes = setup.max_bytes
         self.memo: dict[Any, Any] = {}  # for what stays true until the statistics are invalidated
@@ -124,12 +128,12 @@ class Workbench:
 
     @functools.cached_property
     def points(self) -> dict[Slot, Point]:
-        """Where rounding changes values."""
+        """The points at which rounding changes values, by slot."""
         return rounding_points(self.plan)
 
     @functools.cached_property
     def encodings(self) -> Encodings:
-        """Calibrates first, as far as statistics are missing."""
+        """The present encodings. Reading them first calibrates whatever lacks statistics."""
         collector, rough = Collector(self.plan, self._calibration), self._is_rough
         chosen = self.held_out if rough else samples.packed(self.samples, self._count)
         collector.collect(self.executor, chosen[self.processes.rank :: self.processes.size], self.progress)
@@ -140,10 +144,13 @@ class Workbench:
 
     @functools.cached_property
     def quantized(self) -> FakeQuantizer:
-        """What the steps see. Beside narrow weights, a large model's 16-bit activations are left unrounded."""
+        """The treatment with which the steps simulate the quantized model.
+
+        In a large model with mostly narrow weights, it leaves the 16-bit activations unrounded.
+        """
         if not self._skips_wide:
             return self.quantizing(None)
-        points = {slot: each for slot, each in self.points.items() if not _is_wide(each)}
+        points = {slot: point for slot, point in self.points.items() if not _is_wide(point)}
         if not self._is_rough or self._needs_ranges:
             return FakeQuantizer(points, self.encodings, self.executor.weights)
         load = functools.partial(_constant, self.plan, self.device)
@@ -152,25 +159,26 @@ class Workbench:
     @property
     def _needs_ranges(self) -> bool:
         return any(
-            isinstance(each, Activation) and not (self._skips_wide and _is_wide(each)) for each in self.points.values()
+            isinstance(point, Activation) and not (self._skips_wide and _is_wide(point))
+            for point in self.points.values()
         )
 
     def quantizing(self, only: Container[str] | None) -> FakeQuantizer:
-        """A treatment that rounds only at the points with these names."""
+        """Return a treatment that rounds only at the points with these names, or at all points for `None`."""
         return FakeQuantizer(self.points, self.encodings, self.executor.weights, only)
 
     def final_encodings(self) -> Encodings:
-        """Those to convert with."""
+        """Return the encodings to convert with, calibrated on all samples."""
         self.use_all_samples()
         return shifts.absorbed(self.plan, passing.shared(self.graph, self.plan, self.encodings), self.layers)
 
     def scheme_of(self, node: Node) -> Scheme | None:
-        """The scheme of a node whose precision is left to the steps: one that no selector names."""
+        """Return the scheme of a node whose precision is left to the steps, or `None` if a selector names it."""
         request = self.planner.selection.request(node)
         return self.widened.get(node.name, request.scheme) if request.setting is None else None
 
     def is_given(self, tensor: Node) -> bool:
-        """Whether the user has set its encoding, or that of a tensor which is tied to it."""
+        """Tell whether the user has set the encoding of `tensor`, or of a tensor that is tied to it."""
         group = self.plan.groups.get(tensor)
         return group is not None and any(self.plan.points[slot].name in self.planner.given for slot in group.slots)
 
@@ -178,7 +186,7 @@ class Workbench:
 
     @functools.cached_property
     def sizes(self) -> dict[Node, int]:
-        """The elements of each tensor, for the first sample."""
+        """The number of elements of each tensor, for the first sample."""
         sizes = {}
 
         def noting(slot: Slot, value: Any) -> Any:
@@ -191,7 +199,10 @@ class Workbench:
         return sizes
 
     def some(self, share: float, among: Sequence[Sample] = ()) -> list[Sample]:
-        """The first samples to fit on that make up `share` of a pass, and at least one."""
+        """Return the first samples that make up `share` of a pass, and at least one.
+
+        They come from `among`, or by default from `fit`.
+        """
         among = among or self.fit
         left = max(share * min(self._work(self.fit), self.budget.longest_pass), self.budget.free_work)
         sums = itertools.accumulate(self._work([sample]) for sample in among)
@@ -199,6 +210,7 @@ class Workbench:
 
     @property
     def held_out(self) -> list[Sample]:
+        """The samples on which steps are judged. A large model uses only some during the rough steps."""
         if not self._is_rough:
             return self._held_out
         return self._held_out[: max(len(self.some(_ROUGH_SHARE, self._held_out)), -(-_FEWEST_ROUGH // self._count))]
@@ -209,7 +221,10 @@ class Workbench:
 
     @functools.cached_property
     def has_few_outputs(self) -> bool:
-        """Then their error on the held-out samples is mostly chance, as with a classifier of two classes."""
+        """Whether the outputs hold so few values that their held-out error is mostly chance.
+
+        A classifier of two classes is an example.
+        """
         per_sample = sum(self.sizes.get(output, 0) for output in self.outputs)
         return per_sample * self._work(self._held_out) / self._work(self.samples[:1]) < _FEWEST_JUDGED
 
@@ -221,7 +236,7 @@ class Workbench:
 
     @property
     def objective(self) -> Objective:
-        """On the held-out samples. Its reference for the outputs is from before the steps that it judges."""
+        """The objective on the held-out samples. Its reference outputs predate the steps that it judges."""
         if self._objective is None:
             self._objective = self.objective_on(self.held_out)
         elif self._is_head_stale and self.head:  # a step that keeps the outputs may still rotate the head's inputs
@@ -235,18 +250,18 @@ class Workbench:
         if callable(wish):
 
             def function(*both: Sequence[Tensor]) -> Any:
-                return wish(*(as_returned(graph, each) for each in both))
+                return wish(*(as_returned(graph, side) for side in both))
 
             objective = OwnObjective(chosen, terms, self.processes, function=function)
         return objective.measured(functools.partial(self.judged, IN_FLOAT))
 
     @functools.cached_property
     def terms(self) -> list[Term]:
-        """Every process looks at the same few samples, and so chooses alike."""
+        """The objective's terms. Every process chooses them from the same few samples, and so gets the same."""
         seen, rows = [], 0
         for sample in (*self._held_out, *self.fit):
             seen.append(self.executor.outputs(self.executor.run(sample)))
-            rows += max((each.shape[:-1].numel() for each in seen[-1]), default=1)
+            rows += max((output.shape[:-1].numel() for output in seen[-1]), default=1)
             if rows >= ROWS_TO_TELL:
                 break
         wish = outputs.MSE if callable(self._wish) else self._wish
@@ -265,21 +280,21 @@ class Workbench:
         return None if callable(self._wish) else self._wish
 
     def limits(self, tensor: Node) -> tuple[float, float]:
-        """Beyond these, calibration has taken the tensor's values for masks."""
+        """Return the bounds beyond which calibration has taken the values of `tensor` for masks."""
         point, unbounded = self.plan.points.get(tensor), (-torch.inf, torch.inf)
         tie = self.plan.blueprint.ties[point.tie] if isinstance(point, Activation) else None
         return tie.limits if tie and tie.fill and any(self.encodings.ranges.pooled(tie).beyond) else unbounded
 
     def loss(self, treat: Treatment | None = None) -> float:
-        """That of the quantized model, on the held-out samples."""
+        """Return the loss on the held-out samples under `treat`, which by default simulates the quantized model."""
         return self.objective.loss(functools.partial(self.judged, treat or self.quantized))
 
     def judged(self, treat: Treatment, chosen: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:
-        """Per sample, the outputs and then the head's inputs."""
+        """Yield, for each sample, the outputs followed by the inputs of the `head` layers."""
         return listened(self.executor.exact if treat is IN_FLOAT else self.executor, self.head, treat, chosen, start)
 
     def generator(self, purpose: str) -> torch.Generator:
-        """It depends on the seed and the purpose alone, so a resumed run draws the same numbers."""
+        """Return a generator that depends only on the seed and `purpose`, so a resumed run draws the same."""
         return torch.Generator().manual_seed(digest([], f"{self.seed} {purpose}"))
 
     # How a step acts.
@@ -291,7 +306,10 @@ class Workbench:
         self._forget("quantized")
 
     def decide(self, part: object, compute: Callable[[], Choices]) -> Choices:
-        """`choose` the outcome of one part of the step, from the work folder if an earlier run got that far."""
+        """Compute the choices of one part of the step, `choose` them and return them.
+
+        They are read from the work folder instead if an earlier run got that far.
+        """
         choices = storage.to_choices(self.remembered(part, lambda: storage.from_choices(compute())))
         self.choose(choices)
         return choices
@@ -305,7 +323,7 @@ class Workbench:
     def replace_constant(self, reader: Node, operand: Node | str, values: Tensor | None, *factors: Tensor) -> None:
         """Give one reader other values for a constant, or for the argument of that name.
 
-        With `None`, they are the old ones times `factors`, which takes no memory before the step is kept.
+        If `values` is `None`, the old values are scaled by `factors`. That takes no memory until the step is kept.
         """
         old = operand if isinstance(operand, Node) else fx.arguments(reader)[operand]
         held = fx.held(old)
@@ -337,7 +355,10 @@ class Workbench:
         self.progress.stage(label, cost)
 
     def use_all_samples(self) -> bool:
-        """From now on, for the ranges. Returns whether that changes the loss."""
+        """Calibrate on all samples from now on, instead of the few that the rough steps use.
+
+        Return whether that changes the loss.
+        """
         if not self._is_rough:
             return False
         if not self._needs_ranges and 2 * len(self.held_out) >= len(self._held_out):
@@ -349,7 +370,10 @@ class Workbench:
         return self._objective is None
 
     def calibrate_on_reserve(self) -> None:
-        """Let the reserved samples set ranges too. A step's range goes where they lie beyond all others."""
+        """Recalibrate with the reserved samples added.
+
+        A range that a step has chosen is dropped where those samples exceed the earlier extremes.
+        """
         before, known = self.encodings.ranges, self._calibration
         self.samples, self._calibration = self.all_samples, Calibration()
         if self.reserve.is_whole and not known.foreign:
@@ -364,11 +388,15 @@ class Workbench:
         self.choose({})
 
     def check_samples(self) -> None:
+        """Run the float graph on all samples, so that a batch which it cannot take raises a clear error."""
         for _ in self.executor.run_all(self.all_samples, lambda _: IN_FLOAT, around=Sample.explained):
             pass
 
     def invalidate(self, what: Invalidates, earlier: Choices | None = None) -> None:
-        """`earlier` are the choices from before the change; by default all are."""
+        """Plan again, and drop whatever a change of the kind `what` has made stale.
+
+        `earlier` holds the choices from before the change, which by default are all. Newer choices are kept.
+        """
         if what is Invalidates.NOTHING:
             return
         earlier, before = self.choices if earlier is None else earlier, self.plan.blueprint
@@ -386,7 +414,7 @@ class Workbench:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Callable[[], None]]:
-        """Everything that changes in this context is undone, unless the function that it gives is called."""
+        """Undo everything that changes in this context, unless the function that it yields is called."""
         self.objective  # noqa: B018  (its reference must come from the graph as it is)
         arguments = {node: (node.target, node.args, node.kwargs) for node in self.graph.graph.nodes}
         before, kept, free_names = dict(vars(self)), [], name_restorer(self.graph.graph)
@@ -425,17 +453,19 @@ class Workbench:
         self._held_out = self.some(_HELD_OUT_SHARE, held_out) if held_out else self.fit
 
     def _speed_up(self) -> None:
-        found = self.layers.values()
+        all_layers = self.layers.values()
         count = (
-            1 if callable(self._wish) else intake.pack_size(self.executor, found, self.points, self.sizes, self.budget)
+            1
+            if callable(self._wish)
+            else intake.pack_size(self.executor, all_layers, self.points, self.sizes, self.budget)
         )
         count = max(min(count, len(self.fit) // 8), 1)  # the steps want some samples to draw from
         self.fit, self._held_out = (samples.packed(each, count) for each in (self.fit, self._held_out))
         self._count = count
         self._fast = self.device.type == "cpu"
-        widest = max((layer.weight_point.format.bits for layer in found), default=32)
-        narrow = sum(layer.shape.numel() for layer in found if layer.weight_point.format.bits <= _NARROW)
-        self._skips_wide = 2 * narrow > sum(layer.shape.numel() for layer in found)
+        widest = max((layer.weight_point.format.bits for layer in all_layers), default=32)
+        narrow = sum(layer.shape.numel() for layer in all_layers if layer.weight_point.format.bits <= _NARROW)
+        self._skips_wide = 2 * narrow > sum(layer.shape.numel() for layer in all_layers)
         if self.executor.is_streaming and widest <= _WIDEST_FROM_HALVES and constants.is_borrowing(self.graph):
             constants.borrow(self.graph, halves=True)
         self._renew_executor()
@@ -447,18 +477,18 @@ class Workbench:
         self.executor.weights.clear()
         self.executor = Executor(self.graph, self.device, self.budget, self._fast)
         if self._fast and has_fast_bfloat16(self.device):
-            self.executor.in_bfloat16 = {node for node, each in self.layers.items() if is_coarse(each, self.plan)}
+            self.executor.in_bfloat16 = {node for node, layer in self.layers.items() if is_coarse(layer, self.plan)}
         self._forget("quantized")
         if any(node not in self.sizes for node in self.layers):
             self._forget("sizes")
 
     def _changed(self) -> list[Node]:
-        """The nodes that are new, or have other operands, since the executor was made."""
+        """Return the nodes that are new, or have other operands, since the executor was made."""
         known = self.executor.arguments
         return [node for node in self.graph.graph.nodes if known.get(node) != (node.args, node.kwargs)]
 
     def _forget_statistics(self, changed: Iterable[Node]) -> None:
-        """Those of the `changed` nodes and of all that depends on them."""
+        """Drop the statistics of the `changed` nodes and of all nodes that depend on them."""
         unchanged = Unchanged(self.graph.graph, self.plan, changed)
         self._calibration, self._dropped = map(unchanged.statistics, (self._calibration, self._dropped))
         self._fitted, self.memo = unchanged.scales(self._fitted), {}
