@@ -35,9 +35,10 @@ _ANY_SIZE = range(1, sys.maxsize)
 
 @dataclass(frozen=True)
 class Candidate:
-    """`module` can be called as the float model is, and `report` holds what is known of it so far.
+    """A quantized model to evaluate. `module` is called like the float model, and `report` holds what is known so far.
 
-    `shapes` are those that it takes, if they are known. `trial` makes calls in a row from its first state, if it can.
+    `shapes` are the input shapes that it takes, if they are known. `trial`, if there is one, makes consecutive calls
+    from the model's initial state.
     """
 
     module: nn.Module
@@ -48,11 +49,11 @@ class Candidate:
 
     @property
     def restarts(self) -> bool:
-        """Whether each `run` begins from the first state. Otherwise it goes on from the last."""
+        """Whether each `run` begins from the initial state. Otherwise it continues from the last call's state."""
         return self.trial is not None
 
     def run(self, calls: Sequence[Inputs]) -> list[list[Tensor]]:
-        """Return the outputs of these calls in a row."""
+        """Make these calls in order, and return the outputs of each."""
         results = self.trial(calls) if self.trial else (self.module(*args, **kwargs) for args, kwargs in calls)
         return [[tensor.clone() for tensor in tensors_of(result)] for result in results]
 
@@ -96,8 +97,8 @@ def findings_of(program: Any) -> Report:
     if not (target := checks_of(program).target):
         return Report.blank("")
     report = Report.blank(target).with_program(program)
-    found = tuple(finding for finding in report.diagnostics if finding.kind is not Kind.ACCURACY)
-    return replace(report, diagnostics=found, outputs=(), evidence=None)
+    findings = tuple(finding for finding in report.diagnostics if finding.kind is not Kind.ACCURACY)
+    return replace(report, diagnostics=findings, outputs=(), evidence=None)
 
 
 def _of_module(module: nn.Module) -> Candidate:

@@ -112,7 +112,7 @@ def _measured(
     progress: Progress,
 ) -> Measurement:
     outline, has_state = Outline.of(graph), bool(samples.state(graph))
-    comparison, life = Comparison(outline, objective), Reference(graph)
+    comparison, reference = Comparison(outline, objective), Reference(graph)
 
     def offered() -> Iterator[Call]:
         for call in calls_of(graph, outline, data, progress):
@@ -124,7 +124,7 @@ def _measured(
         arguments = arguments_for(graph, call.inputs).map(torch.clone)
         with _explained("float model", graph, [call]):
             # The graph of a bfloat16 model computes in float32, as the quantized one does.
-            returned = life(arguments) if constants.is_half(model) else model(*arguments.args, **arguments.kwargs)
+            returned = reference(arguments) if constants.is_half(model) else model(*arguments.args, **arguments.kwargs)
         return [tensor.clone() for tensor in tensors_of(returned)]
 
     def run(calls: Sequence[Call]) -> list[list[Tensor]]:

@@ -1,4 +1,4 @@
-"""A result's example on its way through a file, which keeps its shapes and types and none of its values."""
+"""Saving and loading a result's example input. The file keeps its shapes and types, and none of its values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from opquant.export import made_up, values
 from opquant.export.made_up import Sketch
 from opquant.runtimes.reference import placeholder_values
 
-_STORED = "example-"  # before its index, the name of each tensor of the batch that format 1 holds
+_STORED = "example-"  # format 1 holds a batch, and names each of its tensors by this prefix and an index
 
 
 class _Tensor(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
@@ -38,15 +38,15 @@ def described(tuned: Tuned) -> list[Input] | None:
     """Describe the example's value for each placeholder, or return `None` if there is no example."""
     if tuned.example is None:
         return None
-    found: list[Input] = []
+    inputs: list[Input] = []
     leaves = placeholder_values(tuned.graph, tuned.example)
     for node, leaf in zip(tuned.graph.graph.find_nodes(op="placeholder"), leaves, strict=True):
         if isinstance(leaf, Tensor):
             sketch = tuned.sketches[node.name]
-            found.append(_Tensor(shape=list(leaf.shape), dtype=values.to_json(leaf.dtype), sketch=sketch))
+            inputs.append(_Tensor(shape=list(leaf.shape), dtype=values.to_json(leaf.dtype), sketch=sketch))
         else:
-            found.append(_Other(value=values.to_json(leaf)))
-    return found
+            inputs.append(_Other(value=values.to_json(leaf)))
+    return inputs
 
 
 def with_made_up_batch(tuned: Tuned, inputs: Sequence[Input]) -> Tuned:

@@ -23,12 +23,12 @@ def identity_of(bench: Workbench, recipe: Recipe, has_metric: bool, objective: W
     # A function may hide anything in its closure, so it is known by the loss that it gives before any step.
     function = f"{bench.loss():.6g}" if callable(objective) else None
     stored = [constants.held(node) for node in bench.graph.graph.find_nodes(op="get_attr")]
-    given = [(name, each.scale, each.zero_point) for name, each in sorted(bench.planner.given.items())]
+    given = [(name, encoding.scale, encoding.zero_point) for name, encoding in sorted(bench.planner.given.items())]
     formats = [(name, repr(point.format)) for name, point in bench.plan.blueprint.points.items()]
     ops = [_without_addresses(str(node.format_node())) for node in bench.graph.graph.nodes]
     methods = sorted({_without_addresses(repr(tie.method)) for tie in bench.plan.blueprint.ties.values()})
     return {
-        "model": digest([each for each in stored if not isinstance(each, nn.Module)], ops),
+        "model": digest([constant for constant in stored if not isinstance(constant, nn.Module)], ops),
         "data": digest(sorted(digest(list(sample.values()), "") for sample in bench.all_samples), ""),
         "settings": digest([given, formats, methods], (str(recipe), has_metric, function, bench.device.type)),
         **{f"version of {name}": importlib.metadata.version(name) for name in _PACKAGES},
@@ -42,7 +42,7 @@ def _without_addresses(text: str) -> str:
 
 
 def _own_source() -> int:
-    """A checkout changes without a new version."""
+    """Return a digest of opquant's source files, since a checkout can change without a new version."""
     root = Path(__file__).parents[1]
     files = sorted(file for file in root.rglob("*.py") if file.is_file())
     return digest([(file.relative_to(root).as_posix(), file.read_bytes()) for file in files], "")

@@ -93,18 +93,18 @@ def compiled(
     with taking_turns(), torch.random.fork_rng():
         lowering, methods, shared = _to_lower(given, chip)
         # Another team's lowering may edit what it is given.
-        originals = {name: replace(each, module=copy_of(each.module)) for name, each in methods.items()}
+        originals = {name: replace(method, module=copy_of(method.module)) for name, method in methods.items()}
         compile = functools.partial(_compiled, lowering, constants, options)
         programs, found = compile(methods), dict[str, list[Diagnostic]]()
         for name, method in originals.items():
             trial = _trial(programs[name], name, method, compile, chip)
             examples = [method.example, *_other_examples(programs[name], method)]
-            found[name] = [each for inputs in examples for each in broken_assumptions(method.module, inputs)]
+            found[name] = [finding for inputs in examples for finding in broken_assumptions(method.module, inputs)]
             found[name] += _undelegated(programs[name], method.module)
             for inputs in examples if verify else ():
                 found[name] += trial.verify(inputs, remedy_for(method.module, target))
-        if verify and shared and not departures([each for own in found.values() for each in own]):
-            graph = in_a_row({name: each.module for name, each in originals.items()}, shared)
+        if verify and shared and not departures([finding for own in found.values() for finding in own]):
+            graph = in_a_row({name: method.module for name, method in originals.items()}, shared)
             in_order: Any = InARow(programs, originals)
             together = _trial(in_order, name, Method(graph, in_order.example), compile, chip)
             found[name] += together.verify(in_order.example, remedy_for(graph, target))
@@ -118,7 +118,7 @@ def compiled(
             if readers and isinstance(first, OwnProgram):
                 vars(first)["_constant_methods"] = readers
             return first, trial
-        verified = all(checks_of(each).verified for each in lowered.values())
+        verified = all(checks_of(program).verified for program in lowered.values())
         return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
 
 
@@ -127,7 +127,7 @@ def reported(program: LoweredProgram, report: Report, strict: bool, depth: int =
 
     The API lies `depth` calls above this function's caller.
     """
-    findings = [each for each in program.diagnostics if isinstance(each, Diagnostic)]
+    findings = [finding for finding in program.diagnostics if isinstance(finding, Diagnostic)]
     if strict and departures(findings):
         raise QuantizationError(f"With strict=True, {summary(departures(findings), 'a run without it')}")
     if isinstance(program, Reporting):
@@ -151,9 +151,9 @@ def remedy_for(graph: GraphModule, target: str | Target) -> str:
 
 @taking_turns()
 def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tuple[ExportedProgram, set[str]]:
-    """For a script that calls ExecuTorch itself and has ops in float: the program and the `skip_node_id_set` to pass.
+    """Return the exported program and the `skip_node_id_set` for a script that calls ExecuTorch itself.
 
-    The names hold for ExecuTorch's default passes.
+    Such a script needs them if the graph has ops in float. The names hold for ExecuTorch's default passes.
     """
     lowering, methods, _ = _to_lower({FORWARD: (module, example, None)}, get_target(target))
     if not hasattr(lowering, "hand_over"):
@@ -165,10 +165,10 @@ def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tu
 
 
 def _given(module: Any, example: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
-    """Each method's model, example and open sizes."""
+    """Return each method's model, example and dynamic shapes, by the method's name."""
     if not isinstance(module, Mapping):
         return {FORWARD: (module, example, dynamic_shapes)}
-    are_pairs = all(isinstance(each, tuple | list) and len(each) == 2 for each in module.values())
+    are_pairs = all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in module.values())
     if not module or not are_pairs or example is not None or not all(isinstance(name, str) for name in module):
         raise QuantizationError(
             'Pass several methods as {"name": (module, example), ...}, at least one, and no other example.'
@@ -178,7 +178,7 @@ def _given(module: Any, example: Any, dynamic_shapes: Any) -> dict[str, tuple[An
         raise QuantizationError(
             f"For several methods, dynamic_shapes maps their names to their shapes. {suggest('', module)}"
         )
-    return {name: (each[0], each[1], by_name.get(name)) for name, each in module.items()}
+    return {name: (pair[0], pair[1], by_name.get(name)) for name, pair in module.items()}
 
 
 def _require_constants(constants: Mapping[str, Any], methods: Container[str]) -> None:
@@ -194,7 +194,7 @@ def _require_constants(constants: Mapping[str, Any], methods: Container[str]) ->
 def _to_lower(
     given: Mapping[str, tuple[Any, Any, Any]], target: Target
 ) -> tuple[Lowering, dict[str, Method], set[str]]:
-    """Also returns the paths of the buffers that the methods share."""
+    """Return the target's lowering, the methods prepared for it, and the paths of the buffers that they share."""
     if target.lowering is None:
         raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
     if len(given) > 1 and not hasattr(target.lowering, "compile_methods"):
@@ -245,6 +245,7 @@ def _compiled(
 
 
 def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
+    """Return a finding if the graph has quantized layers and the backend took no op at all."""
     if not isinstance(program, OwnProgram) or getattr(program, "delegates", None) != 0:
         return []
     layers = (node for node in graph.graph.nodes if has(node, Trait.LAYER) and not is_off_chip(node))
@@ -255,7 +256,7 @@ def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
 
 
 def _other_examples(program: Program, method: Method) -> list[Inputs]:
-    """A program of open sizes is also tried at the least."""
+    """Return the further inputs to verify on: for a program with open sizes, the example at its smallest."""
     if not isinstance(program, OwnProgram) or not (sizes := getattr(program, "open_sizes", ())):
         return []
     named = inspect.signature(method.module.forward).bind(*method.example.args, **method.example.kwargs).arguments

@@ -64,8 +64,10 @@ def _measured(
     if judged.source is Source.HELD_OUT and result.report.evidence and result.report.evidence.recalibrated:
         measurement = replace(measurement, evidence=replace(measurement.evidence, recalibrated=True))
     known = {output.name for output in result.report.outputs if output.poor}
-    found = findings_on(measurement, departed, program.diagnostics, nodes_of(result.module.graph.output_node()), known)
-    return with_checks(program, found, replace(checks, measurement=measurement))
+    findings = findings_on(
+        measurement, departed, program.diagnostics, nodes_of(result.module.graph.output_node()), known
+    )
+    return with_checks(program, findings, replace(checks, measurement=measurement))
 
 
 def _given(result: Result, data: Batches) -> SampleSet:

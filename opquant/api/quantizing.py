@@ -151,7 +151,7 @@ def quantize(
         device: where to compute, one block at a time. The model and the result stay where they are.
         work_dir: a folder for each finished block. The same call goes on from there, and gives the same model.
         encodings: entries of another result's `encodings`, which the activations or buffers of those names must take.
-        objective: what the steps lower: "mse", "kl", "cosine", or a function of the float outputs and the outputs.
+        objective: what the steps minimize: "mse", "kl", "cosine", or a function of the float outputs and the outputs.
             By default each output gets the one that fits it, and `result.report.objective` says which and why.
         max_bytes: the most that all constants may take. Each weight and embedding table gets the bits that serve the
             outputs best within it, more or fewer than the scheme has. An explicit `spare_bits` still caps the growth.
@@ -230,7 +230,10 @@ def check(
 
 
 def _to_train(model: nn.Module, quantizer: OpQuantizer, example: Inputs, dynamic_shapes: Any) -> GraphModule:
-    """Keywords are taken to come from a tokenizer or a collator, which pad each batch to its own length."""
+    """Export `model` and prepare it for quantization-aware training.
+
+    Keyword inputs are taken to come from a tokenizer or a collator, which pads each batch to its own length.
+    """
     modes, padded = {part: part.training for part in model.modules()}, bool(example.kwargs) and dynamic_shapes is None
 
     def prepared_from(example: Inputs, padded: bool) -> GraphModule:
@@ -261,6 +264,7 @@ def _resumed(
 
 
 def _switchable(prepared: GraphModule, quantizer: OpQuantizer) -> GraphModule:
+    """Return the prepared graph with its diagnostics, and with working `train` and `eval` methods."""
     prepared.meta["diagnostics"] = quantizer.diagnostics
     # Norms and dropouts are folded or are modules, so the modes work and torchao's refusal to switch has no purpose.
     del prepared.train, prepared.eval

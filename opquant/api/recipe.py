@@ -51,7 +51,7 @@ class Decision(_Record):
 
 
 class Recipe(_Record):
-    """The fields are `quantize`'s arguments, with one table of overrides per kind of selector.
+    """The settings of `quantize`. The fields are its arguments, with one table of overrides per kind of selector.
 
     With `steps`, just those run, in place of all that `effort` and `promote` would try. Without `table_scales`, an
     embedding table gets no scales of its own, as in format 1: on XNNPACK it stays float.
@@ -87,7 +87,7 @@ class Recipe(_Record):
         return recipe
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as TOML, atomically."""
+        """Write the recipe as TOML, atomically."""
         write_atomically(path, str(self).encode())
 
     def __str__(self) -> str:
@@ -117,8 +117,8 @@ def objective_of(recipe: Recipe, given: Wish) -> Wish:
 def recorded_steps(recipe: Recipe) -> list[tuple[Step, Mapping[str, str]]]:
     """Build the recipe's steps, each with the nodes that it has widened."""
     return [
-        (registry.build(each.name, _implied_parameters(recipe, each) | each.parameters), each.nodes)
-        for each in recipe.steps or ()
+        (registry.build(step.name, _implied_parameters(recipe, step) | step.parameters), step.nodes)
+        for step in recipe.steps or ()
     ]
 
 
@@ -154,8 +154,8 @@ def from_arguments(
     tables: dict[str, dict[str, str]] = {"modules": {}, "module_types": {}, "ops": {}, "nodes": {}}
     for key, chosen in (overrides or {}).items():
         if isinstance(key, type):
-            found = dict.fromkeys(type(module) for module in model.modules() if isinstance(module, key)) or [key]
-            table, names = "module_types", [selectors.class_name(kind) for kind in found]
+            kinds = dict.fromkeys(type(module) for module in model.modules() if isinstance(module, key)) or [key]
+            table, names = "module_types", [selectors.class_name(kind) for kind in kinds]
         elif isinstance(key, str) and key.startswith(NODE):
             table, names = "nodes", [key.removeprefix(NODE)]
         else:
@@ -175,9 +175,12 @@ def from_arguments(
 
 
 def with_settings(recipe: Recipe | None, settings: Mapping[str, Any]) -> Recipe:
-    """A recipe's steps were decided under its own settings, and go if one of those changes."""
+    """Return `recipe`, or a new recipe for `None`, with these `settings`.
+
+    Its recorded steps were decided under the old settings, so they are dropped if a setting changes.
+    """
     known = recipe.model_dump() if recipe else {"format_version": FORMAT_VERSION}
-    stale = {"steps": None} if any(known.get(key) != each for key, each in settings.items()) else {}
+    stale = {"steps": None} if any(known.get(key) != setting for key, setting in settings.items()) else {}
     try:
         return Recipe.model_validate({**known, **stale, **settings})
     except pydantic.ValidationError as error:

@@ -40,7 +40,7 @@ from opquant.targets import Target, get_target, module_to_import
 
 @dataclass(frozen=True)
 class Result:
-    """An ordinary converted graph, with what was found on the way and the recipe that makes it again."""
+    """The result of `quantize`: an ordinary converted graph, its findings and report, and a recipe to repeat it."""
 
     module: GraphModule
     diagnostics: list[Diagnostic]
@@ -122,7 +122,10 @@ class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
 
 
 def with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
-    """Return `converted` without what calls have left in its buffers. The float graph is never called."""
+    """Return `converted` with its written buffers reset to their initial values.
+
+    The values come from the float graph `tuned`, which is never called.
+    """
     first = {holder.target: fx.stored(holder) for holder in _written_buffers(tuned)}
     if not first:
         return converted
@@ -208,4 +211,4 @@ def _read(
 
 
 def _encodings(choices: Choices) -> dict[str, Encoding]:
-    return {name: each for name, each in choices.items() if isinstance(each, Encoding)}
+    return {name: choice for name, choice in choices.items() if isinstance(choice, Encoding)}

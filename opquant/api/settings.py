@@ -35,19 +35,19 @@ class _Default:
 
 
 def default(value: Any) -> Any:
-    """A parameter's default that can be told from the same value in a call. `help` shows the value."""
+    """Wrap a parameter's default, so that it differs from the same value in a call. `help` shows the bare value."""
     return _Default(value)
 
 
 def values(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as plain Python values."""
-    bare = {key: each.value if isinstance(each, _Default) else each for key, each in arguments.items()}
-    return {key: each.item() if isinstance(each, numpy.generic) else each for key, each in bare.items()}
+    """Return the arguments as plain Python values, with defaults and NumPy scalars unwrapped."""
+    bare = {key: value.value if isinstance(value, _Default) else value for key, value in arguments.items()}
+    return {key: value.item() if isinstance(value, numpy.generic) else value for key, value in bare.items()}
 
 
 def passed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that stand in the call."""
-    return values({key: each for key, each in arguments.items() if not isinstance(each, _Default)})
+    """Return the arguments that the caller has passed explicitly, as plain Python values."""
+    return values({key: value for key, value in arguments.items() if not isinstance(value, _Default)})
 
 
 def settled(
@@ -59,7 +59,10 @@ def settled(
     encodings: Mapping[str, Encoding] | None = None,
     **arguments: Any,
 ) -> tuple[Recipe, OpQuantizer]:
-    """The recipe that was given or that the arguments make, and its quantizer. `arguments` are fields of a recipe."""
+    """Return the recipe that was given or that the arguments make, and its quantizer.
+
+    `arguments` are fields of a recipe. One that contradicts a given recipe is an error.
+    """
     if recipe is None and target is None:
         raise QuantizationError("Name a target, as in target='htp:SM8650', or pass a recipe.")
     settings, overrides = values(arguments), with_nodes_marked(overrides, model)
@@ -93,7 +96,10 @@ def resumed(
     rules: Registry | Iterable[OpQuantRule],
     arguments: Mapping[str, Any],
 ) -> OpQuantizer:
-    """A copy of a result's quantizer. The call may repeat what the result has settled, but cannot change it."""
+    """Return a copy of a result's quantizer.
+
+    The arguments may repeat its settings, but cannot change its precisions.
+    """
     stated = passed(arguments)
     asked = planner_of(overridden(OpQuantizer(tuned.target, stated.get("scheme")), overrides)).selection
     own, method = planner_of(tuned).selection, method_of(tuned)
@@ -116,7 +122,7 @@ def resumed(
 
 
 def working_device(device: torch.device | str | None) -> torch.device | None:
-    """With its index."""
+    """Return `device` with its index filled in, or raise if this machine cannot use it."""
     try:
         return None if device is None else torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
@@ -126,13 +132,16 @@ def working_device(device: torch.device | str | None) -> torch.device | None:
 
 
 def ignored(argument: str, why: str, depth: int = 0) -> None:
-    """Warn the caller of the API, which lies `depth` calls above this function's caller."""
+    """Warn that `argument` has no effect. The API lies `depth` calls above this function's caller."""
     message = f"{argument} has no effect here, since {why}. Leave it out."
     warnings.warn(message, QuantizationWarning, stacklevel=3 + depth)
 
 
 def with_nodes_marked(overrides: Overrides | None, model: nn.Module) -> Overrides:
-    """A key names a node if no module has that path, and it is spelled as export names an op: "add" or "conv2d_3"."""
+    """Return `overrides` with the prefix `NODE` on each key that names a node.
+
+    A key names a node if no module has that path, and it is spelled as export names an op: "add" or "conv2d_3".
+    """
     paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
     nodes = model.graph.nodes if isinstance(model, GraphModule) else ()
     paths |= {path for node in nodes for path, _ in modules(node)}

@@ -42,8 +42,9 @@ def quantize_together(
 ) -> JointResult:
     """Quantize several modules, each with its batches, as the methods of one program.
 
-    A weight that several have gets one set of codes. A buffer that one writes and another reads gets one encoding, and
-    so does an output whose values stand in another method's first batch. The `settings` are those of `quantize`.
+    A weight that several modules share gets one set of codes. A buffer that one writes and another reads gets one
+    encoding, and so does an output whose values appear in another method's first batch. The `settings` are those of
+    `quantize`.
 
     Args:
         calls: the names of the methods in the order in which an app calls them, such as `["reset"] + ["step"] * 20`,
@@ -51,7 +52,7 @@ def quantize_together(
             method's next batch. The sequences are repeated until all batches are used. By default there is one call
             for each batch, and a method with fewer batches is spread evenly among the others: with 2 batches to reset
             and 40 to step, each reset is followed by 20 steps.
-        dynamic_shapes: maps a method's name to its own.
+        dynamic_shapes: maps a method's name to that method's dynamic shapes.
     """
     shapes = dynamic_shapes or {}
     _require_methods(methods, shapes, settings)
@@ -64,7 +65,7 @@ def quantize_together(
             graphs[name] = capture.export_open(model, data.first, shapes.get(name))
             batches[name] = [placeholder_values(graphs[name], batch) for _, batch in data.numbered()]
         float_bytes, joined = sizes.model_bytes(*graphs.values()), Joined(graphs, models)
-        counts = {name: len(own) for name, own in batches.items()}
+        counts = {name: len(method_batches) for name, method_batches in batches.items()}
         sequences = orders.repeated(sequences or [orders.spread(counts, joined.starters)], counts)
         rounds, joined.graph.meta[PASSED] = joined.rounds(batches, sequences)
         result = quantize(joined.graph, rounds, dynamic_shapes=joined.open_sizes, **settings)
@@ -79,7 +80,7 @@ def quantize_together(
 
 def _require_methods(methods: Any, shapes: Any, settings: Mapping[str, Any]) -> None:
     pairs = methods.values() if isinstance(methods, Mapping) else ()
-    if not pairs or not all(isinstance(each, tuple | list) and len(each) == 2 for each in pairs):
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise QuantizationError('Pass the methods as {"name": (module, batches), ...}, at least one.')
     if not isinstance(shapes, Mapping) or shapes.keys() - methods.keys():
         raise QuantizationError(f"dynamic_shapes maps the methods' names to their shapes. {suggest('', methods)}")

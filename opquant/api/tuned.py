@@ -27,7 +27,7 @@ from opquant.quantizer.quantizer import planner_of
 def handover_of(bench: Workbench, earlier: tuple[Diagnostic, ...] = ()) -> Handover:
     encodings, notes = (
         bench.final_encodings(),
-        [*earlier, *(found for each in bench.findings.values() for found in each)],
+        [*earlier, *(finding for of_step in bench.findings.values() for finding in of_step)],
     )
     for node in bench.plan.requests:
         op, scheme = bench.plan.ops.get(node), bench.widened.get(node.name)
@@ -49,7 +49,7 @@ def sketches_of(graph: GraphModule, samples: Sequence[Mapping[Node, Any]]) -> di
 
 @dataclass(frozen=True)
 class Tuned:
-    """`graph` is the float graph as the steps left it, and `encodings` are those of the converted one.
+    """The state after the steps: `graph` is the float graph as they left it, and `encodings` are the converted one's.
 
     `example` is an input to lower with: the first calibration batch, unless `example_is_made_up`. A saved result holds
     no batch, so loading it makes one up from the `sketches`, which describe each input's values.
@@ -66,7 +66,7 @@ class Tuned:
     sketches: Mapping[str, Sketch] = field(default_factory=dict)
 
     def float_model(self) -> GraphModule:
-        """It computes what the user's model does, up to rounding."""
+        """Return a float32 copy of `graph`, which computes what the user's model does, up to rounding."""
         constants.own_in_float32(graph := constants.copy_of(self.graph))
         return graph
 
@@ -86,7 +86,7 @@ class Tuned:
 
     @torch.no_grad()
     def to_train(self) -> GraphModule:
-        """A graph for `prepare_qat_pt2e`. Its weights and biases are those that the tuned codes stand for."""
+        """Return a graph for `prepare_qat_pt2e`, whose weights and biases are the dequantized tuned codes."""
         graph, handover = self.float_model(), self.handover
         plan = planner_of(self.quantizer).plan(graph, handover.widened)
         self._require_same_formats(plan)

@@ -94,7 +94,7 @@ class Tuner:
         return self.run(steps.Equalize())
 
     def flatten(self, updates: int = 160, spare_bits: float = 0.0) -> StepResult:
-        """FlatQuant, on a target that has the operator: a learned transform before each 4-bit dynamic input."""
+        """Learn a transform before each 4-bit dynamic input (FlatQuant), on a target that has the operator."""
         return self.run(steps.Flatten(updates, spare_bits))
 
     def widen_weights(self, spare_bits: float = SPARE_BITS) -> StepResult:

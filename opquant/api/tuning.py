@@ -47,13 +47,16 @@ def run(
     setup: Setup,
     until: PromoteUntil | None,
 ) -> Result:
-    """`graph` borrows the tensors of `model`, and the result does not."""
+    """Run the steps on `graph`, convert it, and return the measured result.
+
+    `graph` shares its tensors with `model`, and the result does not.
+    """
     planner, exported = planner_of(quantizer), constants.copy_of(graph)
     adapter.transform(graph, planner)
     del graph.meta[HANDOVER]
     bench = Workbench(graph, planner, data, setup)
-    if recipe.strict and (found := departures(bench.plan.diagnostics)):
-        raise QuantizationError(f"With strict=True, {summary(found, 'a run without it')}")
+    if recipe.strict and (problems := departures(bench.plan.diagnostics)):
+        raise QuantizationError(f"With strict=True, {summary(problems, 'a run without it')}")
     if recipe.strict and recipe.effort != "low" and not planner.target.runs_float and (joins := uneven(bench)):
         raise QuantizationError(
             f"With strict=True, {place(joins[0].name, module_path(joins[0]))} cannot be quantized: it joins values of "
@@ -100,7 +103,7 @@ def finish(
     _free_weights(bench)
     measured = profile.measure(bench)
     _free_weights(bench)
-    levels = {node: each.decibels for node, each in measured.items()}
+    levels = {node: at_op.decibels for node, at_op in measured.items()}
     converted, encodings, measurement, judged, poor, remedies = verdict.judge(
         bench, exported, levels, bool(runner.kept), may_recalibrate
     )
@@ -126,7 +129,7 @@ def finish(
 
 
 def _free_weights(bench: Workbench) -> None:
-    """So that the passes over a large model do not add up their memory."""
+    """Free the cached weights, so that the passes over a large model do not add up their memory."""
     bench.executor.weights.clear()
     if bench.executor.is_streaming:
         gc.collect()  # the codes of a dropped step may hang in a reference cycle
