@@ -27,7 +27,7 @@ _STATUS = (
 
 
 def whole_number(text: str) -> int:
-    """Also one such as 80e6."""
+    """Parse a whole number, which may also be written like 80e6."""
     if not float(text).is_integer():
         raise ValueError(text)
     return int(float(text))
@@ -174,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
-    """argparse gives up on an optional path once an option stands before it, so those are filled here."""
+    """Parse the command line. argparse misses an optional path behind an option, so such paths are filled in here."""
     parser = _parser()
     args, left = parser.parse_known_args(argv)
     for name in ("quantized", "data"):

@@ -111,9 +111,9 @@ def chosen(table: Table, asked: Sequence[str], count: int, other_way: str = "") 
     plain = [index for index in worded if not _LABEL_NAME.fullmatch(names[index]) or not _are_short(cells[index])]
     varied = [index for index in plain if _TEXT_NAME.fullmatch(names[index]) or not _are_labels(cells[index])]
     filled = [index for index in varied if 2 * len(cells[index]) >= max(len(cells[other]) for other in varied)]
-    for found in (plain, varied, filled):
-        if len(found) == count:
-            return found
+    for candidates in (plain, varied, filled):
+        if len(candidates) == count:
+            return candidates
     remedy = "Choose with --column, by name or number" if count == 1 else "Choose two, with --column for each"
     raise QuantizationError(
         f"It is not clear which column{'' if count == 1 else 's'} of {table.path} to read. It has {_listing(table)}. "
@@ -124,14 +124,14 @@ def chosen(table: Table, asked: Sequence[str], count: int, other_way: str = "") 
 def _index(table: Table, asked: str) -> int:
     """Return the index of a column. An exact name counts first, then a name in another case, then a number from 1."""
     names = table.names or []
-    found = [index for index, name in enumerate(names) if name == asked]
-    found = found or [index for index, name in enumerate(names) if name.casefold() == asked.strip().casefold()]
-    if len(found) == 1:
-        return found[0]
+    matches = [index for index, name in enumerate(names) if name == asked]
+    matches = matches or [index for index, name in enumerate(names) if name.casefold() == asked.strip().casefold()]
+    if len(matches) == 1:
+        return matches[0]
     if asked.isdecimal() and 1 <= int(asked) <= table.width:
         return int(asked) - 1
     raise QuantizationError(
-        f"{table.path} has {'more than one' if found else 'no'} column {asked!r}. It has {_listing(table)}. "
+        f"{table.path} has {'more than one' if matches else 'no'} column {asked!r}. It has {_listing(table)}. "
         "Give --column one of those numbers, or a name that stands once."
     )
 

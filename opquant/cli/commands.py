@@ -115,13 +115,13 @@ def diagnose(args: Namespace) -> Outcome:
     program = api.lower(converted, batches[0], target=target) if args.lower and target else None
     for finding in program.diagnostics if program else ():
         print(f"opquant: {finding}", file=sys.stderr)
-    found = diagnosed(model, converted, batches, target=target, program=program)
+    diagnosis = diagnosed(model, converted, batches, target=target, program=program)
     if result is None or data is not None or not tuned_of(result).example_is_made_up:
-        return found.to_json() if args.json else str(found), 0
+        return diagnosis.to_json() if args.json else str(diagnosis), 0
     if args.json:
         print(f"opquant: {_MADE_UP}", file=sys.stderr)
-        return json.dumps(json.loads(found.to_json()) | {"input_is_made_up": True}, indent=1), 0
-    return f"{_MADE_UP}\n{found}", 0
+        return json.dumps(json.loads(diagnosis.to_json()) | {"input_is_made_up": True}, indent=1), 0
+    return f"{_MADE_UP}\n{diagnosis}", 0
 
 
 def llm(args: Namespace) -> Outcome:
@@ -158,7 +158,7 @@ def ops(args: Namespace) -> Outcome:
         }
         for rule in dict.fromkeys(target.rules.values())
     ]
-    lines = ("\n    ".join([f"{each['op']}: {', '.join(each['aten'])}", *each["formats"]]) for each in listed)
+    lines = ("\n    ".join([f"{entry['op']}: {', '.join(entry['aten'])}", *entry["formats"]]) for entry in listed)
     return json.dumps(listed, indent=1) if args.json else "\n".join(lines), 0
 
 
@@ -166,7 +166,7 @@ def _recipe(args: Namespace, **more: object) -> Recipe:
     if args.recipe is None and args.target is None:
         raise QuantizationError("Name a target with --target, or give a --recipe. `opquant targets` lists them.")
     given = {
-        key: each for key, each in {"target": args.target, "scheme": args.scheme, **more}.items() if each is not None
+        key: value for key, value in {"target": args.target, "scheme": args.scheme, **more}.items() if value is not None
     }
     recipe = with_settings(Recipe.load(args.recipe) if args.recipe else None, given)
     get_target(recipe.target)
@@ -211,15 +211,16 @@ def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]
 
 
 def _signature(result: Result, example: Inputs) -> str:
-    """An app passes the inputs by their position."""
+    """Return a line that lists the inputs and outputs in order, since an app passes the inputs by position."""
     named = zip(
         result.module.graph.find_nodes(op="placeholder"), placeholder_values(result.module, example), strict=True
     )
     inputs = (f"{node.name} {type_name(x.dtype)}{list(x.shape)}" for node, x in named if isinstance(x, Tensor))
-    return f"\nIt takes {', '.join(inputs)}, and returns {', '.join(each.name for each in result.report.outputs)}"
+    return f"\nIt takes {', '.join(inputs)}, and returns {', '.join(output.name for output in result.report.outputs)}"
 
 
 def _judged(report: Report, args: Namespace, written: list[Path], signature: str = "") -> Outcome:
+    """Save the reports, and return the text to print and the exit status that `--strict` asks for."""
     sizes = (
         f"\nWrote {path}" + (f", {path.stat().st_size / 1e6:.2f} MB" if path.is_file() else "") for path in written
     )

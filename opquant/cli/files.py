@@ -52,7 +52,7 @@ def read_model(path: Path, imports: Sequence[str] = ()) -> GraphModule:
 
 
 def example_of(model: GraphModule) -> Inputs:
-    """Zeros of the shapes that the model was exported with."""
+    """Return zeros of the shapes that the model was exported with."""
 
     def zeros(fake: Any) -> Any:
         return (

@@ -14,7 +14,7 @@ def files_below(folder: Path, notes: Notes) -> list[Path]:
 
     Links are visited last, so that a file which a link repeats is listed under its own name.
     """
-    found: list[Path] = []
+    files: list[Path] = []
     seen: set[tuple[int, int]] = set()
     waiting = deque([folder])
     while waiting:
@@ -31,7 +31,7 @@ def files_below(folder: Path, notes: Notes) -> list[Path]:
                 waiting.extendleft(path / entry.name for entry in reversed(shown) if not entry.is_symlink())
                 waiting.extend(path / entry.name for entry in shown if entry.is_symlink())
             elif stat.S_ISREG(status.st_mode):
-                found.append(path)
+                files.append(path)
             else:
                 notes.add("left out, as no regular file", path)
             seen.add((status.st_dev, status.st_ino))
@@ -40,7 +40,7 @@ def files_below(folder: Path, notes: Notes) -> list[Path]:
                 raise QuantizationError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
             is_broken = os.path.islink(path) and not isinstance(error, PermissionError)
             notes.add(f"left out, as {'a broken link' if is_broken else 'unreadable'} ({error.strerror})", path)
-    return sorted(found)
+    return sorted(files)
 
 
 def _leads_back(path: Path, folder: Path) -> bool:

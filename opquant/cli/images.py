@@ -20,13 +20,13 @@ _CERTAIN = {("uint16", Levels(0, 2**16 - 1)), ("float", Levels(0, 1))}  # what t
 
 def listed(folder: Path, notes: Notes) -> list[Path]:
     """Return the image files below a folder, sorted, and note the other files."""
-    found = []
+    images = []
     for path in files_below(folder, notes):
         if is_image(path):
-            found.append(path)
+            images.append(path)
         else:
             notes.add("left out, as no image of a known format", path)
-    return found
+    return images
 
 
 def read(paths: Sequence[Path], most: int, notes: Notes) -> Iterator[Image.Image]:

@@ -20,7 +20,7 @@ _SETTINGS = ("scheme", "context", "cache_bits", "effort", "max_bytes", "spare_bi
 
 
 def converted(args: Namespace, **judging: Any) -> tuple[Report, str | None]:
-    """Write the program. Returns its report, and its answer if there is a prompt."""
+    """Write the program, and return its report and, if there is a prompt, its answer."""
     require_number("--max-new-tokens", args.max_new_tokens, 0, 2**31, whole=True)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     text = running_text(args.text, args.column or ())

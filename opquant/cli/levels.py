@@ -25,7 +25,7 @@ class Levels(NamedTuple):
 
     def apply(self, values: NDArray[Any]) -> NDArray[numpy.uint8]:
         """Return the values in 8 bits. NaN becomes black."""
-        scaled = values.astype(numpy.float64)  # worked on in place, since a photo takes hundreds of megabytes so
+        scaled = values.astype(numpy.float64)  # changed in place, since a photo in float64 takes hundreds of megabytes
         scaled -= self.black
         scaled *= 255 / (self.white - self.black)
         numpy.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled)
@@ -52,8 +52,8 @@ class Extent(NamedTuple):
 
 def levels_of(image: Extent, everything: Sequence[Extent]) -> Levels:
     """Return the levels that an image shares with the others of its type, unless it clearly has a range of its own."""
-    alike = [image, *(each for each in everything if each.dtype == image.dtype)]
-    shared = _levels(Extent(image.dtype, min(each.low for each in alike), max(each.high for each in alike)))
+    alike = [image, *(extent for extent in everything if extent.dtype == image.dtype)]
+    shared = _levels(Extent(image.dtype, min(extent.low for extent in alike), max(extent.high for extent in alike)))
     own = _usual_levels(image)
     if own is None:
         return shared

@@ -24,7 +24,10 @@ _WITH_PTE = ("htp:", "xnnpack", "tosa", "ethos-u:")
 
 
 def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[Path | None]) -> None:
-    """Each output with the suffixes that it may have. This comes before the work, so that none is lost to a typo."""
+    """Refuse an output that has a wrong suffix, would overwrite an input, or cannot be written.
+
+    `outputs` maps each path to its allowed suffixes. Call this before the work, so that none is lost to a typo.
+    """
     taken = [each.resolve() for each in inputs if each]
     for path, suffixes in outputs.items():
         whole = path.resolve()

@@ -23,7 +23,10 @@ _USUAL_LENGTH = 128  # tokens
 
 
 class Pretrained(abc.ABC):
-    """It turns an image or some lines into the model's inputs, each with the samples along its first axis."""
+    """A model with its preprocessing, which turns an image or some lines of text into the model's inputs.
+
+    Each input has the samples along its first axis.
+    """
 
     def __init__(self, name: str, model: nn.Module) -> None:
         self.name, self.model = name, model.eval()
@@ -46,7 +49,7 @@ class Pretrained(abc.ABC):
 
 
 def load(name: str) -> Pretrained:
-    """No code from the model's repository is run."""
+    """Load a timm or transformers model by its name or folder. No code from the model's repository is run."""
     folder = expanded(name)
     if name.startswith(_TIMM_PREFIXES):
         return _Timm(name, name)
@@ -92,7 +95,7 @@ class _Transformer(Pretrained):
             config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
             kind = getattr(library, (config.architectures or ["AutoModel"])[0], library.AutoModel)
             model, loading = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-        except Exception as error:  # so do transformers and the readers of its files
+        except Exception as error:  # transformers and the readers of its files raise all kinds
             raise _unknown(name, error) from error
         require_all_weights(name, model, loading)
         if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
@@ -149,7 +152,7 @@ class _Transformer(Pretrained):
 
 
 def _only_tensors(model: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """A plain dict, so that a saved graph opens without transformers."""
+    """Reduce a mapping of outputs to a plain dict of its tensors, so that a saved graph opens without transformers."""
     return (
         {name: each for name, each in outputs.items() if isinstance(each, Tensor)}
         if isinstance(outputs, Mapping)

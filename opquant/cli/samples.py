@@ -20,7 +20,7 @@ _BLANK = (224, 224)
 
 
 class Sampling(NamedTuple):
-    """Samples are drawn by `seed`, up to the `most`. `length` is in tokens; `None` takes the usual one.
+    """How to draw samples: at most `most` of them, by `seed`. `length` is in tokens, and `None` means the default.
 
     With `pairs`, a sample is two texts. `columns` are the names or numbers of a table's columns that hold the texts.
     """
@@ -50,18 +50,22 @@ def batches_of(path: Path, model: Pretrained, sampling: Sampling) -> list[Inputs
     else:
         wanted = {"images": "a folder of images", "text": "a text file"}.get(model.takes, f"tensors of {model.takes}")
         raise QuantizationError(f"{model.name} takes {wanted}, and {path} is none. Name one.")
-    counts = {len(each) if each.dim() else 0 for each in whole.values()}
+    counts = {len(tensor) if tensor.dim() else 0 for tensor in whole.values()}
     if len(counts) > 1 or min(counts) < sampling.batch_size:
         raise QuantizationError(
             f"{path} holds {' or '.join(map(str, sorted(counts)))} samples, and a batch takes {sampling.batch_size} of "
             "each input. Add samples, or lower --batch-size."
         )
     rows = torch.tensor(_drawn(range(counts.pop()), sampling)[: sampling.most]).split(sampling.batch_size)
-    return [_inputs({name: each[own] for name, each in whole.items()}) for own in rows if len(own) == len(rows[0])]
+    return [
+        _inputs({name: tensor[indices] for name, tensor in whole.items()})
+        for indices in rows
+        if len(indices) == len(rows[0])
+    ]
 
 
 def blank(model: Pretrained, sampling: Sampling) -> Inputs:
-    """A batch of the right shapes, for planning without data."""
+    """Return a batch of the right shapes, for planning without data."""
     require_number("--batch-size", sampling.batch_size, 1, 2**20, whole=True)
     if model.takes == "text":
         one = model.from_lines(["a"], sampling.length)
@@ -72,7 +76,7 @@ def blank(model: Pretrained, sampling: Sampling) -> Inputs:
         one = model.from_image(Image.new("RGB", _BLANK))
     else:
         raise QuantizationError(f"The shape of {model.takes} is not known for {model.name}. Export it as a .pt2 file.")
-    return _inputs({name: each[:1].repeat_interleave(sampling.batch_size, 0) for name, each in one.items()})
+    return _inputs({name: tensor[:1].repeat_interleave(sampling.batch_size, 0) for name, tensor in one.items()})
 
 
 def _inputs(batch: Batch) -> Inputs:
@@ -95,19 +99,19 @@ def _from_images(folder: Path, model: Pretrained, sampling: Sampling) -> Batch:
 
     from opquant.cli import images
 
-    found: list[Batch] = []
+    samples: list[Batch] = []
     with Notes(folder, "file") as notes:
         for image in images.read(_drawn(images.listed(folder, notes), sampling), sampling.most, notes):
-            if not found:
+            if not samples:
                 first_size = image.size
             inputs = model.from_image(image)
             # Some preprocessing keeps an image's proportions, and a program has one shape.
-            if found and any(each.shape != found[0][name].shape for name, each in inputs.items()):
+            if samples and any(tensor.shape != samples[0][name].shape for name, tensor in inputs.items()):
                 inputs = model.from_image(ImageOps.fit(image, first_size))
-            found.append(inputs)
-    if not found:
+            samples.append(inputs)
+    if not samples:
         raise QuantizationError(f"{folder} holds no readable image. Add some, for example as JPEG, PNG, TIFF or HEIC.")
-    return {name: torch.cat([each[name] for each in found]) for name in found[0]}
+    return {name: torch.cat([sample[name] for sample in samples]) for name in samples[0]}
 
 
 def _require_image_packages() -> None:

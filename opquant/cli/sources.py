@@ -30,7 +30,7 @@ class Exported:
         return tensors.read_batches(data, self.model)
 
     def example(self, batch: Inputs | None = None) -> Inputs:
-        """Of the shapes that a program gets, with the values of `batch` if there is one."""
+        """Return an input of the shapes that a program gets, with the values of `batch` if there is one."""
         zeros = files.example_of(self.model)
         return zeros if batch is None else files.shaped_like(zeros, batch)
 
@@ -65,7 +65,7 @@ def quantized_model(path: Path) -> tuple[Result | GraphModule | Path, Inputs | N
 
 
 def float_model(name: str, args: Namespace, seed: int = 0, like: Inputs | None = None) -> Exported | Named:
-    """The options for samples default to the shapes of `like`."""
+    """Load the float model that `name` names. The options for samples default to the shapes of `like`."""
     path = expanded(name)
     if is_result(path):
         raise QuantizationError(f"{name} is a saved result. Name the float model, or run opquant lower or diagnose.")

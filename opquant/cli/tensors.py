@@ -47,19 +47,19 @@ def read_inputs(path: Path, model: Pretrained) -> Batch:
     """Return the file's tensors by the names of a pretrained model's inputs. A single tensor needs no name."""
     names, held = model.input_names, _read(path)
     entries = held if isinstance(held, Mapping) else {names[0]: held}
-    found = {name: each for name, each in entries.items() if isinstance(each, Tensor) and name != "labels"}
-    if not found:
+    tensors = {name: tensor for name, tensor in entries.items() if isinstance(tensor, Tensor) and name != "labels"}
+    if not tensors:
         raise QuantizationError(f"{path} holds no tensor of numbers. Save one for each input, under the input's name.")
-    if len(found) == 1 and not found.keys() & names:
-        (only,) = found
+    if len(tensors) == 1 and not tensors.keys() & names:
+        (only,) = tensors
         tell(f"{only!r} in {path} is taken for the model's input {names[0]!r}")
-        found = {names[0]: found[only]}
-    if unknown := sorted(map(str, found.keys() - names)):
+        tensors = {names[0]: tensors[only]}
+    if unknown := sorted(map(str, tensors.keys() - names)):
         raise QuantizationError(
             f"{model.name} has no input {unknown[0]!r}, which the data file holds. Give each tensor the name of an "
             f"input, and leave the others out. {suggest(unknown[0], names)}"
         )
-    return {name: _converted(path, name, each, _usual_type(name, each, model)) for name, each in found.items()}
+    return {name: _converted(path, name, tensor, _usual_type(name, tensor, model)) for name, tensor in tensors.items()}
 
 
 def _usual_type(name: str, tensor: Tensor, model: Pretrained) -> torch.dtype:

@@ -73,13 +73,13 @@ def _table(path: Path, text: str, asked: Sequence[str], notes: Notes, delimiter:
 
 def _texts(table: Table, indices: list[int], notes: Notes, needs_all: bool) -> list[tuple[str, ...]]:
     """Return the chosen cells of each row. A row is left out if all are empty, or with `needs_all` if one is."""
-    found = []
+    texts = []
     for row in table.rows:
         cells = tuple(row.cells[index] for index in indices)
         if all(cells) if needs_all else any(cells):
-            found.append(cells)
+            texts.append(cells)
         else:
             notes.add("left out, as a text is missing", row.line)
-    if not found:
+    if not texts:
         raise QuantizationError(f"No row of {table.path} has text in the chosen columns. Choose others with --column.")
-    return found
+    return texts
