@@ -18,7 +18,7 @@ from opquant.llm._decoder import Decoder, Layer, Shape
 from opquant.llm._texts import Window
 from opquant.targets import Target
 
-# One text in the making. It takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).
+# Generates one text: it takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).
 Session = Callable[[Tensor], Tensor]
 
 
@@ -34,11 +34,14 @@ class FloatCache(Protocol):
 
 @dataclass(frozen=True)
 class Backend(abc.ABC):
-    """A model is quantized on whole windows. Its converted graph is then given the backend's own form of a cache."""
+    """The part of quantizing a language model that depends on the backend.
+
+    A model is quantized on whole windows. Its converted graph is then given the backend's own form of a cache.
+    """
 
     SCHEME: ClassVar[str]
     CACHE_BITS: ClassVar[tuple[int, ...]]  # the default is first
-    # Per weight. A small model's few sensitive layers gain far more from these bytes than its table does.
+    # Bits per weight. A small model's few sensitive layers gain far more from these bytes than its table does.
     SPARE_BITS: ClassVar[float] = 1.0
 
     target: Target
@@ -48,7 +51,10 @@ class Backend(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def table_scheme(scheme: Scheme) -> str:
-        """That of the embedding tables, in a model of `scheme`. Refuses one that the backend's runner cannot use."""
+        """Return the scheme of the embedding tables in a model of `scheme`.
+
+        Raise if the backend's runner cannot use `scheme`.
+        """
 
     @abc.abstractmethod
     def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder: ...
@@ -59,11 +65,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, window: Window) -> tuple[Any, ...]:
-        """The decoder's arguments."""
+        """Return the decoder's arguments for a window."""
 
     @abc.abstractmethod
     def settings(self, batch: tuple[Any, ...]) -> dict[str, Any]:
-        """The `target`, `dynamic_shapes` and `overrides` for `opquant.quantize`."""
+        """Return the `target`, `dynamic_shapes` and `overrides` for `opquant.quantize`."""
 
     def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
         """Return a graph for whole windows that also rounds what the cache will, or `converted` if it does already."""
@@ -71,15 +77,18 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def sessions(self, converted: GraphModule) -> Callable[[], Session]:
-        """Of the graph with its cache, in torch."""
+        """Return a function that starts a session of the converted graph with its cache, in torch."""
 
     @abc.abstractmethod
     def lower(self, result: Result, tokens: Tensor, options: dict[str, Any]) -> tuple[Any, Callable[[], Session]]:
-        """Return the program, verified on some real `tokens`, and its sessions. Nothing is warned of yet."""
+        """Return the program, verified on some real `tokens`, and a function that starts a session of it.
+
+        No warning is issued yet.
+        """
 
 
 def unguarded(converted: GraphModule) -> GraphModule:
-    """A copy that does not hold its inputs to the sizes that it was exported for."""
+    """Return a copy of the graph without the guards that hold its inputs to the exported sizes."""
     graph = copy_of(converted)
     for guard in list(filter(fx.is_guard, graph.graph.nodes)):
         graph.graph.erase_node(guard)
@@ -87,7 +96,10 @@ def unguarded(converted: GraphModule) -> GraphModule:
 
 
 def for_many_steps(converted: GraphModule) -> GraphModule:
-    """A copy that dequantizes its constants once, and rounds an activation in one call. That is most of a step."""
+    """Return a faster copy of the graph, which dequantizes its constants once and rounds each activation in one call.
+
+    Those two take most of the time of a decoding step.
+    """
     graph = copy_of(converted)
     for node in [node for node in graph.graph.nodes if is_dequantize(node) and holds_constant(node)]:
         op: Any = node.target

@@ -51,7 +51,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a program must know of its model. A layer with a `window` sees so many tokens, its own included."""
+    """What a program must know of its model. A layer's window is how many tokens it sees, the present one included."""
 
     context: int
     original_length: int  # the context, or less if the model's rope changes for longer texts
@@ -68,7 +68,10 @@ class Shape:
 
 
 def sliding_windows(config: Any) -> list[int | None]:
-    """One for each layer. A model that remembers in any other way than by keys and values is refused."""
+    """Return each layer's sliding window, or `None` for a layer with full attention.
+
+    A model that keeps any other state than keys and values is refused.
+    """
     if config.is_encoder_decoder:
         raise QuantizationError(
             f"{config.model_type} is an encoder-decoder, and its cache is not supported. "
@@ -95,14 +98,14 @@ def unsupported(config: Any, reason: str) -> QuantizationError:
 
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
-    """Which of the `keys` each of the `queries` attends to. Both are lists of positions."""
+    """Return a mask of the `keys` that each of the `queries` attends to. Both arguments hold positions."""
     # Only booleans have the size of the mask, which a program plans for a prompt as long as the context.
     is_past = keys[None, :] <= queries[:, None]
     return is_past if window is None else is_past & (keys[None, :] > queries[:, None] - window)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-    """Without a cache."""
+    """Compute causal attention over a whole text, without a cache."""
     places = torch.arange(query.shape[2], device=query.device)
     mask = None if window is None else visible(places, places, window)
     return nn.functional.scaled_dot_product_attention(
@@ -111,7 +114,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: i
 
 
 class Decoder(nn.Module):
-    """It has the model's own children, so that selectors name modules as the model does."""
+    """A wrapper that runs a model of transformers with another attention function.
+
+    It has the model's own children, so that selectors name modules as the model does.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -145,12 +151,16 @@ class Decoder(nn.Module):
 def _handed_over(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float | None = None, **settings: Any
 ) -> tuple[Tensor, None]:
+    """Serve as transformers' attention function, and pass each call on to the decoder that is running."""
     return _CURRENT.get()(query, key, value, scaling, settings).transpose(1, 2).contiguous(), None
 
 
 @torch.no_grad()
 def surveyed(source: Any, windows: Sequence[Window], context: int) -> tuple[Any, Shape, list[Layer]]:
-    """Return a copy of the model for a `Decoder`, with the same weights, and what its layers saw of `windows`."""
+    """Return a copy of the model for a `Decoder`, its shape, and each layer's statistics on `windows`.
+
+    The copy shares the weights of `source`.
+    """
     model: Any = copy_with(source, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone()).eval()
     config, slides = model.config, sliding_windows(model.config)
     windows = [Window(*(each.to(model.device) for each in window)) for window in windows]
@@ -183,7 +193,7 @@ def surveyed(source: Any, windows: Sequence[Window], context: int) -> tuple[Any,
 
 
 def _summary(rows: Tensor) -> Tensor:
-    """Each channel's least and greatest value, mean and mean square."""
+    """Return each channel's least and greatest value, mean and mean square."""
     rows = rows.float()
     return torch.stack([*rows.aminmax(dim=2, keepdim=True), rows.mean(2, True), rows.square().mean(2, True)])
 

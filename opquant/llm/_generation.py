@@ -23,7 +23,7 @@ from opquant.report.data import Score
 
 
 class Generating(abc.ABC):
-    """`context` is the most tokens that a text may have, the prompt's included."""
+    """A model that generates text. `context` is the most tokens that a text may have, including the prompt."""
 
     _IS_PROGRAM = True
 
@@ -41,7 +41,7 @@ class Generating(abc.ABC):
     @taking_turns()
     @torch.no_grad()
     def generate(self, ids: Tensor, max_new_tokens: int = 32) -> Tensor:
-        """The most likely token, again and again. For a prompt of shape (1, n), returns the new ids as (1, m).
+        """Generate greedily from a prompt of shape (1, n), and return the new ids as (1, m).
 
         It stops early after one of the model's end tokens, and where the context is full.
         """
@@ -80,7 +80,7 @@ class Generating(abc.ABC):
         time_limit: float = math.inf,
         progress: bool = True,
     ) -> Report:
-        """Compare it with the float `model` through cached steps on some `texts`, as `opquant.evaluate` does.
+        """Compare this model with the float `model` through cached steps on `texts`, as `opquant.evaluate` does.
 
         `model` and `tokenizer` are as for `opquant.llm.quantize`. `metric` gets the float model, and then this object.
         """

@@ -41,7 +41,7 @@ PREFILL, DECODE = "prefill_forward", "kv_forward"
 _PREFILL_LENGTH = 32  # as in Qualcomm's scripts
 _SHARD_BYTES = 10**9  # one context must stay under 2 GB, with its scratch memory
 _HIDDEN = -1e4  # calibration takes this for a mask, and saturates it just below the real scores
-_UNUSED_PAST = 2  # rows in calibration. They are hidden, and export keeps no smaller size open
+_UNUSED_PAST = 2  # masked past rows in calibration; export keeps no smaller size open
 _NARROW_PRODUCT = Scheme("16a8w_cache8", 16, 8, other_bits=8)
 
 
@@ -51,7 +51,7 @@ class _Joined(nn.Module):
 
 
 class _Product(nn.Module):
-    """The queries that share a head of the cache are the rows of one product, so the cache is not repeated."""
+    """A product with the cache. The queries that share a cached head form its rows, so the cache is not repeated."""
 
     def forward(self, rows: Tensor, cache: Tensor) -> Tensor:
         grouped = rows.reshape(1, cache.shape[1], -1, rows.shape[3])
@@ -152,7 +152,10 @@ class Htp(Backend):
         return min(_PREFILL_LENGTH, self.shape.context // 2)
 
     def _cached(self, converted: GraphModule, shards: int) -> GraphModule:
-        """It also returns the new keys and values, in the encodings in which it takes the past ones."""
+        """Return a copy of the graph, cut into `shards`, that also returns the new keys and values.
+
+        They have the encodings in which the graph takes the past ones.
+        """
         module = unguarded(converted)
         graph, signature, layers = module.graph, Signature.of(module), len(self.shape.windows)
         pasts, (logits,) = list(graph.find_nodes(op="placeholder"))[-2 * layers :], graph.output_node().all_input_nodes
@@ -184,12 +187,12 @@ class Htp(Backend):
             **({} if shape.start_id is None else {"get_bos_id": shape.start_id}),
             **({"get_eos_id": shape.end_ids[0]} if shape.end_ids else {}),
             **({"get_sliding_window": shape.window} if shape.window else {}),
-            **{f"get_kv_output_{index}_quant_attr": _described(each) for index, each in enumerate(caches)},
+            **{f"get_kv_output_{index}_quant_attr": _described(encoding) for index, encoding in enumerate(caches)},
         }
 
 
 class _Cache:
-    """The app's side. Past rows stand at the front of a method's inputs, and its own tokens' rows at the end."""
+    """The cache as the app holds it. Past rows come first in a method's inputs, and the new tokens' rows last."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape, self._position = shape, 0
@@ -197,17 +200,17 @@ class _Cache:
         self._values = [torch.zeros(1, shape.heads, 0, shape.width)] * len(shape.windows)
 
     def inputs(self, ids: Tensor, rows: int) -> tuple[Any, ...]:
-        """For a method that takes so many past `rows`."""
+        """Return the inputs of a method that takes `rows` past rows, for the new tokens `ids`."""
         positions, past, spare = torch.arange(ids.shape[1]) + self._position, torch.arange(rows), rows - self._position
         columns = torch.cat([past.where(past < self._position, self._shape.context + rows), positions])
         windows = [None, self._shape.window] if self._shape.window else [None]
         masks = [torch.where(visible(positions, columns, window), 0.0, _HIDDEN)[None, None] for window in windows]
-        keys = [nn.functional.pad(each, (0, spare)) for each in self._keys]
-        values = [nn.functional.pad(each, (0, 0, 0, spare)) for each in self._values]
+        keys = [nn.functional.pad(cached, (0, spare)) for cached in self._keys]
+        values = [nn.functional.pad(cached, (0, 0, 0, spare)) for cached in self._values]
         return ids.int(), masks, positions.int()[None], keys, values
 
     def step(self, run: Step, ids: Tensor, length: int) -> Tensor:
-        """Call a method of that `length`, with `ids` padded to it."""
+        """Call a method of that `length` with `ids` padded to it, cache the new rows, and return the last logits."""
         count, padded = ids.shape[1], nn.functional.pad(ids, (0, length - ids.shape[1]))
         logits, keys, values = run(*self.inputs(padded, self._shape.context - length))
         self._keys = [torch.cat([old, new[..., :count]], 3) for old, new in zip(self._keys, keys, strict=True)]
@@ -253,7 +256,7 @@ class _FloatCache(_Cache):
 
 
 def _simulated(method: Any, *inputs: Any) -> Any:
-    """In floats. A cache's values lie on their grid, so they become the codes that they were."""
+    """Run a method on float inputs. A cache's values lie on their grid, so they round back to the same codes."""
     return method.trial([Inputs(inputs, {})])[0]
 
 
@@ -262,7 +265,7 @@ def _is_in(node: Node, kind: type) -> bool:
 
 
 def _dequantized(node: Node) -> Node:
-    """What the graph makes of a quantized tensor."""
+    """Return the dequantize node that follows the quantization of `node`."""
     return fx.readers(fx.readers(node)[0])[0]
 
 
@@ -279,7 +282,7 @@ def _new_rows(module: GraphModule, past: Node, axis: int) -> Node:
 
 
 def _cut_behind(module: GraphModule, node: Node) -> None:
-    """The partitioner ends a delegate at an op that it must leave to the CPU. This one changes nothing."""
+    """End the delegate behind `node`, by inserting an op that changes nothing and must run on the CPU."""
     result = _dequantized(node)
     readers = fx.readers(result)
     with module.graph.inserting_before(result.next):

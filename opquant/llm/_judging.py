@@ -47,19 +47,19 @@ def whole(window: Tensor) -> Passage:
 
 def spread(windows: Sequence[Tensor]) -> list[Passage]:
     """Return some passages that do not overlap, behind prompts from the shortest to the longest."""
-    found = [
+    passages = [
         Passage(window, max(start, _SHORTEST_PROMPT - 1), min(start + _PASSAGE, window.shape[1]))
         for window in windows
         for start in range(0, window.shape[1], _PASSAGE)
     ]
-    places = torch.linspace(0, len(found) - 1, min(len(found), _MOST_PASSAGES)).round().long()
-    return [found[place] for place in places]
+    places = torch.linspace(0, len(passages) - 1, min(len(passages), _MOST_PASSAGES)).round().long()
+    return [passages[place] for place in places]
 
 
 def stepped(
     sessions: Callable[[], Session], passages: Iterable[Passage], seconds: float
 ) -> Iterator[tuple[Passage, Tensor]]:
-    """Give each passage with its logits from cached steps. After so many `seconds`, the present one ends early."""
+    """Yield each passage with its logits from cached steps. After `seconds`, the present passage ends early."""
     deadline = time.monotonic() + seconds
     for window, start, stop in passages:
         feed = sessions()
@@ -72,7 +72,7 @@ def stepped(
 
 
 def at_once(logits: Logits, passages: Iterable[Passage]) -> Iterator[Tensor]:
-    """Give each passage's logits from one call on its whole window."""
+    """Yield each passage's logits from one call on its whole window."""
     last, rows = None, torch.empty(0)
     for window, start, stop in passages:
         if window is not last:

@@ -45,7 +45,7 @@ class LanguageModel(Generating):
         self._result, self._backend, self._tokens = result, backend, tokens
 
     def lower(self, *, time_limit: float = TIME_LIMIT, strict: bool | None = None, **options: Any) -> LanguageProgram:
-        """Compile and verify it. The options are those of `opquant.lower`.
+        """Compile and verify the model. The options are those of `opquant.lower`.
 
         `program.report` judges the program against the float model, through cached steps on the held-out text, for at
         most `time_limit` seconds.
@@ -86,8 +86,8 @@ def quantize(
         target: "xnnpack", or an HTP target.
         scheme: by default, the target's with 4-bit weights in blocks.
         context: the most tokens of a prompt and its answer. The default is 1024, or the model's own if that is less.
-        cache_bits: of the keys and values. XNNPACK takes 32, its default, or 8. HTP takes 8, its default, or 16.
-        tokenizer: one, or its name or folder. By default it comes from where the model did.
+        cache_bits: for the keys and values. XNNPACK takes 32, its default, or 8. HTP takes 8, its default, or 16.
+        tokenizer: a tokenizer, or its name or folder. By default it comes from where the model did.
         settings: for `opquant.quantize`, such as `effort`, `overrides` and `work_dir`.
     """
     chip = get_target(target)

@@ -20,7 +20,10 @@ _NEEDED = {"forward", "get_max_seq_len", "get_max_context_len", "get_vocab_size"
 
 
 class LanguageProgram(Generating):
-    """It runs on ExecuTorch's runtime, or for HTP on the simulator. `program` is what `opquant.lower` returned."""
+    """A compiled language model, which runs on ExecuTorch's runtime or, for HTP, on the simulator.
+
+    `program` is what `opquant.lower` returned.
+    """
 
     def __init__(
         self, program: Any, sessions: Callable[[], Session], context: int, vocabulary: int, end_ids: tuple[int, ...]
@@ -80,7 +83,7 @@ def is_program(path: str | os.PathLike[str]) -> bool:
 
 
 def load(path: str | os.PathLike[str]) -> Generating:
-    """A saved language model for XNNPACK, with the `generate`, `logits` and `context` of its program."""
+    """Load a saved language model for XNNPACK. It has the `generate`, `logits` and `context` of its program."""
     program = SavedProgram(read_bytes(path, _MOST_BYTES), str(path))
     if not program.names >= _NEEDED:
         is_htp = "kv_forward" in program.names

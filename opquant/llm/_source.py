@@ -38,7 +38,7 @@ def config_of(source: Source) -> Any:
 
 
 def model_of(source: Source) -> Any:
-    """In the dtype that it was saved in."""
+    """Return `source` if it is a model, or else load it in the dtype that it was saved in."""
     if isinstance(source, nn.Module):
         return source
     model, loading = _loaded("AutoModelForCausalLM", source, "a causal language model", output_loading_info=True)
@@ -55,7 +55,10 @@ def require_all_weights(name: str, model: nn.Module, loading: Mapping[str, Any])
 
 
 def tokenizer_of(source: Any) -> Any:
-    """That of a name, a folder or a model that was loaded from one. A tokenizer stays as it is."""
+    """Return the tokenizer of a name, a folder or a model that was loaded from one.
+
+    A tokenizer is returned as it is.
+    """
     if isinstance(source, nn.Module) and not (source := source.name_or_path):
         raise QuantizationError(
             "This model was not loaded by name, so pass its tokenizer=, or token ids for the texts."

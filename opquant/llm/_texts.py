@@ -25,7 +25,7 @@ _EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word get
 
 
 class Window(NamedTuple):
-    """Both have the shape (1, length)."""
+    """A stretch of text to calibrate on. Its `tokens` and their `positions` both have the shape (1, length)."""
 
     tokens: Tensor
     positions: Tensor
@@ -62,16 +62,17 @@ def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> 
     length = min(longest, max(len(stream) // _FEWEST_WINDOWS, _SHORTEST))
     rows = stream.unfold(0, length - len(opening), length - len(opening))
     rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_TOKENS // length)).round().long()]
-    found = []
+    result = []
     for index, row in enumerate(rows):
         positions = torch.arange(length)
         positions[length // 2 :] += max(2 * index + 1 - len(rows), 0) * (context - length) // max(len(rows) - 1, 1)
-        found.append(Window(torch.cat([opening, row])[None], positions[None]))
-    return found
+        result.append(Window(torch.cat([opening, row])[None], positions[None]))
+    return result
 
 
 def shortage(found: list[Window]) -> list[Diagnostic]:
-    count = sum(each.tokens.numel() for each in found)
+    """Return a finding if the windows hold too few tokens to calibrate well."""
+    count = sum(window.tokens.numel() for window in found)
     reason = f"calibration saw only {count} tokens, which costs accuracy"
     remedy = f"Pass more text, of at least {_ENOUGH_TOKENS} tokens"
     return [Diagnostic("tokens", "", reason, remedy, Kind.RANGE)] if count < _ENOUGH_TOKENS else []
@@ -114,11 +115,11 @@ class _Corpus:
 
 def _ids(parts: list[str | Tensor], tokenizer: Any) -> Tensor:
     """Return the token ids of all parts, joined."""
-    found = [torch.zeros(0, dtype=torch.long)]
+    pieces = [torch.zeros(0, dtype=torch.long)]
     for part in parts:
         ids = tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] if isinstance(part, str) else part
-        found.append(torch.as_tensor(ids, dtype=torch.long))
-    return torch.cat(found)
+        pieces.append(torch.as_tensor(ids, dtype=torch.long))
+    return torch.cat(pieces)
 
 
 def _cleaned(text: Any) -> str | Tensor:
@@ -135,5 +136,6 @@ def _cleaned(text: Any) -> str | Tensor:
 
 
 def _opening(tokenizer: Any) -> list[int]:
+    """Return the start token in a list if the tokenizer puts one before a text, or else an empty list."""
     start = [] if tokenizer is None else tokenizer("a")["input_ids"][:1]
     return start if start and start == [tokenizer.bos_token_id] else []

@@ -1,4 +1,4 @@
-"""The verdict on what a language model gains after quantizing: the rounding of its cache, and its program."""
+"""Judging what is added to a language model after quantizing: the rounding of its cache, and its program."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +22,10 @@ from opquant.runtimes.reference import Reference
 
 
 def with_cache(result: Result, backend: Backend) -> tuple[Measurement, list[Diagnostic]] | None:
-    """Judge the graph again if its cache rounds what the graph does not. Also returns a finding if that ruins it."""
+    """Judge the graph again with its cache's rounding, or return `None` if the cache adds none.
+
+    Return the measurement, and a finding if that rounding makes the logits poor.
+    """
     graph, earlier = backend.rounding_as_cached(result.module), result.report.evidence
     if graph is result.module or earlier is None:
         return None
@@ -53,10 +56,10 @@ def judged(
     measurement = Measurement(comparison.outputs(), evidence)
 
     remedy = "Try a scheme or a cache with more bits, and compare model.logits with program.logits on a text"
-    found = _newly_poor(result, measurement.outputs[0], "in the program", remedy)
+    findings = _newly_poor(result, measurement.outputs[0], "in the program", remedy)
     if levels := _judging.departure(passages, exact, rounded, got, backend.target.tolerance.negligible):
-        found = [Diagnostic(_judging.NAME, "", departure_from_float(_judging.NAME, *levels), remedy, Kind.DEPARTURE)]
-    return with_checks(program, found, replace(checks, measurement=measurement))
+        findings = [Diagnostic(_judging.NAME, "", departure_from_float(_judging.NAME, *levels), remedy, Kind.DEPARTURE)]
+    return with_checks(program, findings, replace(checks, measurement=measurement))
 
 
 def _windows(result: Result) -> list[Tensor]:
@@ -67,8 +70,8 @@ def _windows(result: Result) -> list[Tensor]:
 
 
 def _logits(graph: GraphModule, backend: Backend) -> _judging.Logits:
-    life = Reference(on_cpu(graph))
-    return lambda ids: life(Inputs.of(backend.batch(Window(ids, torch.arange(ids.shape[1])[None]))))
+    reference = Reference(on_cpu(graph))
+    return lambda ids: reference(Inputs.of(backend.batch(Window(ids, torch.arange(ids.shape[1])[None]))))
 
 
 def _newly_poor(result: Result, output: Output, where: str, remedy: str) -> list[Diagnostic]:

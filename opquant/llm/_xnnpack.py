@@ -143,7 +143,10 @@ class Xnnpack(Backend):
         return [window if window and window < self.shape.context else None for window in self.shape.windows]
 
     def _cached(self, converted: GraphModule) -> GraphModule:
-        """It takes the position of its first token, and returns the logits of its last."""
+        """Return a copy of the graph with a cache in its buffers.
+
+        The copy takes the position of its first token, and returns only the logits of its last.
+        """
         module = unguarded(converted)
         graph, context = module.graph, self.shape.context
         tokens, first = graph.find_nodes(op="placeholder")
@@ -165,7 +168,7 @@ class Xnnpack(Backend):
 
 
 def session(run: Callable[[Tensor, Tensor], Tensor], longest: int) -> Session:
-    """The cache is never cleared: a step reads only the rows that this session has written."""
+    """Start a session at position 0. The cache needs no clearing, as a step reads only rows that this session wrote."""
     position = 0
 
     def feed(ids: Tensor) -> Tensor:
@@ -221,7 +224,7 @@ def _swapped(node: Node) -> Node:
 
 
 def _last_row_only(module: GraphModule, vocabulary: int) -> None:
-    """The head is the largest layer, and only one of its rows is sampled from."""
+    """Make the head compute only the last token's logits. It is the largest layer, and only that row is sampled."""
     layers = (node for node in reversed(module.graph.nodes) if has(node, Trait.LINEAR))
     rows = next(node for node in layers if fx.value(node).shape[-1] == vocabulary).all_input_nodes[0]
     while is_quantize(rows) or is_dequantize(rows):
@@ -233,7 +236,7 @@ def _last_row_only(module: GraphModule, vocabulary: int) -> None:
         reader.replace_input_with(rows, last)
 
 
-# These stand in the graph as they are, and export traces them.
+# The graph calls the following functions directly, and export traces them.
 
 
 def _start(tokens: Tensor, first: Tensor, context: int) -> Any:
