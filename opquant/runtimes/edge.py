@@ -45,9 +45,9 @@ def fallbacks(graph: Graph, refusal: str, signature: ExportGraphSignature | None
 
 
 def flat_inputs(given: Inputs, names: Sequence[str], example: Inputs, sizes: Sequence[OpenSize] = ()) -> list[Any]:
-    """The leaves of `given` in the order of the positional `example`, matched by name and key.
+    """Return the leaves of `given` in the order of the positional `example`, matched by name and key.
 
-    They must be like the example's but for the open `sizes`: a runtime checks neither shapes nor types well.
+    They must match the example's types and shapes, except for the open `sizes`. A runtime checks neither well.
     """
     wanted = _by_path(dict(zip(names, example.args, strict=True)))
     leaves = _by_path(dict(zip(names, given.args, strict=False)) | given.kwargs)
@@ -79,16 +79,16 @@ def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def keeping_first_values() -> Any:
-    """The pass without which a `.pte` file holds only the shapes of the buffers that the model writes."""
+    """Return the pass that stores the initial values of written buffers, and not just their shapes, in a file."""
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     return InitializedMutableBufferPass([""])  # a part of every name
 
 
 def serialized(lowered: Any, passes: Sequence[Any] = (), plans_ports: bool = True) -> Any:
-    """`to_executorch`, with the written buffers' first values, and one place for those that methods share.
+    """Call `to_executorch`, keeping the initial values of written buffers and storing shared buffers once.
 
-    Unless it `plans_ports`, the app supplies the memory of the inputs and outputs.
+    Without `plans_ports`, the app supplies the memory of the inputs and outputs.
     """
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes.memory_planning_pass import MemoryPlanningPass
@@ -112,7 +112,7 @@ class ConstantMethod:
     name: str
 
     def run(self) -> Any:
-        """Several values come as a list."""
+        """Return the constant, or a list if it has several values."""
         loaded = runtime().load_program(self.program.buffer)
         values = loaded.load_method(self.name).execute([])
         return values[0] if len(values) == 1 else list(values)
@@ -127,13 +127,13 @@ def runtime() -> Any:
 
 
 def without_kernel(ops: Iterable[str]) -> list[str]:
-    """Those of `ops`, named like "aten::add", that ExecuTorch's runtime has in no overload."""
+    """Return the `ops`, named like "aten::add", for which ExecuTorch's runtime has no kernel in any overload."""
     return sorted({*ops} - {name.partition(".")[0] for name in runtime().operator_registry.operator_names})
 
 
 @contextlib.contextmanager
 def keeping_logging() -> Iterator[None]:
-    """Importing ExecuTorch's backends configures the root logger."""
+    """Restore the root logger afterwards, since importing ExecuTorch's backends configures it."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
     try:

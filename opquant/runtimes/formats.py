@@ -14,21 +14,24 @@ from opquant.validators import Row
 
 
 def require_known_formats(module: GraphModule, target: str, rows: Iterable[Row]) -> None:
-    """Each activation must have a storage type that some row has. Backends run more than their rows, so that is all."""
+    """Refuse a graph with an activation whose storage type occurs in none of the target's `rows`.
+
+    Nothing more is checked, since backends run more than their rows list.
+    """
     formats = (port.format for row in rows for port in row.ports.values() if port.format)
     known = {_storage(format.qmin, format.qmax, format.dynamic) for format in formats}
-    for source, found in activation_types(module):
-        if known and found not in known:
-            likely = ", as HTP's are" if found.startswith("uint") else ""
+    for source, storage in activation_types(module):
+        if known and storage not in known:
+            likely = ", as HTP's are" if storage.startswith("uint") else ""
             raise QuantizationError(
-                f"The graph was quantized for another backend: its activations are {found}{likely}, first at "
+                f"The graph was quantized for another backend: its activations are {storage}{likely}, first at "
                 f"{place(source.name, module_path(source))}, and {target} has no op for that. Quantize the float model "
                 f"with target={target!r}, or lower this graph for its own target."
             )
 
 
 def activation_types(module: GraphModule) -> list[tuple[Node, str]]:
-    """Each tensor that is quantized at run time, with a type such as "uint16" or "dynamic int8"."""
+    """Return each tensor that is quantized at run time, with its type, such as "uint16" or "dynamic int8"."""
     pairs = ((node.all_input_nodes[0], node) for node in module.graph.nodes if is_quantize(node))
     return [(source, _storage_of(quantize)) for source, quantize in pairs if source.op != "get_attr"]
 

@@ -27,15 +27,15 @@ class Methods(Reporting):
     def __init__(self, programs: Mapping[str, Any], constants: Mapping[str, Any]) -> None:
         self._programs = list(programs.values())
         self.methods: dict[str, Any] = {**programs, **constants}
-        self.diagnostics: list[Diagnostic] = [found for each in self._programs for found in each.diagnostics]
+        self.diagnostics: list[Diagnostic] = [finding for program in self._programs for finding in program.diagnostics]
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [fallback for each in self._programs for fallback in each.fallbacks]
+        return [fallback for program in self._programs for fallback in program.fallbacks]
 
     @property
     def delegates(self) -> int:
-        return sum(each.delegates for each in self._programs)
+        return sum(program.delegates for program in self._programs)
 
     @property
     def costs(self) -> Mapping[str, int]:
@@ -61,7 +61,7 @@ class Methods(Reporting):
 
 
 def shared_buffers(modules: Mapping[str, GraphModule]) -> set[str]:
-    """The paths that one method writes and another has too. They must start with the same contents."""
+    """Return the paths of the buffers that one method writes and another uses. Their contents must be equal."""
     shared = set()
     for path in set().union(*map(written_buffers, modules.values())):
         held = {
@@ -82,7 +82,7 @@ def shared_buffers(modules: Mapping[str, GraphModule]) -> set[str]:
 
 
 def keep_as_state(module: GraphModule, paths: set[str]) -> None:
-    """Make the graph write those of these buffers that it only reads, or they would be taken for constants."""
+    """Add a write to each buffer in `paths` that the graph only reads, so that it is not taken for a constant."""
     only_read = paths - written_buffers(module)
     for node in [node for node in module.graph.find_nodes(op="get_attr") if node.target in only_read and node.users]:
         with module.graph.inserting_before(module.graph.output_node()):
@@ -93,9 +93,9 @@ def keep_as_state(module: GraphModule, paths: set[str]) -> None:
 
 
 def in_a_row(modules: Mapping[str, GraphModule], shared: Container[str]) -> GraphModule:
-    """One graph that calls these in their order. It takes all their flat inputs, and returns their results by name.
+    """Return one graph that calls `modules` in order, takes all their flat inputs and returns their results by name.
 
-    The attributes whose paths are `shared` stand once, and the others under "method_0" and so on.
+    An attribute whose path is `shared` is stored once, and the others under "method_0" and so on.
     """
     graph, copies = Graph(), dict[Node, Node]()
     for node in (node for module in modules.values() for node in module.graph.find_nodes(op="placeholder")):
@@ -122,14 +122,16 @@ def in_a_row(modules: Mapping[str, GraphModule], shared: Container[str]) -> Grap
 
 @dataclass
 class InARow(OwnProgram):
-    """The program that stands for the graph of `in_a_row`, on its example."""
+    """A program that runs several methods in order on their examples, to compare with the graph of `in_a_row`."""
 
     programs: Mapping[str, Program]
     sources: Mapping[str, Method]
 
     @property
     def example(self) -> Inputs:
-        leaves = (leaf for each in self.sources.values() for leaf in placeholder_values(each.module, each.example))
+        leaves = (
+            leaf for method in self.sources.values() for leaf in placeholder_values(method.module, method.example)
+        )
         return Inputs(tuple(leaves), {})
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:

@@ -13,7 +13,7 @@ from opquant.core.turns import taking_turns
 
 @contextlib.contextmanager
 def captured_output() -> Iterator[Callable[[], str]]:
-    """Divert file descriptors 1 and 2, to which native code writes. The function given returns the text so far."""
+    """Divert file descriptors 1 and 2, to which native code writes. Yield a function that returns the text so far."""
 
     def flush() -> None:
         for stream in (sys.stdout, sys.stderr):

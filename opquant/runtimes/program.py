@@ -44,13 +44,16 @@ class Program(Protocol):
 
     @property
     def delegates(self) -> int:
-        """Into how many pieces the backend's share is split."""
+        """The number of separate parts that the backend runs."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to a file, atomically."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run it with no device, on inputs shaped like the example. Raises `SimulatorError` if only a device can."""
+        """Run the program without a device, on inputs shaped like the example.
+
+        Raises `SimulatorError` if only a device can run it.
+        """
 
 
 class Reporting:
@@ -72,12 +75,12 @@ class OwnProgram(Reporting, abc.ABC):
 
     @property
     def methods(self) -> dict[str, Any]:
-        """Itself as "forward", and the constant methods. Each can `run`."""
+        """The methods by name: this program as "forward", and the constant methods. Each has a `run`."""
         return {FORWARD: self, **self._constant_methods}
 
     @abc.abstractmethod
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
-        """What `calls` in a row return from the program's first state, in the types that the graph has."""
+        """Make `calls` in order from the program's initial state, and return their results in the graph's types."""
 
 
 class Lowering(Protocol):

@@ -13,16 +13,16 @@ from opquant.core.constants import is_plain, stores_halves
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import Signature, flat_arguments, pytree
 
-MASK = -1e9  # a value from here down only says "never", and a backend may put its own lowest in its place
+MASK = -1e9  # a value at or below this is a mask, which a backend may replace by its own lowest value
 
 
 class Reference(Interpreter):
-    """One life of a graph: its calls share buffers of their own, and change neither the module nor their inputs."""
+    """Runs a graph without changing the module or the inputs. Its calls share private copies of the buffers."""
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self.beyond_float16: Node | None = None  # the first op with such a result
+        self.beyond_float16: Node | None = None  # the first op whose result would overflow float16
         self._stored: dict[Any, Any] = {}
         graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
         self.may_write = any(fx.is_mutable(node) for graph in graphs for node in graph.nodes)

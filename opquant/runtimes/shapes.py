@@ -21,7 +21,7 @@ SIZE_BOUNDS = "opquant_open_sizes"  # rows of a placeholder's name, an axis, and
 
 @dataclass(frozen=True)
 class OpenSize:
-    """One axis of one of the flat inputs. Those with the same `formula` are equal."""
+    """An open size: one axis of one flat input. Sizes with the same `formula` must be equal."""
 
     leaf: int
     axis: int
@@ -54,17 +54,20 @@ def size_bounds(module: GraphModule) -> list[SizeBound]:
 
 
 def open_sizes(program: ExportedProgram) -> list[OpenSize]:
-    """ExecuTorch plans memory for the greatest size. Where none is given, that is the example's."""
+    """Return the open sizes of the program's inputs, with their bounds.
+
+    ExecuTorch plans memory for the greatest size. Where no upper bound is given, the example's size is the greatest.
+    """
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    found: list[OpenSize] = []
+    sizes: list[OpenSize] = []
     for leaf, fake in enumerate(value(node) for node, spec in pairs if spec.kind is InputKind.USER_INPUT):
         for axis, size in enumerate(fake.shape if isinstance(fake, Tensor) else ()):
             if isinstance(size, torch.SymInt) and not (formula := size.node.expr).is_number:
                 bounds = program.range_constraints.get(formula) or size.node.shape_env.bound_sympy(formula)
                 least = int(bounds.lower) if bounds.lower > 2 else 1  # export takes 2 for 1 too
                 most = int(bounds.upper) if bounds.upper.is_Integer else size.node.hint
-                found.append(OpenSize(leaf, axis, str(formula), least, most))
-    return found
+                sizes.append(OpenSize(leaf, axis, str(formula), least, most))
+    return sizes
 
 
 def accepted(example: Sequence[Any], sizes: Sequence[OpenSize]) -> Shapes:
@@ -90,7 +93,10 @@ def require_within(sizes: Sequence[OpenSize], leaves: Sequence[Any]) -> None:
 
 
 def smallest(sizes: Sequence[OpenSize], example: Inputs) -> Inputs | None:
-    """The positional `example` cut to the least sizes, if that changes it. One that is derived from another stays."""
+    """Return the positional `example` cut to the least open sizes.
+
+    Return `None` if that changes nothing, or if any size is derived from another.
+    """
     leaves, structure = pytree.tree_flatten(example.args)
     if not all(size.formula.isidentifier() for size in sizes):
         return None

@@ -15,7 +15,7 @@ from opquant.core.torch_private import schema
 
 def written(graph: Graph) -> set[Node]:
     """Return the tensors that ops change in place, perhaps through a view."""
-    found = set()
+    holders = set()
     for write in filter(fx.is_mutable, graph.nodes):
         named = fx.arguments(write)
         for spec in schema(write.target).arguments:
@@ -25,8 +25,8 @@ def written(graph: Graph) -> set[Node]:
             ):
                 holder = holder.args[0]
             if isinstance(holder, Node):
-                found.add(holder)
-    return found
+                holders.add(holder)
+    return holders
 
 
 def written_buffers(module: GraphModule) -> set[str]:
