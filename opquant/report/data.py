@@ -7,18 +7,18 @@ from typing import Annotated
 
 import pydantic
 
-FEWEST_SAMPLES = 8  # that a verdict other than "unverified" or "poor" rests on; a confidence interval needs as many
+FEWEST_SAMPLES = 8  # needed for a confidence interval, and for any verdict but "unverified" or "poor"
 
 _NOTABLE = 1.0  # decibels
 _FAIR_BY_SQNR = 20.0  # decibels; reports of format 2 hold no other figure
-_LEADING_FIGURES = 2  # of an output, which a summary shows even if they are sound
+_LEADING_FIGURES = 2  # a summary shows this many of an output's figures even if they are sound
 
-# Such a field is left out of the JSON while it is empty, so a report from before it is written as it was read.
+# Such a field is left out of the JSON while it is empty, so an older report is written back as it was read.
 UNLESS_EMPTY = pydantic.Field(exclude_if=lambda value: value is None or value is False or value in ("", ()))
 
 
 class Standing(enum.StrEnum):
-    """How a result stands, from worst to best."""
+    """The grade of a result, from worst to best."""
 
     WRONG = "wrong"  # the program departs from its graph, or the backend refuses the graph
     POOR = "poor"  # an output is far from the float model's
@@ -145,7 +145,7 @@ class Output:
 
     @property
     def level(self) -> str:
-        """Its leading figures and any others that are not sound, as text."""
+        """The output's leading figures and any others that are not sound, as text."""
         if self.task:
             others = [figure for figure in self.figures[_LEADING_FIGURES:] if figure.standing is not Standing.SOUND]
             if self.sqnr == math.inf and self.standing is Standing.SOUND and self.task != "selection":
@@ -165,7 +165,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the figures of a report rest on: so many distinct `samples`, from a `source`.
+    """The basis of a report's figures: the number of distinct `samples`, and their `source`.
 
     They are `of_program` if a compiled program gave them, and otherwise of the converted graph. If the result was
     `recalibrated`, its ranges were set again on all samples after it was judged. A run that `was_cut_short` reached its
@@ -215,7 +215,7 @@ def _rank(standing: Standing) -> int:
 
 @dataclass(frozen=True)
 class StepResult:
-    """One algorithm's try. `before` and `after` are the outputs' SQNR in decibels, on batches held out from it.
+    """The outcome of one step. `before` and `after` are the outputs' SQNR in decibels, on held-out batches.
 
     Where those outputs hold few values, the figures also cover the inputs of the last two layers.
     A step that was not `kept` has left no trace. `detail` says what it changed, or why it had nothing to do.
@@ -230,7 +230,7 @@ class StepResult:
 
     @property
     def gain(self) -> float:
-        """In decibels."""
+        """The change of the SQNR, in decibels."""
         return 0.0 if self.after == self.before else self.after - self.before
 
     def __str__(self) -> str:
@@ -240,7 +240,10 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Spread:
-    """A tensor's values. `counts` are of equal bins from `low` to `high`, if known. `range` is the chosen one."""
+    """The distribution of a tensor's values, and the `range` that was chosen for it.
+
+    `counts` is a histogram with equal bins from `low` to `high`, or empty if none is known.
+    """
 
     low: float
     high: float
@@ -250,7 +253,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Op:
-    """One operator. `formats` is by port, and empty if the op is in float; `reason` says why that or they differ.
+    """One operator. `formats` is by port, and empty for a float op. `reason` explains float or unrequested formats.
 
     `rule` is the backend op, and `setting` what chose the scheme. `decibels` is the SQNR of its result in the quantized
     model, which includes the errors of all ops before it. `share` estimates the part of the outputs' error that its own

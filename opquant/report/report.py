@@ -44,7 +44,9 @@ _NONE_YET = Verdict(Standing.UNMEASURED, "", (), ())
 @pydantic.with_config(ser_json_inf_nan="strings", extra="forbid")
 @dataclass(frozen=True)
 class Report:
-    """Prints as a summary and shows as a page in a notebook. The sizes are those of the constants, in bytes.
+    """The report of a quantized model. It prints as a summary, and shows as a page in a notebook.
+
+    `float_bytes` and `quantized_bytes` are the sizes of the constants.
 
     `outputs` holds each output against the float model's, and `evidence` says on which samples. They are the
     program's if it was measured, and `graph` then holds the converted graph's. `held_out` is false if the samples had
@@ -75,7 +77,7 @@ class Report:
     verdict: Verdict = _NONE_YET
 
     def __post_init__(self) -> None:
-        ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda found: _WORST_FIRST.index(found.kind))
+        ordered = sorted(dict.fromkeys(self.diagnostics), key=lambda finding: _WORST_FIRST.index(finding.kind))
         object.__setattr__(self, "diagnostics", tuple(ordered))
         if self.format_version == FORMAT_VERSION or self.verdict == _NONE_YET:  # an older one keeps what it recorded
             verdict = verdict_on(self._measurement, self.graph, ordered, len(self.fallbacks), self.program)
@@ -103,8 +105,8 @@ class Report:
         tried_on = checks.tried_on if checks.verified else ""
         lowered = Lowered(program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on)
         own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))
-        found = (*own, *self.diagnostics)
-        report = replace(self, diagnostics=found, program=lowered, format_version=FORMAT_VERSION)
+        findings = (*own, *self.diagnostics)
+        report = replace(self, diagnostics=findings, program=lowered, format_version=FORMAT_VERSION)
         return report if checks.measurement is None else report.with_measurement(checks.measurement)
 
     def with_measurement(self, measurement: Measurement) -> "Report":
@@ -121,13 +123,13 @@ class Report:
         return _ADAPTER.dump_json(self, indent=1, exclude=absent).decode()
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """Return the report as one HTML page that needs no other file."""
         page = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         data = json.dumps(json.loads(_ADAPTER.dump_json(self)) | {"shown": shown_on_page(self)})
         return page.replace("REPORT_JSON", data.replace("<", "\\u003c"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON or HTML, by the suffix, and atomically."""
+        """Write the report atomically, as JSON or HTML according to the suffix of `path`."""
         views = {".json": self.to_json, ".html": self.to_html, ".htm": self.to_html}
         if (view := views.get(Path(path).suffix.lower())) is None:
             raise QuantizationError(f"A report is saved as .json or .html, and {str(path)!r} is neither.")

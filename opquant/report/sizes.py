@@ -15,7 +15,7 @@ _MODEL_BYTES = "opquant_model_bytes"  # in a graph's meta
 
 
 def stored_bytes(tensor: Tensor, format: Format | None) -> int:
-    """With its scales and zero points. `None` keeps the tensor's own type."""
+    """Return the bytes of `tensor` in `format`, with scales and zero points. `None` keeps its own type."""
     if format is None or format.stays_float:
         return tensor.numel() * tensor.element_size()
     per_channel = tensor.shape[format.axis] if format.granularity is Granularity.CHANNEL else 1
@@ -27,9 +27,12 @@ def stored_bytes(tensor: Tensor, format: Format | None) -> int:
 def model_bytes(*exported: GraphModule) -> int:
     """Return the bytes of the tensors that these graphs read. A tensor counts once, however many read it."""
     read = (held(node) for graph in exported for node in graph.graph.find_nodes(op="get_attr") if node.users)
-    tensors = [each for each in read if isinstance(each, Tensor)]
+    tensors = [stored for stored in read if isinstance(stored, Tensor)]
     # Export wraps a parameter anew for each graph, over the same memory. A sparse or meta tensor has no address.
-    places = {((each.layout == torch.strided and each.data_ptr()) or id(each), each.numel()): each for each in tensors}
+    places = {
+        ((stored.layout == torch.strided and stored.data_ptr()) or id(stored), stored.numel()): stored
+        for stored in tensors
+    }
     return sum(stored_bytes(tensor, None) for tensor in places.values())
 
 
@@ -41,12 +44,12 @@ def note_model_bytes(exported: GraphModule) -> None:
 def float_bytes(plan: Plan) -> int:
     """Return the size of the user's model, or that of the planned graph if the model's was not recorded."""
     modules = {owner(node) for node in plan.requests}
-    return sum(each.meta.get(_MODEL_BYTES) or model_bytes(each) for each in modules)
+    return sum(module.meta.get(_MODEL_BYTES) or model_bytes(module) for module in modules)
 
 
 def constants(plan: Plan) -> list[Constant]:
-    """Each stored tensor that the graph reads, once for each format that its readers need. The largest is first."""
-    found = []
+    """Return each stored tensor that the graph reads, once for each format that its readers need, largest first."""
+    entries = []
     for node in _stored(plan):
         names: dict[Format | None, str] = {}
         for point in (plan.points.get((node, reader)) for reader in readers(node) or node.users):
@@ -55,8 +58,8 @@ def constants(plan: Plan) -> list[Constant]:
         tensor = value(node)
         for format, name in names.items():
             kind = type_name(tensor.dtype) if format is None or format.stays_float else str(format)
-            found.append(Constant(name, tuple(tensor.shape), kind, stored_bytes(tensor, format)))
-    return sorted(found, key=lambda each: -each.bytes)
+            entries.append(Constant(name, tuple(tensor.shape), kind, stored_bytes(tensor, format)))
+    return sorted(entries, key=lambda entry: -entry.bytes)
 
 
 def _stored(plan: Plan) -> list[Node]:

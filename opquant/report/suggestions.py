@@ -23,7 +23,7 @@ def override(module: str, scheme: str) -> Suggestion:
 def untried(
     target: Target, scheme: Scheme | None, effort: str, promote: float, spare_bits: float
 ) -> Iterator[Suggestion]:
-    """What this run has not used, and mostly gains accuracy. The cheapest on the chip is first."""
+    """Yield the settings that this run has not used and that usually gain accuracy, cheapest on the chip first."""
     if scheme is None or not scheme.weight_bits:
         return
     if effort != "high":

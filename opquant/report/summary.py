@@ -17,7 +17,7 @@ _OPENINGS = {Standing.WRONG: "WRONG on the backend", Standing.POOR: "POOR"}
 
 
 def summary(report: "Report") -> Iterator[str]:
-    """Give the lines of the summary: the verdict first, then what was done, and then the findings."""
+    """Yield the lines of the summary: the verdict first, then what was done, and then the findings."""
     if report.outputs:
         yield _opening(report)
     if report.verdict.standing is not Standing.UNMEASURED or report.program:
@@ -114,7 +114,7 @@ def _sizes(report: "Report") -> Iterator[str]:
 
 
 def _findings(report: "Report") -> Iterator[str]:
-    """Give the worst findings. Notes with one remedy share a line, and those that ask for nothing are only counted."""
+    """Yield the worst findings. Notes with one remedy share a line, and those with none are only counted."""
     found, by_remedy = departures(report.diagnostics), dict[str, list[Diagnostic]]()
     yield from (f"{finding.kind:<9}{finding}" for finding in found[:_FINDINGS_SHOWN])
     if len(found) > _FINDINGS_SHOWN:

@@ -26,7 +26,10 @@ class Verdict:
 def verdict_on(
     measured: Measurement, graph: Measurement | None, found: Sequence[Diagnostic], on_cpu: int, program: Lowered | None
 ) -> Verdict:
-    """`measured` is of the program if there is a `graph` beside it, and otherwise of the graph."""
+    """Return the verdict on a report's measurements and findings. `on_cpu` counts its fallbacks.
+
+    `measured` holds the program's figures if `graph` is given, and otherwise the graph's.
+    """
     standing, headline, steps = _worst(measured, graph, found, program)
     if on_cpu:
         steps.append(f"{on_cpu} op(s) will run on the CPU, which is slow. Each has a finding with its cause.")
