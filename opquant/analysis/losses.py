@@ -1,7 +1,8 @@
-"""The losses that the steps lower. Each measures one output against the float model's.
+"""The losses that the steps minimize. Each compares one output with the float model's.
 
-Each gives a noise and a power, whose ratio is a loss that reads as an SQNR, and a random direction along which an
-error's expected square is its noise. The gradient along that direction estimates the Fisher information.
+Each loss gives a noise power and a signal power, whose ratio can be read as an SQNR. It also gives a random direction:
+the expected square of an error projected on it is that error's noise power. The gradient along that direction estimates
+the Fisher information.
 """
 
 import math
@@ -12,12 +13,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-_MOST_VALUES = 2**19  # of a larger output, evenly spread values stand for all
-_MOST_CLASSES = 256  # the likeliest of each row; all others count as one
+_MOST_VALUES = 2**19  # a larger output is subsampled at an even stride
+_MOST_CLASSES = 256  # so many of each row's likeliest classes are compared; all others count as one class
 _AT_PADDING = 0.1  # the factor on outputs that are there only to fill the batch
 
-Reference = tuple[Tensor, ...]  # what is kept of the float output
-Signs = Callable[[], Tensor]  # fresh random ones, in the output's shape
+Reference = tuple[Tensor, ...]  # what a loss stores of the float output
+Signs = Callable[[], Tensor]  # draws new random signs, in the output's shape
 
 
 class Sample(Protocol):
@@ -31,9 +32,10 @@ class Sample(Protocol):
 
 @dataclass(frozen=True)
 class SquaredError:
-    """Values beyond the `limits` are masks, which saturate on purpose. Of indices, those that differ are counted.
+    """The squared error of an output. For an integer output, such as indices, it counts the values that differ.
 
-    `gains` broadcast to the output, and bring its parts to one size.
+    Values beyond the `limits` are masks, which saturate on purpose and are left out. `gains` broadcast to the output,
+    and scale its parts to a common magnitude.
     """
 
     limits: tuple[float, float] = (-math.inf, math.inf)
@@ -91,9 +93,10 @@ class Cosine(SquaredError):
 
 @dataclass(frozen=True)
 class KLDivergence:
-    """Twice that between the softmaxes along `axis`, over the variance of the logits under the float one.
+    """Twice the KL divergence between the softmaxes along `axis`.
 
-    For small errors the former is their variance under it, so only the classes that could win count.
+    The signal power is the variance of the float logits under the float softmax. For a small error, twice the
+    divergence is the error's variance under that softmax, so only the classes that could win count.
     """
 
     axis: int = -1
@@ -105,7 +108,7 @@ class KLDivergence:
         return logs.cpu(), classes.cpu(), weights.flatten().cpu()
 
     def power(self, reference: Reference) -> float:
-        logs, _, weights = (each.double() for each in reference)
+        logs, _, weights = (part.double() for part in reference)
         return float((weights * _variances(logs)).nansum())
 
     def noise(self, reference: Reference, sample: Sample, output: Tensor) -> float:
@@ -113,7 +116,7 @@ class KLDivergence:
         if len(got := self._logs(output)) != len(logs):
             return self.power(reference)
         wanted, got = logs.double(), got.gather(1, classes.to(got.device)).cpu().double()
-        others = divergences(*((1 - each.exp().sum(1, keepdim=True)).clamp_min(1e-4).log() for each in (wanted, got)))
+        others = divergences(*((1 - side.exp().sum(1, keepdim=True)).clamp_min(1e-4).log() for side in (wanted, got)))
         return 2 * float(torch.where(wanted[:, 0].isfinite(), divergences(wanted, got) + others, 0) @ weights.double())
 
     def for_training(self, sample: Sample, wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
@@ -156,7 +159,7 @@ def padding_in(padding: Tensor | None, positions: torch.Size, may_be_swapped: bo
 
 
 def without_padding(sample: Sample, output: Tensor) -> Tensor:
-    """Return `output` with the positions that all attention ignores turned down."""
+    """Return `output` with the positions that all attention ignores scaled down."""
     padding = sample.padding_in(output.shape[:2])
     if padding is None or output.dim() < 2 or not output.is_floating_point() or not padding.any():
         return output
@@ -164,7 +167,7 @@ def without_padding(sample: Sample, output: Tensor) -> Tensor:
 
 
 def as_if_pooled(sample: Sample, tokens: Tensor) -> Tensor:
-    """`without_padding`, and with what all tokens share turned up.
+    """Return `tokens` with their mean added to each, and with the padding scaled down as by `without_padding`.
 
     An encoder's token vectors are often averaged. That removes most of their own errors, and none of the shared one.
     """
@@ -183,6 +186,7 @@ def _variances(logs: Tensor) -> Tensor:
 
 
 def _stride(output: Tensor) -> int:
+    """Return the stride at which a large output is subsampled."""
     stride = math.ceil(output.numel() / _MOST_VALUES) or 1
     while math.gcd(stride, output.numel() or 1) > 1:  # or some channels would never be seen
         stride += 1
