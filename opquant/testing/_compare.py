@@ -30,10 +30,10 @@ from opquant.runtimes import Program
 from opquant.targets import Target
 from opquant.testing._graphs import Graph
 
-_CALLS = 3  # in a row: the third reads state that was computed from state
+_CALLS = 3  # consecutive calls: the third reads state that was computed from state
 _DITHERS = 4  # runs, so that a rare flip of a comparison shows in one of them
 _FEWEST = 9  # values in a part; the error of fewer says little
-_MARGIN = 16.0  # of power: the backend may err by four times what dithering does, which is some three steps
+_MARGIN = 16.0  # a power ratio: the backend may err by four times what dithering does, or some three steps
 _CEILING = 1e-3  # of the signal's power, or 30 dB: a chip's 16-bit arithmetic is less exact than its grid
 _FLOORS = {4: 6.0, 8: 10.0, 16: 20.0}  # decibels from float, by the scheme's narrowest width
 _BYTE = 256  # units of its sums, which a 16-bit layer on HTP loses
@@ -43,7 +43,11 @@ Calls = list[list[Tensor]]  # per model and output, stacked over the calls
 
 
 class Fault(enum.StrEnum):
-    """`GRAPH` and `BACKEND` are departures: of the converted graph from float, and of the program from that graph."""
+    """The kind of a finding.
+
+    `GRAPH` means that the converted graph differs from the float model, and `BACKEND` that the program differs from
+    that graph.
+    """
 
     GRAPH = "graph"
     BACKEND = "backend"
@@ -55,7 +59,7 @@ class Fault(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """It is `reported` if opquant told the user: by a diagnostic of the stage at fault, or by refusing."""
+    """A fault that was seen. It is `reported` if a diagnostic of the stage at fault, or a refusal, told the user."""
 
     fault: Fault
     detail: str
@@ -72,7 +76,10 @@ class _SideBySide(nn.Module):
 
 
 def compare(target: Target, graphs: Sequence[Graph]) -> list[list[Finding]]:
-    """The findings of each graph. They share a scheme and a compile, so the backend's faults may be another's."""
+    """Return the findings of each graph.
+
+    The graphs share one scheme and are compiled together, so a backend fault in one may be caused by another.
+    """
     models, own_batches = zip(*(graph.build() for graph in graphs), strict=True)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -88,7 +95,7 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
     found: list[list[Finding]] = [[] for _ in graphs]
     for index, graph in enumerate(graphs):
         poor = list(_poor(graph, scheme, exact[index], converted[index]))
-        if poor and len(graphs) > 1:  # alone, to know whose the diagnostics are; it needs no compile
+        if poor and len(graphs) > 1:  # rerun it alone, uncompiled, to attribute the diagnostics
             found[index] += compare(replace(target, lowering=None), [graph])[0]
         else:
             found[index] += [Finding(Fault.GRAPH, text, bool(departures(result.diagnostics))) for text in poor]
@@ -106,16 +113,16 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
         list(_departures(graph, converted[index], [run[index] for run in dithered], actual[index]))
         for index, graph in enumerate(graphs)
     ]
-    alarms = [] if any(departed) else [each for each in said if each.kind is Kind.DEPARTURE]
-    for index, own in enumerate(found):
-        own += [Finding(Fault.BACKEND, text, bool(said)) for text in departed[index]]
-        own += [Finding(Fault.FALSE_ALARM, each.reason) for each in alarms if _concerns(each.module, index)]
-        own += [Finding(Fault.FORECAST, text) for text in _misforecast(target, forecast, program, index)]
+    alarms = [] if any(departed) else [alarm for alarm in said if alarm.kind is Kind.DEPARTURE]
+    for index, findings in enumerate(found):
+        findings += [Finding(Fault.BACKEND, text, bool(said)) for text in departed[index]]
+        findings += [Finding(Fault.FALSE_ALARM, alarm.reason) for alarm in alarms if _concerns(alarm.module, index)]
+        findings += [Finding(Fault.FORECAST, text) for text in _misforecast(target, forecast, program, index)]
     return found
 
 
 def _concerns(module: str, index: int) -> bool:
-    """What names no model may concern any."""
+    """Tell whether a module path may belong to the model at `index`. One that names no model may belong to any."""
     return not module.startswith("models.") or module.split(".")[1] == str(index)
 
 
@@ -126,7 +133,10 @@ def _calls(run: Callable[..., Any], batches: list[Any]) -> Calls:
 
 
 def _poor(graph: Graph, scheme: Scheme, exact: list[Tensor], converted: list[Tensor]) -> Iterator[str]:
-    """Rounding alone leaves a few ops far above these floors, unless their ranges do not suit the scheme."""
+    """Yield a description of each output of the converted graph whose SQNR is below the scheme's floor.
+
+    Rounding alone leaves a graph of a few ops far above these floors, unless its ranges do not suit the scheme.
+    """
     floor = _FLOORS.get(min(scheme.weight_bits or 16, scheme.activation_bits or 16), 0.0)
     for name, want, got in zip(graph.outputs, exact, converted, strict=True):
         if want.shape != got.shape:
@@ -138,7 +148,7 @@ def _poor(graph: Graph, scheme: Scheme, exact: list[Tensor], converted: list[Ten
 
 
 def _pieces(graph: Graph, output: str) -> Iterator[tuple[str, Any]]:
-    """The whole output, and what each operand fills of one that is a concatenation."""
+    """Yield a name and an index for the whole output and, if it is a concatenation, for each of its two parts."""
     yield output, ...
     (code,) = (step.code for step in graph.steps if step.name == output)
     if joined := re.fullmatch(r"torch\.cat\(\[(t\d+), .*\], (-?\d)\)", code):
@@ -176,19 +186,22 @@ class _Dithered(Interpreter):
 def _departures(
     graph: Graph, converted: list[Tensor], dithered: list[list[Tensor]], actual: list[Tensor]
 ) -> Iterator[str]:
-    """Judges each slice along each axis, the calls' included, by how far rounding can move that very slice."""
+    """Yield a description of each output in which the program differs from the converted graph.
+
+    Each slice along each axis, including the axis of the calls, is judged by how far rounding can move that slice.
+    """
     for name, want, got, *others in zip(graph.outputs, converted, actual, *dithered, strict=True):
         if want.shape != got.shape:
             yield f"{name} has the shape {list(got.shape[1:])}, not {list(want.shape[1:])}"
             continue
         # Where rounding can make a value infinite, as in a division, there is nothing to compare.
         is_finite = torch.stack([want, *others]).isfinite().all(0)
-        want, got, *others = (each.where(is_finite, 0) for each in (want, got, *others))
+        want, got, *others = (values.where(is_finite, 0) for values in (want, got, *others))
         error, noise = (got - want).square(), (torch.stack(others) - want).square().mean(0)
         # A slice that dithering leaves at zero, as behind a ReLU, may still be a step off.
         allowed = _MARGIN * (noise + noise.median()) / 2 + _CEILING * want.square()
         for axis in (axis for axis in range(want.dim()) if want.numel() >= _FEWEST * want.shape[axis]):
-            sums = [each.movedim(axis, 0).flatten(1).sum(1) for each in (error, allowed)]
+            sums = [values.movedim(axis, 0).flatten(1).sum(1) for values in (error, allowed)]
             if not (within := sums[0] <= sums[1]).all():
                 place = int(within.int().argmin())
                 part = f"call {place}" if axis == 0 else f"index {place} of axis {axis - 1}"
@@ -198,8 +211,15 @@ def _departures(
 
 
 def _misforecast(target: Target, forecast: Report, program: Program, index: int) -> Iterator[str]:
-    """One op may become several in lowering, so the two must agree only on whether the model runs whole."""
-    real = [each.op for each in program.fallbacks if _concerns(each.module, index) and "quantize" not in each.op]
+    """Yield a description if `check` and the program disagree on whether the model runs whole on the backend.
+
+    One op may become several in lowering, so the two need not agree on anything more.
+    """
+    real = [
+        fallback.op
+        for fallback in program.fallbacks
+        if _concerns(fallback.module, index) and "quantize" not in fallback.op
+    ]
     planned = [op for op in forecast.ops if _concerns(op.module, index)]
     # A backend that runs float as well promises nothing for a float op.
     expected = [op.op for op in planned if op.on_cpu or (target.runs_float and not op.formats)]
