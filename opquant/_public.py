@@ -2,7 +2,6 @@
 
 from opquant.api import Result, check, for_lowering, load, lower, prepare, quantize, quantize_together
 from opquant.api.distilling import distill
-from opquant.api.evaluating import evaluate
 from opquant.api.onnx import export_onnx
 from opquant.api.recipe import Recipe
 from opquant.api.tuner import Tuner
@@ -11,6 +10,7 @@ from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.core.schemes import Scheme
 from opquant.diagnosis import Diagnosis, diagnose
+from opquant.evaluation import evaluate
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.calibration import calibrate
 from opquant.quantizer.validation import validate

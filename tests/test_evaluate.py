@@ -1,11 +1,14 @@
 """`Result.lower` and `evaluate`: the verdict on what ships."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import opquant
 from opquant import QuantizationError, QuantizationWarning
+from opquant.report.data import Standing
 from tests.helpers import Net, backend, batches, decibels, quantized, seq
 
 
@@ -93,8 +96,29 @@ def test_data_unlike_the_calibration_data_is_poor_and_too_little_is_unverified(m
     assert evaluated(model, program, [torch.randn(1, 16)] * 50).verdict.standing == "unverified"
 
 
+def test_calibration_data_that_is_passed_again_proves_nothing(model):
+    data = batches((2, 16), count=5)
+    result = quantized(model, data, target="xnnpack", effort="low")
+    for report in (evaluated(model, result, data), result.lower(batches=data, target=backend()).report):
+        assert (report.verdict.standing, report.held_out) == ("unverified", False)
+    assert evaluated(model, result, batches((8, 16))).held_out
+
+
+def test_a_program_does_not_settle_what_the_samples_left_open_for_its_graph(result, program):
+    (output,) = result.report.outputs
+    figure = dataclasses.replace(output.figures[0], standing=Standing.UNVERIFIED)
+    doubtful = dataclasses.replace(result.report, outputs=(dataclasses.replace(output, figures=(figure,)),))
+    assert doubtful.with_program(program).verdict.standing == "unverified"
+
+
+def test_a_selection_is_lowered_and_judged(model):
+    selecting = Net(lambda s, x: (y := s.model(x).flatten())[y > 0], model=model)
+    report = quantized(selecting, batches((4, 16), count=32), target="xnnpack", effort="low").lower().report
+    assert (report.outputs[0].task, report.verdict.standing) == ("selection", "sound")
+
+
 def test_a_metric_scores_both_and_a_tolerance_decides(model, program):
-    rows = torch.randn(8, 16)
+    rows = torch.randn(19, 16)
 
     def metric(module):
         return -float((module(rows) - model(rows)).abs().max())

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from opquant.analysis import thresholds
-from opquant.analysis.calls import TOKENS_PER_SAMPLE, Call, has_rows
+from opquant.analysis.calls import TOKENS_PER_SAMPLE, Call
+from opquant.analysis.intervals import Estimate
 from opquant.analysis.losses import padding_in
 from opquant.analysis.measures.base import Measure, Pair
-from opquant.analysis.measures.classes import Divergence, Labels, Ranking, Winners
+from opquant.analysis.measures.classes import Decisions, Divergence, Flags, Labels, Ranking, Winners
 from opquant.analysis.measures.detections import Detections, detector_layout
 from opquant.analysis.measures.embeddings import Embeddings
 from opquant.analysis.measures.selections import Selection
 from opquant.analysis.measures.values import ExplainedVariance, Noise, QuietParts
 from opquant.analysis.metrics import decibels
 from opquant.analysis.outline import Outline, OutputSpec
-from opquant.analysis.tasks import ROWS_TO_TELL, Task, identify
+from opquant.analysis.tasks import FEW_CLASSES, ROWS_TO_TELL, Task, identify
 from opquant.core.errors import QuantizationError
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait
@@ -89,19 +90,16 @@ class Comparison:
 
     def outputs(self) -> tuple[Output, ...]:
         """Return the figures of each output."""
-        tallies = self._flush()
-        detected = tuple(self._detections.figures()) if self._detections else ()
-        found = []
-        for index, tally in enumerate(tallies):
-            if (
-                self._detections
-                and detected
-                and index in (self._detections.layout.boxes, self._detections.layout.scores)
-            ):
-                found.append(tally.output(detected, self._detections.are_few))
-            else:
-                found.append(tally.output())
-        return tuple(found)
+        tallies, detections = self._flush(), self._detections
+        if detections is None:
+            return tuple(tally.output() for tally in tallies)
+        layout, detected = detections.layout, tuple(detections.figures())
+        return tuple(
+            tally.output(detected, detections.are_few)
+            if index in (layout.boxes, layout.scores, layout.labels)
+            else tally.output()
+            for index, tally in enumerate(tallies)
+        )
 
     def noises(self) -> list[Noise]:
         """Return each output's plain error, which is comparable between two models whatever its task."""
@@ -136,7 +134,8 @@ class _Tally:
         self._task = identify(self._spec, seen, outline.vocabularies, objective).task
         if self._task is Task.VALUES and _are_flags(seen):
             self._task = Task.LABELS
-        self.noise, self._measures = _measures(self._task, spec, seen[0], outline.is_batched)
+        self.noise, self._measures = _measures(self._task, spec, seen[0], outline.is_batched, objective is None)
+        self._is_empty = True
         if only_noise and self._task is not Task.SELECTION:
             self._measures = []
 
@@ -149,6 +148,7 @@ class _Tally:
     def add(self, call: Call, wanted: Tensor, got: Tensor) -> None:
         wanted, got = (self._numbers(values) for values in (wanted, got))
         valid = torch.ones_like(wanted, dtype=torch.bool)
+        self._is_empty &= not wanted.numel()
         if self._task is Task.SELECTION:
             self._measures[0].add(Pair(wanted, got, valid))
             return
@@ -164,8 +164,13 @@ class _Tally:
 
     def output(self, detected: Sequence[Figure] = (), are_few: bool = False) -> Output:
         """Return the output's figures. Those of its detections replace its own if they `are_few` or may swap places."""
-        is_replaced = are_few or self._spec.is_reordered or self._spec.is_selection
-        own = [] if detected and is_replaced else [figure for measure in self._measures for figure in measure.figures()]
+        own = [figure for measure in self._measures for figure in measure.figures()]
+        if self._is_empty and self._task is not Task.SELECTION:
+            own = [thresholds.SQNR.figure(Estimate(math.inf, math.inf, math.inf))]
+        if detected and detected[0].standing is Standing.UNVERIFIED and _are_sound(own):
+            detected = ()  # a few detections leave open what all the boxes and scores together settle
+        if detected and (are_few or self._spec.is_reordered or self._spec.is_selection):
+            own = []
         figures, sqnr = (*detected, *own), decibels(self.noise.relative().value)
         parts = [(figure.sqnr, figure.part or _WHOLE[figure.unit]) for figure in own if figure.sqnr is not None]
         # A ruined part says more than the worst column in it.
@@ -195,26 +200,42 @@ class _Tally:
             return None
         return torch.nn.functional.pad(ids.long().where(valid.any(-1), -1)[:, 1:], (0, 1), value=-1)
 
+    def _batch_axis(self, shape: torch.Size, rows: int) -> int | None:
+        """Return the axis along which an output holds the rows of a batch, alone or flattened with a later axis."""
+        if not self._outline.is_batched or not shape.numel() or not shape:
+            return None
+        others = (axis for axis, size in enumerate(shape) if size == rows and axis != self._spec.axis % len(shape))
+        if shape[0] == rows:
+            return 0
+        return next(others, 0 if shape[0] % rows == 0 else None)
+
     def _samples(self, call: Call, whole: Pair) -> Iterator[Pair]:
         """Cut one call's output into its counted rows, and a language model's rows into stretches."""
-        if not self._outline.is_batched or not has_rows(whole.wanted, len(call.counted)):
+        if (axis := self._batch_axis(whole.wanted.shape, len(call.counted))) is None:
             yield whole
             return
-        counted = torch.tensor(call.counted).nonzero().flatten().to(whole.wanted.device)
-        for rows in counted.tensor_split(min(len(counted), _MOST_PIECES)):
-            if whole.labels is None:
-                yield Pair(whole.wanted[rows], whole.got[rows], whole.valid[rows])
+        counted = torch.tensor(call.counted).repeat_interleave(whole.wanted.shape[axis] // len(call.counted))
+        pieces = min(sum(call.counted), _MOST_PIECES)
+        for rows in counted.nonzero().flatten().to(whole.wanted.device).tensor_split(pieces):
+            if whole.labels is None or axis:
+                yield Pair(*(part.index_select(axis, rows) for part in whole[:3]))
                 continue
             for start in range(0, whole.labels.shape[1], TOKENS_PER_SAMPLE):
                 at = rows, slice(start, start + TOKENS_PER_SAMPLE)
                 yield Pair(whole.wanted[at], whole.got[at], whole.valid[at], whole.labels[at])
 
 
-def _measures(task: Task, spec: OutputSpec, example: Tensor, is_batched: bool) -> tuple[Noise, list[Measure]]:
+def _measures(
+    task: Task, spec: OutputSpec, example: Tensor, is_batched: bool, is_guessed: bool
+) -> tuple[Noise, list[Measure]]:
     """Return the plain error of an output, and the measures that decide its standing."""
     noise = Noise(thresholds.STATE_SQNR if task is Task.STATE else thresholds.SQNR)
     is_map = example.dim() > 2
     match task:
+        case Task.LOGITS if is_guessed and example.shape[spec.axis] < FEW_CLASSES:
+            # A few columns that look like logits may be a regressor's, so none may be lost.
+            columns = ExplainedVariance(spec.axis, None, by_column=True, is_head=True)
+            return noise, [Winners(spec.axis, is_map), Divergence(spec.axis), columns]
         case Task.LOGITS | Task.TOKENS:
             return noise, [Winners(spec.axis, is_map and task is Task.LOGITS), Divergence(spec.axis)]
         case Task.PROBABILITIES:
@@ -222,7 +243,8 @@ def _measures(task: Task, spec: OutputSpec, example: Tensor, is_batched: bool) -
         case Task.EMBEDDINGS:
             return noise, [Embeddings(spec.axis), ExplainedVariance(spec.axis, thresholds.VECTOR_VARIANCE)]
         case Task.LABELS:
-            return noise, [Labels()]
+            labels, axis = Decisions() if spec.is_decision else Labels(), _flag_axis(spec, example)
+            return noise, [labels] if axis is None else [labels, Flags(axis)]
         case Task.RANKING:
             return noise, [Ranking()]
         case Task.SELECTION:
@@ -230,11 +252,24 @@ def _measures(task: Task, spec: OutputSpec, example: Tensor, is_batched: bool) -
             return selection.noise, [selection]
         case Task.STATE:
             return noise, [noise]
-    axis = spec.join[0] if spec.join and spec.join[0] else spec.axis
+    columns_axis = spec.join[0] if spec.join and spec.join[0] else spec.axis
     has_columns = example.dim() > int(is_batched) and not example.is_complex()
     is_head = bool(spec.source & (Trait.LAYER | Trait.PRODUCT))
-    variance = ExplainedVariance(axis if has_columns else None, thresholds.VARIANCE, True, is_head)
+    variance = ExplainedVariance(columns_axis if has_columns else None, thresholds.VARIANCE, True, is_head)
     return noise, [variance, noise, QuietParts(spec.join, int(is_batched))]
+
+
+def _are_sound(figures: Sequence[Figure]) -> bool:
+    return bool(figures) and all(figure.standing is Standing.SOUND for figure in figures)
+
+
+def _flag_axis(spec: OutputSpec, example: Tensor) -> int | None:
+    """Return the axis of an output that holds several flags for each sample, token or pixel."""
+    if example.dim() < 2 or not (example.dtype == torch.bool or example.is_floating_point()):
+        return None
+    axis = 1 if example.dim() > 3 else spec.axis
+    is_image = example.dim() == 3 and axis == -1 and example.shape[2] >= example.shape[1]
+    return None if is_image or example.shape[axis] < 2 else axis
 
 
 def _are_flags(seen: Sequence[Tensor]) -> bool:

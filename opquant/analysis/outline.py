@@ -1,6 +1,6 @@
 """What a model's graph says about its outputs, before any of their values are seen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 _ORDERINGS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default)
 _EXPANSIONS = (aten.expand.default, aten.expand_as.default)
+_COUNTS = (aten.sum.default, aten.sum.dim_IntList, aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
 _SOURCES = (Trait.LAYER, Trait.PRODUCT, Trait.NORM, Trait.SOFTMAX, Trait.LOG_SOFTMAX)
 
 
@@ -30,7 +31,8 @@ class OutputSpec:
     is_ranking: bool = False  # it comes straight from a sort or a top-k
     is_reordered: bool = False  # a sort or a top-k somewhere before it may decide the order of its rows
     is_selection: bool = False  # its size depends on the values
-    is_amount: bool = False  # it is a float that was cast to integers, as an image's pixels are
+    is_amount: bool = False  # its integers say how much, as counts and an image's pixels do
+    is_decision: bool = False  # a layer's results decide it, so rounding can change it even if it holds integers
     join: tuple[int, tuple[int, ...]] | None = None  # the axis and the pieces' sizes, if a `cat` makes it
     limits: tuple[float, float] | None = None  # beyond which calibration took its values for masks
 
@@ -39,8 +41,9 @@ class OutputSpec:
 class Outline:
     """A model's outputs, and how its inputs divide into samples.
 
-    If it `is_batched`, the first axis of its first input counts samples. `vocabularies` maps the length of each
-    embedding table to the position of the flat input that is looked up in it.
+    If it `is_batched`, the first axis of its first input counts samples. The shapes only allow that, and a trial in
+    `engine.batching` settles it. `vocabularies` maps the length of each embedding table to the position of the flat
+    input that is looked up in it.
     """
 
     outputs: tuple[OutputSpec, ...]
@@ -55,9 +58,10 @@ class Outline:
         state = [carries_state(node) for node in nodes]
         if all(state):
             state = [False] * len(nodes)
-        reordered = _behind_orderings(graph.graph)
+        reordered = _behind(graph.graph, lambda node: node.target in _ORDERINGS)
+        from_floats = _behind(graph.graph, lambda node: has(node, Trait.LAYER))
         outputs = tuple(
-            _described(node, name, is_state, node in reordered)
+            _described(node, name, is_state, node in reordered, node in from_floats)
             for node, name, is_state in zip(nodes, names(graph), state, strict=True)
         )
         inputs = [fx.value(node) for node in graph.graph.find_nodes(op="placeholder")]
@@ -122,13 +126,13 @@ def carries_state(output: Node) -> bool:
             elif (
                 reader.op != "output"
                 and not fx.is_state_write(reader)
-                and (inputs or (is_key and fx.value(output).dim() > 2))
+                and (inputs or (is_key and fx.value(output).dim() > 3))
             ):
                 return True
     return False
 
 
-def _described(output: Node, name: str, is_state: bool, is_reordered: bool) -> OutputSpec:
+def _described(output: Node, name: str, is_state: bool, is_reordered: bool, is_decision: bool) -> OutputSpec:
     source, value = source_of(output), fx.value(output)
     traits = Trait(0)
     for trait in _SOURCES:
@@ -140,24 +144,30 @@ def _described(output: Node, name: str, is_state: bool, is_reordered: bool) -> O
     return OutputSpec(
         name,
         traits,
-        1 if _is_map(output) else -1,
+        _class_axis(output),
         is_state,
         is_ranking=any(node.target in _ORDERINGS for node in (output, *output.all_input_nodes)),
         is_reordered=is_reordered,
         is_selection=bool(free_unbacked_symbols(value.shape)),
-        is_amount=is_cast and value.dtype != torch.bool,
+        is_amount=value.dtype != torch.bool and (is_cast or output.target in _COUNTS),
+        is_decision=is_decision,
         join=_join(output),
     )
 
 
-def _is_map(output: Node) -> bool:
-    """Tell whether an output has a conv's channels on its second axis, through any activations."""
-    source = source_of(output)
+def _class_axis(output: Node) -> int:
+    """Return the axis of an output's classes or features: a softmax's own, a conv's channels, or else the last."""
+    source, sizes = source_of(output), list(map(str, fx.value(output).shape))
     while is_pointwise(source) and (operands := _varying_sources(source)):
         source = source_of(operands[0])
-    if not has(source, Trait.CONV | Trait.TRANSPOSED_CONV) or fx.value(output).dim() < 3:
-        return False
-    return str(fx.value(output).shape[1]) == str(fx.value(source).shape[1])
+    if has(source, Trait.SOFTMAX | Trait.LOG_SOFTMAX) and fx.value(source).dim():
+        axis = fx.arguments(source)["dim"] % fx.value(source).dim()
+    elif has(source, Trait.CONV | Trait.TRANSPOSED_CONV):
+        axis = 1
+    else:
+        return -1
+    is_in_place = axis < len(sizes) - 1 and sizes[axis] == str(fx.value(source).shape[axis])
+    return axis if is_in_place else -1
 
 
 def _is_pooled_norm(node: Node) -> bool:
@@ -190,10 +200,11 @@ def _join(output: Node) -> tuple[int, tuple[int, ...]] | None:
     return (axis, sizes) if all(isinstance(size, int) for size in sizes) else None
 
 
-def _behind_orderings(graph: Graph) -> set[Node]:
+def _behind(graph: Graph, is_start: Callable[[Node], bool]) -> set[Node]:
+    """Return the nodes that are a start, and all that depend on one."""
     found: set[Node] = set()
     for node in graph.nodes:
-        if node.target in _ORDERINGS or not found.isdisjoint(node.all_input_nodes):
+        if is_start(node) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
@@ -211,12 +222,9 @@ def _vocabularies(graph: Graph) -> dict[int, int]:
 
 
 def _is_batched(inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> bool:
-    """Sizes are compared as text, since comparing open sizes would put a guard on them."""
+    """Tell whether the shapes allow a batch. A vector that gives vectors is one sample."""
     first = next((leaf for leaf in inputs if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
-    return first is not None and any(
-        result.dim() and str(result.shape[0]) == str(first.shape[0]) and max(result.dim(), first.dim()) > 1
-        for result in results
-    )
+    return first is not None and max([first.dim(), *(result.dim() for result in results)]) > 1
 
 
 def _token_input(inputs: Sequence[Any], results: Sequence[torch.Tensor], vocabularies: dict[int, int]) -> int | None:

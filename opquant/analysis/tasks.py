@@ -12,11 +12,11 @@ from opquant.analysis.outline import OutputSpec
 from opquant.core.traits import Trait
 
 ROWS_TO_TELL = 16  # of an output; with fewer, logits may not show two different winners
+FEW_CLASSES = 16  # below this, the highest and the lowest logit say too little about the shape of a row
 
 _MOST_ROWS = 128  # more would not change the answer
 _SURE = 0.15  # the winner's mean probability, as a share of the way from chance to certainty
 _LOPSIDED = 1.2  # how much further the highest logit lies from the mean than the lowest
-_FEW_CLASSES = 16  # below this, the highest and the lowest logit say too little about the shape of a row
 _BALANCED = 0.25  # the variance of a row's sum, as a share of what independent values would give
 _FEWEST_FEATURES = 8  # a shorter unit vector is a direction or a rotation, and no embedding
 _UNIT = 1e-2  # how far the length of a normalized vector may lie from 1, which allows for bfloat16
@@ -96,6 +96,6 @@ def _are_logits(rows: Tensor) -> bool:
     classes, mean = rows.shape[1], rows.mean(1)
     if len(winners.unique()) < 2 or shares.mean() < 1 / classes + _SURE * (1 - 1 / classes):
         return False
-    if classes >= _FEW_CLASSES:
+    if classes >= FEW_CLASSES:
         return bool((rows.amax(1) - mean).mean() > _LOPSIDED * (mean - rows.amin(1)).mean())
     return bool(classes * mean.var() < _BALANCED * (rows - rows.mean(0)).var(1).mean())

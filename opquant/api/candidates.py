@@ -1,33 +1,38 @@
 """One way to run whatever `evaluate` is given: a converted module, a program or a saved file."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from opquant.analysis.calls import Call, batch_size, has_rows
 from opquant.analysis.compare import tensors_of
-from opquant.analysis.outline import as_returned, nodes_of
+from opquant.analysis.outline import Outline, as_returned, nodes_of
+from opquant.analysis.running import fitted
 from opquant.analysis.verification import run_by_signature
 from opquant.api.program_files import open_program
-from opquant.api.result import Result, load
+from opquant.api.result import Result, load, tuned_of
 from opquant.core.diagnostics import Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
 from opquant.core.graph import is_tensor, value
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout
+from opquant.core.torch_private import pytree
 from opquant.observers.observer import is_prepared
 from opquant.quantizer import capture
 from opquant.report import Report
 from opquant.runtimes.lowered import checks_of
 from opquant.runtimes.methods import Methods
 from opquant.runtimes.program import FORWARD, OwnProgram
-from opquant.runtimes.reference import placeholder_values
+from opquant.runtimes.reference import arguments_for, placeholder_values
 from opquant.runtimes.shapes import Shapes
 
 _ANY_SIZE = range(1, sys.maxsize)
@@ -46,6 +51,7 @@ class Candidate:
     shapes: Shapes | None
     is_program: bool
     trial: Callable[[Sequence[Inputs]], list[Any]] | None = None
+    spent: frozenset[int] = frozenset()  # the digests of the rows that it was calibrated on, if they are known
 
     @property
     def restarts(self) -> bool:
@@ -56,6 +62,33 @@ class Candidate:
         """Make these calls in order, and return the outputs of each."""
         results = self.trial(calls) if self.trial else (self.module(*args, **kwargs) for args, kwargs in calls)
         return [[tensor.clone() for tensor in tensors_of(result)] for result in results]
+
+    def for_any_batch_size(self, graph: GraphModule, outline: Outline) -> nn.Module:
+        """Return `module` behind a wrapper that cuts or fills each batch to the size that it takes."""
+        layout = Layout(graph, Inputs((), {}))
+
+        def call(given: Inputs) -> Any:
+            flat = placeholder_values(graph, layout.arranged(given))
+            whole = Call(flat, [True] * batch_size(flat))
+            parts = fitted(whole, self.shapes or (), outline.is_batched)
+            if parts in ([], [whole]):
+                return self.module(*given.args, **given.kwargs)
+            results = []
+            for part in parts:
+                args, kwargs = arguments_for(graph, part.inputs)
+                results.append(pytree.tree_map_only(Tensor, Tensor.clone, self.module(*args, **kwargs)))
+            return pytree.tree_map(functools.partial(_joined, parts), *results)
+
+        return _Calling(call) if self.is_program else self.module
+
+
+def _joined(parts: Sequence[Call], *leaves: Any) -> Any:
+    """Join the counted rows of one output over the parts of a batch."""
+    if not isinstance(leaves[0], Tensor):
+        return leaves[0]
+    if not all(has_rows(leaf, len(part.counted)) for leaf, part in zip(leaves, parts, strict=True)):
+        raise QuantizationError("An output has no row for each sample. Call the program with its own batch size.")
+    return torch.cat([leaf[: sum(part.counted)] for leaf, part in zip(leaves, parts, strict=True)])
 
 
 class _Calling(nn.Module):
@@ -78,7 +111,9 @@ def candidate_for(quantized: Any, graph: GraphModule) -> Candidate:
             raise QuantizationError(f"{path} can run code when it is loaded. Pass torch.export.load(path) instead.")
         return candidate_for(load(path), graph) if path.is_dir() else _of_file(path, graph)
     if isinstance(quantized, Result):
-        return replace(_of_module(quantized.module), report=Report.blank(quantized.report.target))
+        return replace(
+            _of_module(quantized.module), report=Report.blank(quantized.report.target), spent=tuned_of(quantized).spent
+        )
     if isinstance(quantized, nn.Module | ExportedProgram):
         return _of_module(capture.eval_module(quantized))
     if isinstance(quantized, Methods):

@@ -25,11 +25,11 @@ from opquant.core.ownership import restoring
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
 from opquant.engine import outputs, samples
-from opquant.engine.reading import calls_of
+from opquant.engine.reading import calls_of, outline_for, source_of
 from opquant.engine.runner import isolated
 from opquant.quantizer import capture, reporting
 from opquant.report import Report
-from opquant.report.data import Evidence, Measurement, Score, Source
+from opquant.report.data import Evidence, Measurement, Score
 from opquant.runtimes.reference import Reference, arguments_for
 
 
@@ -38,40 +38,23 @@ def evaluate(
     quantized: Any,
     batches: Iterable[Any],
     *,
-    inputs: Callable[[Any], Any] | None = None,
-    metric: Callable[[nn.Module], float] | None = None,
-    tolerance: float | None = None,
-    objective: str | None = None,
-    time_limit: float = math.inf,
-    progress: bool = True,
+    inputs: Callable[[Any], Any] | None,
+    metric: Callable[[nn.Module], float] | None,
+    tolerance: float | None,
+    objective: str | None,
+    time_limit: float,
+    progress: bool,
 ) -> Report:
-    """Compare `quantized` with the float `model` on test data. Returns a report with `outputs` and a `verdict`.
-
-    Args:
-        quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`
-            or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are texts or ids.
-        batches: data that calibration has not seen, with `inputs` as for `quantize`. A program of a fixed batch size
-            takes batches of any size. A model that keeps state gets them in their order.
-        metric: scores a model; higher is better. `report.score` holds what it gives for both.
-        tolerance: the most of that score which may be lost. A greater loss makes the verdict "poor".
-        objective: "kl", "cosine" or "mse", if the outputs were not recognised as logits, embeddings or plain values.
-        time_limit: the seconds after which no more batches are run.
-    """
-    _require_settings(metric, tolerance, objective, time_limit)
-    if hasattr(quantized, "generate") and hasattr(quantized, "evaluate"):  # a language model, which has its own inputs
-        texts = batches if inputs is None else map(inputs, batches)
-        return quantized.evaluate(
-            model, texts, metric=metric, tolerance=tolerance, time_limit=time_limit, progress=progress
-        )
+    """Do the work of `opquant.evaluate` for a model whose inputs and outputs are those of one call."""
     with taking_turns(), isolated(0):
         module = capture.eval_module(model)
         data = Batches(batches, inputs, module, False)
         with warnings.catch_warnings(action="ignore", category=QuantizationWarning), torch.enable_grad():
             graph = capture.export_open(module, data.first, None, borrows=True)
-        candidate = candidate_for(quantized, graph)
+        candidate, outline = candidate_for(quantized, graph), outline_for(graph, data)
         with Progress(progress) as shown:
             shown.stage("evaluate", 1)
-            measurement = _measured(module, graph, candidate, data, objective, time_limit, shown)
+            measurement = _measured(module, graph, outline, candidate, data, objective, time_limit, shown)
         run = reporting.run_of(reporting.name_of(module), (), "", 0)
         report = replace(candidate.report, run=run).with_measurement(measurement)
         if metric is None:
@@ -79,7 +62,9 @@ def evaluate(
         with _keeping_state(module, graph):
             float_score = float(metric(module))
         with _keeping_state(candidate.module, graph):
-            return scored(report, Score(float_score, float(metric(candidate.module))), tolerance)
+            return scored(
+                report, Score(float_score, float(metric(candidate.for_any_batch_size(graph, outline)))), tolerance
+            )
 
 
 def scored(report: Report, score: Score, tolerance: float | None) -> Report:
@@ -92,7 +77,8 @@ def scored(report: Report, score: Score, tolerance: float | None) -> Report:
     return replace(report, score=score, diagnostics=(missed, *report.diagnostics))
 
 
-def _require_settings(metric: object, tolerance: float | None, objective: object, time_limit: float) -> None:
+def require_settings(metric: object, tolerance: float | None, objective: object, time_limit: float) -> None:
+    """Refuse arguments of `opquant.evaluate` that make no sense."""
     if not (metric is None or callable(metric)) or (metric is None and tolerance is not None):
         raise QuantizationError("metric= takes a function that scores a model, and tolerance= needs one.")
     if callable(objective):
@@ -105,13 +91,14 @@ def _require_settings(metric: object, tolerance: float | None, objective: object
 def _measured(
     model: nn.Module,
     graph: GraphModule,
+    outline: Outline,
     candidate: Candidate,
     data: Batches,
     objective: str | None,
     seconds: float,
     progress: Progress,
 ) -> Measurement:
-    outline, has_state = Outline.of(graph), bool(samples.state(graph))
+    has_state = bool(samples.state(graph))
     comparison, reference = Comparison(outline, objective), Reference(graph)
 
     def offered() -> Iterator[Call]:
@@ -138,7 +125,12 @@ def _measured(
             _require_same_shapes(outline, wanted, got)
             comparison.add(call, wanted, got)
     was_cut_short = next(remaining, None) is not None
-    evidence = Evidence(comparison.samples, Source.GIVEN, candidate.is_program, was_cut_short=was_cut_short)
+    evidence = Evidence(
+        comparison.samples,
+        source_of(graph, outline, data, candidate.spent),
+        candidate.is_program,
+        was_cut_short=was_cut_short,
+    )
     return Measurement(comparison.outputs(), evidence)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from opquant.analysis.calls import SampleSet
-from opquant.analysis.outline import Outline, nodes_of
+from opquant.analysis.outline import nodes_of
 from opquant.analysis.running import fitted
 from opquant.analysis.verification import Trial, findings_on
 from opquant.api import lowering
@@ -15,7 +15,7 @@ from opquant.api.result import Result, tuned_of, with_first_state
 from opquant.calibration.batches import Batches
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.turns import taking_turns
-from opquant.engine.reading import calls_of
+from opquant.engine.reading import calls_of, outline_for, source_of
 from opquant.engine.runner import isolated
 from opquant.report.data import Source
 from opquant.runtimes.lowered import LoweredProgram, checks_of, with_checks
@@ -72,9 +72,10 @@ def _measured(
 
 def _given(result: Result, data: Batches) -> SampleSet:
     graph, objective = tuned_of(result).graph, result.recipe.objective
-    outline = Outline.of(graph) if (own := tuned_of(result).judged) is None else own.outline
+    outline = outline_for(graph, data) if (own := tuned_of(result).judged) is None else own.outline
     calls = [call.to("cpu") for call in itertools.islice(calls_of(graph, outline, data), _MOST_GIVEN)]
-    return SampleSet(outline, calls, Source.GIVEN, objective if objective in ("mse", "kl", "cosine") else None)
+    source = source_of(graph, outline, data, tuned_of(result).spent)
+    return SampleSet(outline, calls, source, objective if objective in ("mse", "kl", "cosine") else None)
 
 
 def _own_example(result: Result, given: SampleSet | None) -> tuple[Any, str]:

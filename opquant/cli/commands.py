@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from opquant import api
 from opquant.api import Result
-from opquant.api.evaluating import evaluate as evaluated
 from opquant.api.recipe import Recipe, with_settings
 from opquant.api.result import tuned_of
 from opquant.cli import files, language, outputs, sources, tensors
@@ -22,6 +21,8 @@ from opquant.core.errors import QuantizationError, first_line, require_number
 from opquant.core.files import expanded
 from opquant.core.inputs import Inputs, type_name
 from opquant.diagnosis import diagnose as diagnosed
+from opquant.evaluation import evaluate as evaluated
+from opquant.llm._program import is_program
 from opquant.quantizer.reporting import renamed
 from opquant.report import Report
 from opquant.report.data import Standing
@@ -77,7 +78,7 @@ def evaluate(args: Namespace) -> Outcome:
         "tolerance": args.tolerance,
         **_time_limit(args),
     }
-    if language.is_program(args.quantized):
+    if is_program(args.quantized):
         return _judged(language.evaluated(args, **settings), args, [])
     quantized, like = sources.quantized_model(args.quantized)
     source = sources.float_model(args.model, args, args.seed, like)

@@ -2,16 +2,14 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from opquant import llm
-from opquant.api.evaluating import evaluate
 from opquant.cli.texts import running_text
 from opquant.core.errors import QuantizationError, require_number
-from opquant.llm import _program
+from opquant.evaluation import evaluate
 from opquant.llm._generation import Generating
 from opquant.llm._source import config_of, tokenizer_of
 from opquant.report import Report
@@ -33,17 +31,12 @@ def converted(args: Namespace, **judging: Any) -> tuple[Report, str | None]:
     return program.report, None if ids is None else _answer(program, tokenizer, ids, args)
 
 
-def is_program(path: Path) -> bool:
-    """Tell whether a path names a language model's program."""
-    return path.suffix.lower() == ".pte" and _program.is_program(path)
-
-
 def evaluated(args: Namespace, **settings: Any) -> Report:
     """Compare a language model's program with the float model on a text."""
     for option in ("samples", "length", "pairs", "objective"):
         if getattr(args, option) is not None:
             raise QuantizationError(f"--{option} is not for a language model's program. Leave it out.")
-    return evaluate(args.model, llm.load(args.quantized), [running_text(args.data, args.column or ())], **settings)
+    return evaluate(args.model, args.quantized, [running_text(args.data, args.column or ())], **settings)
 
 
 def generated(args: Namespace) -> str:

@@ -1,7 +1,7 @@
 """From a user's test data to the calls that a comparison takes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from torch.fx import GraphModule
 
@@ -10,8 +10,23 @@ from opquant.analysis.outline import Outline
 from opquant.calibration.batches import Batches
 from opquant.core.progress import Progress
 from opquant.engine import samples
+from opquant.engine.batching import with_batching
 from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
 from opquant.engine.padding import PaddingFinder
+from opquant.report.data import Source
+
+
+def outline_for(graph: GraphModule, batches: Batches) -> Outline:
+    """Return the outline of a float graph, with what its first batches show about their first axis."""
+    first = (Values(samples.arguments(graph, batch) | samples.state(graph)) for batch in batches.first)
+    return with_batching(Outline.of(graph), Executor(graph), first)
+
+
+def source_of(graph: GraphModule, outline: Outline, batches: Batches, spent: Set[int]) -> Source:
+    """Tell test data from calibration data that is passed again, by the digests of the rows that were `spent`."""
+    first = (list(samples.arguments(graph, batch).values()) for batch in batches.first if spent)
+    are_spent = [digest in spent for inputs in first for digest in row_digests(inputs, outline)]
+    return Source.CALIBRATION if 2 * sum(are_spent) > len(are_spent) else Source.GIVEN
 
 
 def calls_of(

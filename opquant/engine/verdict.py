@@ -108,9 +108,9 @@ def _comparer(
 
 def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
     """Tell whether no output is poor, and the standing has not dropped by more than the chance of another grid."""
-    standing = min((output.urgency()[0] for output in before), default=0)
+    standing = min((output.standing.rank for output in before), default=0)
     return not any(
-        new.poor or (new.urgency()[0] < standing and new.sqnr < old.sqnr - _HARM)
+        new.poor or (new.standing.rank < standing and new.sqnr < old.sqnr - _HARM)
         for new, old in zip(outputs, before, strict=True)
     )
 
@@ -132,9 +132,9 @@ def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
 
 
 def _calibration_samples(bench: Workbench) -> list[tuple[Sample, Call]]:
-    singles, seen = [member for pack in (*bench.held_out, *bench.fit) for member in pack.members], set[int]()
+    seen: set[int] = set()
     size = sum(bench.sizes.get(output, 0) for output in bench.outputs)
-    singles = bench.some(_SHARE_WITHOUT_RESERVE, singles)[: max(_MOST_VALUES // max(size, 1), 1)]
+    singles = bench.some(_SHARE_WITHOUT_RESERVE, bench.reserve.left)[: max(_MOST_VALUES // max(size, 1), 1)]
     chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in singles]
     return [(sample, call) for sample, call in chosen if any(call.counted)]
 

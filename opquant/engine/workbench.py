@@ -29,6 +29,7 @@ from opquant.core.provenance import inherit, mark_changed
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import name_restorer
 from opquant.engine import intake, outputs, passing, samples, shifts
+from opquant.engine.batching import with_batching
 from opquant.engine.budget import Budget
 from opquant.engine.calibrating import Collector
 from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values, has_fast_bfloat16
@@ -444,6 +445,7 @@ class Workbench:
         self._outline, runs = Outline.of(self.graph), functools.partial(intake.runs, self.executor)
         self.reserve = Reserve(self.all_samples)
         if setup.reserves:
+            self._outline = with_batching(self._outline, self.executor, self.all_samples)
             # Steps need one batch to learn from and one to be checked on.
             self.reserve = reserve(self.all_samples, self._outline, runs, 2 if setup.fast else 1, setup.spent)
         self.samples = self.reserve.left

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from opquant.core.diagnostics import Diagnostic
@@ -78,7 +79,9 @@ class _Loaded(Generating):
 
 
 def is_program(path: str | os.PathLike[str]) -> bool:
-    """Tell whether a `.pte` file holds a language model, for either backend."""
+    """Tell whether a path names a `.pte` file that holds a language model, for either backend."""
+    if Path(path).suffix.lower() != ".pte":
+        return False
     return "get_vocab_size" in SavedProgram(read_bytes(path, _MOST_BYTES), str(path)).names
 
 

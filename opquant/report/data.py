@@ -27,6 +27,11 @@ class Standing(enum.StrEnum):
     FAIR = "fair"  # no output is poor, but one is noisy enough to cost accuracy
     SOUND = "sound"
 
+    @property
+    def rank(self) -> int:
+        """The standing's place in the order, from 0 for the worst."""
+        return list(Standing).index(self)
+
 
 class Source(enum.StrEnum):
     """Where the samples of a measurement come from."""
@@ -135,7 +140,11 @@ class Output:
     def standing(self) -> Standing:
         """The worst standing among its figures. An output that held nothing to compare is unverified."""
         if self.task:
-            return min((figure.standing for figure in self.figures), key=_rank, default=Standing.UNVERIFIED)
+            return min(
+                (figure.standing for figure in self.figures),
+                key=lambda standing: standing.rank,
+                default=Standing.UNVERIFIED,
+            )
         return Standing.POOR if self.poor else Standing.FAIR if self.sqnr < _FAIR_BY_SQNR else Standing.SOUND
 
     @property
@@ -157,7 +166,7 @@ class Output:
 
     def urgency(self) -> tuple[int, bool, float]:
         """Return a key that sorts the worst output first, and a cache after its equals."""
-        return _rank(self.standing), self.is_state, self.part_sqnr
+        return self.standing.rank, self.is_state, self.part_sqnr
 
     def __str__(self) -> str:
         return f"{self.name} {self.level}" + (" (poor)" if self.poor else "")
@@ -207,10 +216,6 @@ class Score:
 
     def __str__(self) -> str:
         return f"{self.quantized:.6g}, and {self.float_model:.6g} for the float model"
-
-
-def _rank(standing: Standing) -> int:
-    return list(Standing).index(standing)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,10 @@ def _worst(
 
     evidence, outputs = measured.evidence, list(measured.outputs)
     if graph is not None:
-        # The program may have run on fewer samples, or on some that helped to set its ranges.
-        outputs += [output for output in graph.outputs if output.standing is not Standing.UNVERIFIED]
+        # The program may have run on fewer samples, or on some that helped to set its ranges. Only the user's own test
+        # data can settle what the graph's samples left open.
+        is_settled = evidence is not None and evidence.source is Source.GIVEN
+        outputs += [each for each in graph.outputs if not (is_settled and each.standing is Standing.UNVERIFIED)]
     worst = min(outputs, key=Output.urgency)
     named = f"{worst.name!r} ({worst.level})"
     if worst.standing is Standing.POOR:
@@ -100,7 +102,7 @@ def _doubt(evidence: Evidence | None, worst: Output) -> tuple[str, str] | None:
         return None
     if not worst.figures:
         return (
-            f"The float model's output {worst.name!r} holds no finite value to compare.",
+            f"The float model's output {worst.name!r} holds nothing to compare: it is empty or not finite.",
             "Check the model and its data.",
         )
     steps = "Calibrate on more samples, or run opquant.evaluate on test data." if more is _MORE_DATA else more

@@ -94,6 +94,8 @@ def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
     flat = flat_arguments(module, list(fakes.args)) if hasattr(module, "_in_spec") else fakes.args
+    for node in module.graph.nodes:
+        node.meta.pop("unbacked_bindings", None)  # these name the symbols of the earlier export
     FakeTensorProp(module, mode).propagate_dont_convert_inputs(*flat)
     for node in list(module.graph.nodes):
         node.meta.pop(fx.ANNOTATION, None)

@@ -81,6 +81,54 @@ def test_a_mask_that_loses_a_small_class_is_poor(dtype):
     assert figure(lost, "agreement").value > 0.99 and figure(lost, "overlap").part == "in class 1"
 
 
+def test_a_small_foreground_among_probabilities_counts():
+    wanted = torch.rand(8, 2, 64, 64) * torch.tensor([1, 1e-3]).view(2, 1, 1)
+    got = wanted.clone()
+    wanted[:, 1, :3, :4] = 0.9
+    assert compared(wanted, got, OutputSpec("output", axis=1))[0].poor
+
+
+def test_a_flag_that_never_fires_any_more_is_seen_among_others_and_when_rare():
+    wanted = torch.rand(64, 16) > 0.7
+    (output,) = compared(wanted, wanted.index_fill(1, torch.tensor(5), False))
+    assert output.poor and "in column 5" in output.level
+    rare, spec = torch.arange(16) == 3, OutputSpec("output", is_decision=True)
+    never = torch.zeros_like(rare)
+    assert [compared(*pair, spec)[0].standing for pair in ((rare, never), (never, never), (rare, rare))] == [
+        "unverified",
+        "unverified",
+        "sound",
+    ]
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_labels_move_with_their_boxes(is_joined):
+    boxes, logits = detections()
+    scores, labels = logits.softmax(-1)[..., :-1].max(-1)
+
+    def returned(order, labels):
+        parts = [boxes[:, order] * 640, scores[:, order], labels[:, order]]
+        return [torch.cat([parts[0], torch.stack(parts[1:], -1)], -1)] if is_joined else parts
+
+    wanted, order = returned(torch.arange(50), labels), torch.randperm(50)
+    assert {each.standing for each in compared(wanted, returned(order, labels))} == {"sound"}
+    assert {each.standing for each in compared(wanted, returned(order, labels + 1))} == {"poor"}
+
+
+def test_the_graph_tells_the_axis_of_classes_and_counts_from_labels():
+    def body(s, x):
+        y = s.conv(x)
+        return y.softmax(1), y.log_softmax(1).permute(0, 2, 3, 1), y.sigmoid(), (y > 0).sum(1), y.argmax(1)
+
+    specs = Outline.of(export(Net(body, conv=nn.Conv2d(2, 3, 1)), (torch.randn(2, 2, 5, 7),))).outputs
+    assert [spec.axis for spec in specs[:3]] == [1, -1, 1]
+    assert [spec.is_amount for spec in specs[3:]] == [True, False]
+
+
+def test_an_output_without_values_is_exact():
+    assert compared(torch.zeros(8, 0), torch.zeros(8, 0))[0].standing == "sound"
+
+
 def test_one_region_that_flips_in_one_sample_is_no_alarm():
     wanted = torch.zeros(16, 32, 32, dtype=torch.long)
     wanted[0, :8, :8] = 7

@@ -40,6 +40,18 @@ def test_a_repeated_sample_counts_once(data):
     assert (report.verdict.standing, report.held_out) == ("unverified", False) and report.evidence.samples <= 12
 
 
+def test_the_steps_of_a_sequence_are_no_samples():
+    model = Net(lambda s, x: s.mlp(x) + x.mean(0), mlp=mlp())
+    report = quantized(model, batches((64, 16), count=2), effort="low").report
+    assert (report.verdict.standing, report.evidence.samples) == ("unverified", 2)
+
+
+@pytest.mark.parametrize("arrange", [lambda y: y.flatten(0, 1), lambda y: y.transpose(0, 1)])
+def test_rows_count_wherever_an_output_holds_them(arrange):
+    report = quantized(Net(lambda s, x: arrange(s.mlp(x)), mlp=mlp()), batches((8, 5, 16)), effort="low").report
+    assert (report.verdict.standing, report.evidence.samples) == ("sound", 8)
+
+
 def test_rows_that_return_in_other_batches_are_held_out_from_all_of_them():
     rows = torch.randn(40, 16)
     result = quantized(mlp(), [batch for _ in range(2) for batch in rows[torch.randperm(40)].split(8)])

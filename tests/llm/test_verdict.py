@@ -37,7 +37,7 @@ def test_the_program_is_judged_through_cached_steps(monkeypatch, tmp_path):
 
     program.save(tmp_path / "model.pte")
     text = [torch.randint(3, VOCABULARY, (6 * CONTEXT,))]
-    for subject in (result, program, opquant.llm.load(tmp_path / "model.pte")):
+    for subject in (result, program, tmp_path / "model.pte"):
         assert opquant.evaluate(model, subject, text, progress=False).verdict.standing == "sound"
     assert opquant.evaluate(tiny("llama", layers=1), program, text, progress=False).verdict.standing == "poor"
 

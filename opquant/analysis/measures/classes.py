@@ -1,7 +1,8 @@
 """Measures for answers that are classes: logits, labels, masks, flags and rankings."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from opquant.analysis.intervals import Sums
 from opquant.analysis.losses import divergences
 from opquant.analysis.measures.base import Pair
 from opquant.analysis.thresholds import Scale
-from opquant.report.data import Figure
+from opquant.report.data import Figure, Standing
 
 _MOST_CLASSES = 256  # of a mask; larger integers are tokens or positions, and each is too rare for an overlap
 _FEWEST_MEMBERS = 8  # of a class, in either model; the overlap of fewer is chance
@@ -34,25 +35,42 @@ class Labels:
             self._overlap = None
         if self._overlap:
             both = _class_sizes(wanted[wanted == got])
-            self._overlapping.add(both, _class_sizes(wanted) + _class_sizes(got) - both)
+            in_float = _class_sizes(wanted)
+            self._overlapping.add(both, in_float + _class_sizes(got) - both, in_float)
 
     def figures(self) -> Iterator[Figure]:
         if not self._agreeing:
             return
         yield self._agreement.figure(intervals.proportion(*self._agreeing.parts()))
-        if self._overlap is None:
-            return
-        both, either = self._overlapping.parts()
-        classes = (either.sum(0) >= _FEWEST_MEMBERS).nonzero().flatten().tolist()
-        overlaps = {
-            index: intervals.proportion(
-                both[:, index], either[:, index], choices=len(classes), most_per_group=_TRIALS_PER_SAMPLE
-            )
-            for index in classes
-        }
-        if overlaps:
-            worst = min(overlaps, key=lambda index: (overlaps[index].high, overlaps[index].value))
-            yield self._overlap.figure(overlaps[worst], f"in class {worst - 1}")
+        if self._overlap is not None:
+            yield from _worst_overlap(self._overlap, self._overlapping, lambda index: f"in class {index - 1}")
+
+
+class Decisions(Labels):
+    """`Labels` that a layer's results decide. Samples that all get one answer show nothing of the other answers."""
+
+    def figures(self) -> Iterator[Figure]:
+        is_uniform = self._overlap is not None and self._overlapping and self._overlapping.parts()[1].any(0).sum() < 2
+        for figure in super().figures():
+            yield replace(figure, standing=Standing.UNVERIFIED) if is_uniform else figure
+
+
+class Flags:
+    """The overlap of the places where a flag is set, for the worst of several flags along an axis."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._sums: dict[int, Sums] = {}  # by the number of flags
+
+    def add(self, pair: Pair) -> None:
+        rows = pair.rows(self._axis)
+        wanted, got = (flags.bool() & rows.valid for flags in (rows.wanted, rows.got))
+        self._sums.setdefault(wanted.shape[1], Sums()).add((wanted & got).sum(0), (wanted | got).sum(0), wanted.sum(0))
+
+    def figures(self) -> Iterator[Figure]:
+        if len(self._sums) == 1:  # or else an index means nothing
+            (sums,) = self._sums.values()
+            yield from _worst_overlap(thresholds.OVERLAP, sums, lambda index: f"in column {index}")
 
 
 class Winners:
@@ -107,6 +125,24 @@ class Ranking:
     def figures(self) -> Iterator[Figure]:
         if self._sums:
             yield thresholds.AGREEMENT.figure(intervals.proportion(*self._sums.parts()))
+
+
+def _worst_overlap(scale: Scale, sums: Sums, name: Callable[[int], str]) -> Iterator[Figure]:
+    """Give the figure of the worst class. `sums` holds each one's intersection, union and size in the float model."""
+    both, either, in_float = sums.parts()
+    # One flip among many classes is a near tie. Between two, it may be all that the samples show of the rare one.
+    fewest_lost = 1 if either.any(0).sum() <= 2 else 2
+    is_lost = (in_float.sum(0) >= fewest_lost) & ~both.any(0)
+    classes = ((either.sum(0) >= _FEWEST_MEMBERS) | is_lost).nonzero().flatten().tolist()
+    figures = [
+        scale.figure(
+            intervals.proportion(both[:, at], either[:, at], choices=len(classes), most_per_group=_TRIALS_PER_SAMPLE),
+            name(at),
+        )
+        for at in classes
+    ]
+    if figures:
+        yield min(figures, key=lambda figure: (figure.standing.rank, figure.value))
 
 
 def _class_sizes(labels: Tensor) -> Tensor:

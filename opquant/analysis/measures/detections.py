@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,37 +20,53 @@ _MOST_DETECTIONS = 512  # of an image, the surest; their overlaps with all other
 _FEWEST_DETECTIONS = 8  # in all samples; fewer prove nothing
 
 
+class Boxes(NamedTuple):
+    """The boxes of some images as (images, boxes, 4), their scores as (images, boxes, classes), and their labels.
+
+    Where each class has a score of its own, all labels are 0.
+    """
+
+    places: Tensor
+    scores: Tensor
+    labels: Tensor
+
+
 @dataclass(frozen=True)
 class DetectorLayout:
-    """Where a model's outputs hold boxes and scores, and in which form.
+    """Where a model's outputs hold boxes, scores and labels, and in which form.
 
-    `boxes` and `scores` are the outputs' indices. If they are equal, `axis` holds four coordinates and then the scores.
-    `activation` is "sigmoid", "softmax" with a last class for no object, or "" for probabilities.
+    `boxes`, `scores` and `labels` are the outputs' indices. If the first two are equal, `axis` holds four coordinates
+    and then the scores, or if all three are, one score and a label. `activation` is "sigmoid", "softmax" with a last
+    class for no object, or "" for probabilities.
     """
 
     boxes: int
     scores: int
+    labels: int | None = None
     axis: int = -1
     has_corners: bool = False
     activation: str = ""
 
-    def split(self, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return the boxes as (images, boxes, 4), and the raw scores as (images, boxes, classes)."""
-        boxes, scores = outputs[self.boxes].movedim(self.axis, -1), outputs[self.scores]
+    def split(self, outputs: Sequence[Tensor]) -> Boxes:
+        """Return the boxes and scores as the model gives them."""
+        places, scores = outputs[self.boxes].movedim(self.axis, -1), outputs[self.scores]
+        labels = torch.zeros_like(places[..., 0]) if self.labels is None else outputs[self.labels]
+        if self.boxes == self.labels:
+            places, labels = places[..., :-1], places[..., -1]
         if self.boxes == self.scores:
-            boxes, scores = boxes[..., :_CORNERS], boxes[..., _CORNERS:]
-        if scores.dim() < boxes.dim():
+            places, scores = places[..., :_CORNERS], places[..., _CORNERS:]
+        if scores.dim() < places.dim():
             scores = scores[..., None]
-        return (boxes.float(), scores.float()) if boxes.dim() == 3 else (boxes[None].float(), scores[None].float())
+        return Boxes(*(part.float() if places.dim() == 3 else part[None].float() for part in (places, scores, labels)))
 
-    def decoded(self, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return the boxes by their corners, and the probability of each class."""
-        boxes, scores = self.split(outputs)
+    def decoded(self, outputs: Sequence[Tensor]) -> list[Boxes]:
+        """Return each image's boxes by their corners, with the probability of each class."""
+        places, scores, labels = self.split(outputs)
         if not self.has_corners:
-            boxes = torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
-        if self.activation == "softmax":
-            return boxes, scores.softmax(-1)[..., :-1]
-        return boxes, scores.sigmoid() if self.activation == "sigmoid" else scores
+            places = torch.cat([places[..., :2] - places[..., 2:] / 2, places[..., :2] + places[..., 2:] / 2], -1)
+        if self.activation:
+            scores = scores.sigmoid() if self.activation == "sigmoid" else scores.softmax(-1)[..., :-1]
+        return list(map(Boxes, places, scores, labels.round()))
 
 
 def detector_layout(specs: Sequence[OutputSpec], seen: Sequence[Sequence[Tensor]]) -> DetectorLayout | None:
@@ -58,18 +75,17 @@ def detector_layout(specs: Sequence[OutputSpec], seen: Sequence[Sequence[Tensor]
         if not all(layout in _candidates(specs, outputs) for outputs in seen[1:]):
             continue
         parts = [layout.split(outputs) for outputs in seen]
-        are_probabilities = all(((scores >= 0) & (scores <= 1)).all() for _, scores in parts)
-        if len({scores.shape[-1] for _, scores in parts}) > 1 or (
-            layout.boxes == layout.scores and not are_probabilities
-        ):
+        are_probabilities = all(((part.scores >= 0) & (part.scores <= 1)).all() for part in parts)
+        is_alike = len({part.scores.shape[-1] for part in parts}) == 1
+        if not is_alike or (layout.boxes == layout.scores and not are_probabilities):
             continue
-        boxes, scores = (torch.cat([part.flatten(0, 1) for part in own]) for own in zip(*parts, strict=True))
-        if not scores.numel() or boxes[:, 2:].min() < 0:
+        places, scores, labels = (torch.cat([each.flatten(0, 1) for each in own]) for own in zip(*parts, strict=True))
+        if not scores.numel() or places[:, 2:].min() < 0 or not labels.equal(labels.round()):
             continue
-        has_corners = (boxes[:, 2:] >= boxes[:, :2]).all(1).float().mean() >= _NEARLY_ALL
+        has_corners = (places[:, 2:] >= places[:, :2]).all(1).float().mean() >= _NEARLY_ALL
         has_background = scores.shape[1] > 1 and (scores.argmax(1) == scores.shape[1] - 1).float().mean() > _SURE
         activation = "" if are_probabilities else "softmax" if has_background else "sigmoid"
-        return DetectorLayout(layout.boxes, layout.scores, layout.axis, bool(has_corners), activation)
+        return replace(layout, has_corners=bool(has_corners), activation=activation)
     return None
 
 
@@ -80,13 +96,17 @@ def _candidates(specs: Sequence[OutputSpec], outputs: Sequence[Tensor]) -> Itera
         spec, shape = specs[index], outputs[index].shape
         is_list = len(shape) == 3 or (len(shape) == 2 and (spec.is_selection or "box" in spec.name.lower()))
         if is_list and shape[-1] == _CORNERS:
+            alike = (at for at, output in enumerate(outputs) if at not in floats and output.shape == shape[:-1])
+            labels = next((at for at in alike if outputs[at].dtype != torch.bool), None)
             for other in floats:
                 if other != index and shape[:-1] in (outputs[other].shape, outputs[other].shape[:-1]):
-                    yield DetectorLayout(index, other)
+                    yield DetectorLayout(index, other, labels)
         for axis in (1, 2) if len(shape) == 3 else ():
             is_joined = spec.join is not None and spec.join[0] == axis and spec.join[1][0] == _CORNERS
             if shape[axis] > _CORNERS and (is_joined or outputs[index].gt(1).any()):
-                yield DetectorLayout(index, index, axis)
+                if shape[axis] == _CORNERS + 2:
+                    yield DetectorLayout(index, index, index, axis)
+                yield DetectorLayout(index, index, None, axis)
 
 
 class Detections:
@@ -107,17 +127,17 @@ class Detections:
 
     def add(self, wanted: Sequence[Tensor], got: Sequence[Tensor], counted: Sequence[bool]) -> None:
         """Take all outputs of one call of each model."""
-        ours, theirs = (list(zip(*self.layout.decoded(outputs), strict=True)) for outputs in (wanted, got))
+        ours, theirs = self.layout.decoded(wanted), self.layout.decoded(got)
         if len(counted) != len(ours):
             counted = [any(counted)] * len(ours)
         for own, other, is_counted in zip(ours, theirs, counted, strict=False):
             if is_counted:
-                forward, backward = _best_overlaps(*own, *other), _best_overlaps(*other, *own)
+                forward, backward = _best_overlaps(own, other), _best_overlaps(other, own)
                 found = forward[forward > _SAME_PLACE]
                 self._found.add(len(found), len(forward))
                 self._confirmed.add((backward > _SAME_PLACE).sum(), len(backward))
                 self._misplaced.add((1 - found).sum(), len(found))
-                self._boxes += len(own[0])
+                self._boxes += len(own.places)
 
     def figures(self) -> Iterator[Figure]:
         """Give the figures, or none if the float model has detected nothing."""
@@ -132,12 +152,12 @@ class Detections:
             yield thresholds.CONFIRMED.figure(intervals.proportion(*self._confirmed.parts()))
 
 
-def _best_overlaps(boxes: Tensor, scores: Tensor, other_boxes: Tensor, other_scores: Tensor) -> Tensor:
+def _best_overlaps(own: Boxes, other: Boxes) -> Tensor:
     """Return, for each detection in one image, its largest overlap with a box that the other model scores alike."""
-    best, classes = scores.nan_to_num(0).max(1)
+    best, classes = own.scores.nan_to_num(0).max(1)
     sure = best.topk(min(int((best > _SURE).sum()), _MOST_DETECTIONS)).indices
-    is_alike = other_scores.T[classes[sure]] > best[sure, None] / 2
-    overlaps = _overlaps(boxes[sure], other_boxes).nan_to_num(0).where(is_alike, 0)
+    is_alike = (other.scores.T[classes[sure]] > best[sure, None] / 2) & (other.labels == own.labels[sure, None])
+    overlaps = _overlaps(own.places[sure], other.places).nan_to_num(0).where(is_alike, 0)
     return torch.nn.functional.pad(overlaps, (0, 1)).amax(1)  # the other model may have no box at all
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from opquant.analysis import intervals, thresholds
 from opquant.analysis.intervals import Sums
 from opquant.analysis.measures.base import Pair
-from opquant.analysis.measures.values import Noise
+from opquant.analysis.measures.values import ExplainedVariance, Noise
 from opquant.report.data import Figure
 
 _FEWEST_ITEMS = 8  # with fewer, one item more or less moves all quantiles
@@ -23,6 +23,7 @@ class Selection:
 
     def __init__(self) -> None:
         self._kept, self.noise = Sums(), Noise(thresholds.SQNR)
+        self._columns = ExplainedVariance(-1, None, by_column=True, is_head=True)
 
     def add(self, pair: Pair) -> None:
         """Take one sample. Here the two tensors may differ in shape, and either may be empty."""
@@ -37,15 +38,16 @@ class Selection:
         self._kept.add(fewer, more)
         if wanted.shape[1] == got.shape[1] and (fewer >= _FEWEST_ITEMS or 0 < fewer == more):
             wanted, got = _quantiles(wanted, fewer), _quantiles(got, fewer)
-            self.noise.add(Pair(wanted, got, wanted.isfinite()))
+            for measure in (self.noise, self._columns):
+                measure.add(Pair(wanted, got, wanted.isfinite()))
 
     def figures(self) -> Iterator[Figure]:
         if self._kept:
             kept, selected = self._kept.parts()
-            if not selected.any():  # both models selected nothing, in every sample
-                kept = selected = torch.ones_like(kept)
-            yield thresholds.SELECTED.figure(intervals.proportion(kept, selected))
+            if selected.any():
+                yield thresholds.SELECTED.figure(intervals.proportion(kept, selected))
         yield from self.noise.figures()
+        yield from self._columns.figures()
 
 
 def _quantiles(items: Tensor, count: int) -> Tensor:

@@ -20,6 +20,7 @@ _CHANCE = 200.0  # one entry in so many lies that far below its neighbours by ch
 _LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firings of a sparse feature
 _CONSTANT = 1e-12  # of a column's power; float32's own rounding leaves a variance of 1e-14
 _NEGLIGIBLE = 0.1  # a column of probabilities whose RMS value is lower decides nothing
+_LIKELY = 0.5  # unless it ever passes this, as a small foreground does
 _MOST_NAMED = 64  # columns; more are features, unless a layer returns them as they are
 _FEATURE_SHARE = 16  # one feature in so many may be lost, since real networks have nearly dead channels
 _VALUES_PER_SAMPLE = 8  # the most of one column that count as independent, since neighbouring pixels are not
@@ -107,7 +108,7 @@ class ExplainedVariance:
     the second is that of the worst one.
     """
 
-    def __init__(self, axis: int | None, pooled: Scale, by_column: bool = False, is_head: bool = False) -> None:
+    def __init__(self, axis: int | None, pooled: Scale | None, by_column: bool = False, is_head: bool = False) -> None:
         """Without an `axis`, all values are one column. A head is a layer whose every column is an answer."""
         self._axis, self._pooled, self._by_column, self._is_head = axis, pooled, by_column, is_head
         self._sums: dict[int, Sums] = {}  # by the number of columns
@@ -116,7 +117,17 @@ class ExplainedVariance:
     def add(self, pair: Pair) -> None:
         rows = Pair(*(part.reshape(-1, 1) for part in pair[:3])) if self._axis is None else pair.rows(self._axis)
         values, got = rows.values(), rows.got.double().where(rows.valid, 0)
-        parts = (rows.errors(), rows.valid, values, values.square(), got, got.square(), values != 0, values < 0)
+        parts: tuple[Tensor, ...] = (
+            rows.errors(),
+            rows.valid,
+            values,
+            values.square(),
+            got,
+            got.square(),
+            values != 0,
+            values < 0,
+        )
+        parts += (values > _LIKELY, values > 1)
         sums = [part.sum(0) for part in parts]
         self._sums.setdefault(values.shape[1], Sums()).add(*sums)
         self._as_one.add(*(part.sum(0, keepdim=True) for part in sums))
@@ -127,26 +138,29 @@ class ExplainedVariance:
         sums, *others = self._sums.values()
         if others or sums.parts()[1].sum(0).max() < _FEWEST_FOR_MEAN:
             sums = self._as_one
-        errors, counts, totals, squares, got, got_squares, nonzero, negative = sums.parts()
+        errors, counts, totals, squares, got, got_squares, nonzero, negative, likely, large = sums.parts()
         variances, power = _deviations(counts, totals, squares), squares.sum(0)
         varies = variances.sum(0) > _CONSTANT * power
         if counts[:, varies].sum() < _FEWEST_VALUES:
             return
         pooled = intervals.error_ratio(errors[:, varies].sum(1), variances[:, varies].sum(1))
-        yield self._pooled.figure(pooled.map(_explained))
+        if self._pooled is not None:
+            yield self._pooled.figure(pooled.map(_explained))
 
         judged = varies & (nonzero.sum(0) >= _FEWEST_VALUES)
         if not self._is_head:
-            judged &= negative.any(0) | (power >= _NEGLIGIBLE**2 * counts.sum(0))
+            judged &= negative.any(0) | likely.any(0) | (power >= _NEGLIGIBLE**2 * counts.sum(0))
         if self._by_column and len(power) > 1 and judged.any():
             is_stuck = _deviations(counts, got, got_squares).sum(0) <= _CONSTANT * got_squares.sum(0)
-            yield self._worst_column(errors, variances, counts, judged.nonzero().flatten(), is_stuck)
+            columns, are_probabilities = judged.nonzero().flatten(), not (negative.any() or large.any())
+            are_features = len(columns) > _MOST_NAMED and not (self._is_head or are_probabilities)
+            rank = len(columns) // _FEATURE_SHARE if are_features else 1
+            yield self._worst_column(errors, variances, counts, columns, rank, is_stuck)
 
     def _worst_column(
-        self, errors: Tensor, variances: Tensor, counts: Tensor, columns: Tensor, is_stuck: Tensor
+        self, errors: Tensor, variances: Tensor, counts: Tensor, columns: Tensor, rank: int, is_stuck: Tensor
     ) -> Figure:
-        are_features = not self._is_head and len(columns) > _MOST_NAMED
-        rank = len(columns) // _FEATURE_SHARE if are_features else 1
+        """Return the figure of the column that is so many places from the worst."""
         column = int(columns[(errors.sum(0) / variances.sum(0))[columns].topk(rank).indices[-1]])
         ratio = intervals.error_ratio(errors[:, column], variances[:, column])
         if not is_stuck[column]:
