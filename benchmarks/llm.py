@@ -182,6 +182,7 @@ def main() -> None:
     program = quantized.lower()
     program.save(files["opquant"])
     seconds["lower and verify"] = cpu_seconds() - start
+    print(*str(program.report).splitlines()[:2], program.report.evidence, sep="\n")
     show("opquant, CPU seconds", seconds)
     counts = {"MB": files["opquant"].stat().st_size / 1e6, "delegates": program.program.delegates}
     show("opquant", counts | {"CPU ops": len(program.fallbacks), "findings": len(program.diagnostics)})

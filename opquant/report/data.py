@@ -190,7 +190,9 @@ class Evidence:
     def __str__(self) -> str:
         subject = "The program" if self.of_program else "The graph"
         kind = {Source.HELD_OUT: "held-out", Source.CALIBRATION: "calibration", Source.GIVEN: "of your"}[self.source]
-        text = f"{subject} was judged on {self.samples} {kind} samples"
+        text = f"{subject} was judged on {self.samples} {kind} sample"
+        if self.samples != 1 or self.source is Source.GIVEN:
+            text += "s"
         if self.was_cut_short:
             text += ", as many as the time limit allowed"
         text += ". Brackets hold 95% confidence intervals."
