@@ -38,7 +38,7 @@ from opquant.rewrites.portable import SUBSTITUTES
 from opquant.rewrites.specialize import specialized
 from opquant.rewrites.splice import splice
 from opquant.runtimes import edge
-from opquant.runtimes.child import in_child
+from opquant.runtimes.child import Worker, in_child
 from opquant.runtimes.instructions import Instructions, register_kernels
 from opquant.runtimes.output import captured_output
 from opquant.runtimes.program import OwnProgram
@@ -46,7 +46,6 @@ from opquant.runtimes.pte import PteFile
 from opquant.runtimes.reference import placeholder_values
 from opquant.runtimes.saved import checked_inputs, shapes_of
 from opquant.runtimes.shapes import open_sizes, size_bounds
-from opquant.runtimes.worker import Worker
 from opquant.runtimes.writes import write_back, written_buffers, written_inputs, written_positions
 
 __all__ = [

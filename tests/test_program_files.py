@@ -20,7 +20,7 @@ from opquant import QuantizationError
 from opquant.api.program_files import open_program
 from opquant.backend import Inputs
 from opquant.runtimes import SimulatorError
-from opquant.runtimes.worker import Worker
+from opquant.runtimes.child import Worker
 from tests.helpers import TARGET, Net, batches, quantized, seq
 
 

@@ -1,6 +1,5 @@
 """Judging a program's outputs against its graph's, with a tolerance that the graph's own rounding sets."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from opquant.analysis.outline import Outline, OutputSpec, nodes_of
 from opquant.core import graph as fx
 from opquant.core.devices import on_cpu
 from opquant.core.inputs import Inputs
+from opquant.core.memory import is_out_of_memory
 from opquant.core.qdq import DEQUANTIZE, read_encoding
 from opquant.core.torch_private import pytree
 from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
@@ -50,9 +50,12 @@ class Expectation:
     def __init__(self, module: GraphModule, example: Inputs, tolerance: Tolerance) -> None:
         self._module, self._tolerance, self.reference = module, tolerance, Reference(module)
         self._results = [self.reference(example)]
-        with contextlib.suppress(IndexError, RuntimeError):  # one call may fill a cache
+        try:
             while self.reference.has_state and len(self._results) < _CALLS:
                 self._results.append(self.reference(example))
+        except (IndexError, RuntimeError) as error:  # the first call may have filled a cache
+            if is_out_of_memory(error):
+                raise
         self.calls = [example] * len(self._results)
 
     def departures(self, results: Sequence[Any]) -> list[Departure]:
@@ -125,9 +128,9 @@ def draws(
         life = kind(module, tolerance, generator)
         try:
             results = [life(call) for call in calls]
-        except torch.OutOfMemoryError:
-            raise
-        except (IndexError, RuntimeError):  # the graph itself runs, so an index was drawn out of its range
+        except (IndexError, RuntimeError) as error:  # the graph itself runs, so an index was drawn out of its range
+            if is_out_of_memory(error):
+                raise
             continue
         yield results
 

@@ -23,6 +23,7 @@ from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, SimulatorError, first_line
 from opquant.core.inputs import Inputs
+from opquant.core.memory import is_out_of_memory
 from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.core.torch_private import pytree
@@ -48,9 +49,9 @@ class Trial:
         """Return a finding for each output that departs from the graph's, or a note if there is no telling."""
         try:
             expectation = Expectation(self.module, example, self.tolerance)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             cause = f"the graph itself fails on the example: {first_line(error)}"
             return [self._unverified(cause, "Pass an example with real values, such as a calibration batch")]
         try:

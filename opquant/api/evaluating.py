@@ -21,6 +21,7 @@ from opquant.calibration.batches import Batches
 from opquant.core import constants
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, QuantizationWarning, first_line, require_number
+from opquant.core.memory import is_out_of_memory
 from opquant.core.ownership import restoring
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
@@ -152,9 +153,9 @@ def _keeping_state(module: nn.Module, graph: GraphModule) -> contextlib.Abstract
 def _explained(subject: str, graph: GraphModule, calls: Sequence[Call]) -> Iterator[None]:
     try:
         yield
-    except (QuantizationError, torch.OutOfMemoryError):
-        raise
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, QuantizationError) or is_out_of_memory(error):
+            raise
         shapes = " or ".join(dict.fromkeys(str(arguments_for(graph, call.inputs)) for call in calls))
         raise QuantizationError(
             f"The {subject} cannot take a batch of {shapes}: {first_line(error)}. "

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from opquant.core.errors import QuantizationError, SimulatorError
 from opquant.core.formats import Encoding
+from opquant.runtimes.child import Worker
 from opquant.runtimes.instructions import Instructions, register_kernels
 from opquant.runtimes.pte import PteFile
 from opquant.runtimes.saved import TensorInput, checked_inputs, shapes_of
-from opquant.runtimes.worker import Worker
 from opquant.targets.htp import toolchain
 
 

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from opquant.runtimes.child import Worker
 from opquant.runtimes.pte import PteFile
 from opquant.runtimes.saved import checked_inputs, shapes_of
-from opquant.runtimes.worker import Worker
 from opquant.targets.xnnpack.kernels import SavedProgram, llm_ops
 
 
