@@ -137,6 +137,7 @@ def test_state_starts_fresh_and_is_left_as_it_was():
     result = quantized(model, batches((1, 16), count=32), target="xnnpack", effort="low")
     program, data = result.lower(), batches((1, 16), count=20)
     assert (program.report.verdict.standing, program.report.evidence.samples) == ("sound", 8)
+    assert result.lower(target=backend(), time_limit=0).report.verdict.standing == "unverified"
     program.run(torch.ones(1, 16))
     for subject in (result.module, program):
         assert evaluated(model, subject, data).verdict.standing == "sound"

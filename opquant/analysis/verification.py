@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from opquant.core.memory import is_out_of_memory
 from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize
 from opquant.core.torch_private import pytree
-from opquant.report.data import Evidence, Measurement
+from opquant.report.data import Evidence, Measurement, Source
 from opquant.runtimes import Tolerance
 from opquant.runtimes.program import OwnProgram, Program
 from opquant.runtimes.reference import Reference, arguments_for
@@ -79,14 +79,16 @@ class Trial:
             return list(map(tensors_of, self._results(inputs, has_state, "a sample")))
 
         done = list(within(seconds, run, offered, has_state))
-        if not any(any(call.counted) for call, _ in done):
+        if not done:
             return None, []
-        calls, got = [call for call, _ in done], [outputs for _, outputs in done]
+        calls, got, source = [call for call, _ in done], [outputs for _, outputs in done], samples.source
+        if not any(any(call.counted) for call in calls):  # a run with state has ended before its first held-out sample
+            calls, source = [replace(call, counted=[True] * len(call.counted)) for call in calls], Source.CALIBRATION
         inputs = [arguments_for(self.module, call.inputs) for call in calls]
         float_life, graph_life = Reference(on_cpu(float_graph)), Reference(self.module)
         exact, rounded = ([tensors_of(life(own)) for own in inputs] for life in (float_life, graph_life))
         comparison = Comparison.of(outline, calls, exact, got, samples.objective)
-        evidence = Evidence(comparison.samples, samples.source, of_program=True, was_cut_short=len(done) < len(offered))
+        evidence = Evidence(comparison.samples, source, of_program=True, was_cut_short=len(done) < len(offered))
 
         nodes = nodes_of(self.module.graph.output_node())
         drawn = (list(map(tensors_of, results)) for results in draws(ShiftedDraw, self.module, self.tolerance, inputs))

@@ -93,11 +93,12 @@ def _doubt(evidence: Evidence | None, worst: Output) -> tuple[str, str] | None:
     """Return why the figures prove too little, and what to do about that."""
     if evidence is not None and evidence.source is Source.CALIBRATION:
         return "Its accuracy was measured on the calibration data alone.", _MORE_DATA
-    more = "Pass more test data." if evidence is not None and evidence.source is Source.GIVEN else _MORE_DATA
+    is_given = evidence is not None and evidence.source is Source.GIVEN
+    more = "Pass more test data." if is_given else "Calibrate on more samples, or run opquant.evaluate on test data."
+    if evidence is not None and evidence.was_cut_short:
+        more = "Allow more time with time_limit=, or on the command line with --time-limit."
     if evidence is not None and evidence.samples < FEWEST_SAMPLES:
-        if evidence.was_cut_short:
-            more = "Allow more time with time_limit=, or on the command line with --time-limit."
-        return f"It was judged on {evidence.samples} distinct sample(s), and that takes {FEWEST_SAMPLES}.", more
+        return f"It was judged on {evidence.samples} distinct sample(s), and a verdict takes {FEWEST_SAMPLES}.", more
     if worst.standing is not Standing.UNVERIFIED:
         return None
     if not worst.figures:
@@ -105,5 +106,4 @@ def _doubt(evidence: Evidence | None, worst: Output) -> tuple[str, str] | None:
             f"The float model's output {worst.name!r} holds nothing to compare: it is empty or not finite.",
             "Check the model and its data.",
         )
-    steps = "Calibrate on more samples, or run opquant.evaluate on test data." if more is _MORE_DATA else more
-    return f"The samples leave open whether the output {worst.name!r} ({worst.level}) is poor.", steps
+    return f"The samples leave open whether the output {worst.name!r} ({worst.level}) is poor.", more
