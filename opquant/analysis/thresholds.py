@@ -51,7 +51,7 @@ class Scale:
 
 
 # Classifiers and language models.
-KL = Scale("KL", "", 0.02, 0.3, Role.MEASURED)
+KL = Scale("KL", "", 0.03, 0.3, Role.MEASURED)
 WINNERS = Scale("agreement", "%", 0.95, 0.7, Role.SUPPORTING)
 WINNERS_OVERLAP = Scale("overlap", "%", 0.8, 0.5, Role.SUPPORTING)
 PERPLEXITY = Scale("perplexity ratio", "", 1.02, 1.35, Role.SUPPORTING)

@@ -164,6 +164,11 @@ class Output:
         is_notable = self.part and self.sqnr - self.part_sqnr > _NOTABLE
         return f"{whole}, but {self.part_sqnr:.1f} dB {self.part}" if is_notable else whole
 
+    @property
+    def deciding_figure(self) -> str:
+        """The first figure that has the output's own standing, as text."""
+        return next((str(figure) for figure in self.figures if figure.standing is self.standing), self.level)
+
     def urgency(self) -> tuple[int, bool, float]:
         """Return a key that sorts the worst output first, and a cache after its equals."""
         return self.standing.rank, self.is_state, self.part_sqnr

@@ -59,10 +59,10 @@ def _worst(
         is_settled = evidence is not None and evidence.source is Source.GIVEN
         outputs += [each for each in graph.outputs if not (is_settled and each.standing is Standing.UNVERIFIED)]
     worst = min(outputs, key=Output.urgency)
-    named = f"{worst.name!r} ({worst.level})"
+    named = f"the output {worst.name!r}, with {worst.deciding_figure},"
     if worst.standing is Standing.POOR:
         steps = [*advice(Kind.ACCURACY), "Run diagnose, which ranks the layers by the error that they cause."]
-        return Standing.POOR, f"Do not ship it: the output {named} is far from the float model's.", steps
+        return Standing.POOR, f"Do not ship it: {named} is far from the float model's.", steps
     if reasons := [finding.reason for finding in found if finding.kind is Kind.ACCURACY]:
         return Standing.POOR, f"Do not ship it: {reasons[0]}.", advice(Kind.ACCURACY)
     if doubt := _doubt(evidence, worst):
@@ -76,7 +76,7 @@ def _worst(
     if program and program.tried_on and not (evidence and evidence.of_program):
         checked = f", and the program agrees with its graph on {program.tried_on}"
     if worst.standing is Standing.FAIR:
-        return Standing.FAIR, f"The output {named} has enough noise that it may cost some accuracy{checked}.", steps
+        return Standing.FAIR, f"Check it before you ship it: {named} may cost some accuracy{checked}.", steps
     subject = " of the program" if evidence and evidence.of_program else ""
     return Standing.SOUND, f"Every output{subject} is close to the float model's{checked}.", steps
 
@@ -106,4 +106,4 @@ def _doubt(evidence: Evidence | None, worst: Output) -> tuple[str, str] | None:
             f"The float model's output {worst.name!r} holds nothing to compare: it is empty or not finite.",
             "Check the model and its data.",
         )
-    return f"The samples leave open whether the output {worst.name!r} ({worst.level}) is poor.", more
+    return f"The samples leave open whether the output {worst.name!r}, with {worst.deciding_figure}, is poor.", more
