@@ -30,6 +30,7 @@ class Scale:
     sound: float
     poor: float
     role: Role
+    sound_interval: float | None = None  # how far the interval of a sound value may reach, if further than `sound`
 
     def figure(self, estimate: Estimate, part: str = "") -> Figure:
         """Return the figure for an estimate, with its standing. `part` names the column or class that it is of."""
@@ -47,11 +48,14 @@ class Scale:
             return Standing.POOR
         if proves_sound < sign * self.poor:
             return Standing.UNVERIFIED
+        if self.sound_interval is not None and proves_sound >= sign * self.sound_interval:
+            proves_sound = value
         return Standing.FAIR if proves_sound < sign * self.sound else Standing.SOUND
 
 
 # Classifiers and language models.
-KL = Scale("KL", "", 0.03, 0.3, Role.MEASURED)
+# A few doubtful samples give most of a classifier's KL, so on 16 photos its interval reaches three times its value.
+KL = Scale("KL", "", 0.02, 0.3, Role.MEASURED, sound_interval=0.05)
 WINNERS = Scale("agreement", "%", 0.95, 0.7, Role.SUPPORTING)
 WINNERS_OVERLAP = Scale("overlap", "%", 0.8, 0.5, Role.SUPPORTING)
 PERPLEXITY = Scale("perplexity ratio", "", 1.02, 1.35, Role.SUPPORTING)

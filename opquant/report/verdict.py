@@ -59,7 +59,8 @@ def _worst(
         is_settled = evidence is not None and evidence.source is Source.GIVEN
         outputs += [each for each in graph.outputs if not (is_settled and each.standing is Standing.UNVERIFIED)]
     worst = min(outputs, key=Output.urgency)
-    named = f"the output {worst.name!r}, with {worst.deciding_figure},"
+    whose = "the" if worst in measured.outputs else "the graph's"
+    named = f"{whose} output {worst.name!r}, with {worst.deciding_figure},"
     if worst.standing is Standing.POOR:
         steps = [*advice(Kind.ACCURACY), "Run diagnose, which ranks the layers by the error that they cause."]
         return Standing.POOR, f"Do not ship it: {named} is far from the float model's.", steps
