@@ -1,4 +1,4 @@
-"""Time, memory and accuracy of `quantize`, beside an earlier commit. Each run has a process with one thread."""
+"""Time, memory and accuracy of `quantize`, perhaps beside an earlier commit. Each run has a process with one thread."""
 
 import argparse
 import json
@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and text/")
     parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS)[:4])
-    parser.add_argument("--commits", nargs="+", default=["f2677d2", "."], help="'.' is the working tree")
+    parser.add_argument("--commits", nargs="+", default=["."], help="'.' is the working tree")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")
     parser.add_argument("--no-score", action="store_true")
