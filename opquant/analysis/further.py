@@ -13,7 +13,7 @@ from opquant.analysis.outline import Outline
 
 Outputs = Sequence[Sequence[Tensor]]  # of each call
 
-_MARGIN = 1.6  # on the RMS error, which is 4 dB; correct programs of the benchmarks lie at most 1.5 dB below their graphs
+_MARGIN = 1.6  # on the RMS error, which is 4 dB; the benchmarks' programs lie at most 1.5 dB below their graphs
 _SMALL_OUTPUT_MARGIN = 3.0  # more, over the root of the number of values, since few say little about their noise
 _FEWEST_FLIPS = 4  # among indices or flags; fewer may be near ties
 
