@@ -14,6 +14,7 @@ from opquant.core.constants import HALVES, is_half
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.layout import Layout, type_advice
+from opquant.core.memory import is_out_of_memory
 from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.core.torch_private import pytree
@@ -103,6 +104,8 @@ def explaining(index: int, batch: Inputs, first: Inputs) -> Iterator[None]:
     except QuantizationError as error:
         raise QuantizationError(f"Calibration batch {index}: {error}") from None
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise QuantizationError(
             f"The model cannot take calibration batch {index}, of shape {batch}: {first_line(error)}. "
             + _advice(batch, first, error)

@@ -9,11 +9,12 @@ from torch import Tensor
 from opquant.analysis.calls import batch_size, has_rows, row_digests
 from opquant.analysis.outline import Outline
 from opquant.engine.executor import Executor, Values
+from opquant.engine.samples import Sample
 
 _SAME = 1e-4  # relative; a kernel may sum a row in another order when its neighbour changes
 
 
-def with_batching(outline: Outline, executor: Executor, samples: Iterable[Values]) -> Outline:
+def with_batching(outline: Outline, executor: Executor, samples: Iterable[Sample]) -> Outline:
     """Return the outline, with `is_batched` only if the rows of a batch are independent.
 
     The first row of a batch is replaced by another. In a batch, that changes no more than one row's share of an output.
@@ -25,7 +26,8 @@ def with_batching(outline: Outline, executor: Executor, samples: Iterable[Values
         if other is not None:
             order = torch.tensor([other, *range(1, rows)])
             changed = Values({node: x[order.to(x.device)] if has_rows(x, rows) else x for node, x in sample.items()})
-            pairs = zip(outline.outputs, _outputs(executor, sample), _outputs(executor, changed), strict=True)
+            with sample.explained():
+                pairs = zip(outline.outputs, _outputs(executor, sample), _outputs(executor, changed), strict=True)
             shares = [_changed_share(*both) for spec, *both in pairs if not (spec.is_state or spec.is_selection)]
             telling = [share for share in shares if share]
             return replace(outline, is_batched=not telling or min(telling) <= 1 / rows)

@@ -18,7 +18,9 @@ from opquant.report.data import Source
 
 def outline_for(graph: GraphModule, batches: Batches) -> Outline:
     """Return the outline of a float graph, with what its first batches show about their first axis."""
-    first = (Values(samples.arguments(graph, batch) | samples.state(graph)) for batch in batches.first)
+    first = [samples.Sample(samples.arguments(graph, batch) | samples.state(graph)) for batch in batches.first]
+    for index, sample in enumerate(first):
+        sample.origin = index, batches.first[index], batches.first[0]
     return with_batching(Outline.of(graph), Executor(graph), first)
 
 

@@ -37,18 +37,22 @@ def call_of(sample: Sample, outline: Outline, seen: set[int]) -> Call:
 
 
 def reserve(
-    samples: Sequence[Sample], outline: Outline, runs: Callable[[Sample], bool], fewest_left: int, spent: Set[int]
+    samples: Sequence[Sample], outline: Outline, takes: Callable[[Sample], bool], fewest_left: int, spent: Set[int]
 ) -> Reserve:
     """Set aside about the root of twice the number of distinct samples: 8 of 32, and 16 of 128.
 
     None is set aside if that would leave too few. No row is on both sides, nor among those that an earlier run has
-    `spent`. `runs` tells whether the graph takes a part of a batch, and `fewest_left` is a number of batches.
+    `spent`. `takes` tells whether the graph takes a part of a batch, and `fewest_left` is a number of batches.
     """
     seen: set[int] = set()
     total = sum(call_of(sample, outline, seen).samples(outline) for sample in samples)
     nothing = Reserve(list(samples), spent=frozenset(seen | spent))
     if total < _FEWEST_IN_ALL:
         return nothing
+
+    def runs(part: Sample) -> bool:
+        with part.explained():  # this may be the first run of its batch
+            return takes(part)
 
     left, taken = _drawn(samples, outline, runs, total, spent)
     theirs = {digest for sample in taken for digest in _digests(sample, outline)}

@@ -178,7 +178,7 @@ def rows_of(sample: Sample, rows: Tensor) -> Sample:
     part = Sample(
         {node: value[rows.to(value.device)] if fx.is_tensor(node) else value for node, value in sample.items()}
     )
-    part.key = digest([rows], sample.key)
+    part.key, part.origin = digest([rows], sample.key), sample.origin
     if sample.padding is not None and len(sample.padding) == sample.rows:
         part.padding = sample.padding[rows]
     return part

@@ -17,7 +17,7 @@ from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.engine import samples
 from opquant.engine.blame import Blame
-from opquant.engine.executor import IN_FLOAT, Executor, Values
+from opquant.engine.executor import IN_FLOAT, Executor
 from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
 from opquant.engine.workbench import Workbench
@@ -146,8 +146,10 @@ def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[tuple[Sample
         life = Reference(graph)
         return [tensors_of(life(arguments_for(graph, call.inputs))) for _, call in chosen]
     executor, inputs = Executor(graph, bench.device, bench.budget), graph.graph.find_nodes(op="placeholder")
-    starts = [Values(zip(inputs, call.inputs, strict=True)) for _, call in chosen]
-    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT)))
+    starts = [Sample(zip(inputs, call.inputs, strict=True)) for _, call in chosen]
+    for start, (sample, _) in zip(starts, chosen, strict=True):
+        start.origin = sample.origin  # a reserved batch runs here first, and an error must name it
+    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT, around=Sample.explained)))
 
 
 def _uncovered(bench: Workbench, outputs: Sequence[Output]) -> tuple[list[Diagnostic], list[Suggestion]]:

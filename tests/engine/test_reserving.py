@@ -97,6 +97,13 @@ def test_an_outlier_that_the_model_ignores_does_not_ruin_the_shipped_ranges(monk
     assert opquant.evaluate(model, result, batches((8, 16)), progress=False).verdict.standing == "sound"
 
 
+def test_a_reserved_batch_that_the_model_cannot_take_is_named(monkeypatch):
+    monkeypatch.setattr("opquant.engine.samples.digest", key_by(lambda x: x.abs().max()))
+    data = [*batches((8, 16)), (torch.randn(8, 16).double() * 9,)]
+    with pytest.raises(opquant.QuantizationError, match=r"batch 4.*float64"):
+        quantized(mlp(), data)
+
+
 def test_a_model_with_state_runs_all_batches_in_order_and_counts_the_reserved():
     model = Net(lambda s, x: s.fc(s.level.copy_(s.level / 2 + x)), level=torch.zeros(1, 16), fc=nn.Linear(16, 16))
     data = batches((1, 16), count=32)
