@@ -69,13 +69,13 @@ def mean_pooled(tokens: Tensor, mask: Tensor) -> Tensor:
     return (tokens * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
 
 
-def _shuffled(items: Sequence[Any]) -> list[Any]:
+def shuffled(items: Sequence[Any]) -> list[Any]:
     items = list(items)
     random.Random(0).shuffle(items)
     return items
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
+def rows(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
@@ -91,7 +91,7 @@ def _classification(labels: list[int]) -> Callable[[Tensor, Tensor], Figures]:
     return score
 
 
-def _encoded(name: str, sentences: list[str]) -> list[Batch]:
+def encoded(name: str, sentences: list[str] | list[tuple[str, str]]) -> list[Batch]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(
         sentences, padding="max_length", truncation=True, max_length=SENTENCE_LENGTH, return_tensors="pt"
@@ -100,7 +100,7 @@ def _encoded(name: str, sentences: list[str]) -> list[Batch]:
 
 
 def _photos(data: Path) -> list[Path]:
-    return _shuffled(sorted((data / "photos").glob("*.jpg")))
+    return shuffled(sorted((data / "photos").glob("*.jpg")))
 
 
 def _pixels(
@@ -154,24 +154,24 @@ def detr(data: Path) -> Task:
 
 def training_sentences(data: Path, count: int) -> list[Batch]:
     """Of SST-2, without their labels."""
-    rows = _shuffled(_rows(data / "text/sst2_train_4000.tsv"))[:count]
-    return _encoded(DISTILBERT, [row["sentence"] for row in rows])
+    chosen = shuffled(rows(data / "text/sst2_train_4000.tsv"))[:count]
+    return encoded(DISTILBERT, [row["sentence"] for row in chosen])
 
 
 def distilbert(data: Path) -> Task:
-    dev = _rows(data / "text/sst2_dev.tsv")
+    dev = rows(data / "text/sst2_dev.tsv")
     model = Text(transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)).eval()
     calibration, evaluation = (
         training_sentences(data, CALIBRATION),
-        _encoded(DISTILBERT, [row["sentence"] for row in dev]),
+        encoded(DISTILBERT, [row["sentence"] for row in dev]),
     )
     return Task(model, calibration, evaluation, _classification([int(row["label"]) for row in dev]))
 
 
 def minilm(data: Path, pooled: bool = False) -> Task:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    dev = _shuffled(_rows(data / "text/stsb_dev.tsv"))[:CALIBRATION]
-    test = _shuffled(_rows(data / "text/stsb_test.tsv"))[:PAIRS]
+    dev = shuffled(rows(data / "text/stsb_dev.tsv"))[:CALIBRATION]
+    test = shuffled(rows(data / "text/stsb_test.tsv"))[:PAIRS]
 
     def score(vectors: Tensor, reference: Tensor) -> Figures:
         similarity = torch.cosine_similarity(*vectors.chunk(2))
@@ -182,21 +182,24 @@ def minilm(data: Path, pooled: bool = False) -> Task:
 
     return Task(
         Text(transformers.AutoModel.from_pretrained(name), pooled).eval(),
-        _encoded(name, [row["sentence1"] for row in dev]),
-        _encoded(name, [row[side] for side in ("sentence1", "sentence2") for row in test]),
+        encoded(name, [row["sentence1"] for row in dev]),
+        encoded(name, [row[side] for side in ("sentence1", "sentence2") for row in test]),
         score,
         lambda output, batch: output if pooled else mean_pooled(output, batch[1]),
     )
 
 
 def smollm2(data: Path) -> Task:
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", data)
+
+
+def language_model(name: str, data: Path) -> Task:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def windows(split: str) -> list[Batch]:
         text = (data / f"text/wikitext2_{split}.txt").read_text(encoding="utf-8-sig")
         whole = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"].split(WINDOW_LENGTH, 1)
-        chosen = _shuffled([ids for ids in whole if ids.shape[1] == WINDOW_LENGTH])[:WINDOWS]
+        chosen = shuffled([ids for ids in whole if ids.shape[1] == WINDOW_LENGTH])[:WINDOWS]
         return [(ids.clone(), torch.ones_like(ids)) for ids in chosen]
 
     def score(losses: Tensor, reference: Tensor) -> Figures:

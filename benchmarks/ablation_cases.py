@@ -1,0 +1,126 @@
+"""The pretrained models of the ablation, each with its scheme, its samples and the measure of its error.
+
+The presets are chosen by the ablation, so it uses none of the accuracy benchmark's evaluation data. Each model is
+calibrated on one half of its calibration samples, and scored on the other half.
+"""
+
+import io
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from scipy.io import wavfile
+from scipy.signal import resample_poly
+from torch import Tensor, nn
+
+from benchmarks import tasks
+from benchmarks.tasks import Batch, Task, Text
+
+SPEECH_FRAMES = 400  # of 10 ms; Whisper's full 3,000 would take ten times as long, and mostly hold silence
+SPEECH_RATE = 16_000
+
+Error = Callable[[Tensor, Tensor, Batch], Tensor]
+
+
+def kl_divergence(logits: Tensor, reference: Tensor, batch: Batch) -> Tensor:
+    return nn.functional.kl_div(
+        logits.log_softmax(-1), reference.log_softmax(-1), reduction="none", log_target=True
+    ).sum(-1)
+
+
+def cosine_distance(vectors: Tensor, reference: Tensor, batch: Batch) -> Tensor:
+    return 1 - torch.cosine_similarity(vectors, reference, dim=-1)
+
+
+def pooled_distance(tokens: Tensor, reference: Tensor, batch: Batch) -> Tensor:
+    return cosine_distance(tasks.mean_pooled(tokens, batch[1]), tasks.mean_pooled(reference, batch[1]), batch)
+
+
+def squared_error(scores: Tensor, reference: Tensor, batch: Batch) -> Tensor:
+    return (scores - reference).square()
+
+
+@dataclass(frozen=True)
+class Case:
+    load: Callable[[Path], tuple[nn.Module, list[Batch]]]
+    scheme: str
+    error: Error
+    target: str = "htp:SM8650"
+
+
+def _of(task: Callable[[Path], Task]) -> Callable[[Path], tuple[nn.Module, list[Batch]]]:
+    def load(data: Path) -> tuple[nn.Module, list[Batch]]:
+        loaded = task(data)
+        return loaded.model, loaded.calibration
+
+    return load
+
+
+def _classifier(name: str) -> Callable[[Path], tuple[nn.Module, list[Batch]]]:
+    return _of(lambda data: tasks.classifier(name, data))
+
+
+def _pairs(data: Path) -> list[dict[str, str]]:
+    return tasks.shuffled(tasks.rows(data / "text/stsb_dev.tsv"))[: tasks.CALIBRATION]
+
+
+def _reranker(data: Path) -> tuple[nn.Module, list[Batch]]:
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    batches = tasks.encoded(name, [(row["sentence1"], row["sentence2"]) for row in _pairs(data)])
+    return Text(transformers.AutoModelForSequenceClassification.from_pretrained(name)).eval(), batches
+
+
+def _t5_encoder(data: Path) -> tuple[nn.Module, list[Batch]]:
+    name = "google-t5/t5-small"
+    batches = tasks.encoded(name, [row["sentence1"] for row in _pairs(data)])
+    return Text(transformers.T5EncoderModel.from_pretrained(name)).eval(), batches
+
+
+def _whisper_encoder(data: Path) -> tuple[nn.Module, list[Batch]]:
+    """Return Whisper's encoder, cut to four seconds, and sentences that the program `espeak-ng` speaks."""
+    name = "openai/whisper-tiny"
+    encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    encoder.config.max_source_positions = SPEECH_FRAMES // 2
+    encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[: SPEECH_FRAMES // 2].clone())
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+
+    def spoken(sentence: str) -> Batch:
+        sound = subprocess.run(["espeak-ng", "--stdout"], input=sentence.encode(), capture_output=True, check=True)
+        rate, wave = wavfile.read(io.BytesIO(sound.stdout))
+        resampled = resample_poly(wave / 2**15, SPEECH_RATE, rate)
+        features = extractor(resampled, sampling_rate=SPEECH_RATE, return_tensors="pt")["input_features"]
+        return (features[..., :SPEECH_FRAMES].contiguous(),)
+
+    return _FirstOutput(encoder).eval(), [spoken(row["sentence1"]) for row in _pairs(data)[:64]]
+
+
+class _FirstOutput(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.model(features)[0]
+
+
+CASES = {
+    # These six are in the accuracy benchmark too.
+    "resnet18": Case(_of(tasks.TASKS["resnet18"]), "8a4w", kl_divergence),
+    "mobilenetv3": Case(_of(tasks.TASKS["mobilenetv3"]), "8a8w", kl_divergence),
+    "deit": Case(_of(tasks.TASKS["deit"]), "8a8w", kl_divergence),
+    "dinov2": Case(_of(tasks.dinov2), "8a8w", cosine_distance),
+    "minilm": Case(_of(tasks.minilm), "8a8w", pooled_distance),
+    "smollm2": Case(_of(tasks.smollm2), "16a4w", kl_divergence),
+    # These six are not.
+    "convnext": Case(_classifier("convnext_atto.d2_in1k"), "8a8w", kl_divergence),
+    "regnety": Case(_classifier("regnety_002.pycls_in1k"), "8a8w", kl_divergence),
+    "reranker": Case(_reranker, "8a8w", squared_error),
+    "t5-encoder": Case(_t5_encoder, "16a4w", pooled_distance),
+    "whisper-encoder": Case(_whisper_encoder, "8a8w", cosine_distance),
+    "distilgpt2": Case(
+        _of(lambda data: tasks.language_model("distilbert/distilgpt2", data)), "8a4w_dynamic", kl_divergence, "xnnpack"
+    ),
+}
