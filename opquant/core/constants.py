@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from opquant.core.torch_private import copy_names, shallow_copy
+
 HALVES = (torch.bfloat16, torch.float16)
 
 _BORROWS = "opquant_borrows"  # in a module's meta; the value says whether it stores halves
@@ -140,9 +142,30 @@ def rebind(node: Node, tensor: Tensor) -> None:
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """Return a copy of the graph that shares the tensors of `module`, and drops those that it does not read."""
-    twin = GraphModule(module, copy.deepcopy(module.graph))
+    """Return a copy of a graph module that can be edited without changing the original. It shares the tensors.
+
+    The nodes keep their names and their order, and a node added to the copy gets the name that it would get in the
+    original. The submodules and each `meta` dict are copied, but not the values in a `meta`: replace a tensor or such a
+    value, and do not write into it. The module's hooks, and the attributes that the graph does not read, are dropped.
+    """
+    graph = copy.deepcopy(module.graph)
+    copy_names(module.graph, graph)
+    twin = GraphModule(module, graph)
     twin.meta = dict(module.meta)
+    # FX rebuilds the modules on the way to an attribute, but shares a module that a node names. Parents sort first.
+    named = {str(node.target): held(node) for node in graph.nodes if node.op in ("get_attr", "call_module")}
+    for path in sorted(named):
+        if isinstance(named[path], nn.Module):
+            twin.set_submodule(path, _copy_of_submodule(named[path]))
+    return twin
+
+
+def _copy_of_submodule(module: nn.Module) -> nn.Module:
+    if isinstance(module, GraphModule):
+        return copy_of(module)
+    twin = shallow_copy(module)
+    for name, child in module.named_children():
+        setattr(twin, name, _copy_of_submodule(child))
     return twin
 
 

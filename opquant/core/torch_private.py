@@ -1,5 +1,6 @@
 """Every private name of torch that opquant uses, each with its reason."""
 
+import copy
 import inspect
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ __all__ = [
     "UserErrorType",
     "adopt_contents",
     "after_deepcopy",
+    "copy_names",
     "decomposition_table",
     "enable_python_dispatcher",
     "exported_as",
@@ -62,6 +64,7 @@ __all__ = [
     "pytree",
     "same_storage",
     "schema",
+    "shallow_copy",
     "without_overrides",
 ]
 
@@ -155,6 +158,26 @@ def name_restorer(graph: torch.fx.Graph) -> Callable[[], None]:
         namespace._used_names, namespace._base_count = used, counts
 
     return restore
+
+
+def copy_names(graph: torch.fx.Graph, twin: torch.fx.Graph) -> None:
+    """Give `twin`, a deep copy of `graph`, the same node names and the same record of the names that are taken.
+
+    FX names a copy's nodes anew, and forgets the names of erased nodes. Only a graph's namespace holds that record.
+    """
+    original, namespace = graph._graph_namespace, twin._graph_namespace
+    for node, copied in zip(graph.nodes, twin.nodes, strict=True):
+        copied.name = namespace._obj_to_name[copied] = node.name
+    namespace._used_names = original._used_names | {node.name for node in graph.nodes}
+    namespace._base_count = dict(original._base_count)
+
+
+def shallow_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a copy of `module` with its own tables of tensors and submodules, which `copy.copy` would share."""
+    twin = copy.copy(module)
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(twin)[table] = vars(module)[table].copy()
+    return twin
 
 
 def after_deepcopy(module: torch.fx.GraphModule, hook: Callable[[torch.fx.GraphModule], None]) -> None:

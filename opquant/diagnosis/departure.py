@@ -1,7 +1,6 @@
 """Finding the first op at which a backend computes something else than the converted graph."""
 
 import bisect
-import copy
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -9,6 +8,7 @@ from torch.fx import GraphModule, Node
 from opquant.analysis.departures import Expectation
 from opquant.analysis.verification import Trial
 from opquant.core import graph as fx
+from opquant.core.constants import copy_of
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
 from opquant.core.torch_private import Signature
@@ -79,9 +79,9 @@ def _up_to(module: GraphModule, ops: list[Node]) -> GraphModule:
     done = set(ops)
     results = [result for op in ops for result in fx.results(op) if fx.is_tensor(result)]
     alive = [result for result in results if not done.issuperset(_next_ops(result)) or result is results[-1]]
-    graph = copy.deepcopy(module.graph)
+    part = copy_of(module)
+    graph = part.graph
     twins = dict(zip(module.graph.nodes, graph.nodes, strict=True))
-    part = GraphModule(module, graph)
     graph.output_node().args = (tuple(twins[next(iter(rounded_as(result)), result)] for result in alive),)
     Signature.of(part).write(part, graph.output_node().args[0], ())
     later = set(_ops(module)) - done

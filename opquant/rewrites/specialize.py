@@ -1,6 +1,5 @@
 """Fixing a converted graph to the shapes of one example, for backends that compile static shapes."""
 
-import copy
 import inspect
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from opquant.core import graph as fx
 from opquant.core import size_conditions
+from opquant.core.constants import copy_of
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
@@ -56,7 +56,8 @@ def specialized(
         fixes = dynamic_shapes is None
         dynamic = fixes and any(isinstance(fx.value(node), torch.SymInt) for node in module.graph.nodes)
         # Copying also drops the hook with which a loaded graph requires its keyword arguments.
-        module = GraphModule(module, copy.deepcopy(module.graph))
+        module = copy_of(module)
+        module.meta.clear()  # export would hand it on to the program
         lacks_kernels = any(node.target in portable.SUBSTITUTES for node in module.graph.nodes)
         if dynamic or (fixes and lacks_kernels):
             _fix_sizes(module, inputs)
