@@ -19,7 +19,7 @@ from opquant.analysis.losses import Cosine, as_if_pooled, without_padding
 from opquant.calibration.blueprint import Activation, Tie
 from opquant.calibration.encodings import Choice, Choices, Rounded
 from opquant.core.errors import require_number
-from opquant.core.fake_quant import rounded, rounded_within
+from opquant.core.fake_quant import fake_quantize_within, round_codes
 from opquant.engine import fisher
 from opquant.engine.blocks import Block, blocks
 from opquant.engine.executor import IN_FLOAT, Treatment
@@ -257,7 +257,7 @@ class LearnedRange:
 
     def __call__(self, values: Tensor) -> Tensor:
         low, high = self._bounds * self.stretch.exp()
-        return rounded_within(values, low, high, self._steps)
+        return fake_quantize_within(values, low, high, self._steps)
 
     def bounds(self) -> tuple[float, float]:
         low, high = (self._bounds * self.stretch.exp()).tolist()
@@ -290,8 +290,7 @@ class _Trainee:
     def operands(self) -> Iterator[tuple[Edge, Tensor]]:
         format, layer = self._layer.weight_point.format, self._layer
         if self._codes is not None and self._stretch is not None:
-            bounded = self._codes.clamp(format.qmin, format.qmax)
-            codes = bounded + (bounded.round() - bounded).detach()
+            codes = round_codes(self._codes, format.qmin, format.qmax)
             yield (layer.weight, layer.node), self._encoding.stretched(self._stretch.exp()).dequantize(codes)
         if layer.bias is not None and self._shift is not None:
             yield (layer.bias, layer.node), self._bias + self._shift
@@ -320,10 +319,7 @@ class StraightThrough(Treatment):
         point = self._quantized.points.get(slot)
         if isinstance(point, Activation) and point.tie in self._ranges:
             return self._ranges[point.tie](value)
-        if not isinstance(point, Activation) or not value.requires_grad:
-            return self._quantized(slot, value)
-        scale, lowest, highest = self._quantized.grid(point.name)
-        return rounded(value, value.new_tensor(scale), lowest, highest, clips=True)
+        return self._quantized(slot, value)
 
     def constant(self, edge: Edge) -> Tensor | None:
         return self._operands[edge] if edge in self._operands else self._quantized.constant(edge)

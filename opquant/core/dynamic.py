@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.core.fake_quant import round_codes
 from opquant.core.formats import Format, Granularity
 from opquant.core.graph import value
 
@@ -28,9 +29,7 @@ def rounded(values: Tensor, format: Format, clip: Tensor | float = 1.0) -> Tenso
     span = torch.maximum(-low, high) * clip / format.qmax if format.symmetric else (high - low) / (2**format.bits - 1)
     scale = span.clamp_min(_LEAST_SCALE)
     zero = 0 if format.symmetric else (format.qmin - low / scale).round().detach()
-    steps = (values / scale + zero).clamp(format.qmin, format.qmax)
-    codes = steps + (steps.round() - steps).detach() if steps.requires_grad else steps.round_()
-    return (codes - zero) * scale
+    return (round_codes(values / scale + zero, format.qmin, format.qmax) - zero) * scale
 
 
 def round_trip(module: GraphModule, source: Node, format: Format, clip: float = 1.0) -> Node:

@@ -1,46 +1,89 @@
-"""Fake quantizers with gradients: straight through for the values, and as in LSQ for the scale.
+"""The fake quantizer, which rounds float values to a grid and returns them as floats.
 
-torch's learnable fake quantizers take neither blocks nor a gradient for each bound, and wait for the device to check
-their zero points.
+The simulation of a converted graph, QAT and the algorithms that train ranges or codes all round here.
+`Encoding.quantize` is the real quantizer, which returns the integers that a model stores.
+
+torch's own learnable fake quantizers take neither blocks nor a gradient for each bound, and wait for the device to
+check their zero points.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Rounding = Callable[[Tensor], Tensor]
+"""A function that rounds values, given in units of the scale, to codes. It may overwrite its argument."""
 
-def rounded(values: Tensor, scale: Tensor, lowest: Tensor | float, highest: Tensor | float, clips: bool) -> Tensor:
-    """Round `values` to the multiples of `scale` from `lowest` to `highest`, in float32 even under autocast.
+NEAREST: Rounding = Tensor.round_  # ties go to the even code
 
-    With `clips`, a value beyond those codes gets no gradient. A parameter needs one, or it could never come back.
+
+def fake_quantize(
+    values: Tensor,
+    scale: Tensor | float,
+    lowest: Tensor | float,
+    highest: Tensor | float,
+    *,
+    clips_gradient: bool = True,
+    rounding: Rounding = NEAREST,
+) -> Tensor:
+    """Round `values` to multiples of `scale`, from `lowest` to `highest` times it, in float32 even under autocast.
+
+    `lowest` and `highest` are the format's limits minus the zero point. The gradient passes straight through to the
+    values, and reaches a learned `scale` as in LSQ. A value that saturates gets none, unless `clips_gradient` is false.
+    A weight needs that gradient, or it could never come back into range.
     """
-    return _Round.apply(values.float(), scale, lowest, highest, clips)
+    values = values.float()
+    if _needs_gradient(values) or _needs_gradient(scale):
+        return _FakeQuantize.apply(values, scale, lowest, highest, clips_gradient, rounding)
+    return rounding(values * (1 / scale)).clamp_(lowest, highest).mul_(scale)  # type: ignore[arg-type]
 
 
-def rounded_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
+def fake_quantize_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
     """Clip `values` to [low, high] and round them to that range's `steps`, with a gradient for each bound."""
     return _RoundWithin.apply(values, low, high, steps)
 
 
-class _Round(torch.autograd.Function):
+def round_codes(codes: Tensor, lowest: float, highest: float, rounding: Rounding = NEAREST) -> Tensor:
+    """Saturate and round real-valued `codes`. The gradient passes straight through to those within the limits."""
+    bounded = codes.clamp(lowest, highest)
+    if not bounded.requires_grad:
+        return rounding(bounded)
+    return bounded + (rounding(bounded.detach().clone()) - bounded.detach())
+
+
+def _needs_gradient(operand: Tensor | float) -> bool:
+    return torch.is_grad_enabled() and isinstance(operand, Tensor) and operand.requires_grad
+
+
+class _FakeQuantize(torch.autograd.Function):
+    """`fake_quantize` with its backward pass, which keeps only a mask for the values and a slope for the scale."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, scale: Tensor, lowest: Any, highest: Any, clips: bool) -> Tensor:
-        needs_mask, learns = ctx.needs_input_grad[0] and clips, ctx.needs_input_grad[1]
-        steps = values * scale.reciprocal()
-        nearest = steps.round() if learns else steps.round_()
-        codes = nearest.clamp(lowest, highest) if needs_mask or learns else nearest.clamp_(lowest, highest)
-        inside = codes == nearest if needs_mask or learns else None
-        slope = codes - torch.where(inside, steps, 0) if learns and inside is not None else None
+    def forward(
+        ctx: Any, values: Tensor, scale: Any, lowest: Any, highest: Any, clips_gradient: bool, rounding: Rounding
+    ) -> Tensor:
+        needs_mask, learns_scale = ctx.needs_input_grad[0] and clips_gradient, ctx.needs_input_grad[1]
+        steps = values * (1 / scale)
+        unbounded = rounding(steps.clone() if learns_scale else steps)
+        inside = slope = None
+        if needs_mask or learns_scale:
+            codes = unbounded.clamp(lowest, highest)
+            inside = codes == unbounded
+            if learns_scale:
+                slope, ctx.scale_shape = codes - torch.where(inside, steps, 0), scale.shape
+        else:
+            codes = unbounded.clamp_(lowest, highest)
         ctx.save_for_backward(inside if needs_mask else None, slope)
-        ctx.scale_shape = scale.shape
         return codes.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inside, slope = ctx.saved_tensors
+        of_values = gradient if inside is None else torch.where(inside, gradient, 0)
         of_scale = None if slope is None else (gradient * slope).sum_to_size(ctx.scale_shape)
-        return gradient if inside is None else torch.where(inside, gradient, 0), of_scale, None, None, None
+        return of_values, of_scale, None, None, None, None
 
 
 class _RoundWithin(torch.autograd.Function):

@@ -12,6 +12,7 @@ from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, 
 from opquant.calibration.encodings import Choices, Encodings, Fitted
 from opquant.calibration.statistics import Calibration
 from opquant.core import dynamic
+from opquant.core.fake_quant import fake_quantize
 from opquant.engine.executor import Treatment
 from opquant.engine.shifts import is_rounded_shift
 from opquant.engine.weights import WeightStore
@@ -53,8 +54,7 @@ class FakeQuantizer(Treatment):
             return value
         if isinstance(point, Dynamic):
             return dynamic.rounded(value, point.format, self._encodings.clip(point.name))
-        scale, lowest, highest = self.grid(point.name)
-        return (value * (1 / scale)).round_().clamp_(lowest, highest).mul_(scale)
+        return fake_quantize(value, *self.grid(point.name))
 
     def constant(self, edge: Edge) -> Tensor | None:
         point = self.points.get(edge)

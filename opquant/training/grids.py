@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from opquant.calibration.blueprint import Blueprint, Tie
 from opquant.calibration.encodings import Rounded
-from opquant.core.fake_quant import rounded
+from opquant.core.fake_quant import fake_quantize
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.scales import MIN_SCALE, bias_floor, bias_limit
 from opquant.training.sharding import whole
@@ -102,7 +102,7 @@ class ActivationGrid(Grid):
         if not (self.mode.calibrated and self.mode.rounds):
             return values.float() + 0 * scale
         zero = self._zero()
-        return rounded(values, scale, self.format.qmin - zero, self.format.qmax - zero, clips)
+        return fake_quantize(values, scale, self.format.qmin - zero, self.format.qmax - zero, clips_gradient=clips)
 
     @property
     def is_clamped(self) -> bool:
@@ -178,7 +178,8 @@ class WeightGrid(Grid):
         else:
             grouped, shape = weight, (-1, *[1] * (weight.dim() - 1 - format.axis))
         zero = 0 if self.zero_point is None else self.zero_point.round().reshape(shape)
-        on_grid = rounded(grouped, scale.reshape(shape), format.qmin - zero, format.qmax - zero, False)
+        lowest, highest = format.qmin - zero, format.qmax - zero
+        on_grid = fake_quantize(grouped, scale.reshape(shape), lowest, highest, clips_gradient=False)
         return on_grid.view_as(weight), unit.detach()
 
     def settled(self, weight: Tensor, floor: Tensor | None) -> Rounded:

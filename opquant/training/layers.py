@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from opquant.calibration.encodings import Choice
-from opquant.core.fake_quant import rounded
+from opquant.core.fake_quant import fake_quantize
 from opquant.core.formats import Format
 from opquant.core.scales import bias_encoding
 from opquant.rewrites.norms import affine, scaled
@@ -77,10 +77,11 @@ class Constants(nn.Module):
             format = self.rounding.bias
             if bias is not None and format and self.rounding.grid.mode.rounds:
                 if format.own_scale:
-                    bias = rounded(bias, bias_encoding(format, bias).scale, format.qmin, format.qmax, False)
+                    step = bias_encoding(format, bias).scale
+                    bias = fake_quantize(bias, step, format.qmin, format.qmax, clips_gradient=False)
                 elif self._rounds_bias:
                     step = unit * self.rounding.inputs[0].step().detach()
-                    bias = rounded(bias, step, float(format.qmin), float(format.qmax), False)
+                    bias = fake_quantize(bias, step, float(format.qmin), float(format.qmax), clips_gradient=False)
         return weight, None if self.folding and self.folding.is_live else bias
 
     def settle(

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opquant.core.fake_quant import rounded_within
+from opquant.core.fake_quant import fake_quantize_within
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.scales import bias_floor, fixed_encoding, range_encoding, weight_codes, weight_encoding
@@ -119,7 +119,7 @@ def test_learned_bounds_get_the_gradients_of_the_plain_formula(seed, low, high):
     values, low, high = leaves
     clipped, scale = values.clamp(low, high), (high - low) / 15
     steps = (clipped / scale).detach()
-    plain, fused = clipped + (steps.round() - steps) * scale, rounded_within(*leaves, 15)
+    plain, fused = clipped + (steps.round() - steps) * scale, fake_quantize_within(*leaves, 15)
     torch.testing.assert_close(fused, plain)
     torch.testing.assert_close(
         *(torch.autograd.grad(y, leaves, weights(seed + 1, 64).double()) for y in (fused, plain))

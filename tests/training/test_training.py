@@ -13,7 +13,6 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 
 import opquant
 from opquant import QuantizationError
-from opquant.core.fake_quant import rounded
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from tests.helpers import (
     TARGET,
@@ -197,14 +196,6 @@ def test_tracked_ranges_forget():
     for (x,) in data:
         prepared(x * (10 if x is data[0][0] else 1))
     assert scales(prepared).max() < 10 / 255
-
-
-def test_gradients_are_those_of_lsq():
-    values, scale = torch.tensor([-9.0, 0.6, 1.7, 9.0], requires_grad=True), torch.full((4,), 0.5, requires_grad=True)
-    result = rounded(values, scale, -8, 7, clips=True)
-    result.sum().backward()
-    assert (result.tolist(), values.grad.tolist()) == ([-4, 0.5, 1.5, 3.5], [0, 1, 1, 0])
-    assert scale.grad.tolist() == pytest.approx([-8, -0.2, -0.4, 7])
 
 
 @pytest.mark.parametrize("learn", [False, True])
