@@ -16,8 +16,8 @@ from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, Refine
 from opquant.algorithms.rotation import Rotate
 from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.algorithms.widening import WidenWeights
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.targets.ascend.flatquant import Flatten
 
 __all__ = [

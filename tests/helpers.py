@@ -13,7 +13,8 @@ from opquant.analysis.metrics import sqnr
 from opquant.calibration.batches import Batches
 from opquant.core.graph import stored
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
-from opquant.engine.workbench import Setup, Workbench
+from opquant.engine.context import Setup
+from opquant.engine.starting import start
 from opquant.quantizer.quantizer import planner_of
 from opquant.targets import get_target
 
@@ -79,11 +80,11 @@ def quantized(model, data, scheme="8a8w", target=TARGET, **settings):
     return opquant.quantize(model, data, target=target, scheme=scheme, progress=False, **settings)
 
 
-def bench_for(model, data, scheme="8a8w", target=TARGET, **setup):
+def simulation_for(model, data, scheme="8a8w", target=TARGET, **setup):
     quantizer = opquant.OpQuantizer(target, scheme)
     graph = quantizer.transform_for_annotation(export(model, data[0]))
     with torch.no_grad():
-        return Workbench(graph, planner_of(quantizer), Batches(data, None, graph, False), Setup(**setup))
+        return start(graph, planner_of(quantizer), Batches(data, None, graph, False), Setup(**setup))
 
 
 @torch.no_grad()

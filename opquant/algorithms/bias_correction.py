@@ -32,27 +32,31 @@ class CorrectBiases(Step):
         if not biased:
             return None
         corrector = _Corrector(bench, biased)
-        for layer in bench.progress.track(biased):
+        for layer in bench.simulation.context.progress.track(biased):
             bench.decide(layer.node.name, functools.partial(corrector.corrected, layer))
         return f"{len(biased)} biases"
 
 
 class _Corrector:
     def __init__(self, bench: Workbench, layers: list[Layer]) -> None:
-        self._bench, self._positions = bench, Positions(bench)
-        self._samples = cacheable(bench, _SHARE, (bench.executor.position[layer.node] for layer in layers))
-        self._exact = Stream(bench, self._samples, lambda: IN_FLOAT)
-        self._rounded = Stream(bench, self._samples, lambda: bench.quantized)
+        self._bench, self._positions = bench, Positions(bench.simulation)
+        self._samples = cacheable(
+            bench.simulation, _SHARE, (bench.simulation.executor.position[layer.node] for layer in layers)
+        )
+        self._exact = Stream(bench.simulation, self._samples, lambda: IN_FLOAT)
+        self._rounded = Stream(bench.simulation, self._samples, lambda: bench.simulation.quantized)
 
     def corrected(self, layer: Layer) -> Choices:
         """Return the choice of a bias offset that removes the layer's mean error."""
-        bench, position = self._bench, self._bench.executor.position[layer.node]
+        bench, position = self._bench, self._bench.simulation.executor.position[layer.node]
         self._positions.prepare()
         low, high = _passed(layer.node)
 
         def sums(index: int) -> tuple[Tensor, Tensor]:
             exact = self._exact.result(index, position)
-            rounded = bench.executor.result(layer.node, self._rounded.at(index, position), bench.quantized)
+            rounded = bench.simulation.executor.result(
+                layer.node, self._rounded.at(index, position), bench.simulation.quantized
+            )
             weights = self._positions.of(
                 self._samples[index], layer.node, exact.movedim(layer.channel_axis, -1).shape[:-1]
             )
@@ -61,7 +65,7 @@ class _Corrector:
             counted = ((middle > low) & (middle < high)).float()
             return (weights @ ((exact - rounded) * counted)).cpu(), (weights @ counted).cpu()
 
-        columns = zip(*bench.processes.map(sums, range(len(self._samples))), strict=True)
+        columns = zip(*bench.simulation.context.processes.map(sums, range(len(self._samples))), strict=True)
         errors, count = (torch.stack(parts).sum(0) for parts in columns)
         assert layer.bias_point is not None
         name = layer.bias_point.name

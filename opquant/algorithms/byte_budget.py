@@ -8,8 +8,9 @@ from opquant.algorithms import offers
 from opquant.algorithms.offers import Offer, Stored
 from opquant.algorithms.widening import bits_left
 from opquant.core.errors import QuantizationError, require_number
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 
 
 @register
@@ -32,26 +33,27 @@ class FitBytes(Step):
         require_number("spare_bits", self.spare_bits or 0, 0, 8)
 
     def apply(self, bench: Workbench) -> str | None:
-        offered, limit = offers.offers(bench), float(self.max_bytes)
+        sim = bench.simulation
+        offered, limit = offers.offers(sim), float(self.max_bytes)
         smallest = _smallest(offered)
-        least = _require_within(_size(bench, smallest), self.max_bytes)
+        least = _require_within(_size(sim, smallest), self.max_bytes)
         if self.spare_bits is not None:
-            limit = min(limit, offers.size_of(bench.plan) + max(bits_left(bench, self.spare_bits), 0) / 8)
-        upgrades = [upgrade[:2] for upgrade in offers.upgrades(offers.errors(bench, offered), smallest, limit - least)]
+            limit = min(limit, offers.size_of(sim.plan) + max(bits_left(sim, self.spare_bits), 0) / 8)
+        upgrades = [upgrade[:2] for upgrade in offers.upgrades(offers.errors(sim, offered), smallest, limit - least)]
         # A tensor with two kinds of reader may now be stored twice.
-        while (size := _size(bench, smallest | dict(upgrades))) > limit and upgrades:
+        while (size := _size(sim, smallest | dict(upgrades))) > limit and upgrades:
             upgrades.pop()
         bench.widen(schemes := offers.schemes_of(smallest | dict(upgrades)))
         return f"{len(schemes)} ops changed, for {size:,} bytes" if schemes else None
 
 
-def least_bytes(bench: Workbench) -> int:
+def least_bytes(sim: Simulation) -> int:
     """Return the size of all constants with each weight and table in its smallest format."""
-    return _size(bench, _smallest(offers.offers(bench)))
+    return _size(sim, _smallest(offers.offers(sim)))
 
 
-def require_reachable(bench: Workbench, max_bytes: int) -> None:
-    _require_within(least_bytes(bench), max_bytes)
+def require_reachable(sim: Simulation, max_bytes: int) -> None:
+    _require_within(least_bytes(sim), max_bytes)
 
 
 def _require_within(least: int, max_bytes: int) -> int:
@@ -67,6 +69,6 @@ def _smallest(found: Mapping[Stored, list[Offer]]) -> dict[Stored, Offer]:
     return {stored: min(offered, key=lambda offer: offer.bytes) for stored, offered in found.items()}
 
 
-def _size(bench: Workbench, chosen: Mapping[Stored, Offer]) -> int:
+def _size(sim: Simulation, chosen: Mapping[Stored, Offer]) -> int:
     changed = {node.name: scheme for node, scheme in offers.schemes_of(chosen).items()}
-    return offers.size_of(bench.planner.plan(bench.graph, {**bench.widened, **changed}))
+    return offers.size_of(sim.state.planner.plan(sim.state.graph, {**sim.state.widened, **changed}))

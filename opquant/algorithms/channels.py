@@ -15,7 +15,7 @@ from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
 from opquant.engine.executor import IN_FLOAT, Then, evaluate
 from opquant.engine.layers import Layer
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
 aten = torch.ops.aten
@@ -36,10 +36,10 @@ class Site:
     readers: dict[Layer, Tensor] = field(default_factory=dict)
 
 
-def sites(bench: Workbench) -> list[Site]:
+def sites(sim: Simulation) -> list[Site]:
     """Return the sites that have a reader and more than one free channel."""
-    tracker = _Tracker(bench)
-    bench.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
+    tracker = _Tracker(sim)
+    sim.executor.run(sim.context.fit[0].members[0], Then(IN_FLOAT, tracker))
     owners = [source for source, span in tracker.spans.items() for _ in span]
     by_source = {
         source: Site(source, ~tracker.blocked[span.start : span.stop]) for source, span in tracker.spans.items()
@@ -56,8 +56,8 @@ def sites(bench: Workbench) -> list[Site]:
 class _Tracker:
     """A hook that propagates the channel labels during a run. To save memory, an axis with equal labels has size 1."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._layers = bench.layers
+    def __init__(self, sim: Simulation) -> None:
+        self._layers = sim.layers
         self._labels: dict[Node, Tensor] = {}
         self._operands: dict[Node, Any] = {}
         self.spans: dict[Node, range] = {}

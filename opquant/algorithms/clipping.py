@@ -15,7 +15,8 @@ from opquant.calibration.encodings import Choices
 from opquant.calibration.methods import LEAST_ERROR
 from opquant.calibration.ranges import Range
 from opquant.engine import fisher
-from opquant.engine.simulation import FakeQuantizer
+from opquant.engine.fake_quantizer import FakeQuantizer
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream
 from opquant.engine.workbench import Workbench
@@ -40,11 +41,12 @@ class WeighRanges(Step):
     name, cost = "weigh_ranges", 1.5
 
     def apply(self, bench: Workbench) -> str | None:
-        ties = {tie.name: tie for tie in tunable(bench).values()}
+        sim = bench.simulation
+        ties = {tie.name: tie for tie in tunable(sim).values()}
 
         def weighed() -> Choices:
             chosen, ranges = {}, bench.encodings.ranges
-            for name, counts in _weighted_histograms(bench).items():
+            for name, counts in _weighted_histograms(sim).items():
                 plain = ranges.pooled(ties[name]).counts
                 if plain is not None and counts.sum() > 0 and counts.isfinite().all():
                     mixed = torch.lerp(counts * (plain.sum() / counts.sum()), plain.double(), _UNWEIGHED_PART)
@@ -65,14 +67,15 @@ class SearchRanges(Step):
     name, cost = "search_ranges", 2.5
 
     def apply(self, bench: Workbench) -> str | None:
-        narrowed = bench.decide("ranges", lambda: _Search(bench).narrowed()) if tunable(bench) else {}
+        sim = bench.simulation
+        narrowed = bench.decide("ranges", lambda: _Search(sim).narrowed()) if tunable(sim) else {}
         return f"{len(narrowed)} ranges narrowed" if narrowed else None
 
 
-def tunable(bench: Workbench) -> dict[Slot, Tie]:
+def tunable(sim: Simulation) -> dict[Slot, Tie]:
     """Return the ties, by slot, whose range may clip and for which the user has named no other method."""
-    blueprint, ranges = bench.plan.blueprint, bench.encodings.ranges
-    ties = {slot: blueprint.ties[point.tie] for slot, point in bench.points.items() if isinstance(point, Activation)}
+    blueprint, ranges = sim.plan.blueprint, sim.encodings.ranges
+    ties = {slot: blueprint.ties[point.tie] for slot, point in sim.points.items() if isinstance(point, Activation)}
     return {
         slot: tie
         for slot, tie in ties.items()
@@ -81,49 +84,52 @@ def tunable(bench: Workbench) -> dict[Slot, Tie]:
     }
 
 
-def has_outliers(bench: Workbench) -> bool:
+def has_outliers(sim: Simulation) -> bool:
     """Tell whether some tunable range leaves nine tenths of its values only a few steps."""
-    ranges = bench.encodings.ranges
-    for tie in tunable(bench).values():
+    ranges = sim.encodings.ranges
+    for tie in tunable(sim).values():
         if (counts := ranges.pooled(tie).counts) is not None:
             low, high = histogram.percentile_range(histogram.without_zeros(counts), *ranges.extremes(tie), 90)
-            if 0 < high - low < _FEW_STEPS * float(bench.encodings[tie.name].scale):
+            if 0 < high - low < _FEW_STEPS * float(sim.encodings[tie.name].scale):
                 return True
     return False
 
 
-def _weighted_histograms(bench: Workbench) -> dict[str, Tensor]:
+def _weighted_histograms(sim: Simulation) -> dict[str, Tensor]:
     """Return a Fisher-weighted histogram for each tunable range, by the name of its tie."""
-    ties = tunable(bench)
-    if (key := (histogram, frozenset(ties))) not in bench.memo:
-        bench.memo[key] = sums = dict[str, Tensor]()
-        for slot, counts in fisher.summed(bench, ties, lambda _, x, w: histogram.count(x, w), _WEIGHED_SHARE).items():
+    ties = tunable(sim)
+
+    def measure() -> dict[str, Tensor]:
+        sums = dict[str, Tensor]()
+        for slot, counts in fisher.summed(sim, ties, lambda _, x, w: histogram.count(x, w), _WEIGHED_SHARE).items():
             sums[ties[slot].name] = counts.double() + sums.get(ties[slot].name, 0)
-    return bench.memo[key]
+        return sums
+
+    return sim.floats.cached((histogram, frozenset(ties)), measure)
 
 
 class _Search:
     """A greedy search for narrower ranges. It caches samples part of the way through the quantized graph."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench, self._encodings = bench, bench.encodings
-        self._objective = bench.objective_on(samples := bench.some(_SEARCHED_SHARE))
+    def __init__(self, sim: Simulation) -> None:
+        self._sim, self._encodings = sim, sim.encodings
+        self._objective = sim.objective_on(samples := sim.context.fit_subset(_SEARCHED_SHARE))
         self._indices = {id(sample): index for index, sample in enumerate(samples)}
-        self._stream = Stream(bench, samples, lambda: self._treatment({}))
+        self._stream = Stream(sim, samples, lambda: self._treatment({}))
         self._at = 0
 
     def narrowed(self) -> Choices:
         """Shrink each of the costliest ranges for as long as the loss falls, and return the new ranges."""
-        bench, position = self._bench, self._bench.executor.position
-        weights = _weighted_histograms(bench)
+        sim, position = self._sim, self._sim.executor.position
+        weights = _weighted_histograms(sim)
         costs = {name: float(counts.sum() * self._encodings[name].scale.square()) for name, counts in weights.items()}
         firsts: dict[str, int] = {}
-        for slot, tie in tunable(bench).items():
+        for slot, tie in tunable(sim).items():
             firsts[tie.name] = min(position[node_of(slot)], firsts.get(tie.name, len(position)))
         costliest = sorted(costs, key=lambda name: (costs[name], name), reverse=True)[:_SEARCHED_RANGES]
         chosen, least = dict[str, Range](), self._loss({})
-        for name in bench.progress.track(sorted(costliest, key=firsts.__getitem__)):
-            self._at = min(firsts[name], position[bench.head[0].node if bench.head else bench.executor.output])
+        for name in sim.context.progress.track(sorted(costliest, key=firsts.__getitem__)):
+            self._at = min(firsts[name], position[sim.head[0].node if sim.head else sim.executor.output])
             for _ in range(_MOST_SHRINKS):
                 low, high = self._encodings[name].bounds
                 if (loss := self._loss(trial := {name: (low * _SHRINK, high * _SHRINK)})) >= least * _WORTHWHILE:
@@ -134,10 +140,10 @@ class _Search:
 
     def _treatment(self, trial: Choices) -> FakeQuantizer:
         encodings = self._encodings.choosing({**self._encodings.choices, **trial}) if trial else self._encodings
-        return FakeQuantizer(self._bench.points, encodings, self._bench.executor.weights)
+        return FakeQuantizer(self._sim.points, encodings, self._sim.executor.weights)
 
     def _loss(self, trial: Choices) -> float:
-        judged = functools.partial(self._bench.judged, self._treatment(trial), start=self._at)
+        judged = functools.partial(self._sim.judged, self._treatment(trial), start=self._at)
         return self._objective.loss(
             lambda samples: judged([self._stream.at(self._indices[id(sample)], self._at) for sample in samples])
         )

@@ -24,6 +24,7 @@ from opquant.engine.executor import IN_FLOAT, Then, Treatment
 from opquant.engine.layers import Layer, as_rows, by_weight
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge, Slot
@@ -63,17 +64,18 @@ class Distill(Step):
         require_number("seed", self.seed, 0, 2**63 - 1, whole=True)
 
     def apply(self, bench: Workbench) -> str | None:
+        sim = bench.simulation
         if not bench.layers:
             return None
         examples = sum(map(_examples, bench.fit))
         per_update = min(max(round(_EXAMPLES_PER_UPDATE * len(bench.fit) / examples), 1), len(bench.fit))
         updates = self.updates or min(max(_PASSES * len(bench.fit) // per_update, _FEWEST_UPDATES), _MOST_UPDATES)
-        teacher, judge, generator = _Teacher(bench), _Judge(bench), bench.generator(f"distill {self.seed}")
-        student = _Student(bench, teacher.channels, self.rate / math.sqrt(updates), updates, generator)
+        teacher, judge, generator = _Teacher(sim), _Judge(sim), sim.context.generator(f"distill {self.seed}")
+        student = _Student(sim, teacher.channels, self.rate / math.sqrt(updates), updates, generator)
         order = _shuffled(bench.fit, generator)
-        for update in bench.progress.track(range(1, updates + 1)):
-            samples = list(itertools.islice(order, max(per_update, bench.processes.size)))
-            student.learn(teacher, samples[bench.processes.rank :: bench.processes.size])
+        for update in sim.context.progress.track(range(1, updates + 1)):
+            samples = list(itertools.islice(order, max(per_update, sim.context.processes.size)))
+            student.learn(teacher, samples[sim.context.processes.rank :: sim.context.processes.size])
             if update in (updates // 2, updates):  # on few samples, the later half may only overfit
                 judge.consider(student.choices(), update)
         bench.choose(judge.best)
@@ -83,20 +85,20 @@ class Distill(Step):
 class _Teacher:
     """The float model, and the loss against it. Each part is a mean noise power over the signal's."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench, layers = bench, list(bench.layers.values())
+    def __init__(self, sim: Simulation) -> None:
+        self._sim, layers = sim, list(sim.layers.values())
         spread = layers[::-1][:: math.ceil(len(layers) / _FEATURES)]
         self._features = {(layer.input, layer.node) for layer in (*spread, *layers[-2:])}
-        self._terms = [term for term in bench.objective.terms if term.output < len(bench.outputs)]
-        self._limits = list(map(bench.limits, bench.outputs))
+        self._terms = [term for term in sim.objective.terms if term.output < len(sim.outputs)]
+        self._limits = list(map(sim.limits, sim.outputs))
         self._powers: dict[Any, float] = {}
         moments: dict[Node, Tensor] = {}
-        counts = itertools.accumulate(map(_examples, bench.fit), initial=0)
-        first = [sample for sample, before in zip(bench.fit, counts, strict=False) if before < _SIZED_ON]
+        counts = itertools.accumulate(map(_examples, sim.context.fit), initial=0)
+        first = [sample for sample, before in zip(sim.context.fit, counts, strict=False) if before < _SIZED_ON]
 
         def noting(slot: Slot, value: Any) -> Any:
-            if isinstance(slot, Node) and slot in bench.layers:
-                rows = as_rows(value, bench.layers[slot].channel_axis)
+            if isinstance(slot, Node) and slot in sim.layers:
+                rows = as_rows(value, sim.layers[slot].channel_axis)
                 moments[slot] = moments.get(slot, 0) + torch.stack((rows.mean(0), rows.square().mean(0))) / len(first)
             return value
 
@@ -120,8 +122,8 @@ class _Teacher:
         def noting(slot: Slot, value: Any) -> Any:
             return seen.setdefault(slot, value) if slot in self._features else value
 
-        end = self._bench.executor.run(sample, Then(treat, noting))
-        return seen | dict(enumerate(self._bench.executor.outputs(end)))
+        end = self._sim.executor.run(sample, Then(treat, noting))
+        return seen | dict(enumerate(self._sim.executor.outputs(end)))
 
     def _parts(
         self, sample: Sample, wanted: Mapping[Any, Tensor], got: Mapping[Any, Tensor]
@@ -148,12 +150,15 @@ class _Weight:
     It is rounded once per update, outside autograd, which would keep several copies of it for each sample.
     """
 
-    def __init__(self, bench: Workbench, calls: Sequence[Layer], generator: torch.Generator) -> None:
+    def __init__(self, sim: Simulation, calls: Sequence[Layer], generator: torch.Generator) -> None:
         self.name, self.edges = calls[0].weight_point.name, [(call.weight, call.node) for call in calls]
-        self._encoding = bench.encodings[self.name].to(bench.device)
-        codes = bench.encodings.codes(self.name)
+        self._encoding = sim.encodings[self.name].to(sim.context.device)
+        codes = sim.encodings.codes(self.name)
         self.codes = (
-            torch.empty(codes.shape).uniform_(-_DITHER, _DITHER, generator=generator).add_(codes.cpu()).to(bench.device)
+            torch.empty(codes.shape)
+            .uniform_(-_DITHER, _DITHER, generator=generator)
+            .add_(codes.cpu())
+            .to(sim.context.device)
         )
         self.rate = _COARSE_CODE_RATE if self._encoding.format.bits <= _COARSE else _CODE_RATE
         self.stretch = torch.zeros_like(self._encoding.channel_scale)
@@ -185,14 +190,14 @@ class _Student:
     """The trained parameters of the quantized model, and their optimizer."""
 
     def __init__(
-        self, bench: Workbench, channels: Mapping[Node, Tensor], rate: float, updates: int, generator: torch.Generator
+        self, sim: Simulation, channels: Mapping[Node, Tensor], rate: float, updates: int, generator: torch.Generator
     ) -> None:
-        self._processes, self._start, self._quantized = bench.processes, bench.encodings, bench.quantized
-        self._weights = [_Weight(bench, calls, generator) for calls in by_weight(bench.layers)]
+        self._processes, self._start, self._quantized = sim.context.processes, sim.encodings, sim.quantized
+        self._weights = [_Weight(sim, calls, generator) for calls in by_weight(sim.layers)]
         # A range that a step has chosen gains no more, and moving it would undo the biases that were fitted to it.
-        free = (tie for tie in tunable(bench).values() if tie.name not in bench.choices)
-        self._ranges = {tie.name: LearnedRange(bench, tie) for tie in free}
-        self._sizes = {layer: channels[node] for node, layer in bench.layers.items() if layer.bias_point}
+        free = (tie for tie in tunable(sim).values() if tie.name not in sim.state.choices)
+        self._ranges = {tie.name: LearnedRange(sim, tie) for tie in free}
+        self._sizes = {layer: channels[node] for node, layer in sim.layers.items() if layer.bias_point}
         self._shifts = {layer: torch.zeros_like(size) for layer, size in self._sizes.items()}
         stretches = [learned.stretch for learned in self._ranges.values()]
         self._learned_by_autograd = [tensor.requires_grad_() for tensor in (*self._shifts.values(), *stretches)]
@@ -249,26 +254,23 @@ class _Student:
 class _Judge:
     """A record of the `best` choices on the held-out samples. Choices that raise the squared error are refused."""
 
-    def __init__(self, bench: Workbench) -> None:
-        terms = [Term(index, SquaredError(bench.limits(output))) for index, output in enumerate(bench.outputs)]
-        plain = Objective(bench.held_out, terms, bench.processes).measured(functools.partial(bench.judged, IN_FLOAT))
-        self._bench, self._objectives = bench, (bench.objective, plain)
+    def __init__(self, sim: Simulation) -> None:
+        terms = [Term(index, SquaredError(sim.limits(output))) for index, output in enumerate(sim.outputs)]
+        plain = Objective(sim.context.held_out, terms, sim.context.processes).measured(
+            functools.partial(sim.judged, IN_FLOAT)
+        )
+        self._sim, self._objectives = sim, (sim.objective, plain)
         self.best: Mapping[str, Choice] = {}
         self.best_at = 0
-        self._least, self._squared_at_start = self._losses()
+        self._least, self._squared_at_start = self._losses(sim)
 
     def consider(self, choices: Mapping[str, Choice], update: int) -> None:
-        with self._bench.trial():
-            self._bench.choose(choices)
-            loss, squared = self._losses()
+        loss, squared = self._losses(self._sim.choosing(choices))
         if loss < self._least and squared <= self._squared_at_start:
             self.best, self.best_at, self._least = choices, update, loss
 
-    def _losses(self) -> list[float]:
-        return [
-            objective.loss(functools.partial(self._bench.judged, self._bench.quantized))
-            for objective in self._objectives
-        ]
+    def _losses(self, sim: Simulation) -> list[float]:
+        return [objective.loss(functools.partial(sim.judged, sim.quantized)) for objective in self._objectives]
 
 
 def _examples(sample: Sample) -> int:

@@ -20,9 +20,10 @@ from opquant.core.formats import Format, Granularity
 from opquant.engine.layers import Layer, as_rows
 from opquant.engine.samples import Sample
 from opquant.engine.sharing import Changes, in_step
-from opquant.engine.steps import Step, register
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.summaries import summaries
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
 
 _SHARE = 1 / 6  # of the samples; the scales only need each channel's order of magnitude
@@ -69,23 +70,23 @@ class Equalize(Step):
     name, invalidates, rough = "equalize", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
-        return equalize(bench)
+        return equalize(bench, bench.simulation)
 
 
-def equalize(bench: Workbench) -> str | None:
+def equalize(bench: Workbench, sim: Simulation) -> str | None:
     """Rescale the sites that gain enough. Return a summary for the report, or `None` if nothing changed."""
-    all_sites, known = sites(bench), bench.layers
+    all_sites, known = sites(sim), sim.layers
     tensors = {layer.input: layer.channel_axis for site in all_sites for layer in site.readers}
     tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in all_sites}
-    spreads = _spreads(bench, tensors) if all_sites else {}
+    spreads = _spreads(sim, tensors) if all_sites else {}
     groups = [
-        [all_sites[i] for i in group] for group in in_step(bench.plan, [_changes(site, known) for site in all_sites])
+        [all_sites[i] for i in group] for group in in_step(sim.plan, [_changes(site, known) for site in all_sites])
     ]
-    best = [(group, *outcome) for group in groups if (outcome := _best(bench, group, known, spreads))]
+    best = [(group, *outcome) for group in groups if (outcome := _best(sim, group, known, spreads))]
     chosen = [(site, scales) for group, scales, before, after in best if after < _WORTHWHILE * before for site in group]
     # The trial is most of the cost where the weights are many.
     is_slight = sum(after for *_, after in best) > _WORTH_A_TRIAL * sum(before for *_, before, _ in best)
-    if not chosen or (is_slight and bench.executor.is_streaming):
+    if not chosen or (is_slight and sim.executor.is_streaming):
         return None
     outputs = {site.source: scales for site, scales in chosen}
     inputs: dict[Node, Tensor] = {}
@@ -115,13 +116,13 @@ def _made(site: Site) -> Node:
     return first if not others and first.target is torch.ops.aten.relu.default else site.source
 
 
-def _spreads(bench: Workbench, axes: dict[Node, int]) -> dict[Node, _Spread]:
+def _spreads(sim: Simulation, axes: dict[Node, int]) -> dict[Node, _Spread]:
     def extremes_and_power(_: Sample, tensor: Node, value: Tensor) -> Tensor:
         rows = as_rows(value, axes[tensor])
         rows = rows if rows.numel() else rows.new_zeros(1, rows.shape[1])
         return torch.stack((rows.amin(0), rows.amax(0), _usual_power(rows)))
 
-    stacked = summaries(bench, axes, extremes_and_power, _SHARE)
+    stacked = summaries(sim, axes, extremes_and_power, _SHARE)
     return {tensor: _Spread(x[:, 0].amin(0), x[:, 1].amax(0), x[:, 2].mean(0)) for tensor, x in stacked.items()}
 
 
@@ -137,10 +138,10 @@ def _usual_power(rows: Tensor) -> Tensor:
 
 
 def _best(
-    bench: Workbench, group: Sequence[Site], known: dict[Node, Layer], spreads: dict[Node, _Spread]
+    sim: Simulation, group: Sequence[Site], known: Mapping[Node, Layer], spreads: dict[Node, _Spread]
 ) -> tuple[Tensor, float, float] | None:
     """Return one set of scales for all sites of `group`, and the predicted error without and with them."""
-    models = [_ErrorModel(bench, site, known.get(site.source), spreads) for site in group]
+    models = [_ErrorModel(sim, site, known.get(site.source), spreads) for site in group]
     weights_of = {layer: weights for model in models for layer, weights in model.weights.items()}
     in_data, usual, in_weights = torch.zeros(3, len(group[0].free))
     for layer, channels in (pair for site in group for pair in site.readers.items()):
@@ -174,19 +175,19 @@ def _best(
 class _ErrorModel:
     """A prediction of a site's noise-to-signal ratio at its readers. It takes all rounding errors to be independent."""
 
-    def __init__(self, bench: Workbench, site: Site, source: Layer | None, spreads: dict[Node, _Spread]) -> None:
-        self._site, self._spreads, self._groups = site, spreads, bench.plan.groups
-        self._formats = {layer: bench.plan.ops[layer.node].formats["input"] for layer in site.readers}
+    def __init__(self, sim: Simulation, site: Site, source: Layer | None, spreads: dict[Node, _Spread]) -> None:
+        self._site, self._spreads, self._groups = site, spreads, sim.plan.groups
+        self._formats = {layer: sim.plan.ops[layer.node].formats["input"] for layer in site.readers}
         # A reader of pooled values, as in squeeze-excitation, counts for little beside one of the whole map.
-        largest = max(bench.sizes[layer.input] for layer in site.readers) or 1
-        self._shares = {layer: bench.sizes[layer.input] / largest for layer in site.readers}
+        largest = max(sim.sizes[layer.input] for layer in site.readers) or 1
+        self._shares = {layer: sim.sizes[layer.input] / largest for layer in site.readers}
         self.weights, self._gains = {}, {}
         for layer in site.readers:
             matrices = layer.some_rows(_MOST_ROWS).cpu()
             self.weights[layer], self._gains[layer] = matrices.abs().amax(3), matrices.square().sum((1, 3)).flatten()
         # Where one scale serves all of the source's own weights, they are rounded more coarsely when spread apart.
         own = fx.arguments(site.source)["weight"]
-        point = bench.plan.points.get((own, site.source))
+        point = sim.plan.points.get((own, site.source))
         format = point.format if isinstance(point, Activation | Weight) else None
         self._own_format, self._own = None, _Spread(*torch.ones(3, len(site.free)))
         if format is not None and format.granularity is Granularity.TENSOR:
@@ -235,7 +236,7 @@ def rescale(bench: Workbench, node: Node, layer: Layer | None, inputs: Tensor | 
     given = [(inputs, True)] if inputs is not None else []
     if outputs is not None:
         given.append((outputs.reciprocal(), False))
-        if (bias := fx.arguments(node).get("bias")) is not None:
+        if (bias := fx.arguments(bench.draft(node)).get("bias")) is not None:
             bench.replace_constant(node, "bias", fx.stored(bias).cpu() / outputs.cpu())
     factors = (layer.per_channel(scales, of_inputs) if layer else scales for scales, of_inputs in given)
     bench.replace_constant(node, "weight", None, *factors)

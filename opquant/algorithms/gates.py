@@ -15,13 +15,13 @@ from opquant.algorithms.equalization import equalize
 from opquant.algorithms.widening import with_8_bit_weights
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
-from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.provenance import inherit
 from opquant.engine import fisher
 from opquant.engine.layers import as_rows
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 from opquant.rewrites.splice import Call, emit
 
@@ -56,24 +56,24 @@ class EqualizeGates(Step):
         require_number("share", self.share, 0, 1)
 
     def apply(self, bench: Workbench) -> str | None:
-        gates, known = _gates(bench), len(departures(bench.plan.diagnostics))
-        chosen = _worthwhile(bench, gates, self.share) if gates and self.share else []
+        sim = bench.simulation
+        gates = _gates(sim)
+        chosen = _worthwhile(sim, gates, self.share) if gates and self.share else []
         if not chosen:
             return None
-        bench.widen(with_8_bit_weights(bench, [_split(bench, gate) for gate in chosen]))
-        bench.invalidate(Invalidates.STATISTICS)
-        if len(departures(bench.plan.diagnostics)) > known or equalize(bench) is None:
+        bench.widen(with_8_bit_weights(sim, [_split(bench, gate) for gate in chosen]))
+        if equalize(bench, bench.preview()) is None:
             return None
         return f"a conv before {len(chosen)} of {len(gates)} gates"
 
 
-def _gates(bench: Workbench) -> list[_Gate]:
+def _gates(sim: Simulation) -> list[_Gate]:
     gates = []
-    for node in bench.layers:
-        point, readers = bench.plan.points.get(node), fx.readers(node)
-        if fx.value(node).dim() != 4 or bench.layers[node].channel_axis != 1:
+    for node in sim.layers:
+        point, readers = sim.plan.points.get(node), fx.readers(node)
+        if fx.value(node).dim() != 4 or sim.layers[node].channel_axis != 1:
             continue
-        if isinstance(point, Activation) and point.format.bits <= _WIDEST and all(map(bench.scheme_of, readers)):
+        if isinstance(point, Activation) and point.format.bits <= _WIDEST and all(map(sim.state.scheme_of, readers)):
             ops = [reader.target for reader in readers]
             if ops in ([aten.hardswish.default], [aten.silu.default]):
                 gates.append(_Gate(node, readers[0], ops == [aten.hardswish.default]))
@@ -83,7 +83,7 @@ def _gates(bench: Workbench) -> list[_Gate]:
     return gates
 
 
-def _worthwhile(bench: Workbench, gates: list[_Gate], share: float) -> list[_Gate]:
+def _worthwhile(sim: Simulation, gates: list[_Gate], share: float) -> list[_Gate]:
     """Return the gates that gain most per added element, as many as fit in `share`.
 
     A gate's gain is the rounding error that would go if each channel had the whole range to itself.
@@ -93,31 +93,31 @@ def _worthwhile(bench: Workbench, gates: list[_Gate], share: float) -> list[_Gat
         reach, weights = as_rows(values, 1).abs().amax(0).square(), as_rows(weights, 1).sum(0)
         return torch.stack([reach.max() * weights.sum(), reach @ weights])
 
-    sums = fisher.summed(bench, {tensor for gate in gates for tensor in gate[:2]}, errors, _SHARE)
+    sums = fisher.summed(sim, {tensor for gate in gates for tensor in gate[:2]}, errors, _SHARE)
     both = {
         gate: sum((sums[tensor] for tensor in gate[:2] if tensor in sums), torch.zeros(2)).tolist() for gate in gates
     }
     least = _LEAST_GAIN * sum(after for _, after in both.values())
     gains = {gate: before - after for gate, (before, after) in both.items() if before - after > max(least, after)}
-    left, chosen = share * sum(bench.sizes.get(slot, 0) for slot in bench.points if isinstance(slot, Node)), set()
-    for gate in sorted(gains, key=lambda gate: gains[gate] / bench.sizes[gate.source], reverse=True):
-        if bench.sizes[gate.source] <= left:
-            left -= bench.sizes[gate.source]
+    left, chosen = share * sum(sim.sizes.get(slot, 0) for slot in sim.points if isinstance(slot, Node)), set()
+    for gate in sorted(gains, key=lambda gate: gains[gate] / sim.sizes[gate.source], reverse=True):
+        if sim.sizes[gate.source] <= left:
+            left -= sim.sizes[gate.source]
             chosen.add(gate)
     return [gate for gate in gates if gate in chosen]
 
 
 def _split(bench: Workbench, gate: _Gate) -> Node:
     """Rewrite the activation function as a product with a conv in its gate, and return that conv."""
-    x, function = gate.source, fx.readers(gate.source)[0]
+    x, function = bench.draft(gate.source), bench.draft(fx.readers(gate.source)[0])
     ones = torch.ones(fx.value(x).shape[1], device=fx.value(x).device)
     slope, offset = (1 / 6, 0.5) if gate.is_hard else (1.0, 0.0)
     # A backend fuses this clamp into the conv, where a hardsigmoid would be one more op.
     op, bounds = (aten.hardtanh.default, (0.0, 1.0)) if gate.is_hard else (aten.sigmoid.default, ())
 
     def added(*call: Any) -> Node:
-        with bench.graph.graph.inserting_before(function):
-            results = emit(bench.graph, Call(*call), function)
+        with x.graph.inserting_before(function):
+            results = emit(fx.owner(x), Call(*call), function)
         assert results is not None
         return results[0]
 
@@ -125,7 +125,7 @@ def _split(bench: Workbench, gate: _Gate) -> Node:
         aten.conv2d.default, x, slope * ones.view(-1, 1, 1, 1), offset * ones, [1, 1], [0, 0], [1, 1], len(ones)
     )
     inherit(function, function)  # so that selectors go on seeing the op that the model has
-    if function is gate.result:
+    if function.name == gate.result.name:
         function.target, function.args = aten.mul.Tensor, (x, added(op, conv, *bounds))
     else:
         function.target, function.args = op, (conv, *bounds)

@@ -24,6 +24,7 @@ from opquant.core.traits import Trait, has
 from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.fisher import Positions
 from opquant.engine.layers import Layer, by_weight
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
@@ -56,13 +57,13 @@ class RoundWeights(Step):
     def __post_init__(self) -> None:
         require_number("least_share", self.least_share, 0, 1)
 
-    def is_futile(self, bench: Workbench, loss: float) -> str | None:
-        if not self.least_share or not bench.layers or bench.is_small:
+    def is_futile(self, sim: Simulation, loss: float) -> str | None:
+        if not self.least_share or not sim.layers or not sim.context.policy.is_large:
             return None
-        weights = {point.name: point.format.bits for point in bench.points.values() if isinstance(point, Weight)}
+        weights = {point.name: point.format.bits for point in sim.points.values() if isinstance(point, Weight)}
         if min(weights.values()) <= _WIDEST_SEARCHED:
             return None
-        share = bench.loss(bench.quantizing(weights)) / (loss or 1)
+        share = sim.loss(sim.quantizing(weights)) / (loss or 1)
         return f"the weights cause only {share:.0%} of the error" if share < self.least_share else None
 
     def apply(self, bench: Workbench) -> str | None:
@@ -96,10 +97,11 @@ class _Rows(NamedTuple):
 
 
 def _round_all(bench: Workbench, refit: bool) -> str | None:
+    sim = bench.simulation
     weights = by_weight(bench.layers)
     jobs: dict[object, _Job] = {}
     for first, *others in weights:
-        key = first if others or refit else _input_of(bench, first)
+        key = first if others or refit else _input_of(sim, first)
         if key in jobs:
             jobs[key].siblings.append(first)
         elif _has_scales_by_output(first):
@@ -107,19 +109,19 @@ def _round_all(bench: Workbench, refit: bool) -> str | None:
     if not jobs:
         return None
     rounding = _Rounding(bench, [job.calls[0] for job in jobs.values()], refit)
-    for job in bench.progress.track(jobs.values()):
+    for job in sim.context.progress.track(jobs.values()):
         bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
     return f"{sum(1 + len(job.siblings) for job in jobs.values())} weights"
 
 
-def _input_of(bench: Workbench, layer: Layer) -> object:
+def _input_of(sim: Simulation, layer: Layer) -> object:
     """Return a key that is equal for layers with the same input rows, such as a query, a key and a value projection."""
     tensor, moves = layer.input, []
     while has(tensor, Trait.RESHAPE | Trait.PERMUTE):
         moves.append((str(fx.value(tensor).shape), tensor.args[1:] if has(tensor, Trait.PERMUTE) else ()))
         tensor = tensor.all_input_nodes[0]
-    point = bench.plan.points.get((layer.input, layer.node))
-    grid = point and (point.tie if isinstance(point, Activation) else (point.format, bench.encodings.clip(point.name)))
+    point = sim.plan.points.get((layer.input, layer.node))
+    grid = point and (point.tie if isinstance(point, Activation) else (point.format, sim.encodings.clip(point.name)))
     geometry = str([layer.node.target, layer.shape[1:], layer.columns, *list(fx.arguments(layer.node).values())[3:]])
     return tensor, str(moves), grid, geometry, layer.bias_point is None
 
@@ -135,12 +137,14 @@ def _has_scales_by_output(layer: Layer) -> bool:
 
 class _Rounding:
     def __init__(self, bench: Workbench, firsts: list[Layer], refit: bool) -> None:
-        self._bench, self._positions = bench, Positions(bench)
-        terms = (term for term in bench.objective.terms if isinstance(term.loss, KLDivergence))
-        self._logits = {source_of(bench.outputs[term.output]) for term in terms}
-        self._samples = cacheable(bench, 1, (bench.executor.position[layer.node] for layer in firsts))
-        self._rounded = Stream(bench, self._samples, lambda: bench.quantized)
-        self._exact = Stream(bench, self._samples, lambda: IN_FLOAT) if refit else None
+        self._bench, self._positions = bench, Positions(bench.simulation)
+        terms = (term for term in bench.simulation.objective.terms if isinstance(term.loss, KLDivergence))
+        self._logits = {source_of(bench.simulation.outputs[term.output]) for term in terms}
+        self._samples = cacheable(
+            bench.simulation, 1, (bench.simulation.executor.position[layer.node] for layer in firsts)
+        )
+        self._rounded = Stream(bench.simulation, self._samples, lambda: bench.simulation.quantized)
+        self._exact = Stream(bench.simulation, self._samples, lambda: IN_FLOAT) if refit else None
 
     def rounded(self, job: _Job) -> Choices:
         """Round the job's weights, and return the choices of their codes and of their bias offsets."""
@@ -152,7 +156,7 @@ class _Rounding:
             return {}
         if centres:
             fit, check = fit.centred(), check and check.centred()
-        generator = self._bench.generator(f"probes {layer.node.name}")
+        generator = self._bench.simulation.context.generator(f"probes {layer.node.name}")
         ridge, separation, damping = hessian.choose_caution(fit, check, layer.taps, generator)
         del fit, check
         free = moments.centred() if centres else moments
@@ -174,8 +178,9 @@ class _Rounding:
     def _parts(self, layers: list[Layer]) -> int:
         """Return the number of independent parts into which the layers' columns are split."""
         layer, bench = layers[0], self._bench
-        per_input = bench.sizes[layer.node] / layer.outputs / bench.samples[0].elements
-        rows = per_input * sum(sample.elements for sample in self._samples)
+        rows = (
+            bench.simulation.sizes[layer.node] / layer.outputs * bench.simulation.context.relative_size(self._samples)
+        )
         is_narrow = any(member.weight_point.format.bits <= _WIDEST_SEARCHED for member in layers)
         most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
         channels = layer.columns // layer.taps
@@ -204,7 +209,9 @@ class _Rounding:
         def rows_of(index: int) -> list[_Rows]:
             return [self._rows(index, call, job, most, parts) for call in job.calls]
 
-        for index, of_sample in enumerate(self._bench.processes.map(rows_of, range(len(self._samples)))):
+        for index, of_sample in enumerate(
+            self._bench.simulation.context.processes.map(rows_of, range(len(self._samples)))
+        ):
             side = int(not (index + 1) % _ONE_CHECK_IN)
             for rows in (rows for rows in of_sample if len(rows.weights)):
                 origin = rows.inputs.mean(1) if origin is None else origin
@@ -220,10 +227,12 @@ class _Rounding:
         bench, sample, edge = self._bench, self._samples[index], (layer.input, layer.node)
 
         def reached(stream: Stream) -> Values:
-            position = bench.executor.position[layer.node]
+            position = bench.simulation.executor.position[layer.node]
             return stream.at(index, position) if layer is job.calls[0] else stream.ahead(index, position)
 
-        windows = layer.windows(bench.executor.operand(edge, rounded := reached(self._rounded), bench.quantized))
+        windows = layer.windows(
+            bench.simulation.executor.operand(edge, rounded := reached(self._rounded), bench.simulation.quantized)
+        )
         positions = layer.positions(windows)
         weights = torch.stack(
             [self._positions.of(sample, member.node, positions) for member in (layer, *job.siblings)]
@@ -235,19 +244,19 @@ class _Rounding:
             inputs = _in_parts(inputs, parts)
             return _Rows(inputs, inputs.new_zeros(*inputs.shape[:2], 0), weights[picks])
         exact = reached(self._exact)
-        wanted = layer.rows(layer.windows(bench.executor.operand(edge, exact, IN_FLOAT)), picks)
-        missed = (wanted - inputs) @ layer.matrices(bench.executor.weights.load(layer.weight)).mT
-        if (drift := _drift(bench, layer, exact, rounded, len(weights))) is not None:
+        wanted = layer.rows(layer.windows(bench.simulation.executor.operand(edge, exact, IN_FLOAT)), picks)
+        missed = (wanted - inputs) @ layer.matrices(bench.simulation.executor.weights.load(layer.weight)).mT
+        if (drift := _drift(bench.simulation, layer, exact, rounded, len(weights))) is not None:
             missed += drift[picks].unflatten(1, (layer.groups, -1)).transpose(0, 1)
         return _Rows(inputs, missed, weights[picks])
 
 
-def _drift(bench: Workbench, layer: Layer, exact: Values, rounded: Values, count: int) -> Tensor | None:
+def _drift(sim: Simulation, layer: Layer, exact: Values, rounded: Values, count: int) -> Tensor | None:
     """Return the error of the shortcut that the layer's result is added to, if that sum is its only use.
 
     The layer can make up for that error too.
     """
-    tensor, ops = layer.node, bench.plan.ops
+    tensor, ops = layer.node, sim.plan.ops
     while len(readers := fx.readers(tensor)) == 1 and readers[0] in ops and ops[readers[0]].demand.shared:
         tensor = readers[0]
     if len(readers) != 1 or readers[0].target is not torch.ops.aten.add.Tensor:

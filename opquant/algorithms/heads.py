@@ -13,12 +13,12 @@ from opquant.algorithms import hessian, rotation
 from opquant.algorithms.widening import SPARE_BITS, bits_left, with_8_bit_weights
 from opquant.core import constants
 from opquant.core import graph as fx
-from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.scales import weight_encoding
 from opquant.engine.layers import Layer, as_rows, by_weight
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.rewrites.splice import Call, emit
 
 _WIDEST, _ADDED_BITS = 4, 8  # the most bits of a head that is transformed, and the bits of the added layer
@@ -45,42 +45,41 @@ class RotateHead(Step):
         require_number("spare_bits", self.spare_bits, 0, 8)
 
     def apply(self, bench: Workbench) -> str | None:
-        heads = tall_layers(bench)
-        if not heads or (head := heads[-1]).columns ** 2 * _ADDED_BITS > bits_left(bench, self.spare_bits):
+        sim = bench.simulation
+        heads = tall_layers(sim)
+        if not heads or (head := heads[-1]).columns ** 2 * _ADDED_BITS > bits_left(sim, self.spare_bits):
             return None
-        rows, inputs = head.some_rows(_ROWS_PER_COLUMN * head.columns)[0, ..., 0], _hessian(bench, head)
+        rows, inputs = head.some_rows(_ROWS_PER_COLUMN * head.columns)[0, ..., 0], _hessian(sim, head)
         powers, axes = torch.linalg.eigh(hessian.damped((rows.T @ rows)[None], 0.01)[0].double())
-        turn = rotation.spreading(head.columns, bench.generator("head")).to(axes)
+        turn = rotation.spreading(head.columns, sim.context.generator("head")).to(axes)
         factors = (powers / powers.mean()) ** _WHITENING
         forth, back = (((axes * diagonal) @ axes.T @ turn).float() for diagonal in (factors, 1 / factors))
         left = _error(head, rows @ back, forth.T @ inputs @ forth) / (_error(head, rows, inputs) or 1e-30)
         if not left < _WORTHWHILE:
             return None
         _insert(bench, head, forth, back)
-        if len(departures(bench.planner.solve(bench.graph, bench.widened).diagnostics)) > len(
-            departures(bench.plan.diagnostics)
-        ):
-            return None
         return f"1 layer added; GPTQ should leave {left:.0%} of the head's error"
 
 
-def tall_layers(bench: Workbench) -> list[Layer]:
-    return [layer for layer, *others in by_weight(bench.layers) if not others and _is_tall(bench, layer)]
+def tall_layers(sim: Simulation) -> list[Layer]:
+    return [layer for layer, *others in by_weight(sim.layers) if not others and _is_tall(sim, layer)]
 
 
-def _is_tall(bench: Workbench, layer: Layer) -> bool:
-    is_plain = layer.groups == 1 and layer.is_pointwise and len(layer.shape) in (2, 4) and bench.scheme_of(layer.node)
+def _is_tall(sim: Simulation, layer: Layer) -> bool:
+    is_plain = (
+        layer.groups == 1 and layer.is_pointwise and len(layer.shape) in (2, 4) and sim.state.scheme_of(layer.node)
+    )
     return bool(is_plain) and layer.weight_point.format.bits <= _WIDEST and layer.outputs >= _TALL * layer.columns
 
 
-def _hessian(bench: Workbench, head: Layer) -> Tensor:
+def _hessian(sim: Simulation, head: Layer) -> Tensor:
     def of(index: int) -> Tensor:
-        position = bench.executor.position[head.node]
-        rows = as_rows(bench.executor.run(samples[index], stop=position)[head.input], head.channel_axis)
+        position = sim.executor.position[head.node]
+        rows = as_rows(sim.executor.run(samples[index], stop=position)[head.input], head.channel_axis)
         return (rows.T @ rows).cpu()
 
-    samples = bench.some(_SHARE)
-    total = torch.stack(list(bench.processes.map(of, range(len(samples))))).sum(0).nan_to_num(0, 0, 0)
+    samples = sim.context.fit_subset(_SHARE)
+    total = torch.stack(list(sim.context.processes.map(of, range(len(samples))))).sum(0).nan_to_num(0, 0, 0)
     return total.to(head.device)
 
 
@@ -100,10 +99,11 @@ def _insert(bench: Workbench, head: Layer, forth: Tensor, back: Tensor) -> None:
     ones = [1] * (len(head.shape) - 2)
     op = torch.ops.aten.conv2d.default if ones else torch.ops.aten.linear.default
     weight = forth.T.reshape(*forth.shape, *ones).to(fx.held(head.weight).device)
-    with bench.graph.graph.inserting_before(head.node):
-        results = emit(bench.graph, Call(op, head.input, weight), head.node)
+    layer, tensor = bench.draft(head.node), bench.draft(head.input)
+    with layer.graph.inserting_before(layer):
+        results = emit(fx.owner(layer), Call(op, tensor, weight), layer)
     assert results is not None
-    head.node.replace_input_with(head.input, results[0])
+    layer.replace_input_with(tensor, results[0])
     turned = constants.by_rows(head.weight, lambda rows: (rows.flatten(1) @ back).view_as(rows), head.device)
     bench.replace_constant(head.node, "weight", turned)
-    bench.widen(with_8_bit_weights(bench, results))
+    bench.widen(with_8_bit_weights(bench.simulation, results))

@@ -13,8 +13,9 @@ from opquant.core import graph as fx
 from opquant.core.traits import passes_values
 from opquant.engine.executor import IN_FLOAT, Then
 from opquant.engine.outputs import GAP, is_join, units_apart
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 
 _SHARE = 1 / 16  # of the samples; only orders of magnitude count
@@ -33,28 +34,28 @@ class JoinInFloat(Step):
     )
 
     def apply(self, bench: Workbench) -> str | None:
-        nodes = uneven(bench)
+        nodes = uneven(bench.simulation)
         bench.widen(dict.fromkeys(nodes))
         return f"{len(nodes)} ops before the outputs" if nodes else None
 
 
-def uneven(bench: Workbench) -> list[Node]:
+def uneven(sim: Simulation) -> list[Node]:
     """Return the joins of very different magnitudes at the graph's end, and the ops that pass them to the outputs."""
-    tail = {bench.executor.output}
-    for node in reversed(bench.executor.nodes):
+    tail = {sim.executor.output}
+    for node in reversed(sim.executor.nodes):
         is_free = (
-            node in bench.plan.ops
+            node in sim.plan.ops
             and (passes_values(node) or is_join(node))
-            and bench.scheme_of(node)
-            and not bench.is_given(node)
+            and sim.state.scheme_of(node)
+            and not sim.state.is_given(node)
         )
         tail |= {node} if is_free and tail.issuperset(fx.readers(node)) else set()
     points = {
-        node: point for node in tail if is_join(node) and isinstance(point := bench.plan.points.get(node), Activation)
+        node: point for node in tail if is_join(node) and isinstance(point := sim.plan.points.get(node), Activation)
     }
-    peaks = _peaks(bench, list(points)) if points else {}
+    peaks = _peaks(sim, list(points)) if points else {}
     nodes: dict[Node, None] = {}
-    for node in filter(tail.__contains__, bench.executor.nodes[:-1]):
+    for node in filter(tail.__contains__, sim.executor.nodes[:-1]):
         magnitudes = [peak for operand in node.all_input_nodes if (peak := peaks.get((operand, node)))]
         magnitudes = [1.0, units_apart(node)] if node in points and not passes_values(node) else magnitudes
         # A wider format has bits to spare, until the smaller part is left with fewer than 8.
@@ -66,7 +67,7 @@ def uneven(bench: Workbench) -> list[Node]:
     return list(nodes)
 
 
-def _peaks(bench: Workbench, joins: list[Node]) -> dict[Slot, float]:
+def _peaks(sim: Simulation, joins: list[Node]) -> dict[Slot, float]:
     """Return the largest magnitude of each operand of the `joins`, by edge."""
     peaks: dict[Slot, float] = {(part, join): 0.0 for join in joins for part in fx.float_sources(join)}
 
@@ -75,6 +76,6 @@ def _peaks(bench: Workbench, joins: list[Node]) -> dict[Slot, float]:
             peaks[slot] = max(peaks[slot], float(value.abs().nan_to_num(0, 0).max()))
         return value
 
-    for sample in bench.some(_SHARE):
-        bench.executor.run(sample, Then(IN_FLOAT, noting))
+    for sample in sim.context.fit_subset(_SHARE):
+        sim.executor.run(sample, Then(IN_FLOAT, noting))
     return peaks

@@ -17,9 +17,10 @@ from opquant.core.traits import Trait, has
 from opquant.engine.executor import IN_FLOAT, Then, evaluate
 from opquant.engine.layers import as_rows
 from opquant.engine.samples import Sample
-from opquant.engine.steps import Step, register
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.summaries import summaries
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 
 aten = torch.ops.aten
@@ -36,23 +37,24 @@ class CenterKeys(Step):
     name, invalidates, rough = "center_keys", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
-        products = {node for node in bench.plan.ops if _makes_scores(bench, node)}
+        sim = bench.simulation
+        products = {node for node in sim.plan.ops if _makes_scores(sim, node)}
         if not products:
             return None
-        tracker = _Tracker(bench, products)
-        bench.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
+        tracker = _Tracker(sim, products)
+        sim.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
         keys = {
             layer: free for layer, is_key in tracker.keys.items() if (free := is_key & ~tracker.others[layer]).any()
         }
-        for node, mean in _means(bench, list(keys)).items():
+        for node, mean in _means(sim, list(keys)).items():
             bias = fx.stored(fx.arguments(node)["bias"]).detach().cpu()
             bench.replace_constant(node, "bias", bias - mean * keys[node])
         return f"{len(keys)} layers" if keys else None
 
 
-def _makes_scores(bench: Workbench, node: Node) -> bool:
+def _makes_scores(sim: Simulation, node: Node) -> bool:
     """Tell whether the node is a low-bit matmul that is only scaled and masked before a softmax over its rows."""
-    point = bench.plan.points.get(node)
+    point = sim.plan.points.get(node)
     if node.target is not aten.matmul.default or not isinstance(point, Activation) or point.format.bits > _WIDEST:
         return False
     while len(readers := fx.readers(node)) == 1:
@@ -74,8 +76,8 @@ class _Tracker:
     `keys` marks the channels that end as the keys of an attention, and `others` those that end elsewhere.
     """
 
-    def __init__(self, bench: Workbench, products: set[Node]) -> None:
-        self._layers, self._products = bench.layers, products
+    def __init__(self, sim: Simulation, products: set[Node]) -> None:
+        self._layers, self._products = sim.layers, products
         self._labels: dict[Node, tuple[Node, Tensor]] = {}
         self._operands: dict[Node, Any] = {}
         self.keys: dict[Node, Tensor] = {}
@@ -107,11 +109,11 @@ class _Tracker:
             (self.keys if is_key else self.others)[layer][labels.flatten().cpu()] = True
 
 
-def _means(bench: Workbench, nodes: list[Node]) -> dict[Node, Tensor]:
+def _means(sim: Simulation, nodes: list[Node]) -> dict[Node, Tensor]:
     def mean(sample: Sample, node: Node, value: Tensor) -> Tensor:
-        axis = bench.layers[node].channel_axis
+        axis = sim.layers[node].channel_axis
         rows, padding = as_rows(value, axis), sample.padding_in(value.movedim(axis, -1).shape[:-1])
         rows = rows if padding is None else rows[~padding.flatten().to(rows.device)]
         return rows.mean(0).nan_to_num(0, 0, 0)
 
-    return {node: means.mean(0) for node, means in summaries(bench, nodes, mean, _SHARE).items()}
+    return {node: means.mean(0) for node, means in summaries(sim, nodes, mean, _SHARE).items()}

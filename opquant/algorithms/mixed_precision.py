@@ -12,17 +12,18 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.algorithms.offers import size_of
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
+from opquant.engine.offers import size_of
 from opquant.engine.passing import passed_tensors
 from opquant.engine.sharing import shared_weights, stored_as
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Group, Slot, Solution, tensor_of
 
 _WEIGHED_SHARE = 1 / 3  # of the samples
@@ -58,34 +59,41 @@ class Promote(Step):
         require_number("promote", self.share, 0, 1)
 
     def apply(self, bench: Workbench) -> str | None:
-        if not (moves := moves_within(bench, self.share)):
+        sim = bench.simulation
+        if not (moves := moves_within(sim, self.share)):
             return None
-        bench.widen({node: scheme for move in moves for node, scheme in move.schemes.items()})
-        share = wide_share(bench, bench.planner.solve(bench.graph, bench.widened))
+        bench.widen(schemes := {node: scheme for move in moves for node, scheme in move.schemes.items()})
+        share = wide_share(sim, sim.state.plan_with(schemes))
         return f"{share:.1%} of the activations have {_WIDE} bits"
 
 
-def wide_share(bench: Workbench, plan: Solution) -> float:
+def wide_share(sim: Simulation, plan: Solution) -> float:
     """Return the share of wide elements among all that the converted graph quantizes, requantizations included."""
     points = [
-        (group.format.bits > _NARROW, bench.sizes.get(tensor_of(slot), 0))
+        (group.format.bits > _NARROW, sim.sizes.get(tensor_of(slot), 0))
         for slot, group in plan.groups.items()
         if isinstance(slot, Node) or plan.groups.get(slot[0]) is not group
     ]
     return sum(size for wide, size in points if wide) / max(sum(size for _, size in points), 1)
 
 
-def moves_within(bench: Workbench, share: float) -> list[Move]:
+def moves_within(sim: Simulation, share: float) -> list[Move]:
     """Return the best moves, as many as fit in `share`, and then those of the next few that still fit."""
-    moves, known = _moves(bench), len(departures(bench.plan.diagnostics))
-    limit = wide_share(bench, bench.plan) + share  # what the user has widened is not counted
+    moves, known = _moves(sim), len(departures(sim.plan.diagnostics))
+    limit = wide_share(sim, sim.plan) + share  # what the user has widened is not counted
 
     def fits(chosen: list[Move]) -> bool:
-        widened = {**bench.widened, **{node.name: scheme for move in chosen for node, scheme in move.schemes.items()}}
-        plan = bench.planner.solve(bench.graph, widened)
-        if math.isfinite(bench.max_bytes) and size_of(bench.planner.plan(bench.graph, widened)) > bench.max_bytes:
+        widened = {
+            **sim.state.widened,
+            **{node.name: scheme for move in chosen for node, scheme in move.schemes.items()},
+        }
+        plan = sim.state.planner.solve(sim.state.graph, widened)
+        if (
+            math.isfinite(sim.context.max_bytes)
+            and size_of(sim.state.planner.plan(sim.state.graph, widened)) > sim.context.max_bytes
+        ):
             return False  # a table widens with its rows
-        return wide_share(bench, plan) <= limit and len(departures(plan.diagnostics)) <= known
+        return wide_share(sim, plan) <= limit and len(departures(plan.diagnostics)) <= known
 
     count = bisect.bisect_left(range(1, len(moves) + 1), True, key=lambda count: not fits(moves[:count]))
     chosen = moves[:count]
@@ -94,16 +102,16 @@ def moves_within(bench: Workbench, share: float) -> list[Move]:
     return chosen
 
 
-def _moves(bench: Workbench) -> list[Move]:
+def _moves(sim: Simulation) -> list[Move]:
     """Return all moves, each of which widens the ops along one path.
 
     They are in greedy order: the best gain per element comes first, given the moves before it.
     """
-    plan = bench.plan
-    offers = {node: offer for node in plan.ops if (offer := _offer(bench, node))}
+    plan = sim.plan
+    offers = {node: offer for node in plan.ops if (offer := _offer(sim, node))}
     if not offers:
         return []
-    errors, elements = _errors(bench), sum(bench.sizes.get(slot, 0) for slot in plan.groups if isinstance(slot, Node))
+    errors, elements = _errors(sim), sum(sim.sizes.get(slot, 0) for slot in plan.groups if isinstance(slot, Node))
     around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read each group
     touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # by op and group, the elements it would widen
     for slot, group in plan.groups.items():
@@ -116,10 +124,10 @@ def _moves(bench: Workbench) -> list[Move]:
         )
         if node in plan.ops and group.format.bits <= _NARROW and not fx.is_constant(tensor_of(slot)):
             around[group].add(node)
-            whole = sum(bench.sizes.get(member, 0) for member in group.slots if isinstance(member, Node))
-            touched[node][group] = whole if isinstance(slot, Node) else bench.sizes.get(slot[0], 0)
+            whole = sum(sim.sizes.get(member, 0) for member in group.slots if isinstance(member, Node))
+            touched[node][group] = whole if isinstance(slot, Node) else sim.sizes.get(slot[0], 0)
     # `needs` has the ops that must be wide for a path's reader to get a wide tensor; `wanting`, those not yet wide.
-    teams = _teams(bench, offers, around)
+    teams = _teams(sim, offers, around)
     needs = {
         path: nodes
         for path, error in errors.items()
@@ -145,7 +153,7 @@ def _moves(bench: Workbench) -> list[Move]:
     while worths:
         best = max(worths, key=worths.__getitem__)
         # Each move stands alone, so that a later one can be taken without it.
-        taken = sorted(needs[best], key=bench.executor.position.__getitem__)
+        taken = sorted(needs[best], key=sim.executor.position.__getitem__)
         moves.append(Move({node: offers[node] for node in taken}, worths[best] * elements))
         near = {group: None for node in taken for group in touched[node]}
         for group in near:
@@ -159,21 +167,21 @@ def _moves(bench: Workbench) -> list[Move]:
     return moves
 
 
-def _teams(bench: Workbench, offers: Mapping[Node, Scheme], around: Mapping[Group, set[Node]]) -> list[set[Node]]:
+def _teams(sim: Simulation, offers: Mapping[Node, Scheme], around: Mapping[Group, set[Node]]) -> list[set[Node]]:
     """Return the sets of ops that may only be widened together.
 
     They are the readers of a shared weight whose format follows the activations', as a table's does, and the ops
     around a tensor that passes between methods.
     """
-    plan, teams = bench.plan, list[set[Node]]()
+    plan, teams = sim.plan, list[set[Node]]()
     if shared := shared_weights(plan):
-        wide = bench.planner.plan(
-            bench.graph, {**bench.widened, **{node.name: scheme for node, scheme in offers.items()}}
+        wide = sim.state.planner.plan(
+            sim.state.graph, {**sim.state.widened, **{node.name: scheme for node, scheme in offers.items()}}
         )
         for edges in shared:
             if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
                 teams.append({reader for _, reader in edges})
-    for tensors in passed_tensors(bench.graph):
+    for tensors in passed_tensors(sim.state.graph):
         teams.append(
             {node for tensor in tensors if tensor in plan.groups for node in around.get(plan.groups[tensor], ())}
         )
@@ -187,19 +195,19 @@ def _with_teams(nodes: set[Node], teams: list[set[Node]]) -> set[Node]:
     return nodes
 
 
-def _offer(bench: Workbench, node: Node) -> Scheme | None:
+def _offer(sim: Simulation, node: Node) -> Scheme | None:
     """Return the node's scheme with 16-bit activations, if it has narrow ones and the target accepts that."""
-    scheme = bench.scheme_of(node)
+    scheme = sim.state.scheme_of(node)
     if scheme is None or (scheme.activation_bits or _WIDE) > _NARROW:
         return None
     wanted = replace(scheme, activation_bits=_WIDE)
-    same = (offered for offered in bench.target.schemes if replace(offered, name=scheme.name) == wanted)
-    return next((offered for offered in same if bench.planner.accepts(bench.plan, node, offered)), None)
+    same = (offered for offered in sim.state.target.schemes if replace(offered, name=scheme.name) == wanted)
+    return next((offered for offered in same if sim.state.planner.accepts(sim.plan, node, offered)), None)
 
 
-def _errors(bench: Workbench) -> dict[_Path, float]:
+def _errors(sim: Simulation) -> dict[_Path, float]:
     """Return what the rounding and clipping under each narrow encoding adds to the outputs' error, by path."""
-    plan, quantized = bench.plan, bench.quantized
+    plan, quantized = sim.plan, sim.quantized
     entries = {
         slot: group
         for group in dict.fromkeys(plan.groups.values())
@@ -224,20 +232,20 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
         point = plan.points[slot]
         assert isinstance(point, Activation)
         scale, lowest, highest = quantized.grid(point.name)
-        if (tie := plan.blueprint.ties[point.tie]).mask or any(bench.encodings.ranges.pooled(tie).beyond):
+        if (tie := plan.blueprint.ties[point.tie]).mask or any(sim.encodings.ranges.pooled(tie).beyond):
             values = values.clamp(lowest * scale, highest * scale)
         steps = values / scale
         return ((steps.round().clamp(lowest, highest) - steps).square().nan_to_num(0, 0) * weights).sum() * scale**2
 
     errors: dict[Group, float] = defaultdict(float)
     by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
-    for slot, error in fisher.summed(bench, entries | exits, reduce, _WEIGHED_SHARE).items():
+    for slot, error in fisher.summed(sim, entries | exits, reduce, _WEIGHED_SHARE).items():
         if slot in entries:
             errors[entries[slot]] += float(error)
         elif not isinstance(slot, Node):
             by_reader[exits[slot]][slot[1]] += float(error)
-    measured = _measured(bench, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
-    if bench.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
+    measured = _measured(sim, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    if sim.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
         # The gradients see the outputs alone, and the measurements the head too.
         errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
     errors |= measured
@@ -253,12 +261,12 @@ def _errors(bench: Workbench) -> dict[_Path, float]:
     return by_path
 
 
-def _measured(bench: Workbench, groups: list[Group]) -> dict[Group, float]:
+def _measured(sim: Simulation, groups: list[Group]) -> dict[Group, float]:
     """Return the loss with each group alone rounded. It is measured, since gradients overrate what clipping costs."""
-    objective = bench.objective_on(bench.some(_MEASURED_SHARE))
+    objective = sim.objective_on(sim.context.fit_subset(_MEASURED_SHARE))
 
     def alone(group: Group) -> float:
-        treat = bench.quantizing({bench.plan.points[slot].name for slot in group.slots})
-        return objective.loss(functools.partial(bench.judged, treat))
+        treat = sim.quantizing({sim.plan.points[slot].name for slot in group.slots})
+        return objective.loss(functools.partial(sim.judged, treat))
 
-    return {group: alone(group) for group in bench.progress.track(groups, share=0.5)}
+    return {group: alone(group) for group in sim.context.progress.track(groups, share=0.5)}

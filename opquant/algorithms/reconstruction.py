@@ -23,8 +23,9 @@ from opquant.core.fake_quant import fake_quantize_within, round_codes
 from opquant.engine import fisher
 from opquant.engine.blocks import Block, blocks
 from opquant.engine.executor import IN_FLOAT, Treatment
+from opquant.engine.fake_quantizer import FakeQuantizer
 from opquant.engine.layers import Layer, as_rows, by_weight
-from opquant.engine.simulation import FakeQuantizer
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
@@ -55,7 +56,8 @@ class LearnRanges(Step):
         require_number("updates", self.updates, 1, math.inf, whole=True)
 
     def apply(self, bench: Workbench) -> str | None:
-        return _learn(bench, [block for block in _blocks(bench) if _within(bench, block)], self.updates, False)
+        sim = bench.simulation
+        return _learn(bench, [block for block in _blocks(sim) if _within(sim, block)], self.updates, False)
 
 
 @register
@@ -70,9 +72,10 @@ class RefineRanges(Step):
         require_number("updates", 1 if self.updates is None else self.updates, 1, math.inf, whole=True)
 
     def apply(self, bench: Workbench) -> str | None:
-        if not trains_as_one(bench) or (whole := _whole(bench)) is None or not _within(bench, whole):
+        sim = bench.simulation
+        if not trains_as_one(sim) or (whole := _whole(sim)) is None or not _within(sim, whole):
             return None
-        return _learn(bench, [whole], self.updates or affordable_updates(bench) or _FEWEST_UPDATES, False)
+        return _learn(bench, [whole], self.updates or affordable_updates(sim) or _FEWEST_UPDATES, False)
 
 
 @register
@@ -87,16 +90,16 @@ class LearnRounding(Step):
         require_number("updates", self.updates, 1, math.inf, whole=True)
 
     def apply(self, bench: Workbench) -> str | None:
-        return _learn(bench, _blocks(bench), self.updates, True)
+        return _learn(bench, _blocks(bench.simulation), self.updates, True)
 
 
 class Descent:
     """Gradient descent on blocks, in the graph's order. `treat` returns the treatment of the blocks that are done."""
 
-    def __init__(self, bench: Workbench, found: list[Block], treat: Callable[[], Treatment], share: float = 1) -> None:
-        self._bench = bench
-        self.samples = cacheable(bench, share, (block.start for block in found))
-        self.inputs, self._targets = Stream(bench, self.samples, treat), Stream(bench, self.samples, lambda: IN_FLOAT)
+    def __init__(self, sim: Simulation, found: list[Block], treat: Callable[[], Treatment], share: float = 1) -> None:
+        self._sim = sim
+        self.samples = cacheable(sim, share, (block.start for block in found))
+        self.inputs, self._targets = Stream(sim, self.samples, treat), Stream(sim, self.samples, lambda: IN_FLOAT)
 
     def descend(
         self,
@@ -113,20 +116,20 @@ class Descent:
         applies their present values, and `cost` gives the loss for the error in one result of the sample at an index.
         The tensors in `early` stop moving before the others.
         """
-        bench, indices = self._bench, range(len(self.samples))
+        sim, indices = self._sim, range(len(self.samples))
         checks = indices[::_ONE_CHECK_IN]
         fits = [index for index in indices if index not in checks] or list(checks)
         starts = {tensor.requires_grad_(): tensor.detach().clone() for tensor in travels}
 
         def loss(index: int, treatment: Treatment) -> Tensor:
-            got = bench.executor.run(self.inputs.at(index, block.start), treatment, block.start, block.stop)
+            got = sim.executor.run(self.inputs.at(index, block.start), treatment, block.start, block.stop)
             wanted = self._targets.at(index, block.stop)
             errors = {node: (got[node] - wanted[node]).where(wanted[node].isfinite(), 0) for node in block.results}
             return torch.stack([cost(index, node, difference) for node, difference in errors.items()]).sum()
 
         def checked() -> float:
             treatment = treat()
-            return sum(bench.processes.pick(lambda index: float(loss(index, treatment)), checks))
+            return sum(sim.context.processes.pick(lambda index: float(loss(index, treatment)), checks))
 
         @torch.enable_grad()
         def gradients(index: int) -> tuple[Tensor, ...]:
@@ -134,7 +137,7 @@ class Descent:
                 return tuple(map(torch.zeros_like, travels))
             return torch.autograd.grad(error, list(travels), materialize_grads=True)
 
-        before, generator = checked(), bench.generator(f"updates {block.layers[0].node.name} {updates}")
+        before, generator = checked(), sim.context.generator(f"updates {block.layers[0].node.name} {updates}")
         spans = {tensor: updates * (_EARLY_SHARE if tensor in early else 1) for tensor in travels}
         alike: dict[tuple[float, float], list[Tensor]] = {}
         for trained, far in travels.items():
@@ -144,10 +147,10 @@ class Descent:
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [functools.partial(faded, span) for _, span in alike])
         for _ in range(updates):
             picks = [
-                fits[at] for at in torch.randperm(len(fits), generator=generator)[: _samples_per_update(bench, block)]
+                fits[at] for at in torch.randperm(len(fits), generator=generator)[: _samples_per_update(sim, block)]
             ]
             for parameter, parts in zip(
-                travels, zip(*bench.processes.pick(gradients, picks), strict=True), strict=True
+                travels, zip(*sim.context.processes.pick(gradients, picks), strict=True), strict=True
             ):
                 parameter.grad = functools.reduce(torch.add, parts).nan_to_num(0, 0, 0).contiguous()
             optimizer.step()
@@ -158,25 +161,25 @@ class Descent:
         return improved
 
 
-def trains_as_one(bench: Workbench) -> bool:
-    return sum(bench.sizes.values()) <= _MOST_AS_ONE
+def trains_as_one(sim: Simulation) -> bool:
+    return sum(sim.sizes.values()) <= _MOST_AS_ONE
 
 
-def affordable_updates(bench: Workbench) -> int:
+def affordable_updates(sim: Simulation) -> int:
     """Return how many updates of the whole model fit the limit on work, or 0 if they would be too few to help."""
-    if (whole := _whole(bench)) is None:
+    if (whole := _whole(sim)) is None:
         return 0
-    products = sum(bench.sizes[layer.node] * layer.columns for layer in whole.layers)
+    products = sum(sim.sizes[layer.node] * layer.columns for layer in whole.layers)
     work = (
-        (products + _PER_ELEMENT * sum(bench.sizes.values())) * bench.fit[0].count * _samples_per_update(bench, whole)
+        (products + _PER_ELEMENT * sum(sim.sizes.values())) * sim.context.fit[0].count * _samples_per_update(sim, whole)
     )
     updates = min(int(_PRODUCTS / work), _MOST_UPDATES)
     return updates if updates >= _FEWEST_UPDATES else 0
 
 
-def _whole(bench: Workbench) -> Block | None:
+def _whole(sim: Simulation) -> Block | None:
     """Return all blocks joined into one, or `None` if there are none."""
-    parts = _blocks(bench)
+    parts = _blocks(sim)
     layers = [layer for block in parts for layer in block.layers]
     return Block(layers, parts[0].start, parts[-1].stop, parts[-1].results) if parts else None
 
@@ -186,22 +189,22 @@ def faded(span: float, update: int) -> float:
     return max(1 - update / span, 0)
 
 
-def _samples_per_update(bench: Workbench, block: Block) -> int:
-    rows = max(bench.sizes[layer.node] // layer.outputs for layer in block.layers) * bench.fit[0].count
-    return max(bench.budget.rows // max(rows, 1), 1)
+def _samples_per_update(sim: Simulation, block: Block) -> int:
+    rows = max(sim.sizes[layer.node] // layer.outputs for layer in block.layers) * sim.context.fit[0].count
+    return max(sim.context.budget.rows // max(rows, 1), 1)
 
 
-def _blocks(bench: Workbench) -> list[Block]:
+def _blocks(sim: Simulation) -> list[Block]:
     """Return the blocks to train. A weight with several calls is left out, since it would change other blocks too."""
-    single = (first for first, *others in by_weight(bench.layers) if not others)
-    return list(blocks(bench, {layer.node for layer in single if layer.weight_point.format.bits <= _WIDEST_LEARNED}))
+    single = (first for first, *others in by_weight(sim.layers) if not others)
+    return list(blocks(sim, {layer.node for layer in single if layer.weight_point.format.bits <= _WIDEST_LEARNED}))
 
 
-def _within(bench: Workbench, block: Block) -> list[Tie]:
+def _within(sim: Simulation, block: Block) -> list[Tie]:
     """Return the ties that may be tuned and whose tensors are all made in the block."""
-    ties = tunable(bench)
+    ties = tunable(sim)
     outside = {
-        tie.name for slot, tie in ties.items() if not block.start <= bench.executor.position[node_of(slot)] < block.stop
+        tie.name for slot, tie in ties.items() if not block.start <= sim.executor.position[node_of(slot)] < block.stop
     }
     return list({tie.name: tie for tie in ties.values() if tie.name not in outside}.values())
 
@@ -209,19 +212,22 @@ def _within(bench: Workbench, block: Block) -> list[Tie]:
 def _learn(bench: Workbench, found: list[Block], updates: int, with_weights: bool) -> str | None:
     if not found:
         return None
-    descent, improved = Descent(bench, found, lambda: bench.quantized, 1 if with_weights else _RANGES_SHARE), 0
-    for block in bench.progress.track(found):
-        learned = functools.partial(_learned, bench, descent, block, updates, with_weights)
+    descent, improved = (
+        Descent(bench.simulation, found, lambda: bench.simulation.quantized, 1 if with_weights else _RANGES_SHARE),
+        0,
+    )
+    for block in bench.simulation.context.progress.track(found):
+        learned = functools.partial(_learned, bench.simulation, descent, block, updates, with_weights)
         improved += bool(bench.decide(block.layers[0].node.name, learned))
     return f"{improved} of {len(found)} blocks" if improved else None
 
 
-def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, with_weights: bool) -> Choices:
+def _learned(sim: Simulation, descent: Descent, block: Block, updates: int, with_weights: bool) -> Choices:
     """Train one block, and return the choices that result, or none if it does not improve."""
-    trainees = [_Trainee(bench, layer, with_weights) for layer in block.layers]
-    ranges = {tie.name: LearnedRange(bench, tie) for tie in _within(bench, block)}
-    pooled = {bench.outputs[term.output] for term in bench.objective.terms if isinstance(term.loss, Cosine)}
-    emphases = [] if pooled.issuperset(block.results) else fisher.emphases(bench, descent.samples)
+    trainees = [_Trainee(sim, layer, with_weights) for layer in block.layers]
+    ranges = {tie.name: LearnedRange(sim, tie) for tie in _within(sim, block)}
+    pooled = {sim.outputs[term.output] for term in sim.objective.terms if isinstance(term.loss, Cosine)}
+    emphases = [] if pooled.issuperset(block.results) else fisher.emphases(sim, descent.samples)
 
     def cost(index: int, result: Node, errors: Tensor) -> Tensor:
         """Return the squared error, with each position and channel weighed by its effect on the model's outputs."""
@@ -234,9 +240,7 @@ def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, wit
         )
 
     def treat() -> Treatment:
-        return StraightThrough(
-            bench.quantized, dict(pair for trainee in trainees for pair in trainee.operands()), ranges
-        )
+        return StraightThrough(sim.quantized, dict(pair for trainee in trainees for pair in trainee.operands()), ranges)
 
     # Any move of a range rounds each value anew, so the biases need updates on ranges that stand still.
     early = {learned.stretch: _RANGE_TRAVEL for learned in ranges.values()}
@@ -250,10 +254,10 @@ def _learned(bench: Workbench, descent: Descent, block: Block, updates: int, wit
 class LearnedRange:
     """A trainable range, which rounds values when called. `stretch` holds the logarithm of a factor on each bound."""
 
-    def __init__(self, bench: Workbench, tie: Tie) -> None:
+    def __init__(self, sim: Simulation, tie: Tie) -> None:
         self._steps = tie.format.qmax - tie.format.qmin
-        self._bounds = torch.tensor(bench.encodings[tie.name].bounds, device=bench.device)
-        self.stretch = torch.zeros(1 if tie.format.symmetric else 2, device=bench.device)
+        self._bounds = torch.tensor(sim.encodings[tie.name].bounds, device=sim.context.device)
+        self.stretch = torch.zeros(1 if tie.format.symmetric else 2, device=sim.context.device)
 
     def __call__(self, values: Tensor) -> Tensor:
         low, high = self._bounds * self.stretch.exp()
@@ -271,19 +275,19 @@ class _Trainee:
     scale.
     """
 
-    def __init__(self, bench: Workbench, layer: Layer, with_weight: bool) -> None:
-        self._layer, self._encodings = layer, bench.encodings
+    def __init__(self, sim: Simulation, layer: Layer, with_weight: bool) -> None:
+        self._layer, self._encodings = layer, sim.encodings
         self.travels: dict[Tensor, float] = {}
         self._codes = self._stretch = self._shift = None
         if with_weight:
-            self._encoding = bench.encodings[layer.weight_point.name].to(layer.device)
-            codes = bench.encodings.codes(layer.weight_point.name).to(layer.device, torch.float32)
+            self._encoding = sim.encodings[layer.weight_point.name].to(layer.device)
+            codes = sim.encodings.codes(layer.weight_point.name).to(layer.device, torch.float32)
             self._codes = (codes + (self._encoding.exact_codes(layer.values()) - codes).clamp(-0.45, 0.45)).contiguous()
             self._stretch = torch.zeros_like(self._encoding.channel_scale)
             self.travels[self._codes] = max(_CODE_TRAVEL * self._encoding.format.qmax, 2)
             self.travels[self._stretch] = _SCALE_TRAVEL
         if layer.bias_point is not None:
-            self._bias = bench.quantized.rounded_constant(layer.bias_point)
+            self._bias = sim.quantized.rounded_constant(layer.bias_point)
             self._shift = torch.zeros_like(self._bias)
             self.travels[self._shift] = _BIAS_TRAVEL * float(self._bias.square().mean().sqrt())
 

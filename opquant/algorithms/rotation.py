@@ -19,8 +19,8 @@ from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
 from opquant.engine.layers import Layer
 from opquant.engine.sharing import Changes, in_step
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
 from opquant.planning.ties import DisjointSets
 
@@ -50,15 +50,16 @@ class Rotate(Step):
     name, invalidates, rough = "rotate", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
-        residuals = streams(bench.graph, {node: layer for node, layer in bench.layers.items() if layer.groups == 1})
+        sim = bench.simulation
+        residuals = streams(sim.state.graph, {node: layer for node, layer in bench.layers.items() if layer.groups == 1})
         residuals = [
-            stream for stream in residuals if not any(bench.target.keeps_constants(op) for op, *_ in stream.constants)
+            stream
+            for stream in residuals
+            if not any(sim.state.target.keeps_constants(op) for op, *_ in stream.constants)
         ]
-        generator = bench.generator("rotations")
-        groups = [
-            [residuals[index] for index in group] for group in in_step(bench.plan, list(map(_changes, residuals)))
-        ]
-        for group in bench.progress.track(groups, share=0.3 * bool(groups)):
+        generator = sim.context.generator("rotations")
+        groups = [[residuals[index] for index in group] for group in in_step(sim.plan, list(map(_changes, residuals)))]
+        for group in sim.context.progress.track(groups, share=0.3 * bool(groups)):
             rotation = orthogonal(group[0].width, generator)
             for stream in group:
                 turn(bench, stream, rotation)
@@ -220,7 +221,8 @@ def turn(bench: Workbench, stream: Residual, rotation: Tensor) -> None:
     The rotation must not mix channels that one of the layers has in different groups.
     """
 
-    rotation = rotation.to(bench.device, torch.float32)
+    device = bench.simulation.context.device
+    rotation = rotation.to(device, torch.float32)
 
     def turned(values: Tensor, axis: int) -> Tensor:
         return (values.movedim(axis, -1) @ rotation).movedim(-1, axis)
@@ -230,12 +232,12 @@ def turn(bench: Workbench, stream: Residual, rotation: Tensor) -> None:
         return torch.stack(turned(joined, axis - 1).chunk(len(matrices), axis - 1))
 
     def current(node: Node, name: str) -> Tensor:
-        return fx.stored(fx.arguments(node)[name], device=bench.device).detach()
+        return fx.stored(fx.arguments(bench.draft(node))[name], device=device).detach()
 
     def mapped(constant: Node, function: Callable[[Tensor], Tensor], is_by_row: bool) -> Tensor:
         if is_by_row:
-            return constants.by_rows(constant, function, bench.device)
-        return function(fx.stored(constant, device=bench.device).detach())
+            return constants.by_rows(constant, function, device)
+        return function(fx.stored(constant, device=device).detach())
 
     # A norm's shift moves into its readers' biases, unless one has none or may pad.
     shifted = {norm for norm in stream.norms if fx.arguments(norm).get("bias") is not None}
@@ -250,7 +252,10 @@ def turn(bench: Workbench, stream: Residual, rotation: Tensor) -> None:
         def reading(weight: Tensor, layer: Layer = layer, gain: Tensor | int = gain) -> Tensor:
             return layer.from_matrices(turned_groups(layer.by_input(weight) * gain, 2).flatten(2))
 
-        weight, is_by_row = fx.arguments(layer.node)["weight"], layer.groups == 1 and not layer.is_transposed
+        weight, is_by_row = (
+            fx.arguments(bench.draft(layer.node))["weight"],
+            layer.groups == 1 and not layer.is_transposed,
+        )
         bench.replace_constant(layer.node, "weight", mapped(weight, reading, is_by_row))
     for layer in stream.writers:
         matrices = turned_groups(layer.matrices(current(layer.node, "weight")), 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opquant.algorithms.bias_correction import CorrectBiases
-from opquant.algorithms.byte_budget import FitBytes, least_bytes
+from opquant.algorithms.byte_budget import FitBytes
 from opquant.algorithms.clipping import SearchRanges, WeighRanges, has_outliers, tunable
 from opquant.algorithms.equalization import Equalize
 from opquant.algorithms.gates import EqualizeGates
@@ -27,8 +27,8 @@ from opquant.algorithms.widening import WidenWeights
 from opquant.calibration.blueprint import Activation, Dynamic
 from opquant.engine import steps
 from opquant.engine.runner import Runner
-from opquant.engine.steps import Step
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step
 from opquant.report.data import StepResult
 
 _FIRST_UPDATES = 20  # per block; training the whole model afterwards makes up for any more
@@ -52,81 +52,92 @@ class Allowance:
 
 def tune(runner: Runner, effort: str, allowed: Allowance) -> None:
     """Choose and run the steps for `effort`, within what is `allowed`."""
-    bench, is_high = runner.bench, effort == "high"
+    is_high = effort == "high"
     promotion = [Promote(allowed.promote)] if allowed.promote else []
-    if allowed.max_bytes:
-        runner.may_keep = lambda: least_bytes(bench) <= bench.max_bytes
     fitting: list[Step] = [FitBytes(allowed.max_bytes, allowed.spare_bits)] if allowed.max_bytes else []
     if effort == "low":
         for step in (*fitting, *promotion):
             runner.run(step)
         return
-    if uneven(bench):
+    if uneven(runner.simulation):
         runner.run(JoinInFloat())
     spare_bits = allowed.usual_bits if allowed.spare_bits is None else allowed.spare_bits
     # Ascend's checkpoints hold the model's own modules, so no op may go or come. FlatQuant transforms the head too.
-    flattens = bench.target.kronecker_sizes is not None
-    folding = [FoldScales()] if not flattens and foldable(bench) else []
+    flattens = runner.simulation.state.target.kronecker_sizes is not None
+    folding = [FoldScales()] if not flattens and foldable(runner.simulation) else []
     rotated = [runner.run(step) for step in (*folding, CenterKeys(), Rotate())][-1].kept
     first: list[Step] = [RotateShortcuts(spare_bits)]
-    first += [RotateHead(spare_bits)] if not (rotated or flattens) and tall_layers(bench) else []
-    first += [EqualizeGates(bench.target.spare_activations)] if spare_bits else []
+    first += [RotateHead(spare_bits)] if not (rotated or flattens) and tall_layers(runner.simulation) else []
+    first += [EqualizeGates(runner.simulation.state.target.spare_activations)] if spare_bits else []
     # After a rotation, equalization gains such a model a tenth of a decibel for a tenth of the time.
-    first += [Equalize()] if is_high or bench.is_small or not rotated or not _has_only_narrow_weights(bench) else []
+    first += (
+        [Equalize()]
+        if is_high
+        or (not runner.simulation.context.policy.is_large)
+        or not rotated
+        or not _has_only_narrow_weights(runner.simulation)
+        else []
+    )
     first += [steps.build("flatten", {"spare_bits": 0.0 if fitting else spare_bits})] if flattens else []
     first += [*(fitting or [WidenWeights(spare_bits)]), WeighRanges()]
     # Promotion follows the steps on ranges, so that the wide formats go where no range helps.
     middle = [*promotion, RoundWeights(0 if is_high else _LEAST_WEIGHTS_SHARE), *[RefitWeights()] * is_high]
     last = [LearnRounding()] * is_high
-    bench.progress.expect(sum(step.cost for step in (*first, SearchRanges(), *middle, CorrectBiases(), *last)))
+    runner.simulation.context.progress.expect(
+        sum(step.cost for step in (*first, SearchRanges(), *middle, CorrectBiases(), *last))
+    )
     weighed = [runner.run(step) for step in first][-1]
     # The other steps on ranges cost more. They pay where outliers stretch a range, and on a small model cost nothing.
-    ranges_matter = (_trains_for_free(bench) or is_high) and weighed.gain > _PROMISING
-    searched = runner.run(SearchRanges()) if ranges_matter or has_outliers(bench) else weighed
+    ranges_matter = (_trains_for_free(runner.simulation) or is_high) and weighed.gain > _PROMISING
+    searched = runner.run(SearchRanges()) if ranges_matter or has_outliers(runner.simulation) else weighed
     ranges_matter |= searched is not weighed and searched.gain > _PROMISING
-    learning = _learning(bench, is_high) if ranges_matter else [CorrectBiases()]
-    if not is_high and _wants_refitting(bench, searched):
+    learning = _learning(runner.simulation, is_high) if ranges_matter else [CorrectBiases()]
+    if not is_high and _wants_refitting(runner.simulation, searched):
         middle, learning = [*promotion, RefitWeights()], [CorrectBiases()]
-    bench.progress.expect(sum(step.cost for step in (*middle, *learning, *last)))
+    runner.simulation.context.progress.expect(sum(step.cost for step in (*middle, *learning, *last)))
     for step in (*middle, *learning, *last):
         if not runner.run(step).kept and isinstance(step, RefitWeights) and not is_high:
             runner.run(RoundWeights(_LEAST_WEIGHTS_SHARE))
 
 
-def _trains_for_free(bench: Workbench) -> bool:
+def _trains_for_free(sim: Simulation) -> bool:
     """Tell whether training the ranges takes negligible time.
 
     Having little data is not enough for that, since the number of updates does not shrink with it.
     """
-    return bench.is_small and sum(bench.sizes.values()) * LearnRanges().updates <= bench.budget.free_work
+    return (not sim.context.policy.is_large) and sum(
+        sim.sizes.values()
+    ) * LearnRanges().updates <= sim.context.budget.free_work
 
 
-def _has_only_narrow_weights(bench: Workbench) -> bool:
+def _has_only_narrow_weights(sim: Simulation) -> bool:
     """Tell whether some weights have 4 bits or fewer, and all activations have 16."""
-    activations = (point.format.bits for point in bench.points.values() if isinstance(point, Activation | Dynamic))
+    activations = (point.format.bits for point in sim.points.values() if isinstance(point, Activation | Dynamic))
     return min(activations, default=16) >= 16 and any(
-        layer.weight_point.format.bits <= 4 for layer in bench.layers.values()
+        layer.weight_point.format.bits <= 4 for layer in sim.layers.values()
     )
 
 
-def _wants_refitting(bench: Workbench, latest: StepResult) -> bool:
+def _wants_refitting(sim: Simulation, latest: StepResult) -> bool:
     """Tell whether much is lost in the activations, and not to a few outliers, which a linear fit cannot repair."""
     is_outliers = latest.name == SearchRanges.name and latest.gain > _PROMISING
-    has_narrow_weights = any(layer.weight_point.format.bits < 8 for layer in bench.layers.values())
+    has_narrow_weights = any(layer.weight_point.format.bits < 8 for layer in sim.layers.values())
     is_poor = max(latest.before, latest.after) < _REFITTED_BELOW
-    return is_poor and bool(tunable(bench)) and not (bench.is_small or is_outliers or has_narrow_weights)
+    return (
+        is_poor and bool(tunable(sim)) and not ((not sim.context.policy.is_large) or is_outliers or has_narrow_weights)
+    )
 
 
-def _learning(bench: Workbench, is_high: bool) -> list[Step]:
+def _learning(sim: Simulation, is_high: bool) -> list[Step]:
     """Return the steps that train the ranges: block by block, and then as a whole where that suits the model."""
     # Fitted to a few confident scores, a whole model loses on the inputs that are hard to decide.
-    if bench.has_few_outputs or not trains_as_one(bench):
+    if sim.context.criterion.head or not trains_as_one(sim):
         return [LearnRanges()]
-    if not (is_high or _trains_for_free(bench) or affordable_updates(bench)):
+    if not (is_high or _trains_for_free(sim) or affordable_updates(sim)):
         return [LearnRanges()]
     if is_high:
         return [LearnRanges(), RefineRanges(_HIGH_UPDATES)]
-    return [LearnRanges() if _trains_for_free(bench) else LearnRanges(_FIRST_UPDATES), RefineRanges()]
+    return [LearnRanges() if _trains_for_free(sim) else LearnRanges(_FIRST_UPDATES), RefineRanges()]
 
 
 def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str]]]) -> None:
@@ -135,7 +146,7 @@ def repeat(runner: Runner, recorded: Sequence[tuple[Step, Mapping[str, str]]]) -
     A step that widens takes those nodes, and chooses its own if there are none. A step that adds nodes adds them
     whatever it gains, since later steps may name them.
     """
-    runner.bench.progress.expect(sum(step.cost for step, _ in recorded))
+    runner.simulation.context.progress.expect(sum(step.cost for step, _ in recorded))
     for step, nodes in recorded:
         widens = step.invalidates is Invalidates.PLAN and bool(nodes)
         runner.run(step, judged=not (widens or step.adds_ops), nodes=nodes if widens else None)

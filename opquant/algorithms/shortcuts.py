@@ -17,12 +17,12 @@ from torch.fx import Node
 from opquant.algorithms import rotation
 from opquant.algorithms.widening import SPARE_BITS, with_8_bit_weights
 from opquant.core import graph as fx
-from opquant.core.diagnostics import departures
 from opquant.core.errors import require_number
 from opquant.core.traits import Trait, has
-from opquant.engine.layers import by_weight, layers
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.layers import by_weight
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.rewrites.layers import conv_over_rows
 from opquant.rewrites.splice import Call, emit
 
@@ -63,38 +63,41 @@ class RotateShortcuts(Step):
 
 
 def _rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
+    sim = bench.simulation
     weights = by_weight(bench.layers)
     # A weight with several calls would need a copy for each.
     dense = {layer.node for layer, *others in weights if layer.groups == 1 and not others}
-    cuts, total = _cuts(bench, dense), sum(calls[0].shape.numel() for calls in weights)
+    cuts, total = _cuts(sim, dense), sum(calls[0].shape.numel() for calls in weights)
     largest = int(spare_bits * total / _BITS / max(sum(cut.width for cut in cuts), 1))
-    added = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
-    if not added:
+    convs = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
+    if not convs:
         return None
-    bench.widen(with_8_bit_weights(bench, added))  # the whole stream passes them
-    plan, generator = bench.planner.plan(bench.graph, bench.widened), bench.generator("rotations")
-    foldable = {node: layer for node, layer in layers(plan, bench.device).items() if node in dense or node in added}
+    bench.widen(with_8_bit_weights(sim, convs))  # the whole stream passes them
+    added = {node.name: size for node, size in convs.items()}
+    cut_up, generator = bench.preview(), sim.context.generator("rotations")
+    names = {node.name for node in dense} | added.keys()
+    foldable = {node: layer for node, layer in cut_up.layers.items() if node.name in names}
     streams = [
         (stream, sizes[0])
-        for stream in rotation.streams(bench.graph, foldable)
-        if (sizes := [added[layer.node] for layer in stream.layers if layer.node in added])
+        for stream in rotation.streams(cut_up.state.graph, foldable)
+        if (sizes := [added[layer.node.name] for layer in stream.layers if layer.node.name in added])
     ]
-    if not streams or len(departures(plan.diagnostics)) > len(departures(bench.plan.diagnostics)):
+    if not streams:
         return None
     for stream, size in streams:
         blocks = [rotation.orthogonal(size, generator) for _ in range(stream.width // size)]
         rotation.turn(bench, stream, torch.block_diag(*blocks))
-    share = sum(fx.value(fx.arguments(node)["weight"]).numel() for node in added) / total
+    share = sum(fx.value(fx.arguments(node)["weight"]).numel() for node in convs) / total
     return f"{len(added)} layers added, with {share:.1%} more weights"
 
 
-def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
+def _cuts(sim: Simulation, dense: Collection[Node]) -> list[_Cut]:
     """Return the edges that need an added layer.
 
     They lie behind the norms at both ends of each shortcut that is added to a layer's result in 8 bits or fewer. Under
     a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
     """
-    plan, selection = bench.plan, bench.planner.selection
+    plan, selection = sim.plan, sim.state.planner.selection
     narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= _BITS
     norms = [
         node
@@ -112,7 +115,7 @@ def _cuts(bench: Workbench, dense: Collection[Node]) -> list[_Cut]:
     cuts = [cut for cut in edges if any(end not in dense for end in _ends([cut.reader]))]
     if narrow and not chained:
         # With the norms before the layers, only the last one stands in the way, if no layer reads it.
-        streams = rotation.streams(bench.graph, {node: bench.layers[node] for node in dense}, set(cuts))
+        streams = rotation.streams(sim.state.graph, {node: sim.layers[node] for node in dense}, set(cuts))
         chained = {norm for stream in streams if len(stream.writers) > 1 for norm in stream.norms}
     return [cut for cut in cuts if cut.norm in chained]
 
@@ -131,13 +134,13 @@ def _group_size(width: int, largest: int) -> int | None:
 
 def _insert(bench: Workbench, cut: _Cut, size: int) -> Node:
     """Put an identity conv with groups of `size` channels on the edge, and return that conv."""
-    groups = cut.width // size
-    kernel = torch.eye(size, device=fx.value(cut.norm).device).repeat(groups, 1)[..., None, None]
-    call = Call(conv_over_rows, cut.norm, kernel, kernel.new_zeros(cut.width), groups)
-    with bench.graph.graph.inserting_before(cut.norm.next):
-        results = emit(bench.graph, call, cut.norm)
+    groups, norm, reader = cut.width // size, bench.draft(cut.norm), bench.draft(cut.reader)
+    kernel = torch.eye(size, device=fx.value(norm).device).repeat(groups, 1)[..., None, None]
+    call = Call(conv_over_rows, norm, kernel, kernel.new_zeros(cut.width), groups)
+    with norm.graph.inserting_before(norm.next):
+        results = emit(fx.owner(norm), call, norm)
     assert results is not None
-    cut.reader.replace_input_with(cut.norm, node := results[0])
+    reader.replace_input_with(norm, node := results[0])
     while node.target is not aten.conv2d.default:
         node = node.args[0]
     return node

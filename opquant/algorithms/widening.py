@@ -10,8 +10,9 @@ from opquant.core.errors import require_number
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
 from opquant.engine.layers import Layer, as_rows, by_weight
-from opquant.engine.steps import Step, register
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 
 SPARE_BITS = 0.25  # the default for the extra bits per weight that the steps may spend
@@ -36,26 +37,26 @@ class WidenWeights(Step):
         return _widen_weights(bench, self.spare_bits)
 
 
-def bits_left(bench: Workbench, spare_bits: float) -> float:
+def bits_left(sim: Simulation, spare_bits: float) -> float:
     """Return the bits left of `spare_bits` per weight, after the layers that steps have added or widened."""
 
     def left(layer: Layer) -> float:
-        bits, asked = layer.weight_point.format.bits, bench.planner.selection.request(layer.node).scheme
-        if layer.node not in bench.own_layers:
+        bits, asked = layer.weight_point.format.bits, sim.state.planner.selection.request(layer.node).scheme
+        if layer.node.name in sim.state.added:
             return -bits
-        return spare_bits - (bits - ((asked and asked.weight_bits) or bits)) * (layer.node.name in bench.widened)
+        return spare_bits - (bits - ((asked and asked.weight_bits) or bits)) * (layer.node.name in sim.state.widened)
 
-    return sum(first.shape.numel() * left(first) for first, *_ in by_weight(bench.layers))
+    return sum(first.shape.numel() * left(first) for first, *_ in by_weight(sim.layers))
 
 
-def with_8_bit_weights(bench: Workbench, added: Iterable[Node]) -> dict[Node, Scheme]:
+def with_8_bit_weights(sim: Simulation, added: Iterable[Node]) -> dict[Node, Scheme]:
     """Return, for each added layer with narrower weights, a scheme with 8-bit weights and the same activations."""
     offered = {
         (option.activation_bits, option.dynamic): option
-        for option in reversed(bench.target.schemes)
+        for option in reversed(sim.state.target.schemes)
         if option.weight_bits == _WIDEST
     }
-    requested = {node: scheme for node in added if (scheme := bench.planner.selection.request(node).scheme)}
+    requested = {node: scheme for node in added if (scheme := sim.state.planner.selection.request(node).scheme)}
     return {
         node: offered[key]
         for node, scheme in requested.items()
@@ -64,9 +65,10 @@ def with_8_bit_weights(bench: Workbench, added: Iterable[Node]) -> dict[Node, Sc
 
 
 def _widen_weights(bench: Workbench, spare_bits: float) -> str | None:
+    sim = bench.simulation
     every = by_weight(bench.layers)
-    offers = {calls[0]: offer for calls in every if (offer := _offer(bench, calls))}
-    budget = bits_left(bench, spare_bits)
+    offers = {calls[0]: offer for calls in every if (offer := _offer(sim, calls))}
+    budget = bits_left(sim, spare_bits)
     costs = {
         first: first.shape.numel() * ((offer[first.node].weight_bits or 0) - first.weight_point.format.bits)
         for first, offer in offers.items()
@@ -74,9 +76,9 @@ def _widen_weights(bench: Workbench, spare_bits: float) -> str | None:
     offers = {first: offer for first, offer in offers.items() if costs[first] <= budget}
     if not offers:
         return None
-    errors = rounding_errors(bench, {node for offer in offers.values() for node in offer})
+    errors = rounding_errors(sim, {node for offer in offers.values() for node in offer})
     gains = {
-        first: sum(errors.get(node, 0) for node in offer) * left_by_feedback(bench, first) / costs[first]
+        first: sum(errors.get(node, 0) for node in offer) * left_by_feedback(sim, first) / costs[first]
         for first, offer in offers.items()
     }
     chosen = 0
@@ -88,32 +90,27 @@ def _widen_weights(bench: Workbench, spare_bits: float) -> str | None:
     return f"{chosen} of {len(every)} weights" if chosen else None
 
 
-def left_by_feedback(bench: Workbench, layer: Layer) -> float:
+def left_by_feedback(sim: Simulation, layer: Layer) -> float:
     """Estimate the share of the rounding error that `round_weights` leaves.
 
     It needs more rows of input than columns.
     """
-    rows = (
-        bench.sizes[layer.node]
-        / layer.outputs
-        * sum(sample.elements for sample in bench.fit)
-        / bench.samples[0].elements
-    )
+    rows = sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(sim.context.fit)
     return max(1 - rows / (2 * layer.columns), _LEAST_LEFT)
 
 
-def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
+def _offer(sim: Simulation, calls: list[Layer]) -> dict[Node, Scheme]:
     """Return the next wider scheme for each call of a weight, or an empty dict unless every call has one."""
     bits, offer = calls[0].weight_point.format.bits, {}
     for call in calls:
-        scheme = bench.scheme_of(call.node)
+        scheme = sim.state.scheme_of(call.node)
         wider = [
             other
-            for other in bench.target.schemes
+            for other in sim.state.target.schemes
             if scheme
             and (other.activation_bits, other.dynamic) == (scheme.activation_bits, scheme.dynamic)
             and bits < (other.weight_bits or 0) <= _WIDEST
-            if bench.planner.accepts(bench.plan, call.node, other)
+            if sim.state.planner.accepts(sim.plan, call.node, other)
         ]
         if not wider:
             return {}
@@ -121,10 +118,10 @@ def _offer(bench: Workbench, calls: list[Layer]) -> dict[Node, Scheme]:
     return offer
 
 
-def rounding_errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
+def rounding_errors(sim: Simulation, nodes: set[Node]) -> dict[Node, float]:
     """Return what the rounding of each layer's weight adds to the outputs' error, beyond what a bias can absorb."""
-    layers = {node: layer for node, layer in bench.layers.items() if node in nodes}
-    quantized = bench.quantized
+    layers = {node: layer for node, layer in sim.layers.items() if node in nodes}
+    quantized = sim.quantized
     pending: dict[Node, Tensor] = {}
 
     def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
@@ -139,5 +136,5 @@ def rounding_errors(bench: Workbench, nodes: set[Node]) -> dict[Node, float]:
             (error - error.mean(0) if layer.bias and len(error) >= _FEWEST_ROWS else error).square() * weights
         ).sum()
 
-    sums = fisher.summed(bench, {*layers, *((layer.input, node) for node, layer in layers.items())}, reduce, _SHARE)
+    sums = fisher.summed(sim, {*layers, *((layer.input, node) for node, layer in layers.items())}, reduce, _SHARE)
     return {slot[1]: float(error) for slot, error in sums.items() if not isinstance(slot, Node)}

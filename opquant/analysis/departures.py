@@ -21,7 +21,7 @@ from opquant.core.inputs import Inputs
 from opquant.core.memory import is_out_of_memory
 from opquant.core.qdq import DEQUANTIZE, read_encoding
 from opquant.core.torch_private import pytree
-from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
+from opquant.export.lineage import lineage_of
 from opquant.runtimes import Tolerance
 from opquant.runtimes.reference import MASK, Reference
 
@@ -113,10 +113,10 @@ class Expectation:
 
     def _in_float(self) -> list[Any] | None:
         """Return the results of the float graph that a graph from `quantize` carries, if it still fits that one."""
-        graph = self._module.meta.get(FLOAT_GRAPH, FloatGraph(None)).graph
-        if graph is None or self.reference.has_state or _ports(graph) != _ports(self._module):
+        state = lineage_of(self._module).state
+        if state is None or self.reference.has_state or _ports(state.graph) != _ports(self._module):
             return None
-        return [Reference(on_cpu(graph))(call) for call in self.calls]
+        return [Reference(on_cpu(state.graph))(call) for call in self.calls]
 
 
 def draws(

@@ -18,7 +18,7 @@ from opquant.analysis.outline import Outline, as_returned, nodes_of
 from opquant.analysis.running import fitted
 from opquant.analysis.verification import run_by_signature
 from opquant.api.program_files import open_program
-from opquant.api.result import Result, load, tuned_of
+from opquant.api.result import Result, load, samples_of
 from opquant.core.diagnostics import Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
@@ -112,7 +112,9 @@ def candidate_for(quantized: Any, graph: GraphModule) -> Candidate:
         return candidate_for(load(path), graph) if path.is_dir() else _of_file(path, graph)
     if isinstance(quantized, Result):
         return replace(
-            _of_module(quantized.module), report=Report.blank(quantized.report.target), spent=tuned_of(quantized).spent
+            _of_module(quantized.module),
+            report=Report.blank(quantized.report.target),
+            spent=samples_of(quantized).spent,
         )
     if isinstance(quantized, nn.Module | ExportedProgram):
         return _of_module(capture.eval_module(quantized))

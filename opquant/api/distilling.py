@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from opquant.algorithms.distillation import Distill
-from opquant.api import tuning
+from opquant.api import resuming, tuning
 from opquant.api.recipe import objective_of
-from opquant.api.result import Result, tuned_of
+from opquant.api.result import Result, quantizer_of, samples_of
 from opquant.api.settings import values, working_device
 from opquant.calibration.batches import Batches
-from opquant.core import constants
 from opquant.core.diagnostics import warn
 from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
-from opquant.engine.runner import Runner, isolated
-from opquant.engine.workbench import Setup, Workbench
-from opquant.quantizer.quantizer import planner_of
+from opquant.engine.context import Setup
+from opquant.engine.isolation import isolated
+from opquant.engine.runner import Runner
+from opquant.engine.starting import resume
 
 
 def distill(
@@ -52,11 +52,7 @@ def distill(
         raise QuantizationError(
             f"distill takes the result of opquant.quantize or opquant.load, not {type(result).__name__}."
         )
-    step, tuned, recipe = (
-        Distill(**values({"updates": updates, "rate": rate, "seed": seed})),
-        tuned_of(result),
-        result.recipe,
-    )
+    step, recipe = Distill(**values({"updates": updates, "rate": rate, "seed": seed})), result.recipe
     if objective is not None and recipe.objective != "own":
         raise QuantizationError("distill keeps the result's objective. To change that, pass objective= to quantize.")
     wish, device = objective_of(recipe, objective), working_device(device)
@@ -65,21 +61,19 @@ def distill(
         warnings.catch_warnings(action="ignore", category=QuantizationWarning),
         isolated(recipe.seed),
     ):
-        graph = constants.copy_of(tuned.graph)
-        data = Batches(batches, inputs, graph, distributed)
+        state = resuming.state_to_resume(result)
+        data = Batches(batches, inputs, state.graph, distributed)
         with Progress(progress and not data.processes.rank) as shown:
-            setup = Setup(recipe.seed, device, progress=shown, objective=wish, reserves=True, spent=tuned.spent)
-            bench = Workbench(graph, planner_of(tuned.quantizer), data, setup)
-            tuned.resume(bench)
-            if not bench.holds_out:
+            setup = Setup(
+                recipe.seed, device, progress=shown, objective=wish, reserves=True, spent=samples_of(result).spent
+            )
+            runner = Runner(resume(state, data, setup))
+            if not runner.simulation.context.all_held_out:
                 raise QuantizationError("distill needs a second batch, to check its training on. Pass more batches.")
-            runner = Runner(bench)
             shown.expect(step.cost)
             outcome = runner.run(step)
             name = result.report.run.model if result.report.run else ""
-            distilled = tuning.finish(
-                runner, tuned.graph, tuned.quantizer, data, recipe, name, False, tuned.handover.notes
-            )
+            distilled = tuning.finish(runner, state.graph, quantizer_of(result), data, recipe, name, False)
     if not outcome.kept:
         message = f"Distillation gained nothing on the held-out batches ({outcome.detail}), so the model is as it was."
         warnings.warn(f"{message} More batches or a lower rate= may help.", QuantizationWarning, stacklevel=2)

@@ -26,8 +26,8 @@ from opquant.core.ownership import restoring
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
 from opquant.engine import outputs, samples
+from opquant.engine.isolation import isolated
 from opquant.engine.reading import calls_of, outline_for, source_of
-from opquant.engine.runner import isolated
 from opquant.quantizer import capture, reporting
 from opquant.report import Report
 from opquant.report.data import Evidence, Measurement, Score

@@ -11,12 +11,12 @@ from opquant.analysis.outline import nodes_of
 from opquant.analysis.running import fitted
 from opquant.analysis.verification import Trial, findings_on
 from opquant.api import lowering
-from opquant.api.result import Result, tuned_of, with_first_state
+from opquant.api.result import Result, samples_of, state_of, with_first_state
 from opquant.calibration.batches import Batches
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.turns import taking_turns
+from opquant.engine.isolation import isolated
 from opquant.engine.reading import calls_of, outline_for, source_of
-from opquant.engine.runner import isolated
 from opquant.report.data import Source
 from opquant.runtimes.lowered import LoweredProgram, checks_of, with_checks
 from opquant.runtimes.reference import arguments_for, placeholder_values
@@ -39,13 +39,15 @@ def lower_result(
 ) -> LoweredProgram:
     """Do the work of `Result.lower`."""
     require_number("time_limit", time_limit, 0, math.inf)
-    tuned, tried_on, chip = tuned_of(result), lowering.EXAMPLE, target or tuned_of(result).quantizer.target
+    graph, tried_on, chip = state_of(result).graph, lowering.EXAMPLE, target or state_of(result).target
     with taking_turns():
         with isolated(result.recipe.seed):
-            judged = tuned.judged if batches is None else _given(result, Batches(batches, inputs, tuned.graph, False))
+            judged = (
+                samples_of(result).judged if batches is None else _given(result, Batches(batches, inputs, graph, False))
+            )
         if example is None:
             example, tried_on = _own_example(result, None if batches is None else judged)
-        module = with_first_state(result.module, tuned.graph)
+        module = with_first_state(result.module, graph)
         program, trial = lowering.compiled(module, example, chip, tried_on, **options)
         if judged is not None and checks_of(program).verified:
             remedy = lowering.remedy_for(module, target or result.recipe.target)
@@ -58,7 +60,7 @@ def _measured(
     result: Result, program: LoweredProgram, trial: Trial, judged: SampleSet, seconds: float, remedy: str
 ) -> LoweredProgram:
     checks = checks_of(program)
-    measurement, departed = trial.measure(tuned_of(result).graph, judged, checks.shapes or (), seconds, remedy)
+    measurement, departed = trial.measure(state_of(result).graph, judged, checks.shapes or (), seconds, remedy)
     if measurement is None or measurement.evidence is None:
         return program
     if judged.source is Source.HELD_OUT and result.report.evidence and result.report.evidence.recalibrated:
@@ -71,20 +73,20 @@ def _measured(
 
 
 def _given(result: Result, data: Batches) -> SampleSet:
-    graph, objective = tuned_of(result).graph, result.recipe.objective
-    outline = outline_for(graph, data) if (own := tuned_of(result).judged) is None else own.outline
+    graph, objective = state_of(result).graph, result.recipe.objective
+    outline = outline_for(graph, data) if (own := samples_of(result).judged) is None else own.outline
     calls = [call.to("cpu") for call in itertools.islice(calls_of(graph, outline, data), _MOST_GIVEN)]
-    source = source_of(graph, outline, data, tuned_of(result).spent)
+    source = source_of(graph, outline, data, samples_of(result).spent)
     return SampleSet(outline, calls, source, objective if objective in ("mse", "kl", "cosine") else None)
 
 
 def _own_example(result: Result, given: SampleSet | None) -> tuple[Any, str]:
     """Return the example that the result holds, and what to call it. The user's data replaces its values."""
-    tuned = tuned_of(result)
+    graph, samples = state_of(result).graph, samples_of(result)
     if given is not None:
-        shapes = accepted(placeholder_values(tuned.graph, tuned.example), ()) if tuned.example else ()
+        shapes = accepted(placeholder_values(graph, samples.example), ()) if samples.example else ()
         call, *_ = fitted(given.calls[0], shapes, given.outline.is_batched, may_resize=True) or given.calls
-        return arguments_for(tuned.graph, call.inputs), "your data"
-    if tuned.example is None:
+        return arguments_for(graph, call.inputs), "your data"
+    if samples.example is None:
         raise QuantizationError("This result holds no example of its inputs. Pass one, or some data as batches=.")
-    return tuned.example, "a made-up input within its ranges" if tuned.example_is_made_up else lowering.EXAMPLE
+    return samples.example, "a made-up input within its ranges" if samples.example_is_made_up else lowering.EXAMPLE

@@ -14,9 +14,9 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
 from opquant.algorithms.tolerance import PromoteUntil
-from opquant.api import tuning
+from opquant.api import resuming, tuning
 from opquant.api.recipe import Overrides, Recipe, objective_of
-from opquant.api.result import Result, tuned_of
+from opquant.api.result import Result, quantizer_of, state_of
 from opquant.api.settings import (
     default,
     ignored,
@@ -27,7 +27,6 @@ from opquant.api.settings import (
     with_nodes_marked,
     working_device,
 )
-from opquant.api.tuned import Tuned
 from opquant.calibration import methods
 from opquant.calibration.batches import Batches
 from opquant.core.diagnostics import departures, summary, warn
@@ -38,9 +37,9 @@ from opquant.core.ownership import restoring
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
 from opquant.engine import outputs
+from opquant.engine.context import Setup
+from opquant.engine.isolation import isolated
 from opquant.engine.journal import Journal
-from opquant.engine.runner import isolated
-from opquant.engine.workbench import Setup
 from opquant.export.joining import PASSED
 from opquant.quantizer import OpQuantizer, adapter, capture, reporting
 from opquant.quantizer.quantizer import planner_of
@@ -85,9 +84,9 @@ def prepare(
             if dynamic_shapes is not None:
                 ignored("dynamic_shapes=", "a result is exported already, with the sizes that quantize left open")
             quantizer = resumed(
-                tuned_of(model).quantizer, with_nodes_marked(overrides, tuned_of(model).graph), rules, settings
+                quantizer_of(model), with_nodes_marked(overrides, state_of(model).graph), rules, settings
             )
-            return _resumed(tuned_of(model), quantizer, Inputs.of(example), get_target(target), training)
+            return _resumed(model, quantizer, Inputs.of(example), get_target(target), training)
         overrides = with_nodes_marked(overrides, capture.as_module(model))
         quantizer = overridden(OpQuantizer(target, rules=rules, **values(settings | training)), overrides)
         if not qat:
@@ -254,13 +253,13 @@ def _to_train(model: nn.Module, quantizer: OpQuantizer, example: Inputs, dynamic
 
 
 def _resumed(
-    tuned: Tuned, quantizer: OpQuantizer, example: Inputs, target: Target, training: Mapping[str, bool]
+    result: Result, quantizer: OpQuantizer, example: Inputs, target: Target, training: Mapping[str, bool]
 ) -> GraphModule:
-    if not training["qat"] or tuned.quantizer.target.name != target.name:
+    if not training["qat"] or state_of(result).target.name != target.name:
         raise QuantizationError("A result of quantize is prepared only to train. Pass qat=True and the same target.")
-    capture.require_fit(tuned.graph, example)
+    capture.require_fit(state_of(result).graph, example)
     quantizer.qat, quantizer.learn_scales, quantizer.distributed = training.values()
-    return _switchable(prepare_qat_pt2e(tuned.to_train(), quantizer), quantizer)
+    return _switchable(prepare_qat_pt2e(resuming.to_train(result), quantizer), quantizer)
 
 
 def _switchable(prepared: GraphModule, quantizer: OpQuantizer) -> GraphModule:

@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 from opquant.analysis.running import TIME_LIMIT
 from opquant.api import examples
 from opquant.api import recipe as recipes
+from opquant.api.examples import Samples
 from opquant.api.recipe import Recipe
-from opquant.api.tuned import Tuned
 from opquant.calibration import methods, storage
 from opquant.calibration.encodings import Choices
 from opquant.core import constants
@@ -26,10 +26,11 @@ from opquant.core.schemes import FLOAT
 from opquant.core.turns import taking_turns
 from opquant.export import folder as folders
 from opquant.export import graphs
-from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
+from opquant.export.lineage import LINEAGE, Lineage
 from opquant.observers.observer import FINDINGS
+from opquant.planning.state import State
+from opquant.quantizer import OpQuantizer
 from opquant.quantizer.capture import READ_BUFFERS
-from opquant.quantizer.handover import Handover
 from opquant.quantizer.quantizer import planner_of
 from opquant.quantizer.reporting import renamed
 from opquant.report import Report
@@ -46,7 +47,10 @@ class Result:
     diagnostics: list[Diagnostic]
     report: Report
     recipe: Recipe
-    _tuned: Tuned = field(repr=False, compare=False)
+    _state: State = field(repr=False, compare=False)
+    _quantizer: OpQuantizer = field(repr=False, compare=False)
+    _encodings: Mapping[str, Encoding] = field(repr=False, compare=False)
+    _samples: Samples = field(repr=False, compare=False)
 
     @property
     def encodings(self) -> Mapping[str, Encoding]:
@@ -55,7 +59,7 @@ class Result:
         An op's result or an input has its node's name, a written buffer its path, and a layer's constants
         are named as in "fc.weight".
         """
-        return MappingProxyType(self._tuned.encodings)
+        return MappingProxyType(self._encodings)
 
     def lower(
         self,
@@ -85,24 +89,23 @@ class Result:
         The folder holds no calibration sample and no local path. Of the inputs it keeps the shapes, types and ranges.
         A buffer that the model writes is saved as it was before any call of `module`.
         """
-        tuned, handover, tensors = self._tuned, self._tuned.handover, dict[str, Tensor]()
-        assert handover.calibration is not None
+        state, tensors = self._state, dict[str, Tensor]()
         document = _Document(
-            converted=graphs.to_document(with_first_state(self.module, tuned.graph), "converted", tensors),
-            tuned=graphs.to_document(tuned.graph, "tuned", tensors),
-            stores_halves=constants.stores_halves(tuned.graph),
+            converted=graphs.to_document(with_first_state(self.module, state.graph), "converted", tensors),
+            tuned=graphs.to_document(state.graph, "tuned", tensors),
+            stores_halves=constants.stores_halves(state.graph),
             diagnostics=self.diagnostics,
             findings=self.module.meta.get(FINDINGS, []),
-            notes=handover.notes,
-            widened={name: str(scheme or FLOAT) for name, scheme in handover.widened.items()},
+            notes=state.notes,
+            widened={name: str(scheme or FLOAT) for name, scheme in state.widened.items()},
             report=self.report,
             recipe=self.recipe,
-            inputs=examples.described(tuned),
+            inputs=examples.described(state.graph, self._samples),
             read_buffers=sorted(self.module.meta.get(READ_BUFFERS, ())),
         )
-        parts = {"encodings": tuned.encodings, "given": planner_of(tuned.quantizer).given, "choices": handover.choices}
+        parts = {"encodings": self._encodings, "given": state.planner.given, "choices": state.choices}
         stored = {name: storage.from_choices(each) for name, each in parts.items()}
-        tensors |= storage.flat(stored | {"calibration": storage.from_calibration(handover.calibration)})
+        tensors |= storage.flat(stored | {"calibration": storage.from_calibration(state.calibration)})
         folders.write(folder, document.model_dump(mode="json"), tensors)
 
 
@@ -165,8 +168,19 @@ def load(
         ) from error
 
 
-def tuned_of(result: Result) -> Tuned:
-    return result._tuned
+def state_of(result: Result) -> State:
+    """Return the state that the result's graph was converted from."""
+    return result._state
+
+
+def quantizer_of(result: Result) -> OpQuantizer:
+    """Return the quantizer that has the result's settings."""
+    return result._quantizer
+
+
+def samples_of(result: Result) -> Samples:
+    """Return what the result keeps of its calibration data."""
+    return result._samples
 
 
 def _read(
@@ -194,20 +208,20 @@ def _read(
     converted = graphs.from_document(document.converted, tensors, patterns)
     graph = graphs.from_document(document.tuned, tensors, patterns, warns=False)
     constants.borrow(graph, document.stores_halves)
-    converted.meta |= {FINDINGS: document.findings, FLOAT_GRAPH: FloatGraph(graph, target, recipe.effort != "low")}
     for module in (converted, graph):
         module.meta[READ_BUFFERS] = set(document.read_buffers)
     widened = {name: None if scheme == FLOAT else target.scheme(scheme) for name, scheme in document.widened.items()}
-    handover = Handover(document.notes, widened, storage.to_calibration(parts.get("calibration", {})), choices)
-    tuned = Tuned(graph, quantizer, handover, _encodings(encodings))
+    planner, calibration = planner_of(quantizer), storage.to_calibration(parts.get("calibration", {}))
+    state = State(graph, planner, planner.plan(graph, widened), widened, calibration, choices, notes=document.notes)
+    converted.meta |= {FINDINGS: document.findings, LINEAGE: Lineage(target, state, recipe.effort != "low")}
     if document.inputs is None:
-        tuned = examples.with_stored_batch(tuned, tensors)
+        samples = examples.from_stored_batch(state, tensors)
     else:
-        tuned = examples.with_made_up_batch(tuned, document.inputs)
+        samples = examples.from_description(graph, _encodings(encodings), document.inputs)
     report = document.report
     if report.run is not None:
         report = renamed(report, report.run.model)  # format 1 may hold the whole path of a model's folder
-    return Result(converted, document.diagnostics, report, recipe, tuned)
+    return Result(converted, document.diagnostics, report, recipe, state, quantizer, _encodings(encodings), samples)
 
 
 def _encodings(choices: Choices) -> dict[str, Encoding]:

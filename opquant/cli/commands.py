@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from opquant import api
 from opquant.api import Result
 from opquant.api.recipe import Recipe, with_settings
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of, state_of
+from opquant.api.resuming import float_model
 from opquant.cli import files, language, outputs, sources, tensors
 from opquant.cli.outputs import FOLDER, PROGRAMS, REPORTS
 from opquant.core.errors import QuantizationError, first_line, require_number
@@ -52,7 +53,7 @@ def quantize(args: Namespace) -> Outcome:
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
     result = replace(
-        result, report=renamed(result.report, source.name), _tuned=replace(tuned_of(result), example=example)
+        result, report=renamed(result.report, source.name), _samples=replace(samples_of(result), example=example)
     )
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
@@ -64,10 +65,10 @@ def lower(args: Namespace) -> Outcome:
     outputs.require_writable({args.output: PROGRAMS} | dict.fromkeys(args.report, REPORTS), [args.data])
     files.import_all(args.imports)
     result = api.load(args.result)
-    outputs.require_forms([args.output], tuned_of(result).quantizer.target)
+    outputs.require_forms([args.output], state_of(result).target)
     batches = _batches(result, args.data, args)
     report = outputs.write(result, [args.output], batches=batches if args.data else None, **_time_limit(args))
-    return _judged(report, args, [args.output], _signature(result, tuned_of(result).example or batches[0]))
+    return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0]))
 
 
 def evaluate(args: Namespace) -> Outcome:
@@ -108,16 +109,16 @@ def diagnose(args: Namespace) -> Outcome:
     converted = result.module if result else files.read_model(quantized)
     model: nn.Module
     if result is not None and name is None:
-        model, batches = tuned_of(result).float_model(), _batches(result, data, args)
+        model, batches = float_model(result), _batches(result, data, args)
     else:
-        like = tuned_of(result).example if result else files.example_of(converted)
+        like = samples_of(result).example if result else files.example_of(converted)
         source = sources.float_model(name, args, like=like)
         model, batches = source.model, _batches(result, None, args) if result and not data else source.batches(data)
     program = api.lower(converted, batches[0], target=target) if args.lower and target else None
     for finding in program.diagnostics if program else ():
         print(f"opquant: {finding}", file=sys.stderr)
     diagnosis = diagnosed(model, converted, batches, target=target, program=program)
-    if result is None or data is not None or not tuned_of(result).example_is_made_up:
+    if result is None or data is not None or not samples_of(result).example_is_made_up:
         return diagnosis.to_json() if args.json else str(diagnosis), 0
     if args.json:
         print(f"opquant: {_MADE_UP}", file=sys.stderr)
@@ -195,7 +196,7 @@ def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]
 
     The model that the report names is never loaded unasked, since the result may come from anyone.
     """
-    example, run = tuned_of(result).example, result.report.run
+    example, run = samples_of(result).example, result.report.run
     if data is None:
         if example is None:
             raise QuantizationError("This result holds no example of its inputs. Name a file of data too.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from opquant.api import Result
 from opquant.api.onnx import export_onnx
-from opquant.api.result import tuned_of
+from opquant.api.result import state_of
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.export import pt2
@@ -56,7 +56,7 @@ def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] =
 
     The program comes last, so that its failure loses nothing else.
     """
-    report, target, strict = result.report, tuned_of(result).quantizer.target, result.recipe.strict
+    report, target, strict = result.report, state_of(result).target, result.recipe.strict
     for path in sorted(paths, key=lambda each: _suffix(each) in PROGRAMS):
         if _suffix(path) == ".onnx":
             report = export_onnx(result, None, path, target=target, strict=strict, **judging).report

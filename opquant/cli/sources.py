@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from opquant.api.program_files import open_program
-from opquant.api.result import Result, load, tuned_of
+from opquant.api.result import Result, load, samples_of
 from opquant.cli import files, pretrained, samples, tensors
 from opquant.core.errors import QuantizationError
 from opquant.core.files import expanded
@@ -54,7 +54,7 @@ def quantized_model(path: Path) -> tuple[Result | GraphModule | Path, Inputs | N
     """Return what `evaluate` takes for a saved result, a graph or a program, and an input of the shapes that it has."""
     if path.is_dir():
         result = load(path)
-        return result, tuned_of(result).example
+        return result, samples_of(result).example
     if path.suffix.lower() == ".pt2":
         graph = files.read_model(path)
         return graph, files.example_of(graph)

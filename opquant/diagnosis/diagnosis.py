@@ -35,7 +35,7 @@ from opquant.diagnosis.settings import Setting
 from opquant.diagnosis.twin import Twin, is_op
 from opquant.engine import outputs
 from opquant.engine.objective import Objective, Term
-from opquant.export.float_graph import FLOAT_GRAPH
+from opquant.export.lineage import lineage_of
 from opquant.quantizer import capture
 from opquant.quantizer.lowerable import lowerable
 from opquant.runtimes import Program
@@ -158,8 +158,7 @@ def diagnose(
     """
     module, graph = capture.as_module(model), capture.as_module(converted)
     capture.require_eval(module)
-    float_graph = getattr(graph, "meta", {}).get(FLOAT_GRAPH)
-    chip = float_graph and float_graph.target if target is None else get_target(target)
+    chip = lineage_of(graph).target if target is None else get_target(target)
     twin = Twin(graph) if isinstance(graph, GraphModule) else None
     if not (twin and twin.points) and program is None:
         raise QuantizationError("diagnose takes the float model, then what convert_pt2e returns, then some batches.")

@@ -15,7 +15,7 @@ from opquant.core.memory import is_out_of_memory
 from opquant.core.qdq import read_encoding
 from opquant.core.schemes import Scheme
 from opquant.diagnosis.twin import Twin
-from opquant.export.float_graph import FLOAT_GRAPH
+from opquant.export.lineage import lineage_of
 from opquant.targets import Target, get_target
 
 ENOUGH = 20.0  # decibels: an error of a tenth, at which a classifier's accuracy is within about a point of float
@@ -47,7 +47,7 @@ def cheapest(
         for scheme in target.schemes
         if scheme.weight_bits and _bits(scheme) != present and all(map(int.__ge__, _bits(scheme), present))
     ]
-    is_tuned = getattr(twin.module.meta.get(FLOAT_GRAPH), "is_tuned", False)
+    is_tuned = lineage_of(twin.module).is_tuned
     same = [scheme for scheme in target.schemes if _bits(scheme) == present and not is_tuned][:1]
     for scheme in (*same, *sorted(wider, key=_bits)):
         effort = "default" if scheme in same else "low"

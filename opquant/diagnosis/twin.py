@@ -15,7 +15,7 @@ from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
 from opquant.engine.executor import Executor, Treatment, Values, evaluate
 from opquant.engine.samples import Sample, arguments, state
-from opquant.export.float_graph import FLOAT_GRAPH
+from opquant.export.lineage import lineage_of
 from opquant.planning.plan import Edge, Slot
 from opquant.quantizer import capture
 from opquant.rewrites.norms import fold_norms
@@ -59,7 +59,7 @@ class Twin:
 
         `quantize` may rescale the model's weights, so the float graph that it leaves in the metadata comes first.
         """
-        if (known := self.module.meta.get(FLOAT_GRAPH)) is not None and known.graph is not None:
+        if (known := lineage_of(self.module).state) is not None:
             yield self._matched(known.graph), True
         yield self._matched(fold_norms(capture.export(model, example, None))), False
 

@@ -14,9 +14,10 @@ from opquant.analysis.compare import Comparison
 from opquant.calibration.blueprint import Point, Weight
 from opquant.core.provenance import module_path
 from opquant.core.schemes import Scheme
+from opquant.engine.edits import Edit, applied
 from opquant.engine.executor import IN_FLOAT, Treatment
 from opquant.engine.samples import Sample
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot, node_of
 from opquant.report import suggestions
 from opquant.report.data import Output, Standing, Suggestion
@@ -39,10 +40,10 @@ _UNSURE = Remedy("Give more bits to the ops that opquant.diagnose names, or leav
 class Blame:
     """Finds why the output at an index is poor, by simulating it with only some points rounded or other schemes."""
 
-    def __init__(self, bench: Workbench, index: int, judged: Sequence[tuple[Sample, Call]]) -> None:
+    def __init__(self, sim: Simulation, index: int, judged: Sequence[tuple[Sample, Call]]) -> None:
         counted = [(sample, call) for sample, call in judged if any(call.counted)]
-        self.bench, self._index = bench, index
-        self._samples = bench.some(_SHARE, [sample for sample, _ in counted])
+        self.sim, self._index = sim, index
+        self._samples = sim.context.fit_subset(_SHARE, [sample for sample, _ in counted])
         self._calls = [call for _, call in counted[: len(self._samples)]]
         self._wanted = self._run(IN_FLOAT)
 
@@ -51,16 +52,16 @@ class Blame:
 
         `levels` holds the SQNR at each op in decibels, by the node's name.
         """
-        points, position = self.bench.points, self.bench.executor.position
+        points, position = self.sim.points, self.sim.executor.position
         order = sorted(points, key=lambda slot: (position[node_of(slot)], isinstance(slot, Node)))
         suspects = list(dict.fromkeys(map(points.__getitem__, order)))
         if not suspects:
             return None, Remedy("Nothing is rounded, so check that the model gives the same result on each call")
-        if self.bench.executor.is_streaming:
+        if self.sim.executor.is_streaming:
             return self._estimate(levels)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            early, late = (self._judged(self.bench.quantizing({point.name for point in half})) for half in halves)
+            early, late = (self._judged(self.sim.quantizing({point.name for point in half})) for half in halves)
             # An outlier ruins the range of each tensor that it passes, and the first of those is the cause.
             suspects = halves[0] if early.part_sqnr < late.part_sqnr + (_ALIKE if early.poor else 0) else halves[1]
         return suspects[0], self._remedy(suspects[0])
@@ -70,13 +71,13 @@ class Blame:
 
         This decides between the weights and the activations, and then picks the op at which the error grows most.
         """
-        bench = self.bench
+        sim = self.sim
         kinds = [
-            {slot: point for slot, point in bench.points.items() if isinstance(point, Weight) == side}
+            {slot: point for slot, point in sim.points.items() if isinstance(point, Weight) == side}
             for side in (False, True)
         ]
         # The weights are not rounded again, since the converted graph has taken the memory for that.
-        alone = self._judged(bench.quantizing({point.name for point in kinds[0].values()}))
+        alone = self._judged(sim.quantizing({point.name for point in kinds[0].values()}))
         side = int(bool(kinds[1]) and (not alone.poor or not kinds[0]))
 
         def growth(slot: Slot) -> float:
@@ -87,13 +88,13 @@ class Blame:
             return own - max(before, default=0.0)
 
         slot = max(kinds[side], key=growth)
-        request = bench.plan.requests.get(node_of(slot))
+        request = sim.plan.requests.get(node_of(slot))
         present = (request and request.scheme) or next(
-            filter(None, (each.scheme for each in bench.plan.requests.values()))
+            filter(None, (each.scheme for each in sim.plan.requests.values()))
         )
         wider = [
             scheme
-            for scheme in bench.target.schemes
+            for scheme in sim.state.target.schemes
             if _is_wider(scheme, present) and _bits(scheme)[side] > _bits(present)[side]
         ]
         if not wider:
@@ -106,10 +107,8 @@ class Blame:
     def _remedy(self, point: Point) -> Remedy:
         best: tuple[Output, Suggestion] | None = None
         for tried, schemes in self._settings(point):
-            with self.bench.trial():
-                self.bench.widen(schemes)
-                self.bench.invalidate(Invalidates.PLAN)
-                output = self._judged(self.bench.quantizing(None))
+            widened = applied(self.sim, Edit(schemes=schemes))
+            output = self._judged(widened.quantizing(None))
             if not output.poor and (best is None or output.part_sqnr > best[0].part_sqnr + 1):
                 best = output, tried
                 if output.standing is Standing.SOUND or output.part_sqnr >= _CURED:
@@ -125,24 +124,24 @@ class Blame:
 
         Each wider scheme is tried on the module at fault alone, and then on all ops that no selector names.
         """
-        bench = self.bench
-        in_module = [node for node in bench.plan.ops if point.module and module_path(node) == point.module]
-        free = [node for node in bench.plan.ops if bench.scheme_of(node)]
-        present = next(filter(None, (bench.plan.requests[node].scheme for node in (*in_module, *bench.plan.ops))))
-        wider = (each for each in bench.target.schemes if each != present and _is_wider(each, present))
+        sim = self.sim
+        in_module = [node for node in sim.plan.ops if point.module and module_path(node) == point.module]
+        free = [node for node in sim.plan.ops if sim.state.scheme_of(node)]
+        present = next(filter(None, (sim.plan.requests[node].scheme for node in (*in_module, *sim.plan.ops))))
+        wider = (each for each in sim.state.target.schemes if each != present and _is_wider(each, present))
         for scheme in sorted(wider, key=lambda each: (_bits(each)[1], _bits(each)[0])):
-            if in_module and len(in_module) < len(bench.plan.ops):
+            if in_module and len(in_module) < len(sim.plan.ops):
                 yield suggestions.override(point.module, scheme.name), dict.fromkeys(in_module, scheme)
             if free:
                 yield suggestions.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
 
     def _judged(self, treat: Treatment) -> Output:
-        outline, objective = self.bench.outline, self.bench.named_objective
+        outline, objective = self.sim.outline, self.sim.context.criterion.name
         return Comparison.of(outline, self._calls, self._wanted, self._run(treat), objective).outputs()[self._index]
 
     def _run(self, treat: Treatment) -> list[list[Tensor]]:
-        executor = self.bench.executor.exact
-        torch.default_generator.manual_seed(self.bench.seed)
+        executor = self.sim.executor.exact
+        torch.default_generator.manual_seed(self.sim.context.seed)
         return list(map(executor.outputs, executor.run_all(self._samples, lambda _: treat)))
 
 

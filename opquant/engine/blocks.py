@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.engine.layers import Layer
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Block:
         return {result: last.channel_axis if fx.value(result).dim() == rank else -1 for result in self.results}
 
 
-def blocks(bench: Workbench, wanted: Container[Node]) -> Iterator[Block]:
+def blocks(sim: Simulation, wanted: Container[Node]) -> Iterator[Block]:
     """Yield the blocks that hold some of the `wanted` layers. Each block lists only the wanted layers."""
-    executor, all_layers = bench.executor, bench.layers
+    executor, all_layers = sim.executor, sim.layers
     alive: dict[Node, None] = {}
     held: list[Layer] = []
     latest: tuple[int, list[Node]] | None = None

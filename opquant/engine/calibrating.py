@@ -1,22 +1,60 @@
 """Collecting the statistics that a plan still lacks. The graph runs only as far as they require."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from opquant.calibration import statistics
-from opquant.calibration.blueprint import Activation, Point
+from opquant.calibration.blueprint import Activation, Bias, Point
+from opquant.calibration.encodings import Encodings
 from opquant.calibration.masks import Peaks
 from opquant.calibration.statistics import Calibration, Statistics
+from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
 from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
+from opquant.engine.context import Context
 from opquant.engine.executor import IN_FLOAT, Executor, Then
+from opquant.engine.float_model import FloatModel
 from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot, tensor_of
+from opquant.planning.state import State
+
+
+class Calibrator:
+    """Completes a state's statistics when its encodings are first needed. `known` holds those collected so far."""
+
+    def __init__(self, context: Context, state: State, floats: FloatModel) -> None:
+        self._context, self._plan, self._floats = context, state.plan, floats
+        self.known = state.calibration
+
+    @functools.cached_property
+    def encodings(self) -> Encodings:
+        """The encodings that follow from calibration alone. All processes must read this together."""
+        context, processes = self._context, self._context.processes
+        collector = Collector(self._plan, self.known)
+        own = context.calibration_samples[processes.rank :: processes.size]
+        collector.collect(self._floats.executor, own, context.progress)
+        seen, of_constants = collector.total(processes)
+        if not context.policy.is_quick:
+            seen += self._floats.unheld.only(seen.tensors, seen.peaks)
+        self.known |= seen | of_constants
+        return Encodings(self._plan.blueprint, self.known, self.constant, fitted=self._floats.scales)
+
+    @property
+    def constant(self) -> Callable[[str], Tensor]:
+        """A function that returns the float values at a point. It does not keep this calibrator alive."""
+        return functools.partial(_constant, self._plan, self._context.device)
+
+
+def _constant(plan: Plan, device: torch.device, name: str) -> Tensor:
+    node, is_bias = plan.constant_nodes[name], isinstance(plan.blueprint.points[name], Bias)
+    return fx.stored(node).detach() if is_bias else constants.compact(node, device)
 
 
 class Collector:

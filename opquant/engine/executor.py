@@ -87,7 +87,7 @@ class Executor:
         """Set up the executor. Without `fast`, it computes what the module would, to the last bit."""
         self.output = module.graph.output_node()
         self.nodes = list(module.graph.nodes)
-        self.arguments = {node: (node.args, node.kwargs) for node in self.nodes}  # to tell what has changed since
+        self._by_name = {node.name: node for node in self.nodes}
         self.position = {node: index for index, node in enumerate(self.nodes)}
         self.released: dict[Node, list[Node]] = {node: [] for node in self.nodes}  # by the last reader of each value
         for tensor, last in {tensor: node for node in self.nodes for tensor in (node, *node.all_input_nodes)}.items():
@@ -110,10 +110,11 @@ class Executor:
 
         At the end of the graph, only the output node's list is alive.
         """
-        alive, device = Values(values), self.weights.device
-        alive.count = values.count
+        # A sample serves every copy of the graph, since the inputs and buffers keep their names.
+        alive = Values(values if start else {self._by_name[node.name]: value for node, value in values.items()})
+        alive.count, device = values.count, self.weights.device
         if self.writes_in_place or not start:
-            alive |= pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=self.writes_in_place), dict(values))
+            alive |= pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=self.writes_in_place), dict(alive))
         for node in self.nodes[start:stop]:
             if node not in self.constants:
                 alive[node] = treat(node, alive[node] if node in alive else self.result(node, alive, treat))

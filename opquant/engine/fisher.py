@@ -21,7 +21,7 @@ from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values
 from opquant.engine.layers import as_rows
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
 _WEIGHED_SHARE = 1 / 6  # of a pass; a backward pass costs about three forward ones
@@ -75,27 +75,27 @@ def backward(
     objective.backward(sample, executor.outputs(values), [anchor])
 
 
-def must_recompute(bench: Workbench, sample: Sample) -> bool:
+def must_recompute(sim: Simulation, sample: Sample) -> bool:
     """Tell whether a backward pass would hold too many activations or weights at once."""
-    held = sum(bench.sizes.values()) * sample.elements / max(bench.samples[0].elements, 1) * torch.float32.itemsize
-    return held > bench.budget.backward or bench.executor.is_streaming
+    held = sum(sim.sizes.values()) * sim.context.relative_size([sample]) * torch.float32.itemsize
+    return held > sim.context.budget.backward or sim.executor.is_streaming
 
 
 def summed(
-    bench: Workbench, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
+    sim: Simulation, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
 ) -> dict[Slot, Tensor]:
     """Return, for each slot, the mean of `reduce(slot, values, weights)` over a `share` of the samples.
 
     The weights are squared gradients: a value's weight times its squared error is what that error adds to the loss.
     """
-    samples, executor, sums = bench.some(share), bench.executor, dict[Slot, Tensor]()
-    passes = bench.processes.map(lambda sample: _weighed(bench, sample, slots, reduce), samples)
+    samples, executor, sums = sim.context.fit_subset(share), sim.executor, dict[Slot, Tensor]()
+    passes = sim.context.processes.map(lambda sample: _weighed(sim, sample, slots, reduce), samples)
     for sample, (outcomes, sample_emphases) in zip(
-        samples, bench.progress.track(passes, len(samples), 0.6), strict=True
+        samples, sim.context.progress.track(passes, len(samples), 0.6), strict=True
     ):
         # A probe on an operand changes the order in which gradients add up, and a recipe may skip this pass.
         if all(len(places) == 1 for places in outcomes):
-            bench.memo[Emphasis, sample.key] = sample_emphases
+            sim.floats.cache[Emphasis, sample.key] = sample_emphases
         for places, outcome in outcomes.items():
             nodes = [executor.nodes[place] for place in places]
             slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
@@ -103,15 +103,15 @@ def summed(
     return sums
 
 
-def emphases(bench: Workbench, samples: Sequence[Sample]) -> list[Emphases]:
+def emphases(sim: Simulation, samples: Sequence[Sample]) -> list[Emphases]:
     """Return the emphases of each sample. They are cached until the constants change."""
-    missing = [sample for sample in samples if (Emphasis, sample.key) not in bench.memo]
-    passes = bench.processes.map(lambda sample: _weighed(bench, sample, (), lambda *_: torch.zeros(()))[1], missing)
+    missing = [sample for sample in samples if (Emphasis, sample.key) not in sim.floats.cache]
+    passes = sim.context.processes.map(lambda sample: _weighed(sim, sample, (), lambda *_: torch.zeros(()))[1], missing)
     for sample, sample_emphases in zip(
-        missing, bench.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True
+        missing, sim.context.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True
     ):
-        bench.memo[Emphasis, sample.key] = sample_emphases
-    return [bench.memo[Emphasis, sample.key] for sample in samples]
+        sim.floats.cache[Emphasis, sample.key] = sample_emphases
+    return [sim.floats.cache[Emphasis, sample.key] for sample in samples]
 
 
 class Positions:
@@ -121,12 +121,12 @@ class Positions:
     samples. The other samples take the mean of those weights, position by position.
     """
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench, self._samples = bench, bench.some(_WEIGHED_SHARE)
+    def __init__(self, sim: Simulation) -> None:
+        self._sim, self._samples = sim, sim.context.fit_subset(_WEIGHED_SHARE)
 
     def prepare(self) -> None:
         """Measure the weights. All processes must call this together."""
-        emphases(self._bench, self._samples)
+        emphases(self._sim, self._samples)
 
     def coherence(self, tensor: Node) -> float:
         """Return the mean `Emphasis.coherence` of `tensor` over the measured samples, and at least 0."""
@@ -142,49 +142,50 @@ class Positions:
         ]
         for other, measured in known:
             if other.key == sample.key and len(measured) == positions.numel():
-                return measured.clamp_max(_HEAVIEST).to(self._bench.device)
+                return measured.clamp_max(_HEAVIEST).to(self._sim.context.device)
         per_member = positions.numel() // sample.count
         alike = [
             measured.view(other.count, -1) for other, measured in known if len(measured) == other.count * per_member
         ]
         mean = torch.cat(alike).clamp_max(_HEAVIEST).mean(0) if alike else torch.ones(per_member)
         weights, padding = mean.repeat(sample.count), sample.padding_in(positions)
-        return (weights if padding is None else weights * ~padding.flatten()).to(self._bench.device)
+        return (weights if padding is None else weights * ~padding.flatten()).to(self._sim.context.device)
 
     def _emphases(self) -> list[Emphases]:
-        return [self._bench.memo[Emphasis, sample.key] for sample in self._samples]
+        return [self._sim.floats.cache[Emphasis, sample.key] for sample in self._samples]
 
 
 def _weighed(
-    bench: Workbench, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
+    sim: Simulation, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
 ) -> tuple[dict[tuple[int, ...], Tensor], Emphases]:
     """Run one backward pass, and return the results of `reduce` and the sample's emphases.
 
     The results are keyed by the graph positions of their slots, since a node cannot be sent to another process.
     """
-    if "axes" not in bench.memo:
-        bench.memo["axes"] = {node: axis for block in blocks(bench, bench.layers) for node, axis in block.axes.items()}
-        bench.memo["axes"] |= {node: layer.channel_axis for node, layer in bench.layers.items()}
-    axes, outcomes, sample_emphases = bench.memo["axes"], {}, {}
+    axes, outcomes, sample_emphases = sim.floats.cached(_channel_axes, lambda: _channel_axes(sim)), {}, {}
 
     def note(slot: Slot, values: Tensor, gradient: Tensor) -> None:
         weights = gradient.square().nan_to_num_(0, 0)
         if slot in slots:
-            outcomes[tuple(map(bench.executor.position.__getitem__, pytree.tree_leaves(slot)))] = reduce(
+            outcomes[tuple(map(sim.executor.position.__getitem__, pytree.tree_leaves(slot)))] = reduce(
                 slot, values, weights
             ).cpu()
         if isinstance(slot, Node) and slot in axes:
             rows = as_rows(weights, axes[slot])
             positions, channels = ((sums / sums.mean()).nan_to_num_(1.0).cpu() for sums in (rows.sum(1), rows.sum(0)))
-            has_taps = slot in bench.layers and bench.layers[slot].taps > 1
+            has_taps = slot in sim.layers and sim.layers[slot].taps > 1
             sample_emphases[slot.name] = Emphasis(
                 positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0
             )
 
-    backward(
-        bench.executor, bench.objective, sample, _Either(slots, axes), note, recomputes=must_recompute(bench, sample)
-    )
+    backward(sim.executor, sim.objective, sample, _Either(slots, axes), note, recomputes=must_recompute(sim, sample))
     return outcomes, sample_emphases
+
+
+def _channel_axes(sim: Simulation) -> dict[Node, int]:
+    """Return the channel axis of each layer's result and each block's."""
+    of_blocks = {node: axis for block in blocks(sim, sim.layers) for node, axis in block.axes.items()}
+    return of_blocks | {node: layer.channel_axis for node, layer in sim.layers.items()}
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def taken_in(
         collector().collect(executor, [sample])
 
     own = samples.drawn(map(counted, samples.read(graph, executor, batches, seed, progress)), most_bytes, drop)
-    pooled = samples.pooled(own, [*graph.graph.find_nodes(op="placeholder"), *samples.state(graph)], processes)
+    pooled = samples.pooled(own, graph, processes)
     held = samples.drawn(pooled, most_bytes, lambda sample: None if processes.rank else drop(sample))
     has_dropped = any(processes.gather(bool(collector.cache_info().currsize)))
     dropped = collector().total(processes)[0] if has_dropped else Calibration()

@@ -11,7 +11,7 @@ from opquant.calibration import histogram
 from opquant.calibration.blueprint import Activation
 from opquant.core.graph import is_float, readers
 from opquant.engine.executor import IN_FLOAT, Then, Values
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
 _MOST_VALUES = 2**16  # of a result; more would not move a figure in decibels
@@ -25,12 +25,12 @@ class Measured:
     counts: Tensor
 
 
-def measure(bench: Workbench) -> dict[str, Measured]:
+def measure(sim: Simulation) -> dict[str, Measured]:
     """Return the SQNR and the histogram of each op's result, by the node's name, on a few held-out samples.
 
     A tensor on the way to a softmax is clipped on purpose, and is left out.
     """
-    executor, plan = bench.executor.exact, bench.plan
+    executor, plan = sim.executor.exact, sim.plan
     masked = {
         slot
         for slot, point in plan.points.items()
@@ -54,8 +54,8 @@ def measure(bench: Workbench) -> dict[str, Measured]:
             counts[slot] = histogram.count(exact).int().cpu() + counts.get(slot, 0)
         return value
 
-    treats = Then(IN_FLOAT, in_float), Then(bench.quantizing(None), quantized)
-    for sample in bench.some(0, [member for each in bench.held_out for member in each.members]):
+    treats = Then(IN_FLOAT, in_float), Then(sim.quantizing(None), quantized)
+    for sample in sim.context.fit_subset(0, [member for each in sim.context.held_out for member in each.members]):
         both: list[Values] = [sample, sample]
         for position in range(len(executor.nodes)):
             both = [executor.run(each, treat, position, position + 1) for each, treat in zip(both, treats, strict=True)]

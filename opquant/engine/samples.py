@@ -2,7 +2,9 @@
 
 import bisect
 import contextlib
+import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -128,12 +130,17 @@ def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample]
     return held
 
 
-def pooled(own: list[Sample], start: list[Node], processes: ProcessGroup) -> Iterator[Sample]:
-    """Yield the samples of all processes. `start` lists a sample's nodes, which cannot be sent between processes."""
-    for member in processes.gather([([sample[node] for node in start], vars(sample)) for sample in own]):
-        for values, attributes in member:
-            vars(sample := Sample(zip(start, values, strict=True))).update(attributes)
-            yield sample
+def pooled(own: list[Sample], module: GraphModule, processes: ProcessGroup) -> Iterator[Sample]:
+    """Yield the samples of all processes.
+
+    Their keys are copies of the graph's nodes that belong to no module, so a sample keeps no old weights alive.
+    """
+    detached = {node.name: node for node in copy.deepcopy(module.graph).nodes}
+    by_name = [({node.name: value for node, value in sample.items()}, vars(sample)) for sample in own]
+    for values, attributes in itertools.chain.from_iterable(processes.gather(by_name)):
+        sample = Sample({detached[name]: value for name, value in values.items()})
+        vars(sample).update(attributes)
+        yield sample
 
 
 def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[list[Sample], list[Sample]]:

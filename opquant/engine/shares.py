@@ -13,32 +13,32 @@ from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.core.graph import is_mutable
 from opquant.engine import fisher
 from opquant.engine.executor import IN_FLOAT, Values
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot, node_of
 
 _MOST_VALUES = 2**14  # kept of a layer's gradient; the errors of rounded weights are spread over all values
 _REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error
 
 
-def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
+def shares(sim: Simulation) -> tuple[dict[str, float], list[Diagnostic]]:
     """Return each node's share of the error on one held-out sample, and a note if the shares cannot be measured.
 
     The shares sum to 1. Autograd may refuse to run in a forked process, where calibration alone must still work.
     """
-    executor, sample = bench.executor.exact, bench.held_out[0].members[0]
-    stored = {slot for slot in bench.points if not isinstance(slot, Node) and slot[0] in executor.constants}
+    executor, sample = sim.executor.exact, sim.context.held_out[0].members[0]
+    stored = {slot for slot in sim.points if not isinstance(slot, Node) and slot[0] in executor.constants}
     layers = {node for node in map(node_of, stored) if not is_mutable(node)}
-    activations, rounding = bench.points.keys() - stored, bench.quantizing(None)
+    activations, rounding = sim.points.keys() - stored, sim.quantizing(None)
     costs: dict[Node, float] = collections.defaultdict(float)
     gradients: dict[Node, Tensor] = {}
 
     def note(slot: Slot, values: Tensor, gradient: Tensor) -> None:
         if slot in activations:
-            costs[_charged(slot, bench)] += _cost(gradient, rounding(slot, values) - values)
+            costs[_charged(slot, sim)] += _cost(gradient, rounding(slot, values) - values)
         if isinstance(slot, Node) and slot in layers:
             gradients[slot] = _thinned(gradient).clone()
 
-    objective, recomputes = bench.objective_on([sample]), fisher.must_recompute(bench, sample)
+    objective, recomputes = sim.objective_on([sample]), fisher.must_recompute(sim, sample)
     try:
         fisher.backward(executor, objective, sample, activations | layers, note, recomputes=recomputes)
     except RuntimeError as failure:
@@ -48,7 +48,7 @@ def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
         remedy = "The model is not affected. To get the shares, start the process with the method 'spawn'"
         return {}, [at(executor.output, Kind.NOTE, reason, remedy)]
 
-    constants, alive, start = bench.quantizing({bench.points[slot].name for slot in stored}), Values(sample), 0
+    constants, alive, start = sim.quantizing({sim.points[slot].name for slot in stored}), Values(sample), 0
     for layer in sorted(gradients, key=executor.position.__getitem__):
         position = executor.position[layer]
         alive = executor.run(alive, IN_FLOAT, start, position)
@@ -60,14 +60,14 @@ def shares(bench: Workbench) -> tuple[dict[str, float], list[Diagnostic]]:
     return {node.name: cost / total for node, cost in costs.items()} if total else {}, []
 
 
-def _charged(slot: Slot, bench: Workbench) -> Node:
+def _charged(slot: Slot, sim: Simulation) -> Node:
     """Return the op that the rounding at `slot` counts for.
 
     An input's rounding counts for its first reader, and that of one of several results for the op that made them.
     """
     node = node_of(slot)
     neighbours = (*node.all_input_nodes, *node.users)
-    return next((each for each in (node, *neighbours) if each in bench.plan.requests), node)
+    return next((each for each in (node, *neighbours) if each in sim.plan.requests), node)
 
 
 def _thinned(values: Tensor) -> Tensor:

@@ -1,15 +1,15 @@
 """Keeping a weight that several ops read stored once, as in a looped layer, tied layers or siamese towers.
 
-A step edits the constants of one reader at a time. `Sharing` lets the runner join the copies that came out equal, and
-tells it whether a weight would still be stored more often than before. `in_step` helps a step to treat all readers
-alike.
+A step edits the constants of one reader at a time. Afterwards `rejoin` merges the copies that came out equal, and
+`split_weight` tells whether a weight would still be stored more often than before. `in_step` helps a step to treat all
+readers alike.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from opquant.calibration.blueprint import Weight
 from opquant.core import constants
@@ -17,6 +17,7 @@ from opquant.core import graph as fx
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has
 from opquant.planning.plan import Edge, Plan
+from opquant.planning.state import State
 from opquant.planning.ties import DisjointSets
 
 # What one part of a step does to each constant that it changes. Equal descriptions stand for equal changes, as long as
@@ -24,33 +25,27 @@ from opquant.planning.ties import DisjointSets
 Changes = Mapping[Edge, Hashable]
 
 
-class Sharing:
-    """The constants that several ops read in one format, noted before a step so that they can be compared after it."""
+def rejoin(before: Plan, graph: Graph) -> None:
+    """Make the readers of each shared constant read one node again, where a step gave them equal copies.
 
-    def __init__(self, plan: Plan) -> None:
-        groups = list(_shared_constants(plan))
-        # A step replaces a reader's constant by another node, so a read is known by its place among the arguments.
-        self._reads = [[(reader, _arguments(reader).index(tensor)) for tensor, reader in edges] for edges in groups]
-        self._is_weight = [_is_weight(plan, edges) for edges in groups]
+    `graph` is an edited copy of the graph that `before` was planned for.
+    """
+    for edges in _followed(_shared_constants(before), graph):
+        distinct: list[Node] = []
+        for tensor, reader in edges:
+            twin = next((other for other in distinct if _are_equal(other, tensor)), None)
+            if twin is None:
+                distinct.append(tensor)
+            elif twin is not tensor:
+                reader.replace_input_with(tensor, twin)  # the twin stands earlier, as its first reader does
 
-    def rejoin(self) -> None:
-        """Make the readers of each shared constant read one node again, where a step gave them equal copies."""
-        for reads in self._reads:
-            distinct: list[Node] = []
-            for tensor, reader in _edges(reads):
-                twin = next((other for other in distinct if _are_equal(other, tensor)), None)
-                if twin is None:
-                    distinct.append(tensor)
-                elif twin is not tensor:
-                    reader.replace_input_with(tensor, twin)  # the twin stands earlier, as its first reader does
 
-    def split_weight(self, plan: Plan) -> Edge | None:
-        """Return a read of a weight that was shared and that `plan` stores more than once, or `None`."""
-        for reads, is_weight in zip(self._reads, self._is_weight, strict=True):
-            edges = list(_edges(reads))
-            if is_weight and len({stored_as(plan, edge) for edge in edges}) > 1:
-                return edges[0]
-        return None
+def split_weight(before: Plan, after: State) -> Edge | None:
+    """Return a read of a weight that was shared `before` an edit and is stored more than once `after` it, or `None`."""
+    for edges in _followed(shared_weights(before), after.graph.graph):
+        if len({stored_as(after.plan, edge) for edge in edges}) > 1:
+            return edges[0]
+    return None
 
 
 def shared_weights(plan: Plan) -> list[list[Edge]]:
@@ -118,11 +113,19 @@ def _arguments(reader: Node) -> list[object]:
     return pytree.tree_leaves((reader.args, reader.kwargs))
 
 
-def _edges(reads: Sequence[tuple[Node, int]]) -> Iterator[Edge]:
-    """Yield the constant that now stands in each place. An op that a step has erased has no arguments left."""
-    for reader, place in reads:
-        for tensor in filter(fx.is_constant, _arguments(reader)[place : place + 1]):
-            yield tensor, reader
+def _followed(groups: Iterable[Sequence[Edge]], graph: Graph) -> Iterator[list[Edge]]:
+    """Yield each group of reads as it stands in `graph`, an edited copy. The reads of erased ops are left out.
+
+    A step replaces a reader's constant by another node, so a read is known by its place among the reader's arguments.
+    """
+    twins = {node.name: node for node in graph.nodes}
+    for edges in groups:
+        places = ((twins[op.name], _arguments(op).index(tensor)) for tensor, op in edges if op.name in twins)
+        yield [
+            (tensor, reader)
+            for reader, place in places
+            for tensor in filter(fx.is_constant, _arguments(reader)[place : place + 1])
+        ]
 
 
 def _are_equal(first: Node, second: Node) -> bool:

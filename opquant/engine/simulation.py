@@ -1,95 +1,149 @@
-"""The treatment under which a float graph computes what its converted form will."""
+"""The simulation: a state's float graph, run so that it computes what the converted graph will."""
 
-from collections.abc import Callable, Container
-from dataclasses import replace
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, Floating, Point, Weight
-from opquant.calibration.encodings import Choices, Encodings, Fitted
-from opquant.calibration.statistics import Calibration
-from opquant.core import dynamic
-from opquant.core.fake_quant import fake_quantize
-from opquant.engine.executor import Treatment
-from opquant.engine.shifts import is_rounded_shift
-from opquant.engine.weights import WeightStore
-from opquant.planning.plan import Edge, Plan, Slot
+from opquant.analysis.outline import Outline, as_returned, nodes_of
+from opquant.calibration.blueprint import Activation, Point
+from opquant.calibration.encodings import Choices, Encodings
+from opquant.core.torch_private import pytree
+from opquant.engine.calibrating import Calibrator
+from opquant.engine.context import Context
+from opquant.engine.executor import IN_FLOAT, Executor, Treatment, Values
+from opquant.engine.fake_quantizer import FakeQuantizer, rounding_points, uncalibrated
+from opquant.engine.float_model import FloatModel
+from opquant.engine.layers import Layer, layers
+from opquant.engine.listening import listened
+from opquant.engine.objective import Objective, OwnObjective, Term
+from opquant.engine.samples import Sample
+from opquant.planning.plan import Plan, Slot
+from opquant.planning.state import State
+
+_WIDE = 16
 
 
-def rounding_points(plan: Plan) -> dict[Slot, Point]:
-    """Return the points at which rounding changes values, by slot.
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """A read-only view of a state on a context's samples: its layers, its encodings and its loss.
 
-    Other tensors lie on their grid already, or the clamp that follows rounds them. A table with one scale is rounded in
-    the rows that are read. A norm's shift stays float; see `shifts`.
-    """
-    points: dict[Slot, Point] = {}
-    for slot, point in plan.applied.items():
-        is_idle = isinstance(point, Floating) or (isinstance(point, Activation) and not point.is_source)
-        if not is_idle and not is_rounded_shift(plan, point):
-            is_lookup = not isinstance(slot, Node) and slot[1].target is torch.ops.aten.embedding.default
-            points[slot[1] if is_lookup and isinstance(point, Activation) else slot] = point  # type: ignore[index]
-    return points
-
-
-class FakeQuantizer(Treatment):
-    """A treatment that rounds values at `points`, which come from `rounding_points`.
-
-    With `only`, it rounds just at the points with those names.
+    Statistics and float outputs are measured when they are first needed. `points` holds the places at which rounding
+    changes values.
     """
 
-    def __init__(
-        self, points: dict[Slot, Point], encodings: Encodings, weights: WeightStore, only: Container[str] | None = None
-    ) -> None:
-        self.points = points if only is None else {slot: point for slot, point in points.items() if point.name in only}
-        self._encodings, self._weights = encodings, weights
-        self._grids: dict[str, tuple[float, int, int]] = {}
-        self._constants: dict[str, Tensor] = {}
+    context: Context
+    state: State
+    floats: FloatModel
+    calibrator: Calibrator
+    layers: Mapping[Node, Layer]
+    points: Mapping[Slot, Point]
 
-    def __call__(self, slot: Slot, value: Any) -> Any:
-        point = self.points.get(slot)
-        if point is None:
-            return value
-        if isinstance(point, Dynamic):
-            return dynamic.rounded(value, point.format, self._encodings.clip(point.name))
-        return fake_quantize(value, *self.grid(point.name))
+    @classmethod
+    def of(cls, context: Context, state: State, floats: FloatModel) -> "Simulation":
+        calibrator = Calibrator(context, state, floats)
+        return cls(context, state, floats, calibrator, layers(state.plan, context.device), rounding_points(state.plan))
 
-    def constant(self, edge: Edge) -> Tensor | None:
-        point = self.points.get(edge)
-        if isinstance(point, Dynamic):
-            return self(edge, self._weights.load(edge[0]))
-        return None if point is None else self.rounded_constant(point)
+    def choosing(self, choices: Choices) -> "Simulation":
+        """Return the simulation with these further choices, at almost no cost."""
+        return replace(self, state=replace(self.state, choices={**self.state.choices, **choices}))
 
-    def rounded_constant(self, point: Point) -> Tensor:
-        name, encodings = point.name, self._encodings
+    @property
+    def plan(self) -> Plan:
+        return self.state.plan
 
-        def make() -> Tensor:
-            return encodings[name].dequantize(encodings.codes(name).to(self._weights.device))
+    @property
+    def executor(self) -> Executor:
+        return self.floats.executor
 
-        if isinstance(point, Weight):
-            return self._weights.made(name, encodings[name], make)
-        if name not in self._constants:
-            self._constants[name] = make()
-        return self._constants[name]
+    @property
+    def sizes(self) -> Mapping[Node, int]:
+        """The number of elements of each tensor, for the first sample."""
+        return self.floats.sizes
 
-    def grid(self, name: str) -> tuple[float, int, int]:
-        """Return an activation's step, and its lowest and highest value in steps."""
-        if name not in self._grids:
-            encoding = self._encodings[name]
-            format, zero_point = encoding.format, int(encoding.zero_point)
-            self._grids[name] = (float(encoding.scale), format.qmin - zero_point, format.qmax - zero_point)
-        return self._grids[name]
+    @property
+    def outputs(self) -> list[Node]:
+        return nodes_of(self.executor.output)
+
+    @functools.cached_property
+    def encodings(self) -> Encodings:
+        """The encoding of each point. Reading it first calibrates whatever lacks statistics."""
+        return self.calibrator.encodings.choosing(self.state.choices)
+
+    @functools.cached_property
+    def quantized(self) -> FakeQuantizer:
+        """The hook with which the executor simulates the quantized model, with the policy's shortcuts."""
+        policy, weights = self.context.policy, self.executor.weights
+        points = {slot: point for slot, point in self.points.items() if not (policy.skips_wide and _is_wide(point))}
+        if policy.skips_wide and policy.is_quick and not self.needs_ranges:
+            return uncalibrated(points, self.calibrator.constant, self.state.choices, self.floats.scales, weights)
+        return FakeQuantizer(points, self.encodings, weights)
+
+    @property
+    def needs_ranges(self) -> bool:
+        """Whether `quantized` rounds any activation to a calibrated range."""
+        static = (point for point in self.points.values() if isinstance(point, Activation))
+        return any(not (self.context.policy.skips_wide and _is_wide(point)) for point in static)
+
+    def quantizing(self, only: Container[str] | None) -> FakeQuantizer:
+        """Return a hook that rounds only at the points with these names, or at all points for `None`."""
+        return FakeQuantizer(self.points, self.encodings, self.executor.weights, only)
+
+    @property
+    def outline(self) -> Outline:
+        """What the graph says about its outputs, with the `limits` that calibration has found for them."""
+        return self.context.outline.with_limits(map(self.limits, self.outputs))
+
+    def limits(self, tensor: Node) -> tuple[float, float]:
+        """Return the bounds beyond which calibration has taken the values of `tensor` for masks."""
+        point, unbounded = self.plan.points.get(tensor), (-torch.inf, torch.inf)
+        tie = self.plan.blueprint.ties[point.tie] if isinstance(point, Activation) else None
+        return tie.limits if tie and tie.fill and any(self.encodings.ranges.pooled(tie).beyond) else unbounded
+
+    @property
+    def head(self) -> list[Layer]:
+        """The layers whose inputs are judged beside the outputs. Most models have none."""
+        return [layer for node, layer in self.layers.items() if node.name in self.context.criterion.head]
+
+    @property
+    def objective(self) -> Objective:
+        """The objective on the held-out samples."""
+
+        def measure() -> Objective:
+            if (inherited := self.floats.inherited) is None:
+                return self.objective_on(self.context.held_out)
+            # An edit that keeps the outputs may still rotate the inputs of the head.
+            run = functools.partial(self.judged, IN_FLOAT)
+            return inherited.measured(run, keep=len(self.outputs)) if self.head else inherited
+
+        return self.floats.cached(Objective, measure)
+
+    def objective_on(self, samples: Sequence[Sample]) -> Objective:
+        """Run the float graph on `samples`, and return an objective that compares with those results."""
+        criterion, processes = self.context.criterion, self.context.processes
+        terms = [*criterion.terms, *(Term(len(self.outputs) + place) for place in range(len(self.head)))]
+        objective = Objective(samples, terms, processes)
+        if callable(function := criterion.spec):
+            structure = as_returned(self.state.graph, range(len(self.outputs)))
+
+            def on_flat_outputs(*both: Sequence[Tensor]) -> Any:
+                return function(*(pytree.tree_map_only(int, side.__getitem__, structure) for side in both))
+
+            objective = OwnObjective(samples, terms, processes, function=on_flat_outputs)
+        return objective.measured(functools.partial(self.judged, IN_FLOAT))
+
+    def loss(self, treat: Treatment | None = None) -> float:
+        """Return the loss on the held-out samples under `treat`, which by default simulates the quantized model."""
+        return self.objective.loss(functools.partial(self.judged, treat or self.quantized))
+
+    def judged(self, treat: Treatment, samples: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:
+        """Run the graph from the position `start`. Yield each sample's outputs, followed by the inputs of the head."""
+        return listened(self.executor.exact if treat is IN_FLOAT else self.executor, self.head, treat, samples, start)
 
 
-def uncalibrated(
-    points: dict[Slot, Point], load: Callable[[str], Tensor], choices: Choices, fitted: Fitted, weights: WeightStore
-) -> FakeQuantizer:
-    """Return a fake quantizer that needs no calibration, for `points` that include no static activation.
-
-    The biases stay float, since their scales follow from the activations' ranges.
-    """
-    points = {slot: point for slot, point in points.items() if not isinstance(point, Bias)}
-    named = {point.name: replace(point, biases=()) if isinstance(point, Weight) else point for point in points.values()}
-    return FakeQuantizer(points, Encodings(Blueprint(named, {}, {}), Calibration(), load, choices, fitted), weights)
+def _is_wide(point: Point) -> bool:
+    return isinstance(point, Activation) and point.format.bits >= _WIDE

@@ -1,23 +1,36 @@
 """The protocol of a step, and the registry that finds one by the name in a recipe."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeVar
 
 from opquant.core.errors import QuantizationError, first_line, suggest
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.simulation import Simulation
+from opquant.engine.workbench import Workbench
+
+
+class Invalidates(enum.IntEnum):
+    """What a step's edit leaves out of date. Each level includes the levels before it."""
+
+    NOTHING = enum.auto()  # it only chooses ranges, codes or corrections
+    PLAN = enum.auto()  # it changes schemes; statistics stay, and so do the choices for tensors that keep their format
+    STATISTICS = enum.auto()  # it changes constants or nodes; the choices of earlier steps are dropped
 
 
 @dataclass(frozen=True)
 class Step(ABC):
     """An algorithm with its parameters, as a frozen dataclass. A recipe records the fields that show in its `repr`.
 
-    `invalidates` says what must be derived again after the step, and `cost` is about how many passes over the data it
-    takes. A `judged` step is kept only if it leaves less than the `worthwhile` share of the error. A step that
-    `adds_ops` is repeated from a recipe whatever it gains. A step that `learns` from samples needs other samples to be
-    checked on. A `rough` step does not depend on the exact ranges, so on a large model the ranges of a few samples will
-    do.
+    Attributes:
+        name: what recipes and reports call the step.
+        invalidates: the most that its edit may change. For `PLAN`, a recipe's `nodes` stand in for running the step.
+        cost: about how many passes over the data it takes, for the progress bar.
+        judged: whether it is kept only if it lowers the loss on the held-out samples.
+        learns: whether it fits to samples, and so can be judged only on others.
+        rough: whether the ranges of a few samples will do for it, which saves time on a large model.
+        note: the reason and the remedy that the report gives at each node whose scheme it changes.
     """
 
     name: ClassVar[str]
@@ -25,24 +38,20 @@ class Step(ABC):
     cost: ClassVar[float] = 1.0
     adds_ops: ClassVar[bool] = False
     worthwhile: ClassVar[float] = 0.99  # a smaller gain is chance
-    erases: ClassVar[bool] = False  # erasing nodes cannot be undone, so such a step is not `judged`
     judged: ClassVar[bool] = True
     learns: ClassVar[bool] = True
     rough: ClassVar[bool] = False
-    note: ClassVar[tuple[str, str]] = (  # the reason and the remedy at each node whose scheme it changes
+    note: ClassVar[tuple[str, str]] = (
         "it gains much from more bits, so it runs at {}",
         "To keep to the scheme, pass promote=0 and spare_bits=0",
     )
 
     @abstractmethod
     def apply(self, bench: Workbench) -> str | None:
-        """Change the bench, and say in a few words what was done; or return `None` if there is nothing to do."""
+        """Propose an edit through `bench`. Return a few words on what it does, or `None` if there is nothing to do."""
 
-    def is_futile(self, bench: Workbench, loss: float) -> str | None:
-        """Return a reason if a cheap estimate says that the step will not pay, or else `None`.
-
-        `loss` is the present loss.
-        """
+    def is_futile(self, sim: Simulation, loss: float) -> str | None:
+        """Return a reason if a cheap estimate says that the step will not pay, or else `None`."""
         return None
 
     @property

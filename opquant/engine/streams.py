@@ -7,7 +7,7 @@ import torch
 
 from opquant.engine.executor import Treatment, Values
 from opquant.engine.samples import Sample
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 
 
 class Stream:
@@ -16,8 +16,8 @@ class Stream:
     Only the samples that this process is asked about move. `treat` is called for the treatment each time that one does.
     """
 
-    def __init__(self, bench: Workbench, samples: Sequence[Sample], treat: Callable[[], Treatment]) -> None:
-        self._executor, self._treat = bench.executor, treat
+    def __init__(self, sim: Simulation, samples: Sequence[Sample], treat: Callable[[], Treatment]) -> None:
+        self._executor, self._treat = sim.executor, treat
         self._places: list[tuple[int, Values]] = [(0, sample) for sample in samples]
 
     def at(self, index: int, position: int) -> Values:
@@ -37,18 +37,18 @@ class Stream:
             return self._executor.run(values, self._treat(), start, position)
 
 
-def cacheable(bench: Workbench, share: float, stops: Iterable[int]) -> list[Sample]:
-    """Return the samples of `bench.some(share)`, cut down until two streams of them fit the memory budget.
+def cacheable(sim: Simulation, share: float, stops: Iterable[int]) -> list[Sample]:
+    """Return the samples of `fit_subset(share)`, cut down until two streams of them fit the memory budget.
 
     The budget must hold at whichever of the positions `stops` has the most live elements.
     """
     alive, fullest, wanted = 0, 1, set(stops)
-    for position, node in enumerate(bench.executor.nodes):
+    for position, node in enumerate(sim.executor.nodes):
         fullest = max(fullest, alive) if position in wanted else fullest
-        alive += bench.sizes.get(node, 0)
-        alive -= sum(bench.sizes.get(tensor, 0) for tensor in bench.executor.released[node])
-    inputs = bench.budget.activations / (2 * fullest * torch.float32.itemsize) * bench.samples[0].elements
-    chosen = bench.some(share)
-    while len(chosen) > 1 and sum(sample.elements for sample in chosen) > inputs:
+        alive += sim.sizes.get(node, 0)
+        alive -= sum(sim.sizes.get(tensor, 0) for tensor in sim.executor.released[node])
+    room = sim.context.budget.activations / (2 * fullest * torch.float32.itemsize)
+    chosen = sim.context.fit_subset(share)
+    while len(chosen) > 1 and sim.context.relative_size(chosen) > room:
         chosen = chosen[: len(chosen) * 7 // 8]
     return chosen

@@ -9,12 +9,12 @@ from torch.fx import Node
 
 from opquant.engine.executor import IN_FLOAT, Then, Treatment
 from opquant.engine.samples import Sample
-from opquant.engine.workbench import Workbench
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
 
 def summaries(
-    bench: Workbench, tensors: Collection[Node], summarize: Callable[[Sample, Node, Tensor], Tensor], share: float
+    sim: Simulation, tensors: Collection[Node], summarize: Callable[[Sample, Node, Tensor], Tensor], share: float
 ) -> dict[Node, Tensor]:
     """Return, for each of `tensors`, its summaries on a `share` of the samples, stacked on the CPU."""
     if not tensors:
@@ -30,9 +30,9 @@ def summaries(
         return Then(IN_FLOAT, noting)
 
     def measured(own: Sequence[Sample]) -> Iterator[list[Tensor]]:
-        stop = max(map(bench.executor.position.__getitem__, tensors)) + 1
-        runs = bench.progress.track(bench.executor.run_all(own, measuring, stop=stop), len(own), 0.3)
+        stop = max(map(sim.executor.position.__getitem__, tensors)) + 1
+        runs = sim.context.progress.track(sim.executor.run_all(own, measuring, stop=stop), len(own), 0.3)
         return ([by_sample[id(sample)][tensor] for tensor in tensors] for sample, _ in zip(own, runs, strict=True))
 
-    by_tensor = zip(*bench.processes.spread(measured, bench.some(share)), strict=True)
+    by_tensor = zip(*sim.context.processes.spread(measured, sim.context.fit_subset(share)), strict=True)
     return dict(zip(tensors, map(torch.stack, by_tensor), strict=True))

@@ -15,14 +15,14 @@ from opquant.calibration.encodings import Encodings
 from opquant.calibration.findings import overflows
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
-from opquant.engine import samples
+from opquant.engine import finishing, samples
 from opquant.engine.blame import Blame
 from opquant.engine.executor import IN_FLOAT, Executor
 from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
-from opquant.engine.workbench import Workbench
-from opquant.export.emit import emit
+from opquant.engine.simulation import Simulation
 from opquant.planning.plan import node_of, tensor_of
+from opquant.planning.state import State
 from opquant.report.data import Evidence, Measurement, Output, Source, Suggestion
 from opquant.runtimes.reference import Reference, arguments_for
 
@@ -33,9 +33,10 @@ _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
 class Judgement(NamedTuple):
-    """The graph to ship with its encodings, its figures, and the samples on which to judge its program."""
+    """The graph to ship with its state and encodings, its figures, and the samples on which to judge its program."""
 
     converted: GraphModule
+    state: State
     encodings: Encodings
     measurement: Measurement
     samples: SampleSet
@@ -43,66 +44,59 @@ class Judgement(NamedTuple):
     suggestions: list[Suggestion]
 
 
-def judge(
-    bench: Workbench, exported: GraphModule, levels: Mapping[str, float], is_tuned: bool, may_recalibrate: bool
-) -> Judgement:
-    """Convert the bench's graph, and compare it with `exported`, the model's graph from before any rewrite.
+def judge(sim: Simulation, exported: GraphModule, levels: Mapping[str, float], may_recalibrate: bool) -> Judgement:
+    """Convert the graph, and compare it with `exported`, the model's graph from before any rewrite.
 
-    Ranges that come from calibration alone then take the reserved samples in too, if that does no harm. A graph that
-    `is_tuned` has biases and codes that fit its present ranges, so it ships as it was judged, unless those samples
+    Ranges that come from calibration alone then take the reserved samples in too, if that does no harm. After a step,
+    a graph has biases and codes that fit its present ranges, so it ships as it was judged, unless those samples
     mend a poor output. `levels` holds the SQNR of each node's result.
     """
-    chosen = _samples_to_judge(bench)
-    compared = _comparer(bench, exported, chosen)
-    comparison = compared(converted := _converted(bench))
+    chosen = _samples_to_judge(sim)
+    compared = _comparer(sim, exported, chosen)
+    comparison = compared(converted := finishing.converted(sim))
     outputs, recalibrated = comparison.outputs(), False
     is_poor = any(output.poor for output in outputs)
-    if bench.reserve.reserved and may_recalibrate and (is_poor or not is_tuned):
+    if sim.context.reserve.reserved and may_recalibrate and (is_poor or not sim.state.steps):
         del converted  # a large model has no room for two
-        with bench.trial() as keep:
-            bench.calibrate_on_reserve()
-            converted = _converted(bench)
-            recalibrated = _is_no_worse(compared(converted).outputs(), outputs)
-            if recalibrated and is_poor and not samples.state(bench.graph):
-                # An outlier among the reserved samples hides what its range does to ordinary ones.
-                ordinary = _comparer(bench, exported, _calibration_samples(bench))(converted)
-                recalibrated = not any(output.poor for output in ordinary.outputs())
-            if recalibrated:
-                keep()
-        if not recalibrated:
+        converted = finishing.converted(candidate := finishing.with_reserve(sim))
+        recalibrated = _is_no_worse(compared(converted).outputs(), outputs)
+        if recalibrated and is_poor and not samples.state(sim.state.graph):
+            # An outlier among the reserved samples hides what its range does to ordinary ones.
+            ordinary = _comparer(sim, exported, _calibration_samples(sim))(converted)
+            recalibrated = not any(output.poor for output in ordinary.outputs())
+        if recalibrated:
+            sim = candidate
+        else:
             del converted
-            converted = _converted(bench)
+            converted = finishing.converted(sim)
     del compared
 
-    source = Source.HELD_OUT if bench.reserve.reserved else Source.CALIBRATION
+    source = Source.HELD_OUT if sim.context.reserve.reserved else Source.CALIBRATION
     found, suggestions = (
-        _uncovered(bench, outputs) if is_poor and recalibrated else _explained(bench, chosen, outputs, levels)
+        _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, levels)
     )
-    encodings = bench.final_encodings()
+    encodings = finishing.finalized(sim).encodings
     for overflow in itertools.islice(overflows(encodings), 1):
         reason = f"the program will compute with infinities at {overflow.node!r}, which the graph does not show"
         found.append(replace(overflow, kind=Kind.ACCURACY, reason=reason))
     return Judgement(
         converted,
+        finishing.final_state(sim),
         encodings,
         Measurement(outputs, Evidence(comparison.samples, source, recalibrated=recalibrated)),
-        SampleSet(bench.outline, [call.to("cpu") for _, call in chosen], source, bench.named_objective),
+        SampleSet(sim.outline, [call.to("cpu") for _, call in chosen], source, sim.context.criterion.name),
         found,
         suggestions,
     )
 
 
-def _converted(bench: Workbench) -> GraphModule:
-    return emit(bench.graph, bench.plan, bench.final_encodings())
-
-
 def _comparer(
-    bench: Workbench, exported: GraphModule, chosen: Sequence[tuple[Sample, Call]]
+    sim: Simulation, exported: GraphModule, chosen: Sequence[tuple[Sample, Call]]
 ) -> Callable[[GraphModule], Comparison]:
     """Return a function that compares a converted graph with the float model on the `chosen` samples."""
-    calls, wanted = [call for _, call in chosen], _outputs(bench, exported, chosen)
+    calls, wanted = [call for _, call in chosen], _outputs(sim, exported, chosen)
     return lambda graph: Comparison.of(
-        bench.outline, calls, wanted, _outputs(bench, graph, chosen), bench.named_objective
+        sim.outline, calls, wanted, _outputs(sim, graph, chosen), sim.context.criterion.name
     )
 
 
@@ -115,12 +109,12 @@ def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
     )
 
 
-def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
+def _samples_to_judge(sim: Simulation) -> list[tuple[Sample, Call]]:
     """A model that keeps state gets all batches in their order, so that errors can build up, and the reserved count."""
-    reserved, seen = bench.reserve.reserved, set[int]()
-    if samples.state(bench.graph):
-        ordered = sorted(bench.all_samples, key=lambda sample: sample.origin[0] if sample.origin else 0)
-        chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in bench.some(1, ordered)]
+    reserved, seen = sim.context.reserve.reserved, set[int]()
+    if samples.state(sim.state.graph):
+        ordered = sorted(sim.context.all_samples, key=lambda sample: sample.origin[0] if sample.origin else 0)
+        chosen = [(sample, call_of(sample, sim.outline, seen)) for sample in sim.context.fit_subset(1, ordered)]
         if not reserved:
             return chosen
         counted = {id(sample): call.counted for sample, call in reserved}
@@ -128,55 +122,57 @@ def _samples_to_judge(bench: Workbench) -> list[tuple[Sample, Call]]:
             (sample, replace(call, counted=counted.get(id(sample), [False] * len(call.counted))))
             for sample, call in chosen
         ]
-    return reserved or _calibration_samples(bench)
+    return reserved or _calibration_samples(sim)
 
 
-def _calibration_samples(bench: Workbench) -> list[tuple[Sample, Call]]:
+def _calibration_samples(sim: Simulation) -> list[tuple[Sample, Call]]:
     seen: set[int] = set()
-    size = sum(bench.sizes.get(output, 0) for output in bench.outputs)
-    singles = bench.some(_SHARE_WITHOUT_RESERVE, bench.reserve.left)[: max(_MOST_VALUES // max(size, 1), 1)]
-    chosen = [(sample, call_of(sample, bench.outline, seen)) for sample in singles]
+    size = sum(sim.sizes.get(output, 0) for output in sim.outputs)
+    singles = sim.context.fit_subset(_SHARE_WITHOUT_RESERVE, sim.context.reserve.left)[
+        : max(_MOST_VALUES // max(size, 1), 1)
+    ]
+    chosen = [(sample, call_of(sample, sim.outline, seen)) for sample in singles]
     return [(sample, call) for sample, call in chosen if any(call.counted)]
 
 
-def _outputs(bench: Workbench, graph: GraphModule, chosen: Sequence[tuple[Sample, Call]]) -> list[list[Tensor]]:
+def _outputs(sim: Simulation, graph: GraphModule, chosen: Sequence[tuple[Sample, Call]]) -> list[list[Tensor]]:
     memory.release()
-    torch.default_generator.manual_seed(bench.seed)  # for a model that draws random numbers
-    if samples.state(bench.graph):
+    torch.default_generator.manual_seed(sim.context.seed)  # for a model that draws random numbers
+    if samples.state(sim.state.graph):
         life = Reference(graph)
         return [tensors_of(life(arguments_for(graph, call.inputs))) for _, call in chosen]
-    executor, inputs = Executor(graph, bench.device, bench.budget), graph.graph.find_nodes(op="placeholder")
+    executor, inputs = Executor(graph, sim.context.device, sim.context.budget), graph.graph.find_nodes(op="placeholder")
     starts = [Sample(zip(inputs, call.inputs, strict=True)) for _, call in chosen]
     for start, (sample, _) in zip(starts, chosen, strict=True):
         start.origin = sample.origin  # a reserved batch runs here first, and an error must name it
     return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT, around=Sample.explained)))
 
 
-def _uncovered(bench: Workbench, outputs: Sequence[Output]) -> tuple[list[Diagnostic], list[Suggestion]]:
+def _uncovered(sim: Simulation, outputs: Sequence[Output]) -> tuple[list[Diagnostic], list[Suggestion]]:
     """Explain outputs that are poor only because the reserved samples lie outside the ranges of the others."""
     cause = "The held-out samples lie far outside the ranges of the others, so new inputs may pass the shipped ones too"
     remedy = "Calibrate on more samples, with several of each kind, or remove those that are faults in the data"
     return [
         at(node, Kind.ACCURACY, f"{_complaint(output)}. {cause}", remedy)
-        for node, output in zip(bench.outputs, outputs, strict=True)
+        for node, output in zip(sim.outputs, outputs, strict=True)
         if output.poor
     ], []
 
 
 def _explained(
-    bench: Workbench, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], levels: Mapping[str, float]
+    sim: Simulation, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], levels: Mapping[str, float]
 ) -> tuple[list[Diagnostic], list[Suggestion]]:
     """Return a finding for each poor output, with the rounding that costs it most, and the settings that helped."""
     poor = sorted((index for index, output in enumerate(outputs) if output.poor), key=lambda at: outputs[at].urgency())
-    causes = [Blame(bench, index, chosen).cause(levels) for index in poor[:_MOST_BLAMED]]
+    causes = [Blame(sim, index, chosen).cause(levels) for index in poor[:_MOST_BLAMED]]
     found = []
     for place, index in enumerate(poor):
         point, (remedy, _) = causes[min(place, len(causes) - 1)]
         if point is None or place >= len(causes):
-            found.append(at(bench.outputs[index], Kind.ACCURACY, _complaint(outputs[index]), remedy))
+            found.append(at(sim.outputs[index], Kind.ACCURACY, _complaint(outputs[index]), remedy))
         else:
-            slot = next(slot for slot, each in bench.points.items() if each is point)
-            is_stored = point.name in bench.plan.constant_nodes
+            slot = next(slot for slot, each in sim.points.items() if each is point)
+            is_stored = point.name in sim.plan.constant_nodes
             what = f"the constant {point.name!r}" if is_stored else "this tensor"
             cause = f"{_complaint(outputs[index])}. Rounding {what} to {point.format} costs most"
             found.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))

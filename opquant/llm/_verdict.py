@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from opquant.analysis.verification import departure_from_float
 from opquant.api import Result
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of, state_of
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
@@ -30,7 +30,7 @@ def with_cache(result: Result, backend: Backend) -> tuple[Measurement, list[Diag
     if graph is result.module or earlier is None:
         return None
     passages = [_judging.Passage(window, 0, window.shape[1]) for window in _windows(result)]
-    rows = (_judging.at_once(_logits(each, backend), passages) for each in (tuned_of(result).graph, graph))
+    rows = (_judging.at_once(_logits(each, backend), passages) for each in (state_of(result).graph, graph))
     outputs = _judging.compared(backend.shape.vocabulary, zip(passages, *rows, strict=True)).outputs()
     remedy = f"Pass cache_bits={backend.CACHE_BITS[0]}"
     return Measurement(outputs, earlier), _newly_poor(
@@ -48,7 +48,7 @@ def judged(
     offered = _judging.spread(_windows(result))
     with torch.no_grad():
         passages, got = zip(*_judging.stepped(sessions, offered, seconds), strict=True)
-    graphs = tuned_of(result).graph, backend.rounding_as_cached(result.module)
+    graphs = state_of(result).graph, backend.rounding_as_cached(result.module)
     exact, rounded = (list(_judging.at_once(_logits(graph, backend), passages)) for graph in graphs)
     comparison = _judging.compared(backend.shape.vocabulary, zip(passages, exact, got, strict=True))
     was_cut_short = _judging.is_cut_short(passages, offered)
@@ -64,7 +64,7 @@ def judged(
 
 def _windows(result: Result) -> list[Tensor]:
     """Return the ids of the windows on which `quantize` judged the graph. Every decoder takes them first."""
-    samples = tuned_of(result).judged
+    samples = samples_of(result).judged
     assert samples is not None
     return [call.inputs[0].long() for call in samples.calls if any(call.counted)]
 

@@ -15,7 +15,7 @@ from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import allow_on_chip
 from opquant.core.qdq import is_dequantize
-from opquant.export.float_graph import FLOAT_GRAPH, FloatGraph
+from opquant.export.lineage import LINEAGE, Lineage
 from opquant.observers.observer import Session, is_prepared
 from opquant.planning.plan import Plan, tensor_of
 from opquant.planning.planner import Planner
@@ -78,7 +78,7 @@ def report_of(annotated: Annotated | None) -> Report:
 
 def transform(model: GraphModule, planner: Planner, training: Training | None = None) -> None:
     """Check `model` and rewrite it for the target, in place. A loop's body and a tuned graph stay as they are."""
-    if not is_body(model) and model.meta.get(HANDOVER, Handover()).calibration is None:
+    if not is_body(model) and model.meta.get(HANDOVER, Handover()).state is None:
         _check(model, planner)
         sizes.note_model_bytes(model)
         handover = _for_training(model, training) if training else Handover()
@@ -96,23 +96,26 @@ def annotate(
     if HANDOVER not in model.meta:
         _check(model, planner)
     handover: Handover = model.meta.pop(HANDOVER, Handover())
-    model.meta[FLOAT_GRAPH] = FloatGraph(None, planner.target)  # so that `diagnose` knows the converted graph's target
-    plan = planner.plan(model, handover.widened)
+    model.meta[LINEAGE] = Lineage(planner.target)  # so that `diagnose` knows the converted graph's target
+    tuned = handover.state
+    plan = planner.plan(model, tuned.widened if tuned else {})
     planner.require_given(plan)
     tensors = {point.name: tensor_of(slot) for slot, point in plan.points.items()}
-    session = Session(plan.blueprint, tensors.__getitem__, handover.choices, plan.finish)
-    annotated = Annotated(planner, plan, session, [*handover.notes, *plan.diagnostics], accept)
+    session = Session(plan.blueprint, tensors.__getitem__, tuned.choices if tuned else {}, plan.finish)
+    annotated = Annotated(
+        planner, plan, session, [*handover.notes, *(tuned.notes if tuned else ()), *plan.diagnostics], accept
+    )
     if not (plan.off_chip and plan.points):  # there is nothing to wait for, or no observer to end the wait
         annotated.conclude()
-    if handover.calibration is not None:
-        session.load(handover.calibration)
+    if tuned:
+        session.load(tuned.calibration)
     if training:
         watched = {slot: point for slot, point in plan.points.items() if not isinstance(point, Floating)}
         scaffold = Scaffold(model, watched, session, handover.norms, training.learn_scales, training.distributed)
         annotations.write(plan, scaffold.standins, annotated.conclude)
         edges = spell_out(model)
         scaffold.points = {edges.get(slot, slot): point for slot, point in scaffold.points.items()}
-        scaffold.erect(calibrated=handover.calibration is not None)
+        scaffold.erect(calibrated=tuned is not None)
     else:
         annotations.write(plan, session.observers, annotated.conclude)
         spell_out(model)
@@ -162,7 +165,7 @@ def _for_training(model: GraphModule, training: Training) -> Handover:
     lifted = lift(model) if training.norms_learn else {}
     reason, remedy = "it is folded with its running statistics, which stay frozen", "Start from a trained model"
     notes += [diagnostics.at(norm, Kind.NOTE, reason, remedy) for norm in freeze_norms(model)]
-    return Handover(tuple(notes), norms=lifted)
+    return Handover(tuple(notes), lifted)
 
 
 def _is_random(node: Node) -> bool:

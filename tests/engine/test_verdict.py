@@ -9,7 +9,7 @@ import opquant
 from opquant import QuantizationError, QuantizationWarning
 from opquant.analysis.metrics import sqnr
 from opquant.engine.budget import Budget
-from opquant.engine.workbench import Setup
+from opquant.engine.context import Setup
 from tests.helpers import TARGET, Net, batches, decibels, fn, quantized, seq
 
 

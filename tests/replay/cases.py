@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant.engine.budget import Budget
-from opquant.engine.workbench import Setup
+from opquant.engine.context import Setup
 from tests.helpers import TARGET, Net, batches, decibels, quantized, randomized, seq, stock
 from tests.llm import models as language_models
 

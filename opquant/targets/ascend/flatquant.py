@@ -28,9 +28,10 @@ from opquant.engine import fisher
 from opquant.engine.executor import IN_FLOAT
 from opquant.engine.layers import Layer
 from opquant.engine.samples import Sample
-from opquant.engine.steps import Step, register
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.streams import Stream, cacheable
-from opquant.engine.workbench import Invalidates, Workbench
+from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 from opquant.planning.points import edge_name
 from opquant.targets.ascend import factors
@@ -64,21 +65,22 @@ class Flatten(Step):
         require_number("spare_bits", self.spare_bits, 0, 8)
 
     def apply(self, bench: Workbench) -> str | None:
+        sim = bench.simulation
         readers: dict[Node, list[Layer]] = {}
         for layer in bench.layers.values():
-            point = bench.plan.points.get((layer.input, layer.node))
+            point = sim.plan.points.get((layer.input, layer.node))
             if isinstance(point, Dynamic) and point.format.bits <= _WIDEST:
                 readers.setdefault(layer.input, []).append(layer)
-        if not readers or bench.target.kronecker_sizes is None:
+        if not readers or sim.state.target.kronecker_sizes is None:
             return None
-        sites = {frozenset(layer.node for layer in site.readers): site for site in channels.sites(bench)}
+        sites = {frozenset(layer.node for layer in site.readers): site for site in channels.sites(sim)}
         flats = [_Flat(calls, sites.get(frozenset(call.node for call in calls))) for calls in readers.values()]
-        fitting = _Fitting(bench, flats, self.updates)
+        fitting = _Fitting(sim, flats, self.updates)
         learned = {
             flat: bench.remembered(flat.first.node.name, functools.partial(fitting.learned, flat))
-            for flat in bench.progress.track(flats, share=0.7)
+            for flat in sim.context.progress.track(flats, share=0.7)
         }
-        wide = _to_widen(bench, {flat: float(fit["saving"]) for flat, fit in learned.items()}, self.spare_bits)
+        wide = _to_widen(sim, {flat: float(fit["saving"]) for flat, fit in learned.items()}, self.spare_bits)
         bench.widen({call.node: DYNAMIC for flat in wide for call in flat.calls})
         narrow = {flat: fit for flat, fit in learned.items() if flat not in wide}
         for flat, fit in narrow.items():
@@ -87,15 +89,15 @@ class Flatten(Step):
         return f"{len(narrow)} transforms" + f", and {len(wide)} tensors at 8 bits" * bool(wide)
 
 
-def _to_widen(bench: Workbench, savings: dict["_Flat", float], spare_bits: float) -> list["_Flat"]:
+def _to_widen(sim: Simulation, savings: dict["_Flat", float], spare_bits: float) -> list["_Flat"]:
     """Choose the inputs that get 8 bits within the spare bits, starting with those that save the most loss per weight.
 
     All layers that read one tensor are widened together, since a server fuses them.
     """
-    budget, usual, chosen = bits_left(bench, spare_bits), statistics.fmean(savings.values()), []
+    budget, usual, chosen = bits_left(sim, spare_bits), statistics.fmean(savings.values()), []
     costs = {flat: sum(call.shape.numel() for call in flat.calls) * (_WIDE.bits - _WIDEST) for flat in savings}
     for flat in sorted(savings, key=lambda flat: -savings[flat] / costs[flat]):
-        is_free = all(bench.scheme_of(call.node) for call in flat.calls)
+        is_free = all(sim.state.scheme_of(call.node) for call in flat.calls)
         if is_free and savings[flat] > _STANDS_OUT * max(usual, 0) and costs[flat] <= budget:
             budget -= costs[flat]
             chosen.append(flat)
@@ -126,9 +128,11 @@ class _Flat:
         Yield each new edge's name and clip ratio.
         """
         # Both 16-bit types hold these factors exactly.
-        left, right = (learned[side].to(bench.device).bfloat16().half().float() for side in ("left", "right"))
-        scales = factors.spread(learned["log_scales"].cpu(), self.channels).to(bench.device)
-        tensor, first, graph = self.first.input, self.first.node, bench.graph
+        sim = bench.simulation
+        left, right = (learned[side].to(sim.context.device).bfloat16().half().float() for side in ("left", "right"))
+        scales = factors.spread(learned["log_scales"].cpu(), self.channels).to(sim.context.device)
+        tensor, first = bench.draft(self.first.input), bench.draft(self.first.node)
+        graph = fx.owner(first)
         with graph.graph.inserting_before(first):
             constants = [
                 fx.add_constant(graph, f"{first.name}_{side}", x.to(fx.value(tensor).device))
@@ -138,9 +142,11 @@ class _Flat:
         flat.meta["val"] = fx.value(tensor)
         inherit(flat, first)
         for call in self.calls:
-            weight = fx.stored(fx.arguments(call.node)["weight"], device=bench.device) * scales
+            weight = (
+                fx.stored(fx.arguments(layer := bench.draft(call.node))["weight"], device=sim.context.device) * scales
+            )
             bench.replace_constant(call.node, "weight", transform(weight, left.inverse().T, right.inverse().T))
-            call.node.replace_input_with(tensor, flat)
+            layer.replace_input_with(tensor, flat)
             yield edge_name(flat, call.node), float(learned["clip"])
 
 
@@ -155,32 +161,32 @@ class _Sensitivity(NamedTuple):
 class _Fitting:
     """The fitting of all transforms. Call `learned` for them in the graph's order, from all processes together."""
 
-    def __init__(self, bench: Workbench, flats: list[_Flat], updates: int) -> None:
-        self._bench, self._flats, self._updates = bench, flats, updates
-        self._samples = cacheable(bench, 1, (bench.executor.position[flat.first.node] for flat in flats))
-        self._stream = Stream(bench, self._samples, lambda: IN_FLOAT)
+    def __init__(self, sim: Simulation, flats: list[_Flat], updates: int) -> None:
+        self._sim, self._flats, self._updates = sim, flats, updates
+        self._samples = cacheable(sim, 1, (sim.executor.position[flat.first.node] for flat in flats))
+        self._stream = Stream(sim, self._samples, lambda: IN_FLOAT)
         row = sum(flat.first.columns for flat in flats) * torch.bfloat16.itemsize
         self._gradients = math.ceil(
-            min(_MOST_GRADIENTS, _GRADIENTS_SHARE * bench.budget.activations / row) / len(self._samples)
+            min(_MOST_GRADIENTS, _GRADIENTS_SHARE * sim.context.budget.activations / row) / len(self._samples)
         )
 
     def learned(self, flat: _Flat) -> dict[str, Tensor]:
-        bench, first, generator = self._bench, flat.first, self._bench.generator(flat.first.node.name)
+        sim, first, generator = self._sim, flat.first, self._sim.context.generator(flat.first.node.name)
         measured, indices = (
             [by_name.pop(first.node.name) for by_name in self._sensitivities],
-            flat.channels.to(bench.device),
+            flat.channels.to(sim.context.device),
         )
-        picks = bench.processes.map(
+        picks = sim.context.processes.map(
             lambda index: self._tokens(index, first, measured[index].tokens), range(len(measured))
         )
         tokens = Rows.of(*map(torch.cat, zip(*picks, strict=True)))
         # The noise of the input passes along the gradients, and that of each weight row along its own output.
-        outputs = torch.stack([sample.outputs for sample in measured]).mean(0).to(bench.device)
+        outputs = torch.stack([sample.outputs for sample in measured]).mean(0).to(sim.context.device)
         weights = torch.cat([call.values() for call in flat.calls]) * (outputs + (not outputs.any())).sqrt()[:, None]
         gradients = torch.cat([sample.gradients for sample in measured]).to(weights)
         readers = Rows.of(torch.cat([rows / rows.norm().clamp_min(1e-30) for rows in (gradients, weights)]))
 
-        sizes, format = bench.target.kronecker_sizes, bench.plan.ops[first.node].formats["input"]
+        sizes, format = sim.state.target.kronecker_sizes, sim.plan.ops[first.node].formats["input"]
         shape = sizes and sizes(first.columns)
         assert shape and format
         best = factors.start(tokens.evened(), readers, shape, indices, flat.scales, generator)
@@ -195,21 +201,21 @@ class _Fitting:
 
     def _tokens(self, index: int, layer: Layer, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return an evenly spaced subset of the layer's input vectors for one sample, with their weights."""
-        rows = self._stream.at(index, self._bench.executor.position[layer.node])[layer.input].reshape(-1, layer.columns)
+        rows = self._stream.at(index, self._sim.executor.position[layer.node])[layer.input].reshape(-1, layer.columns)
         every = max(len(rows) * len(self._samples) // _MOST_TOKENS, 1)
         return rows[::every], weights[::every] if len(weights) else torch.zeros(len(rows))[::every]
 
     @functools.cached_property
     def _sensitivities(self) -> list[dict[str, _Sensitivity]]:
-        passes = self._bench.processes.map(self._measured, self._samples)
-        return list(self._bench.progress.track(passes, len(self._samples), 0.3))
+        passes = self._sim.context.processes.map(self._measured, self._samples)
+        return list(self._sim.context.progress.track(passes, len(self._samples), 0.3))
 
     def _measured(self, sample: Sample) -> dict[str, _Sensitivity]:
         """Return each transform's sensitivity on one sample, by the name of its first layer.
 
         Where no gradient arrives, the sensitivity is zero.
         """
-        bench, calls = self._bench, [call for flat in self._flats for call in flat.calls]
+        sim, calls = self._sim, [call for flat in self._flats for call in flat.calls]
         inputs: dict[Node, tuple[Tensor, Tensor]] = {}
         outputs = {call.node: torch.zeros(call.outputs) for call in calls}
 
@@ -222,7 +228,7 @@ class _Fitting:
                 inputs[slot[0]] = values.norm(dim=-1).flatten().cpu(), total
 
         slots: set[Slot] = {*outputs, *((call.input, call.node) for call in calls)}
-        fisher.backward(bench.executor, bench.objective, sample, slots, note, recomputes=not bench.is_small)
+        fisher.backward(sim.executor, sim.objective, sample, slots, note, recomputes=sim.context.policy.is_large)
         sensitivities = {}
         for flat in self._flats:
             lengths, gradients = inputs.get(flat.first.input, (torch.zeros(0), torch.zeros(0, flat.first.columns)))
