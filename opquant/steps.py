@@ -1,49 +1,70 @@
-"""The accuracy steps, and what it takes to write another."""
+"""The built-in accuracy steps, and what it takes to write another. `opquant.backend` has the functions on graphs."""
 
-from opquant.algorithms.bias_correction import CorrectBiases
-from opquant.algorithms.byte_budget import FitBytes
-from opquant.algorithms.clipping import SearchRanges, WeighRanges
+from opquant.algorithms.absorption import Absorb
+from opquant.algorithms.allocator import Option, ranked, schemes_after
+from opquant.algorithms.bit_allocation import AllocateBits, Promote
+from opquant.algorithms.brecq import Brecq
+from opquant.algorithms.channels import Site, sites
+from opquant.algorithms.clipping import FisherClipping, Lapq
 from opquant.algorithms.distillation import Distill
-from opquant.algorithms.equalization import Equalize
-from opquant.algorithms.gates import EqualizeGates
-from opquant.algorithms.gptq import RefitWeights, RoundWeights
+from opquant.algorithms.equalization import Equalize, rescale
+from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead
 from opquant.algorithms.joins import JoinInFloat
-from opquant.algorithms.keys import CenterKeys
-from opquant.algorithms.layer_scale import FoldScales
-from opquant.algorithms.mixed_precision import Promote
-from opquant.algorithms.reconstruction import LearnRanges, LearnRounding, RefineRanges
-from opquant.algorithms.rotation import Rotate
+from opquant.algorithms.rotation import QuaRot, spreading
 from opquant.algorithms.shortcuts import RotateShortcuts
-from opquant.algorithms.widening import WidenWeights
+from opquant.algorithms.weight_options import bits_left
+from opquant.engine.executor import IN_FLOAT, Hook, has_fast_bfloat16
+from opquant.engine.fisher import backward
+from opquant.engine.layers import Layer
+from opquant.engine.samples import Sample
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
-from opquant.targets.ascend.flatquant import Flatten
+from opquant.planning.plan import Slot
+from opquant.planning.points import edge_name
 
-__all__ = [
-    "CenterKeys",
-    "CorrectBiases",
-    "Distill",
-    "Equalize",
-    "EqualizeGates",
-    "FitBytes",
-    "Flatten",
-    "FoldScales",
-    "Invalidates",
+__all__ = [  # noqa: RUF022  (by topic)
+    # The steps, in the order in which they should run
     "JoinInFloat",
-    "LearnRanges",
-    "LearnRounding",
-    "Promote",
-    "RefineRanges",
-    "RefitWeights",
-    "Rotate",
-    "RotateHead",
+    "Absorb",
+    "QuaRot",
     "RotateShortcuts",
-    "RoundWeights",
-    "SearchRanges",
+    "RotateHead",
+    "Equalize",
+    "AllocateBits",
+    "FisherClipping",
+    "Lapq",
+    "Promote",
+    "Gptq",
+    "Brecq",
+    "Distill",
+    # Writing a step
+    "Invalidates",
+    "Layer",
+    "Simulation",
     "Step",
-    "WeighRanges",
-    "WidenWeights",
     "Workbench",
+    "edge_name",
     "register",
+    # Running samples through the graph
+    "IN_FLOAT",
+    "Hook",
+    "Sample",
+    "Slot",
+    "Stream",
+    "backward",
+    "cacheable",
+    "has_fast_bfloat16",
+    # Scaling and rotating channels
+    "Site",
+    "rescale",
+    "sites",
+    "spreading",
+    # Spending bits
+    "Option",
+    "bits_left",
+    "ranked",
+    "schemes_after",
 ]

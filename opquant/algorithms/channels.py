@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
-from opquant.engine.executor import IN_FLOAT, Then, evaluate
+from opquant.engine.executor import IN_FLOAT, ChainedHook, evaluate
 from opquant.engine.layers import Layer
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
@@ -39,7 +39,7 @@ class Site:
 def sites(sim: Simulation) -> list[Site]:
     """Return the sites that have a reader and more than one free channel."""
     tracker = _Tracker(sim)
-    sim.executor.run(sim.context.fit[0].members[0], Then(IN_FLOAT, tracker))
+    sim.executor.run(sim.context.fit[0].members[0], ChainedHook(IN_FLOAT, tracker))
     owners = [source for source, span in tracker.spans.items() for _ in span]
     by_source = {
         source: Site(source, ~tracker.blocked[span.start : span.stop]) for source, span in tracker.spans.items()

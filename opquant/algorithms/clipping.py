@@ -3,6 +3,7 @@
 An outlier may be noise to clip or a signal to keep, and a tensor's own error cannot tell which.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from dataclasses import dataclass
 
@@ -22,23 +23,16 @@ from opquant.engine.streams import Stream
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 
-_WEIGHED_SHARE = 1 / 3  # of the samples, for a backward pass that costs about three forward ones
-# The plain histogram's share in the weighted one. Gradients see only small errors, and clipping makes large ones.
-_UNWEIGHED_PART = 0.05
-_SEARCHED_SHARE = 1 / 8  # of the samples, which the search runs some twenty times
-_SEARCHED_RANGES = 14  # how many of the costliest ranges the search tries to narrow
-_SHRINK = 0.75  # the factor on both bounds at each try
-_MOST_SHRINKS = 12
-_FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within so many steps
-_WORTHWHILE = 0.99  # a narrower range is kept if it leaves less than this share of the loss
+_SHRINK = 0.75  # the factor on both bounds at each try; a smaller change would drown in the chance of a new grid
+_FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within so many steps, which is 3 bits
 
 
 @register
 @dataclass(frozen=True)
-class WeighRanges(Step):
+class FisherClipping(Step):
     """Give each range the least squared error, with each value weighed by its Fisher information."""
 
-    name, cost = "weigh_ranges", 1.5
+    name, cost, worthwhile = "fisher_clipping", 1.5, CLEAR_GAIN
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
@@ -49,7 +43,8 @@ class WeighRanges(Step):
             for name, counts in _weighted_histograms(sim).items():
                 plain = ranges.pooled(ties[name]).counts
                 if plain is not None and counts.sum() > 0 and counts.isfinite().all():
-                    mixed = torch.lerp(counts * (plain.sum() / counts.sum()), plain.double(), _UNWEIGHED_PART)
+                    # Gradients see only small errors, and clipping makes large ones.
+                    mixed = torch.lerp(counts * (plain.sum() / counts.sum()), plain.double(), SAFEGUARD)
                     chosen[name] = ranges.least_error(ties[name], mixed)
             return chosen
 
@@ -61,10 +56,17 @@ class WeighRanges(Step):
 
 @register
 @dataclass(frozen=True)
-class SearchRanges(Step):
-    """Narrow the ranges whose rounding costs most, for as long as the quantized model's outputs gain from it."""
+class Lapq(Step):
+    """Loss-aware clipping: narrow the ranges whose rounding costs most, for as long as the model's loss falls.
 
-    name, cost = "search_ranges", 2.5
+    It searches one range at a time, where LAPQ moves all of them together by Powell's method.
+    """
+
+    name, cost, worthwhile = "lapq", 2.5, CLEAR_GAIN
+
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        is_cheap_and_promising = not sim.context.policy.is_large and FisherClipping.name in sim.state.steps
+        return None if is_cheap_and_promising or _has_outliers(sim) else "no range is stretched by outliers"
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
@@ -84,7 +86,7 @@ def tunable(sim: Simulation) -> dict[Slot, Tie]:
     }
 
 
-def has_outliers(sim: Simulation) -> bool:
+def _has_outliers(sim: Simulation) -> bool:
     """Tell whether some tunable range leaves nine tenths of its values only a few steps."""
     ranges = sim.encodings.ranges
     for tie in tunable(sim).values():
@@ -101,7 +103,7 @@ def _weighted_histograms(sim: Simulation) -> dict[str, Tensor]:
 
     def measure() -> dict[str, Tensor]:
         sums = dict[str, Tensor]()
-        for slot, counts in fisher.summed(sim, ties, lambda _, x, w: histogram.count(x, w), _WEIGHED_SHARE).items():
+        for slot, counts in fisher.summed(sim, ties, lambda _, x, w: histogram.count(x, w), LARGE_SHARE).items():
             sums[ties[slot].name] = counts.double() + sums.get(ties[slot].name, 0)
         return sums
 
@@ -113,7 +115,7 @@ class _Search:
 
     def __init__(self, sim: Simulation) -> None:
         self._sim, self._encodings = sim, sim.encodings
-        self._objective = sim.objective_on(samples := sim.context.fit_subset(_SEARCHED_SHARE))
+        self._objective = sim.objective_on(samples := sim.context.fit_subset(MEDIUM_SHARE))
         self._indices = {id(sample): index for index, sample in enumerate(samples)}
         self._stream = Stream(sim, samples, lambda: self._treatment({}))
         self._at = 0
@@ -126,13 +128,13 @@ class _Search:
         firsts: dict[str, int] = {}
         for slot, tie in tunable(sim).items():
             firsts[tie.name] = min(position[node_of(slot)], firsts.get(tie.name, len(position)))
-        costliest = sorted(costs, key=lambda name: (costs[name], name), reverse=True)[:_SEARCHED_RANGES]
+        costliest = sorted(costs, key=lambda name: (costs[name], name), reverse=True)[:SHORTLIST]
         chosen, least = dict[str, Range](), self._loss({})
         for name in sim.context.progress.track(sorted(costliest, key=firsts.__getitem__)):
             self._at = min(firsts[name], position[sim.head[0].node if sim.head else sim.executor.output])
-            for _ in range(_MOST_SHRINKS):
+            while True:
                 low, high = self._encodings[name].bounds
-                if (loss := self._loss(trial := {name: (low * _SHRINK, high * _SHRINK)})) >= least * _WORTHWHILE:
+                if not (loss := self._loss(trial := {name: (low * _SHRINK, high * _SHRINK)})) < least * GAIN:
                     break
                 chosen, least = chosen | trial, loss
                 self._encodings = self._encodings.choosing({**self._encodings.choices, **trial})

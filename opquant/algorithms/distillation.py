@@ -4,6 +4,7 @@ It trains the weights' codes and scales, the biases and the ranges. The loss is 
 inputs, which tell far more per sample.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import itertools
 import math
@@ -16,11 +17,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.clipping import tunable
-from opquant.algorithms.reconstruction import LearnedRange, StraightThrough, faded
+from opquant.algorithms.trainer import MOST_OFFSET, LearnedBias, LearnedConstant, LearnedRange, LearnedWeight, Trainer
 from opquant.analysis.losses import KLDivergence, SquaredError
 from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.errors import require_number
-from opquant.engine.executor import IN_FLOAT, Then, Treatment
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Hook
 from opquant.engine.layers import Layer, as_rows, by_weight
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
@@ -29,33 +30,28 @@ from opquant.engine.steps import Step, register
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge, Slot
 
-_EXAMPLES_PER_UPDATE = 8
-_PASSES, _FEWEST_UPDATES, _MOST_UPDATES = 2, 100, 2000
-_FEATURES = 8  # how many layers, evenly spread, have their inputs compared with the teacher's
-_SIZED_ON = 16  # examples from which each tensor's usual magnitude is measured
-# Each rate is a learning rate times the root of the number of updates: about how far noise alone would move a value.
-# The bias's is a share of its channel's standard deviation. The scales' and ranges' apply to logarithms.
-_BIAS_RATE, _SCALE_RATE, _RANGE_RATE = 0.01, 0.003, 0.03
-# The codes' rates, in steps. With `_COARSE` bits or fewer, a code that changes by chance costs so much that only a
-# steady gradient may move it.
-_CODE_RATE, _COARSE_CODE_RATE, _COARSE = 0.15, 0.06, 4
-# The noise added to each code at the start, in steps. If all codes began in the middle of their rounding interval, they
-# would all change at once, and overshoot.
-_DITHER = 0.35
-# The share of the updates after which the ranges stop moving. Any move of a range rounds each value anew, so the other
-# parameters must settle after the ranges.
-_RANGES_REST = 0.6
+_EXAMPLES_PER_UPDATE = 8  # with fewer, the gradients' noise moves codes by chance
+_FEWEST_UPDATES, _MOST_UPDATES = 100, 2000  # for a code to cross its interval, and to end within an hour on a CPU
+_FEATURES = 8  # how many layers, evenly spread, have their inputs compared with the teacher's; more tell little new
+# The trainer's rate times the root of the number of updates, at which noise alone moves an 8-bit code by a fifth of a
+# step. A code that changes by chance costs so much that only a steady gradient may move it.
+_RATE = 0.015
 
 
 @register
 @dataclass(frozen=True)
 class Distill(Step):
-    """Train all layers at once. By default it makes two passes over the samples, in 100 to 2,000 updates."""
+    """Train all layers at once, with the float model as the teacher.
 
-    name, cost = "distill", 10.0
-    worthwhile = 0.95  # training is noisy, and a smaller gain tends to be chance
+    Attributes:
+        updates: the optimizer's steps. The default makes two passes over the samples, in 100 to 2,000 updates.
+        rate: a factor on all learning rates.
+        seed: decides the order of the samples.
+    """
+
+    name, cost, worthwhile = "distill", 10.0, CLEAR_GAIN
     updates: int | None = None
-    rate: float = 1.0  # a factor on all learning rates
+    rate: float = 1.0
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -69,15 +65,25 @@ class Distill(Step):
             return None
         examples = sum(map(_examples, bench.fit))
         per_update = min(max(round(_EXAMPLES_PER_UPDATE * len(bench.fit) / examples), 1), len(bench.fit))
-        updates = self.updates or min(max(_PASSES * len(bench.fit) // per_update, _FEWEST_UPDATES), _MOST_UPDATES)
+        updates = self.updates or min(max(2 * len(bench.fit) // per_update, _FEWEST_UPDATES), _MOST_UPDATES)
         teacher, judge, generator = _Teacher(sim), _Judge(sim), sim.context.generator(f"distill {self.seed}")
-        student = _Student(sim, teacher.channels, self.rate / math.sqrt(updates), updates, generator)
-        order = _shuffled(bench.fit, generator)
+        trainer = _student(sim, teacher.spans, updates, self.rate * _RATE / math.sqrt(updates), generator)
+        order, processes = _shuffled(bench.fit, generator), sim.context.processes
+
+        def gradients(hook: Hook, tensors: Sequence[Tensor]) -> list[Tensor]:
+            samples = list(itertools.islice(order, max(per_update, processes.size)))
+            for sample in samples[processes.rank :: processes.size]:
+                with torch.enable_grad():
+                    if (loss := teacher.loss(sample, hook)).requires_grad:
+                        loss.backward()
+            sums = [torch.zeros_like(x) if x.grad is None else x.grad.nan_to_num_(0, 0, 0) for x in tensors]
+            processes.average(sums)
+            return sums
+
         for update in sim.context.progress.track(range(1, updates + 1)):
-            samples = list(itertools.islice(order, max(per_update, sim.context.processes.size)))
-            student.learn(teacher, samples[sim.context.processes.rank :: sim.context.processes.size])
+            trainer.update(gradients)
             if update in (updates // 2, updates):  # on few samples, the later half may only overfit
-                judge.consider(student.choices(), update)
+                judge.consider(trainer.choices(), update)
         bench.choose(judge.best)
         return f"{judge.best_at} of {updates} updates" if judge.best_at else f"{updates} updates gained nothing"
 
@@ -94,7 +100,7 @@ class _Teacher:
         self._powers: dict[Any, float] = {}
         moments: dict[Node, Tensor] = {}
         counts = itertools.accumulate(map(_examples, sim.context.fit), initial=0)
-        first = [sample for sample, before in zip(sim.context.fit, counts, strict=False) if before < _SIZED_ON]
+        first = [sample for sample, before in zip(sim.context.fit, counts, strict=False) if before < 2 * _EXAMPLES_PER_UPDATE]
 
         def noting(slot: Slot, value: Any) -> Any:
             if isinstance(slot, Node) and slot in sim.layers:
@@ -103,26 +109,26 @@ class _Teacher:
             return value
 
         for sample in first:
-            wanted = self._run(sample, Then(IN_FLOAT, noting))
+            wanted = self._run(sample, ChainedHook(IN_FLOAT, noting))
             for key, _, _, power in self._parts(sample, wanted, wanted):
                 self._powers[key] = self._powers.get(key, 0.0) + float(power) / len(first)
-        # By layer, the standard deviation of each channel of its result.
-        self.channels = {node: (square - mean.square()).clamp_min(0).sqrt() for node, (mean, square) in moments.items()}
+        # By layer, the span of each channel of its result: three standard deviations to each side.
+        self.spans = {node: 6 * (square - mean.square()).clamp_min(0).sqrt() for node, (mean, square) in moments.items()}
 
-    def loss(self, sample: Sample, student: Treatment) -> Tensor:
+    def loss(self, sample: Sample, student: Hook) -> Tensor:
         with torch.no_grad():
             wanted = self._run(sample, IN_FLOAT)
         parts = self._parts(sample, wanted, self._run(sample, student))
         return sum((weight * noise / (self._powers.get(key) or 1) for key, weight, noise, _ in parts), torch.zeros(()))
 
-    def _run(self, sample: Sample, treat: Treatment) -> dict[Any, Tensor]:
+    def _run(self, sample: Sample, hook: Hook) -> dict[Any, Tensor]:
         """Run the sample, and return the features by their edges and the outputs by their indices."""
         seen: dict[Any, Tensor] = {}
 
         def noting(slot: Slot, value: Any) -> Any:
             return seen.setdefault(slot, value) if slot in self._features else value
 
-        end = self._sim.executor.run(sample, Then(treat, noting))
+        end = self._sim.executor.run(sample, ChainedHook(hook, noting))
         return seen | dict(enumerate(self._sim.executor.outputs(end)))
 
     def _parts(
@@ -144,111 +150,18 @@ class _Teacher:
                     yield (place, "KL"), term.weight / total, *loss.for_training(sample, exact, rounded)
 
 
-class _Weight:
-    """A weight's codes as real numbers, and the logarithm of a factor on each channel's scales.
-
-    It is rounded once per update, outside autograd, which would keep several copies of it for each sample.
-    """
-
-    def __init__(self, sim: Simulation, calls: Sequence[Layer], generator: torch.Generator) -> None:
-        self.name, self.edges = calls[0].weight_point.name, [(call.weight, call.node) for call in calls]
-        self._encoding = sim.encodings[self.name].to(sim.context.device)
-        codes = sim.encodings.codes(self.name)
-        self.codes = (
-            torch.empty(codes.shape)
-            .uniform_(-_DITHER, _DITHER, generator=generator)
-            .add_(codes.cpu())
-            .to(sim.context.device)
-        )
-        self.rate = _COARSE_CODE_RATE if self._encoding.format.bits <= _COARSE else _CODE_RATE
-        self.stretch = torch.zeros_like(self._encoding.channel_scale)
-
-    def values(self) -> Tensor:
-        return self._encoding.stretched(self.stretch.exp()).dequantize(self._rounded())
-
-    def take_gradient(self, values: Tensor) -> None:
-        """Set the gradients of the codes and scales from that of `values`, by the straight-through estimator.
-
-        The codes' gradient omits their scale as a factor, since Adam would divide it out.
-        """
-        self.codes.grad = gradient = torch.zeros_like(values) if values.grad is None else values.grad
-        rows = (
-            tensor.movedim(self._encoding.format.axis, 0).reshape(self.stretch.numel(), -1)
-            for tensor in (gradient, values)
-        )
-        self.stretch.grad = torch.linalg.vecdot(*rows).view_as(self.stretch)
-
-    def choice(self) -> Rounded:
-        encoding = self._encoding.stretched(self.stretch.exp()).to("cpu")
-        return Rounded(encoding, self._rounded().to("cpu", encoding.format.dtype))
-
-    def _rounded(self) -> Tensor:
-        return self.codes.round().clamp_(self._encoding.format.qmin, self._encoding.format.qmax)
-
-
-class _Student:
-    """The trained parameters of the quantized model, and their optimizer."""
-
-    def __init__(
-        self, sim: Simulation, channels: Mapping[Node, Tensor], rate: float, updates: int, generator: torch.Generator
-    ) -> None:
-        self._processes, self._start, self._quantized = sim.context.processes, sim.encodings, sim.quantized
-        self._weights = [_Weight(sim, calls, generator) for calls in by_weight(sim.layers)]
-        # A range that a step has chosen gains no more, and moving it would undo the biases that were fitted to it.
-        free = (tie for tie in tunable(sim).values() if tie.name not in sim.state.choices)
-        self._ranges = {tie.name: LearnedRange(sim, tie) for tie in free}
-        self._sizes = {layer: channels[node] for node, layer in sim.layers.items() if layer.bias_point}
-        self._shifts = {layer: torch.zeros_like(size) for layer, size in self._sizes.items()}
-        stretches = [learned.stretch for learned in self._ranges.values()]
-        self._learned_by_autograd = [tensor.requires_grad_() for tensor in (*self._shifts.values(), *stretches)]
-        groups = [
-            *(([weight.codes], weight.rate, updates) for weight in self._weights),
-            ([weight.stretch for weight in self._weights], _SCALE_RATE, updates),
-            (list(self._shifts.values()), _BIAS_RATE, updates),
-            (stretches, _RANGE_RATE, updates * _RANGES_REST),
-        ]
-        settings = [{"params": tensors, "lr": group_rate * rate} for tensors, group_rate, _ in groups]
-        self._optimizer = torch.optim.Adam(settings, betas=(0.9, 0.99), eps=1e-20, fused=True)
-        fading: list[Callable[[int], float]] = [functools.partial(faded, span) for _, _, span in groups]
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, fading)
-
-    def learn(self, teacher: _Teacher, samples: Sequence[Sample]) -> None:
-        """Make one update, from this process's share of the update's samples."""
-        values = {weight: weight.values().requires_grad_() for weight in self._weights}
-        for tensor in self._learned_by_autograd:
-            tensor.grad = torch.zeros_like(tensor)
-        for sample in samples:
-            with torch.enable_grad():
-                operands: dict[Edge, Tensor] = {
-                    edge: rounded for weight, rounded in values.items() for edge in weight.edges
-                }
-                for layer, shift in self._shifts.items():
-                    assert layer.bias is not None and layer.bias_point is not None
-                    bias = self._quantized.rounded_constant(layer.bias_point)
-                    operands[layer.bias, layer.node] = bias + shift * self._sizes[layer]
-                loss = teacher.loss(sample, StraightThrough(self._quantized, operands, self._ranges))
-                if loss.requires_grad:
-                    loss.backward()
-        for weight, rounded in values.items():
-            weight.take_gradient(rounded)
-        gradients = [
-            parameter.grad.nan_to_num_(0, 0, 0)
-            for group in self._optimizer.param_groups
-            for parameter in group["params"]
-        ]
-        self._processes.average(gradients)
-        self._optimizer.step()
-        self._schedule.step()
-        self._optimizer.zero_grad()
-
-    def choices(self) -> dict[str, Choice]:
-        chosen: dict[str, Choice] = {name: learned.bounds() for name, learned in self._ranges.items()}
-        for layer, shift in self._shifts.items():
-            assert layer.bias_point is not None
-            chosen[layer.bias_point.name] = (
-                self._start.offset(layer.bias_point.name) + (shift * self._sizes[layer]).cpu()
-            )
-        return chosen | {weight.name: weight.choice() for weight in self._weights}
+def _student(
+    sim: Simulation, spans: Mapping[Node, Tensor], updates: int, rate: float, generator: torch.Generator
+) -> Trainer:
+    """Return the trainer of all weights and biases, and of the ranges that no step has chosen."""
+    constants: list[LearnedConstant] = [
+        LearnedWeight(sim, calls, torch.empty(calls[0].shape).uniform_(-MOST_OFFSET, MOST_OFFSET, generator=generator))
+        for calls in by_weight(sim.layers)
+    ]
+    constants += [LearnedBias(sim, layer, spans[node]) for node, layer in sim.layers.items() if layer.bias_point]
+    # A range that a step has chosen gains no more, and moving it would undo the biases that were fitted to it.
+    free = {tie.name: tie for tie in tunable(sim).values() if tie.name not in sim.state.choices}
+    return Trainer(sim, constants, [LearnedRange(sim, tie) for tie in free.values()], updates, rate)
 
 
 class _Judge:

@@ -4,6 +4,10 @@ One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each 
 to one power, over its magnitude in the readers' weights to another. The powers with the least predicted error win.
 """
 
+from opquant.algorithms.gates import split_gates
+from opquant.algorithms.rotation import QuaRot
+from opquant.core.errors import require_number
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.channels import Site, sites
-from opquant.calibration.blueprint import Activation, Weight
+from opquant.calibration.blueprint import Activation, Dynamic, Weight
 from opquant.core import graph as fx
 from opquant.core.formats import Format, Granularity
 from opquant.engine.layers import Layer, as_rows
@@ -26,18 +30,12 @@ from opquant.engine.summaries import summaries
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
 
-_SHARE = 1 / 6  # of the samples; the scales only need each channel's order of magnitude
-_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)  # the error is flat around the best, so finer steps gain nothing
 # The least magnitude that a channel is taken to have, as a share of the median channel's. A channel that calibration
 # hardly saw must not be scaled up hugely.
 _QUIETEST = 1 / 32
-_CREST = 3  # a dynamic range is modelled as this many times the RMS, on each side of zero
-_LOUDEST = 4  # each position's power is capped at this many times the upper quartile
-_WORTHWHILE = 0.9  # a site is rescaled if that leaves less than this share of its predicted error
-# If weights are streamed, the step is tried only if at most this share of all sites' error is left.
-_WORTH_A_TRIAL = 0.95
-_MOST_ROWS = 64  # how many rows of each reader's weight are used to predict its error
-_WIDEST_FED_BACK = 4  # bits of a weight, up to which the prediction allows for GPTQ's error feedback
+_CREST = 3  # a dynamic range is modelled as this many times the RMS, on each side, as for normal values
+_LOUDEST = 4  # caps a position's power, in upper quartiles; a model's first token may have a thousand times more
 
 
 @dataclass(frozen=True)
@@ -65,16 +63,43 @@ class _Spread:
 @register
 @dataclass(frozen=True)
 class Equalize(Step):
-    """Move a scale per channel between each op and the layers that read it, where that lowers the predicted error."""
+    """Move a scale per channel between each op and the layers that read it, where that lowers the predicted error.
+
+    Attributes:
+        spare_activations: if above 0, the step first puts a conv before the gates of hardswish and SiLU, so that the
+            scales can pass them, and does nothing if no gate gains. The added tensors have at most this share of the
+            elements that the model quantizes.
+    """
 
     name, invalidates, rough = "equalize", Invalidates.STATISTICS, True
+    spare_activations: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_number("spare_activations", self.spare_activations, 0, 1)
+
+    @property
+    def adds_ops(self) -> bool:
+        return self.spare_activations > 0
+
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        if self.name in sim.state.steps:
+            return "the channels are equalized already"
+        has_only_narrow_weights = sim.context.policy.skips_wide and all(
+            point.format.bits >= WIDE_BITS for point in sim.points.values() if isinstance(point, Activation | Dynamic)
+        )
+        if has_only_narrow_weights and QuaRot.name in sim.state.steps:
+            return "after a rotation, it would gain such weights only a tenth of a decibel"
+        return None
 
     def apply(self, bench: Workbench) -> str | None:
-        return equalize(bench, bench.simulation)
+        if not self.adds_ops:
+            return _equalize(bench, bench.simulation)
+        split = split_gates(bench, self.spare_activations)
+        return split if split and _equalize(bench, bench.preview()) else None
 
 
-def equalize(bench: Workbench, sim: Simulation) -> str | None:
-    """Rescale the sites that gain enough. Return a summary for the report, or `None` if nothing changed."""
+def _equalize(bench: Workbench, sim: Simulation) -> str | None:
+    """Propose scales for the sites of `sim` that gain enough. Return how many in words, or `None` for none."""
     all_sites, known = sites(sim), sim.layers
     tensors = {layer.input: layer.channel_axis for site in all_sites for layer in site.readers}
     tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in all_sites}
@@ -83,9 +108,9 @@ def equalize(bench: Workbench, sim: Simulation) -> str | None:
         [all_sites[i] for i in group] for group in in_step(sim.plan, [_changes(site, known) for site in all_sites])
     ]
     best = [(group, *outcome) for group in groups if (outcome := _best(sim, group, known, spreads))]
-    chosen = [(site, scales) for group, scales, before, after in best if after < _WORTHWHILE * before for site in group]
+    chosen = [(site, scales) for group, scales, before, after in best if after < CLEAR_GAIN * before for site in group]
     # The trial is most of the cost where the weights are many.
-    is_slight = sum(after for *_, after in best) > _WORTH_A_TRIAL * sum(before for *_, before, _ in best)
+    is_slight = sum(after for *_, after in best) > CLEAR_GAIN * sum(before for *_, before, _ in best)
     if not chosen or (is_slight and sim.executor.is_streaming):
         return None
     outputs = {site.source: scales for site, scales in chosen}
@@ -122,7 +147,7 @@ def _spreads(sim: Simulation, axes: dict[Node, int]) -> dict[Node, _Spread]:
         rows = rows if rows.numel() else rows.new_zeros(1, rows.shape[1])
         return torch.stack((rows.amin(0), rows.amax(0), _usual_power(rows)))
 
-    stacked = summaries(sim, axes, extremes_and_power, _SHARE)
+    stacked = summaries(sim, axes, extremes_and_power, MEDIUM_SHARE)
     return {tensor: _Spread(x[:, 0].amin(0), x[:, 1].amax(0), x[:, 2].mean(0)) for tensor, x in stacked.items()}
 
 
@@ -183,7 +208,7 @@ class _ErrorModel:
         self._shares = {layer: sim.sizes[layer.input] / largest for layer in site.readers}
         self.weights, self._gains = {}, {}
         for layer in site.readers:
-            matrices = layer.some_rows(_MOST_ROWS).cpu()
+            matrices = layer.some_rows(SAMPLED_ROWS).cpu()
             self.weights[layer], self._gains[layer] = matrices.abs().amax(3), matrices.square().sum((1, 3)).flatten()
         # Where one scale serves all of the source's own weights, they are rounded more coarsely when spread apart.
         own = fx.arguments(site.source)["weight"]
@@ -219,7 +244,7 @@ class _ErrorModel:
         block = format.block_size or reach.shape[2]
         steps = reach.unflatten(2, (-1, block)).amax(3) / format.qmax
         steps = steps.max().expand_as(steps) if format.granularity is Granularity.TENSOR else steps
-        if format.bits <= _WIDEST_FED_BACK:
+        if format.bits <= LOW_BITS:
             # GPTQ will make up for much of the error on large channels, since the others predict them well.
             power = (power * power.median().clamp_min(power.mean() * _QUIETEST**2)).sqrt()
         powers = (power / factors.square()).view(groups, 1, -1, block).sum(3)

@@ -4,6 +4,7 @@ Both are x times a gate of x. A factor on a channel passes the product but not t
 the gate takes the factor out again. The float function stays as it is.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.algorithms.equalization import equalize
-from opquant.algorithms.widening import with_8_bit_weights
+from opquant.algorithms.weight_options import with_8_bit_weights
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.errors import require_number
@@ -27,9 +27,6 @@ from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
 
-_SHARE = 1 / 8  # of the samples, which is enough to rank the gates
-_WIDEST = 8  # bits of the conv's result; the gate of a wider one is left alone
-_LEAST_GAIN = 0.05  # what one gate must save, as a share of the error that would be left if all were split
 
 
 class _Gate(NamedTuple):
@@ -40,31 +37,17 @@ class _Gate(NamedTuple):
     is_hard: bool
 
 
-@register
-@dataclass(frozen=True)
-class EqualizeGates(Step):
-    """Put a depthwise conv before the gate of hardswish and SiLU where that pays, and then equalize.
+def split_gates(bench: Workbench, share: float) -> str | None:
+    """Propose a conv before each gate where that pays. Return how many there are in words, or `None` for none.
 
     The added tensors have at most `share` times as many elements as all the tensors that the model quantizes.
     """
-
-    name, invalidates, adds_ops, rough, cost = "equalize_gates", Invalidates.STATISTICS, True, True, 2.0
-    worthwhile = 0.7
-    share: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_number("share", self.share, 0, 1)
-
-    def apply(self, bench: Workbench) -> str | None:
-        sim = bench.simulation
-        gates = _gates(sim)
-        chosen = _worthwhile(sim, gates, self.share) if gates and self.share else []
-        if not chosen:
-            return None
-        bench.widen(with_8_bit_weights(sim, [_split(bench, gate) for gate in chosen]))
-        if equalize(bench, bench.preview()) is None:
-            return None
-        return f"a conv before {len(chosen)} of {len(gates)} gates"
+    sim = bench.simulation
+    gates = _gates(sim)
+    if not (gates and (chosen := _worthwhile(sim, gates, share))):
+        return None
+    bench.widen(with_8_bit_weights(sim.state, [_split(bench, gate) for gate in chosen]))
+    return f"a conv before {len(chosen)} of {len(gates)} gates"
 
 
 def _gates(sim: Simulation) -> list[_Gate]:
@@ -73,13 +56,14 @@ def _gates(sim: Simulation) -> list[_Gate]:
         point, readers = sim.plan.points.get(node), fx.readers(node)
         if fx.value(node).dim() != 4 or sim.layers[node].channel_axis != 1:
             continue
-        if isinstance(point, Activation) and point.format.bits <= _WIDEST and all(map(sim.state.scheme_of, readers)):
+        if isinstance(point, Activation) and point.format.bits <= USUAL_BITS and all(map(sim.state.scheme_of, readers)):
             ops = [reader.target for reader in readers]
             if ops in ([aten.hardswish.default], [aten.silu.default]):
                 gates.append(_Gate(node, readers[0], ops == [aten.hardswish.default]))
             elif len(ops) == 2 and ops[0] in (aten.sigmoid.default, aten.hardsigmoid.default):
                 is_product = ops[1] is aten.mul.Tensor and fx.readers(readers[0]) == readers[1:]
-                gates += [_Gate(node, readers[1], ops[0] is aten.hardsigmoid.default)] * is_product
+                if is_product:
+                    gates.append(_Gate(node, readers[1], ops[0] is aten.hardsigmoid.default))
     return gates
 
 
@@ -93,11 +77,12 @@ def _worthwhile(sim: Simulation, gates: list[_Gate], share: float) -> list[_Gate
         reach, weights = as_rows(values, 1).abs().amax(0).square(), as_rows(weights, 1).sum(0)
         return torch.stack([reach.max() * weights.sum(), reach @ weights])
 
-    sums = fisher.summed(sim, {tensor for gate in gates for tensor in gate[:2]}, errors, _SHARE)
+    sums = fisher.summed(sim, {tensor for gate in gates for tensor in gate[:2]}, errors, MEDIUM_SHARE)
     both = {
         gate: sum((sums[tensor] for tensor in gate[:2] if tensor in sums), torch.zeros(2)).tolist() for gate in gates
     }
-    least = _LEAST_GAIN * sum(after for _, after in both.values())
+    # A gate must clearly matter beside the error that would be left if all were split.
+    least = (1 - CLEAR_GAIN) * sum(after for _, after in both.values())
     gains = {gate: before - after for gate, (before, after) in both.items() if before - after > max(least, after)}
     left, chosen = share * sum(sim.sizes.get(slot, 0) for slot in sim.points if isinstance(slot, Node)), set()
     for gate in sorted(gains, key=lambda gate: gains[gate] / sim.sizes[gate.source], reverse=True):

@@ -1,5 +1,8 @@
 """GPTQ: rounding with error feedback, layer by layer, on inputs from the layers that are already quantized."""
 
+from opquant.algorithms.clipping import Lapq, tunable
+from opquant.analysis.metrics import decibels
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import math
 from collections.abc import Iterator
@@ -29,18 +32,15 @@ from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable
 from opquant.engine.workbench import Workbench
 
-_ROWS_PER_COLUMN = 16  # more would not sharpen a Hessian much
-_FEWEST_ROWS = 2**14  # the fewest rows that a Hessian aims for, however few columns it has
-_ROWS_AT_ONCE = 2**24  # values; adding fewer to a Hessian is bound by memory traffic
-_ONE_CHECK_IN = 4  # one sample in this many is set aside to choose the damping on
-# Weights with at most this many bits never skip GPTQ, and may get larger parts and a search over scales.
-_WIDEST_SEARCHED = 4
+# Above this many decibels, the asymmetric fit gains nothing that a task's score shows, and takes twice as long.
+_ASYMMETRIC_BELOW = 20.0
+# GPTQ removes about half of the weights' error. If they cause less than this share of the loss, it gains under 0.2 dB.
+_LEAST_SHARE = 0.1
 # Feedback adds to the values that are rounded, so it may want a wider grid. A 4-bit linear layer gains 0.03 dB by that.
 _STRETCHES = (1.0, 1.1, 1.2)
-_PEAK_STRESS = 0.3  # the extra importance of large weights under `_Weight.spares_peaks`
-_NEGLIGIBLE = 0.02  # a position whose sensitivity is at most this stays out of the Hessian
+_PEAK_STRESS = 0.3  # the extra importance of large weights under `_Weight.spares_peaks`, which keeps 70% of a peak
+_NEGLIGIBLE = 0.02  # of the mean sensitivity; such a position, like padding, would only take another's row
 _OUTPUTS_AT_ONCE = 2048  # on a CPU, so that the columns in work stay in its cache
-_VALUES_AT_ONCE = 2**26  # how many of a weight's values are rounded at a time on other devices
 # The cost grows with the cube of the columns, so a wider layer is rounded in independent parts. At 8 bits that loses
 # little. Below, parts are as large as the rows can fix, since a Hessian from fewer rows than columns is mostly chance.
 _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
@@ -48,37 +48,37 @@ _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
 
 @register
 @dataclass(frozen=True)
-class RoundWeights(Step):
-    """Round the weights with GPTQ. The step is skipped if they cause less than `least_share` of the loss."""
+class Gptq(Step):
+    """Round the weights with error feedback, and take the mean error that is left out through each layer's bias.
 
-    name, cost = "round_weights", 4.0
-    least_share: float = 0.0
+    Attributes:
+        asymmetric: whether each layer aims at the float model's result, as in GPTAQ, and so also makes up for the
+            errors in its input. Otherwise it aims at what its float weights make of that input.
+    """
 
-    def __post_init__(self) -> None:
-        require_number("least_share", self.least_share, 0, 1)
+    name, cost = "gptq", 6.0
+    asymmetric: bool = False
 
-    def is_futile(self, sim: Simulation, loss: float) -> str | None:
-        if not self.least_share or not sim.layers or not sim.context.policy.is_large:
-            return None
-        weights = {point.name: point.format.bits for point in sim.points.values() if isinstance(point, Weight)}
-        if min(weights.values()) <= _WIDEST_SEARCHED:
-            return None
-        share = sim.loss(sim.quantizing(weights)) / (loss or 1)
-        return f"the weights cause only {share:.0%} of the error" if share < self.least_share else None
-
-    def apply(self, bench: Workbench) -> str | None:
-        return _round_all(bench, refit=False)
-
-
-@register
-@dataclass(frozen=True)
-class RefitWeights(Step):
-    """Round the weights with GPTQ, aiming each layer at the float model's result to make up for its input's errors."""
-
-    name, cost = "refit_weights", 8.0
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        if self.name in sim.state.steps:
+            return "the weights are rounded already"
+        bits = {point.name: point.format.bits for point in sim.points.values() if isinstance(point, Weight)}
+        narrowest, is_large = min(bits.values(), default=0), sim.context.policy.is_large
+        if self.asymmetric:
+            if not is_large or narrowest < USUAL_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
+                return "it is meant for a large model that loses much in its activations"
+            return "a linear fit cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
+        if is_large and narrowest > LOW_BITS and (share := sim.loss(sim.quantizing(bits)) / (loss or 1)) < _LEAST_SHARE:
+            return f"the weights cause only {share:.0%} of the error"
+        return None
 
     def apply(self, bench: Workbench) -> str | None:
-        return _round_all(bench, refit=True)
+        if not (jobs := _jobs(bench.simulation, self.asymmetric)):
+            return None
+        rounding = _Rounding(bench, [job.calls[0] for job in jobs], self.asymmetric)
+        for job in bench.simulation.context.progress.track(jobs):
+            bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
+        return f"{sum(1 + len(job.siblings) for job in jobs)} weights" + (", asymmetric" if self.asymmetric else "")
 
 
 class _Job(NamedTuple):
@@ -96,22 +96,16 @@ class _Rows(NamedTuple):
     weights: Tensor  # how much each row counts
 
 
-def _round_all(bench: Workbench, refit: bool) -> str | None:
-    sim = bench.simulation
-    weights = by_weight(bench.layers)
+def _jobs(sim: Simulation, asymmetric: bool) -> list[_Job]:
+    """Return the weights that GPTQ can round, in the graph's order, grouped by the Hessian that they need."""
     jobs: dict[object, _Job] = {}
-    for first, *others in weights:
-        key = first if others or refit else _input_of(sim, first)
+    for first, *others in by_weight(sim.layers):
+        key = first if others or asymmetric else _input_of(sim, first)
         if key in jobs:
             jobs[key].siblings.append(first)
         elif _has_scales_by_output(first):
             jobs[key] = _Job([first, *others], [])
-    if not jobs:
-        return None
-    rounding = _Rounding(bench, [job.calls[0] for job in jobs.values()], refit)
-    for job in sim.context.progress.track(jobs.values()):
-        bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
-    return f"{sum(1 + len(job.siblings) for job in jobs.values())} weights"
+    return list(jobs.values())
 
 
 def _input_of(sim: Simulation, layer: Layer) -> object:
@@ -136,19 +130,21 @@ def _has_scales_by_output(layer: Layer) -> bool:
 
 
 class _Rounding:
-    def __init__(self, bench: Workbench, firsts: list[Layer], refit: bool) -> None:
-        self._bench, self._positions = bench, Positions(bench.simulation)
-        terms = (term for term in bench.simulation.objective.terms if isinstance(term.loss, KLDivergence))
-        self._logits = {source_of(bench.simulation.outputs[term.output]) for term in terms}
-        self._samples = cacheable(
-            bench.simulation, 1, (bench.simulation.executor.position[layer.node] for layer in firsts)
-        )
-        self._rounded = Stream(bench.simulation, self._samples, lambda: bench.simulation.quantized)
-        self._exact = Stream(bench.simulation, self._samples, lambda: IN_FLOAT) if refit else None
+    """The rounding of all jobs in turn. It caches each sample's quantized values, and its float ones if `asymmetric`."""
+
+    def __init__(self, bench: Workbench, firsts: list[Layer], asymmetric: bool) -> None:
+        sim = bench.simulation
+        self._bench, self._positions = bench, Positions(sim)
+        terms = (term for term in sim.objective.terms if isinstance(term.loss, KLDivergence))
+        self._logits = {source_of(sim.outputs[term.output]) for term in terms}
+        self._samples = cacheable(sim, 1, (sim.executor.position[layer.node] for layer in firsts))
+        self._rounded = Stream(sim, self._samples, lambda: bench.simulation.quantized)
+        self._exact = Stream(sim, self._samples, lambda: IN_FLOAT) if asymmetric else None
 
     def rounded(self, job: _Job) -> Choices:
         """Round the job's weights, and return the choices of their codes and of their bias offsets."""
         self._positions.prepare()
+        sim = self._bench.simulation
         layer, layers = job.calls[0], [job.calls[0], *job.siblings]
         centres, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
         fit, check, origin = self._gathered(job, parts, centres)
@@ -156,8 +152,8 @@ class _Rounding:
             return {}
         if centres:
             fit, check = fit.centred(), check and check.centred()
-        generator = self._bench.simulation.context.generator(f"probes {layer.node.name}")
-        ridge, separation, damping = hessian.choose_caution(fit, check, layer.taps, generator)
+        generator = sim.context.generator(f"probes {layer.node.name}")
+        ridge, separation, damping = hessian.choose_damping(fit, check, layer.taps, generator)
         del fit, check
         free = moments.centred() if centres else moments
         change = None if ridge is None else hessian.refit(free, ridge).nan_to_num_(0, 0, 0)
@@ -168,8 +164,8 @@ class _Rounding:
         chosen: dict[str, Choice] = {}
         for member in layers:
             barely_seen = member.node in self._logits and member.taps == 1 and moments.count < member.columns
-            format, floor = member.weight_point.format, self._bench.encodings.floor(member.weight_point)
-            weight = _Weight(member, rounders(format), steady.diagonal(0, 1, 2), barely_seen)
+            format, floor = member.weight_point.format, sim.encodings.floor(member.weight_point)
+            weight = _Weight(member, rounders(format), steady.diagonal(0, 1, 2), barely_seen, sim.context.budget.weights)
             chosen[member.weight_point.name], shift = weight.rounded(floor, change, mean.view(member.groups, -1))
             if centres and member.bias_point is not None:
                 chosen[member.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
@@ -177,11 +173,11 @@ class _Rounding:
 
     def _parts(self, layers: list[Layer]) -> int:
         """Return the number of independent parts into which the layers' columns are split."""
-        layer, bench = layers[0], self._bench
+        layer, sim = layers[0], self._bench.simulation
         rows = (
-            bench.simulation.sizes[layer.node] / layer.outputs * bench.simulation.context.relative_size(self._samples)
+            sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(self._samples)
         )
-        is_narrow = any(member.weight_point.format.bits <= _WIDEST_SEARCHED for member in layers)
+        is_narrow = any(member.weight_point.format.bits <= LOW_BITS for member in layers)
         most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
         channels = layer.columns // layer.taps
         fitting = (parts for parts in range(1, channels + 1) if not channels % parts and layer.columns / parts <= most)
@@ -192,8 +188,8 @@ class _Rounding:
 
         With `centres` the origin is near the inputs' mean, which avoids a cancellation in float32.
         """
-        layer = job.calls[0]
-        wanted = max(_ROWS_PER_COLUMN * layer.columns // parts, _FEWEST_ROWS)
+        layer, context = job.calls[0], self._bench.simulation.context
+        wanted = hessian.ROWS_PER_COLUMN * max(layer.columns // parts, _USUAL_COLUMNS)  # a narrow layer's rows cost little
         most = math.ceil(wanted / (len(self._samples) * len(job.calls)))
         sums: list[Moments | None] = [None, None]
         waiting: list[list[_Rows]] = [[], []]
@@ -210,13 +206,14 @@ class _Rounding:
             return [self._rows(index, call, job, most, parts) for call in job.calls]
 
         for index, of_sample in enumerate(
-            self._bench.simulation.context.processes.map(rows_of, range(len(self._samples)))
+            context.processes.map(rows_of, range(len(self._samples)))
         ):
-            side = int(not (index + 1) % _ONE_CHECK_IN)
+            side = int(not (index + 1) % ONE_CHECK_IN)
             for rows in (rows for rows in of_sample if len(rows.weights)):
                 origin = rows.inputs.mean(1) if origin is None else origin
                 waiting[side].append(rows._replace(inputs=rows.inputs.sub_(origin[:, None])))
-            if sum(rows.inputs.numel() for rows in waiting[side]) > _ROWS_AT_ONCE:
+            # Adding a few rows at a time to a Hessian would be bound by memory traffic.
+            if sum(rows.inputs.nbytes for rows in waiting[side]) > context.budget.weights // 4:
                 add(side)
         for side in (side for side in range(2) if waiting[side]):
             add(side)
@@ -224,14 +221,14 @@ class _Rounding:
 
     def _rows(self, index: int, layer: Layer, job: _Job, most: int, parts: int) -> _Rows:
         """Return up to `most` random rows of the layer's input, from the sample at `index`."""
-        bench, sample, edge = self._bench, self._samples[index], (layer.input, layer.node)
+        sim, sample, edge = self._bench.simulation, self._samples[index], (layer.input, layer.node)
 
         def reached(stream: Stream) -> Values:
-            position = bench.simulation.executor.position[layer.node]
+            position = sim.executor.position[layer.node]
             return stream.at(index, position) if layer is job.calls[0] else stream.ahead(index, position)
 
         windows = layer.windows(
-            bench.simulation.executor.operand(edge, rounded := reached(self._rounded), bench.simulation.quantized)
+            sim.executor.operand(edge, rounded := reached(self._rounded), sim.quantized)
         )
         positions = layer.positions(windows)
         weights = torch.stack(
@@ -244,9 +241,9 @@ class _Rounding:
             inputs = _in_parts(inputs, parts)
             return _Rows(inputs, inputs.new_zeros(*inputs.shape[:2], 0), weights[picks])
         exact = reached(self._exact)
-        wanted = layer.rows(layer.windows(bench.simulation.executor.operand(edge, exact, IN_FLOAT)), picks)
-        missed = (wanted - inputs) @ layer.matrices(bench.simulation.executor.weights.load(layer.weight)).mT
-        if (drift := _drift(bench.simulation, layer, exact, rounded, len(weights))) is not None:
+        wanted = layer.rows(layer.windows(sim.executor.operand(edge, exact, IN_FLOAT)), picks)
+        missed = (wanted - inputs) @ layer.matrices(sim.executor.weights.load(layer.weight)).mT
+        if (drift := _drift(sim, layer, exact, rounded, len(weights))) is not None:
             missed += drift[picks].unflatten(1, (layer.groups, -1)).transpose(0, 1)
         return _Rows(inputs, missed, weights[picks])
 
@@ -281,6 +278,7 @@ class _Weight:
     rounder: hessian.Rounder
     powers: Tensor
     spares_peaks: bool
+    most_bytes: int  # of the values that an accelerator rounds at a time
 
     def rounded(self, floor: Tensor | None, change: Tensor | None, mean: Tensor) -> tuple[Rounded, Tensor]:
         """Return the rounded weight, and how far rounding moves each output for the `mean` input.
@@ -312,7 +310,8 @@ class _Weight:
         if layer.groups > 1 or layer.is_transposed or layer.weight_point.format.granularity is Granularity.TENSOR:
             yield slice(None), layer.matrices(layer.values())
             return
-        count = _OUTPUTS_AT_ONCE if layer.device.type == "cpu" else max(_VALUES_AT_ONCE // layer.columns, 1)
+        fitting = max(self.most_bytes // torch.float32.itemsize // layer.columns, 1)
+        count = _OUTPUTS_AT_ONCE if layer.device.type == "cpu" else fitting
         for start in range(0, layer.outputs, count):
             yield (outputs := slice(start, start + count)), layer.matrices(layer.values(outputs))
 
@@ -326,7 +325,7 @@ class _Weight:
                 1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0)
             )
         encoding = weight_encoding(format, wanted.reshape(shape), floor, importance.reshape(shape))
-        is_tight = format.bits < _WIDEST_SEARCHED or (format.bits == _WIDEST_SEARCHED and self.layer.taps > 1)
+        is_tight = format.bits < LOW_BITS or (format.bits == LOW_BITS and self.layer.taps > 1)
         stretches, per_tensor = _STRETCHES if is_tight else _STRETCHES[:1], not encoding.scale.dim()
 
         def spread(each: Tensor) -> Tensor:

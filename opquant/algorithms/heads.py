@@ -4,13 +4,14 @@ A square layer before it partly whitens its weight and then rotates it, and the 
 rows become evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from opquant.algorithms import hessian, rotation
-from opquant.algorithms.widening import SPARE_BITS, bits_left, with_8_bit_weights
+from opquant.algorithms.weight_options import SPARE_BITS, bits_left, with_8_bit_weights
 from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.errors import require_number
@@ -21,13 +22,8 @@ from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.workbench import Workbench
 from opquant.rewrites.splice import Call, emit
 
-_WIDEST, _ADDED_BITS = 4, 8  # the most bits of a head that is transformed, and the bits of the added layer
-_TALL = 16  # the fewest outputs per input that make a layer a head
+_TALL = 16  # outputs per input; from here on, the added layer takes at most an eighth of the head's bytes
 _WHITENING = 0.25  # the power of the weight's Gram matrix; a half would whiten it fully, and blow up the inputs
-_SHARE = 1 / 4  # of the samples, for a Hessian that is good enough to compare by
-_ROWS_PER_COLUMN = 4  # how many of the weight's rows are sampled, per column
-_DAMPING = 0.1
-_WORTHWHILE = 0.75  # the transform is added if it is predicted to leave less than this share of the head's error
 
 
 @register
@@ -44,24 +40,27 @@ class RotateHead(Step):
     def __post_init__(self) -> None:
         require_number("spare_bits", self.spare_bits, 0, 8)
 
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        return "the stream is rotated, and the head with it" if rotation.QuaRot.name in sim.state.steps else None
+
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
-        heads = tall_layers(sim)
-        if not heads or (head := heads[-1]).columns ** 2 * _ADDED_BITS > bits_left(sim, self.spare_bits):
+        heads = [] if sim.state.target.keeps_ops else _tall_layers(sim)
+        if not heads or (head := heads[-1]).columns ** 2 * USUAL_BITS > bits_left(sim, self.spare_bits):
             return None
-        rows, inputs = head.some_rows(_ROWS_PER_COLUMN * head.columns)[0, ..., 0], _hessian(sim, head)
-        powers, axes = torch.linalg.eigh(hessian.damped((rows.T @ rows)[None], 0.01)[0].double())
+        rows, inputs = head.some_rows(hessian.ROWS_PER_COLUMN * head.columns)[0, ..., 0], _hessian(sim, head)
+        powers, axes = torch.linalg.eigh(hessian.damped((rows.T @ rows)[None], hessian.DAMPINGS[0])[0].double())
         turn = rotation.spreading(head.columns, sim.context.generator("head")).to(axes)
         factors = (powers / powers.mean()) ** _WHITENING
         forth, back = (((axes * diagonal) @ axes.T @ turn).float() for diagonal in (factors, 1 / factors))
         left = _error(head, rows @ back, forth.T @ inputs @ forth) / (_error(head, rows, inputs) or 1e-30)
-        if not left < _WORTHWHILE:
+        if not left < self.worthwhile:
             return None
         _insert(bench, head, forth, back)
         return f"1 layer added; GPTQ should leave {left:.0%} of the head's error"
 
 
-def tall_layers(sim: Simulation) -> list[Layer]:
+def _tall_layers(sim: Simulation) -> list[Layer]:
     return [layer for layer, *others in by_weight(sim.layers) if not others and _is_tall(sim, layer)]
 
 
@@ -69,7 +68,7 @@ def _is_tall(sim: Simulation, layer: Layer) -> bool:
     is_plain = (
         layer.groups == 1 and layer.is_pointwise and len(layer.shape) in (2, 4) and sim.state.scheme_of(layer.node)
     )
-    return bool(is_plain) and layer.weight_point.format.bits <= _WIDEST and layer.outputs >= _TALL * layer.columns
+    return bool(is_plain) and layer.weight_point.format.bits <= LOW_BITS and layer.outputs >= _TALL * layer.columns
 
 
 def _hessian(sim: Simulation, head: Layer) -> Tensor:
@@ -78,7 +77,7 @@ def _hessian(sim: Simulation, head: Layer) -> Tensor:
         rows = as_rows(sim.executor.run(samples[index], stop=position)[head.input], head.channel_axis)
         return (rows.T @ rows).cpu()
 
-    samples = sim.context.fit_subset(_SHARE)
+    samples = sim.context.fit_subset(LARGE_SHARE)
     total = torch.stack(list(sim.context.processes.map(of, range(len(samples))))).sum(0).nan_to_num(0, 0, 0)
     return total.to(head.device)
 
@@ -91,7 +90,7 @@ def _error(head: Layer, rows: Tensor, inputs: Tensor) -> float:
     encoding = weight_encoding(head.weight_point.format, rows)
     noise = (encoding.dequantize(encoding.quantize(rows)) - rows).square().mean(0)
     order = inputs.diagonal().argsort()  # the largest is rounded first, and so factored last
-    pivots = hessian.factor(hessian.damped(inputs[order][:, order][None], _DAMPING))[0].diagonal()
+    pivots = hessian.factor(hessian.damped(inputs[order][:, order][None], hessian.DAMPINGS[1]))[0].diagonal()
     return float(noise[order] @ pivots.square())
 
 
@@ -106,4 +105,4 @@ def _insert(bench: Workbench, head: Layer, forth: Tensor, back: Tensor) -> None:
     layer.replace_input_with(tensor, results[0])
     turned = constants.by_rows(head.weight, lambda rows: (rows.flatten(1) @ back).view_as(rows), head.device)
     bench.replace_constant(head.node, "weight", turned)
-    bench.widen(with_8_bit_weights(bench.simulation, results))
+    bench.widen(with_8_bit_weights(bench.simulation.state, results))

@@ -3,6 +3,7 @@
 Every tensor's first axis holds independent groups of columns.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,11 @@ from opquant.core.formats import Format
 
 Pick = Callable[[Tensor], Tensor]
 
-_DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # the candidates of `choose_caution`, for the damping and for the ridge
+ROWS_PER_COLUMN = 14  # fitting n columns to 14 n rows adds a fourteenth to the error, which is 0.3 dB
+DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # from GPTQ's own, for ample data, to one that nearly turns the feedback off
 _SEPARATIONS = (0.0, 0.5)  # the candidates for how far a conv's Hessian moves towards a Kronecker product
 _MOST_COHERENCE = 0.8  # the taps of a kernel never read quite the same, least of all on a small map
-_PROBES = 32  # random noise vectors with which a damping is scored
-_CLEARLY_LESS = 0.95  # a further damping is tried only if one's error is below this share of its neighbour's
+_PROBES = 32  # random noise vectors with which a damping is scored; all dampings get the same, so few will do
 _COLUMNS_AT_ONCE = 32  # that are rounded one by one; the errors of the others reach them in one product
 _TILE = 384  # columns; large enough for a fast product, and small enough to skip most of one triangle
 
@@ -94,7 +95,7 @@ def steadied(hessian: Tensor, taps: int, separation: float, damping: float, cohe
     if coherence:
         common = torch.nn.functional.normalize(by_tap.diagonal(0, 1, 2), dim=1)  # less of a tap that reads padding
         _add_kronecker(result, doubted * coherence, common[:, :, None] * common[:, None])
-    return damped(result, max(damping / by_channel.shape[1], _DAMPINGS[0]), in_place=True)
+    return damped(result, max(damping / by_channel.shape[1], DAMPINGS[0]), in_place=True)
 
 
 def _add_kronecker(total: Tensor, outer: Tensor, inner: Tensor) -> None:
@@ -114,7 +115,7 @@ def factor(hessian: Tensor) -> Tensor:
     return lower
 
 
-class Caution(NamedTuple):
+class Damping(NamedTuple):
     """How strongly a layer's moments are regularized. See `steadied` and `refit`."""
 
     ridge: float | None  # for refitting the weights, if that pays
@@ -122,20 +123,20 @@ class Caution(NamedTuple):
     damping: float
 
 
-def choose_caution(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Caution:
+def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Damping:
     """Return the regularization under which the moments of `fit` do best on those of `check`."""
     separations = _SEPARATIONS if 1 < taps < fit.hessian.shape[1] else _SEPARATIONS[:1]
     if check is None:
-        return Caution(None, separations[-1], _DAMPINGS[-2])
+        return Damping(None, separations[-1], DAMPINGS[-2])
     noise = torch.randn(len(fit.hessian), _PROBES, fit.hessian.shape[1], generator=generator).to(fit.hessian)
     refits: dict[float | None, float] = {None: 0.0}
     outputs = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
-    for ridge in _DAMPINGS if fit.cross.any() else ():
+    for ridge in DAMPINGS if fit.cross.any() else ():
         refits[ridge] = float(check.cost(refit(fit, ridge, outputs), outputs))
 
     @functools.cache
     def error(separation: float, index: int) -> float:
-        lower = factor(steadied(fit.hessian, taps, separation, _DAMPINGS[index]))
+        lower = factor(steadied(fit.hessian, taps, separation, DAMPINGS[index]))
         # Feedback shapes white rounding noise into this.
         shaped = torch.linalg.solve_triangular(lower, noise * lower.diagonal(0, 1, 2)[:, None], upper=False, left=False)
         return float(((shaped @ check.hessian) * shaped).sum())
@@ -143,10 +144,10 @@ def choose_caution(fit: Moments, check: Moments | None, taps: int, generator: to
     # The error has one minimum over the dampings, and each try costs a factorization.
     error_at = functools.partial(error, separations[-1])
     index, other = (1, 2) if error_at(1) <= error_at(2) else (2, 1)
-    if error_at(index) < _CLEARLY_LESS * error_at(other):  # or else the minimum lies between these two
+    if error_at(index) < CLEAR_GAIN * error_at(other):  # or else the minimum lies between these two
         index = min(index, 2 * index - other, key=error_at)
     separation = min(separations, key=lambda candidate: error(candidate, index))
-    return Caution(min(refits, key=refits.__getitem__), separation, _DAMPINGS[index])
+    return Damping(min(refits, key=refits.__getitem__), separation, DAMPINGS[index])
 
 
 def refit(moments: Moments, ridge: float, outputs: slice = slice(None)) -> Tensor:

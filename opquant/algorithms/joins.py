@@ -3,6 +3,7 @@
 One integer encoding for both would leave the scores a step or two, so the ops that join them are not quantized.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +12,13 @@ from torch.fx import Node
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.traits import passes_values
-from opquant.engine.executor import IN_FLOAT, Then
+from opquant.engine.executor import IN_FLOAT, ChainedHook
 from opquant.engine.outputs import GAP, is_join, units_apart
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 
-_SHARE = 1 / 16  # of the samples; only orders of magnitude count
 
 
 @register
@@ -27,19 +27,19 @@ class JoinInFloat(Step):
     """Leave in float the last ops before an output, if they join tensors of very different magnitude."""
 
     name, invalidates, learns, rough = "join_in_float", Invalidates.PLAN, False, True
-    judged = False  # a step's samples may hold no detection
+    judged = False  # the held-out samples may hold no detection
     note = (
         "it joins values of very different size for an output, so it runs in {} and each keeps its own resolution",
         "To avoid that, return those tensors apart",
     )
 
     def apply(self, bench: Workbench) -> str | None:
-        nodes = uneven(bench.simulation)
+        nodes = uneven_joins(bench.simulation)
         bench.widen(dict.fromkeys(nodes))
         return f"{len(nodes)} ops before the outputs" if nodes else None
 
 
-def uneven(sim: Simulation) -> list[Node]:
+def uneven_joins(sim: Simulation) -> list[Node]:
     """Return the joins of very different magnitudes at the graph's end, and the ops that pass them to the outputs."""
     tail = {sim.executor.output}
     for node in reversed(sim.executor.nodes):
@@ -59,7 +59,7 @@ def uneven(sim: Simulation) -> list[Node]:
         magnitudes = [peak for operand in node.all_input_nodes if (peak := peaks.get((operand, node)))]
         magnitudes = [1.0, units_apart(node)] if node in points and not passes_values(node) else magnitudes
         # A wider format has bits to spare, until the smaller part is left with fewer than 8.
-        gap = GAP * 2 ** (points[node].format.bits - 8) if magnitudes else 0
+        gap = GAP * 2 ** (points[node].format.bits - USUAL_BITS) if magnitudes else 0
         if (magnitudes and max(magnitudes) >= gap * min(magnitudes)) or not nodes.keys().isdisjoint(
             node.all_input_nodes
         ):
@@ -76,6 +76,6 @@ def _peaks(sim: Simulation, joins: list[Node]) -> dict[Slot, float]:
             peaks[slot] = max(peaks[slot], float(value.abs().nan_to_num(0, 0).max()))
         return value
 
-    for sample in sim.context.fit_subset(_SHARE):
-        sim.executor.run(sample, Then(IN_FLOAT, noting))
+    for sample in sim.context.fit_subset(SMALL_SHARE):
+        sim.executor.run(sample, ChainedHook(IN_FLOAT, noting))
     return peaks

@@ -4,6 +4,7 @@ A vector that all keys share adds one number to each row of scores. The softmax 
 range has to hold it, and in some heads it is a hundred times the part that counts.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx import Node
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
-from opquant.engine.executor import IN_FLOAT, Then, evaluate
+from opquant.engine.executor import IN_FLOAT, ChainedHook, evaluate
 from opquant.engine.layers import as_rows
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
@@ -25,37 +26,23 @@ from opquant.planning.plan import Slot
 
 aten = torch.ops.aten
 
-_SHARE = 1 / 12  # of the samples, which is enough for a mean
-_WIDEST = 8  # bits of the scores; wider ones are left alone
 
 
-@register
-@dataclass(frozen=True)
-class CenterKeys(Step):
-    """Subtract the mean of an attention's keys in the bias of the layer that makes them."""
-
-    name, invalidates, rough = "center_keys", Invalidates.STATISTICS, True
-
-    def apply(self, bench: Workbench) -> str | None:
-        sim = bench.simulation
-        products = {node for node in sim.plan.ops if _makes_scores(sim, node)}
-        if not products:
-            return None
-        tracker = _Tracker(sim, products)
-        sim.executor.run(bench.fit[0].members[0], Then(IN_FLOAT, tracker))
-        keys = {
-            layer: free for layer, is_key in tracker.keys.items() if (free := is_key & ~tracker.others[layer]).any()
-        }
-        for node, mean in _means(sim, list(keys)).items():
-            bias = fx.stored(fx.arguments(node)["bias"]).detach().cpu()
-            bench.replace_constant(node, "bias", bias - mean * keys[node])
-        return f"{len(keys)} layers" if keys else None
+def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
+    """Return what to subtract from the bias of each layer that makes keys: the mean of its key channels, and else 0."""
+    products = {node for node in sim.plan.ops if _makes_scores(sim, node)}
+    if not products:
+        return {}
+    tracker = _Tracker(sim, products)
+    sim.executor.run(sim.context.fit[0].members[0], ChainedHook(IN_FLOAT, tracker))
+    keys = {layer: free for layer, is_key in tracker.keys.items() if (free := is_key & ~tracker.others[layer]).any()}
+    return {node: mean * keys[node] for node, mean in _means(sim, list(keys)).items()}
 
 
 def _makes_scores(sim: Simulation, node: Node) -> bool:
     """Tell whether the node is a low-bit matmul that is only scaled and masked before a softmax over its rows."""
     point = sim.plan.points.get(node)
-    if node.target is not aten.matmul.default or not isinstance(point, Activation) or point.format.bits > _WIDEST:
+    if node.target is not aten.matmul.default or not isinstance(point, Activation) or point.format.bits > USUAL_BITS:
         return False
     while len(readers := fx.readers(node)) == 1:
         (node,) = readers
@@ -116,4 +103,4 @@ def _means(sim: Simulation, nodes: list[Node]) -> dict[Node, Tensor]:
         rows = rows if padding is None else rows[~padding.flatten().to(rows.device)]
         return rows.mean(0).nan_to_num(0, 0, 0)
 
-    return {node: means.mean(0) for node, means in summaries(sim, nodes, mean, _SHARE).items()}
+    return {node: means.mean(0) for node, means in summaries(sim, nodes, mean, SMALL_SHARE).items()}

@@ -44,10 +44,10 @@ class Residual:
 
 @register
 @dataclass(frozen=True)
-class Rotate(Step):
+class QuaRot(Step):
     """Rotate each residual stream by a random orthogonal matrix, which is folded into the weights."""
 
-    name, invalidates, rough = "rotate", Invalidates.STATISTICS, True
+    name, invalidates, rough = "quarot", Invalidates.STATISTICS, True
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

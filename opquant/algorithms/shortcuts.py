@@ -6,6 +6,7 @@ groups, so that layer is a grouped convolution, with a few hundredths of a block
 before the layers needs just one such layer, to turn back what it returns.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from opquant.algorithms import rotation
-from opquant.algorithms.widening import SPARE_BITS, with_8_bit_weights
+from opquant.algorithms.weight_options import SPARE_BITS, with_8_bit_weights
 from opquant.core import graph as fx
 from opquant.core.errors import require_number
 from opquant.core.traits import Trait, has
@@ -28,8 +29,7 @@ from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
 
-_BITS = 8  # the bits of the added weights, and the most bits of a sum that is worth rotating
-_SMALLEST_GROUP = 8  # channels; no layer is added if its groups would be smaller
+_SMALLEST_GROUP = 8  # channels; a rotation within smaller groups would hardly spread an outlier
 
 
 class _Cut(NamedTuple):
@@ -52,7 +52,6 @@ class RotateShortcuts(Step):
     """
 
     name, invalidates, adds_ops, rough = "rotate_shortcuts", Invalidates.STATISTICS, True, True
-    worthwhile = 0.5
     spare_bits: float = SPARE_BITS
 
     def __post_init__(self) -> None:
@@ -68,11 +67,11 @@ def _rotate_shortcuts(bench: Workbench, spare_bits: float) -> str | None:
     # A weight with several calls would need a copy for each.
     dense = {layer.node for layer, *others in weights if layer.groups == 1 and not others}
     cuts, total = _cuts(sim, dense), sum(calls[0].shape.numel() for calls in weights)
-    largest = int(spare_bits * total / _BITS / max(sum(cut.width for cut in cuts), 1))
+    largest = int(spare_bits * total / USUAL_BITS / max(sum(cut.width for cut in cuts), 1))
     convs = {_insert(bench, cut, size): size for cut in cuts if (size := _group_size(cut.width, largest))}
     if not convs:
         return None
-    bench.widen(with_8_bit_weights(sim, convs))  # the whole stream passes them
+    bench.widen(with_8_bit_weights(sim.state, convs))  # the whole stream passes them
     added = {node.name: size for node, size in convs.items()}
     cut_up, generator = bench.preview(), sim.context.generator("rotations")
     names = {node.name for node in dense} | added.keys()
@@ -98,7 +97,7 @@ def _cuts(sim: Simulation, dense: Collection[Node]) -> list[_Cut]:
     a narrow scheme a sum that the user has widened counts too, since the layer's result may still be narrow.
     """
     plan, selection = sim.plan, sim.state.planner.selection
-    narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= _BITS
+    narrow = selection.default is not None and (selection.default.activation_bits or math.inf) <= USUAL_BITS
     norms = [
         node
         for node in plan.ops
@@ -109,7 +108,7 @@ def _cuts(sim: Simulation, dense: Collection[Node]) -> list[_Cut]:
     for norm in norms:
         for end in sums.intersection(_ends(fx.readers(norm))):
             following, group = list(_ends(fx.readers(end))), plan.groups.get(end)
-            if len(following) == 1 and following[0] in norms and group and (narrow or group.format.bits <= _BITS):
+            if len(following) == 1 and following[0] in norms and group and (narrow or group.format.bits <= USUAL_BITS):
                 chained |= {norm, following[0]}
     edges = (_Cut(norm, reader) for norm in norms for reader in fx.readers(norm))
     cuts = [cut for cut in edges if any(end not in dense for end in _ends([cut.reader]))]

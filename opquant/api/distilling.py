@@ -55,7 +55,7 @@ def distill(
     step, recipe = Distill(**values({"updates": updates, "rate": rate, "seed": seed})), result.recipe
     if objective is not None and recipe.objective != "own":
         raise QuantizationError("distill keeps the result's objective. To change that, pass objective= to quantize.")
-    wish, device = objective_of(recipe, objective), working_device(device)
+    spec, device = objective_of(recipe, objective), working_device(device)
     with (
         taking_turns(),
         warnings.catch_warnings(action="ignore", category=QuantizationWarning),
@@ -65,7 +65,7 @@ def distill(
         data = Batches(batches, inputs, state.graph, distributed)
         with Progress(progress and not data.processes.rank) as shown:
             setup = Setup(
-                recipe.seed, device, progress=shown, objective=wish, reserves=True, spent=samples_of(result).spent
+                recipe.seed, device, progress=shown, objective=spec, reserves=True, spent=samples_of(result).spent
             )
             runner = Runner(resume(state, data, setup))
             if not runner.simulation.context.all_held_out:

@@ -84,7 +84,7 @@ def require_settings(metric: object, tolerance: float | None, objective: object,
         raise QuantizationError("metric= takes a function that scores a model, and tolerance= needs one.")
     if callable(objective):
         raise QuantizationError('Here objective= takes "kl", "cosine" or "mse". Pass a score of your own as metric=.')
-    outputs.require_wish(objective)
+    outputs.require_objective(objective)
     require_number("tolerance", 0 if tolerance is None else tolerance, 0, math.inf)
     require_number("time_limit", time_limit, 0, math.inf)
 

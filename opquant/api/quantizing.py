@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
-from opquant.algorithms.tolerance import PromoteUntil
+from opquant.algorithms.bit_allocation import Promote
 from opquant.api import resuming, tuning
 from opquant.api.recipe import Overrides, Recipe, objective_of
 from opquant.api.result import Result, quantizer_of, state_of
@@ -126,7 +126,7 @@ def quantize(
     device: torch.device | str | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     encodings: Mapping[str, Encoding] | None = None,
-    objective: outputs.Wish = default(None),
+    objective: outputs.ObjectiveSpec = default(None),
     max_bytes: int | None = default(None),
 ) -> Result:
     """Calibrate on `batches`, keep each step that helps, convert, and measure the result. `model` stays as it is.
@@ -155,7 +155,7 @@ def quantize(
         max_bytes: the most that all constants may take. Each weight and embedding table gets the bits that serve the
             outputs best within it, more or fewer than the scheme has. An explicit `spare_bits` still caps the growth.
     """
-    outputs.require_wish(wish := values({"objective": objective})["objective"])
+    outputs.require_objective(spec := values({"objective": objective})["objective"])
     if (metric is None) != (tolerance is None) or not (metric is None or callable(metric)):
         raise QuantizationError("metric and tolerance go together: a function of a model, and the loss you accept.")
     with taking_turns():
@@ -171,7 +171,7 @@ def quantize(
         if metric is not None:
             with torch.no_grad(), restoring(module):
                 goal = -require_number("tolerance", tolerance, 0, math.inf) + float(metric(module))
-            until = PromoteUntil(recipe.promote or 1.0, metric, goal, recipe.spare_bits)
+            until = Promote(recipe.promote or 1.0, metric, goal, recipe.spare_bits)
         # One summary of the warnings follows for all steps.
         with (
             warnings.catch_warnings(action="ignore", category=QuantizationWarning),
@@ -182,14 +182,14 @@ def quantize(
                 graph = capture.export_open(module, data.first, dynamic_shapes, borrows=True)
             if isinstance(module, GraphModule) and PASSED in module.meta:  # it comes from `quantize_together`
                 graph.meta[PASSED] = module.meta[PASSED]
-            journal, wish = Journal(work_dir, data.processes), objective_of(recipe, wish)
+            journal, spec = Journal(work_dir, data.processes), objective_of(recipe, spec)
             setup = Setup(
                 recipe.seed,
                 device,
                 recipe.effort != "low",
                 progress=shown,
                 journal=journal,
-                objective=wish,
+                objective=spec,
                 max_bytes=recipe.max_bytes or math.inf,
                 reserves=True,
             )

@@ -11,7 +11,8 @@ import tomlkit
 import torch
 from torch import nn
 
-from opquant.algorithms.widening import SPARE_BITS
+from opquant.algorithms.weight_options import SPARE_BITS
+from opquant.api import recipe_migration
 from opquant.calibration import methods
 from opquant.core.documents import explained, validated
 from opquant.core.errors import QuantizationError, suggest
@@ -19,17 +20,17 @@ from opquant.core.files import read_bytes, write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.schemes import FLOAT
 from opquant.engine import steps as registry
-from opquant.engine.outputs import Wish
+from opquant.engine.outputs import ObjectiveSpec
 from opquant.engine.runner import Kept
 from opquant.engine.steps import Step
 from opquant.planning import selectors
 from opquant.quantizer.quantizer import OpQuantizer
 from opquant.rules import OpQuantRule, Registry
-from opquant.steps import FitBytes, Promote, RotateHead, RotateShortcuts, WidenWeights
+from opquant.steps import AllocateBits, Promote, RotateHead, RotateShortcuts
 from opquant.targets import Target, get_target
 from opquant.validators import Table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OWN = "own"  # stands for a class or a function, which no file holds
 NODE = "node:"  # before a key of `overrides`, it says that the rest is a node's name
 _MOST_BYTES = 2**24
@@ -57,7 +58,7 @@ class Recipe(_Record):
     embedding table gets no scales of its own, as in format 1: on XNNPACK it stays float.
     """
 
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     target: str
     scheme: str = "8a8w"
     observer: Literal["mse", "minmax", "percentile", "own"] = "mse"
@@ -75,6 +76,11 @@ class Recipe(_Record):
     modules: dict[str, str] = {}
     nodes: dict[str, str] = {}
     steps: list[Decision] | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_present_steps(cls, fields: Any) -> Any:
+        return recipe_migration.migrated(fields)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Recipe":
@@ -108,7 +114,7 @@ def spare_bits_of(recipe: Recipe) -> float:
     return SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits
 
 
-def objective_of(recipe: Recipe, given: Wish) -> Wish:
+def objective_of(recipe: Recipe, given: ObjectiveSpec) -> ObjectiveSpec:
     if recipe.objective == OWN and not callable(given):
         raise QuantizationError("The recipe was made with a function, which no file holds. Pass it as objective=.")
     return given if recipe.objective == OWN else recipe.objective
@@ -119,6 +125,7 @@ def recorded_steps(recipe: Recipe) -> list[tuple[Step, Mapping[str, str]]]:
     return [
         (registry.build(step.name, _implied_parameters(recipe, step) | step.parameters), step.nodes)
         for step in recipe.steps or ()
+        if step.name not in recipe_migration.REMOVED
     ]
 
 
@@ -131,9 +138,8 @@ def _implied_parameters(recipe: Recipe, step: Decision) -> dict[str, Any]:
         return {}
     limits: dict[str, dict[str, Any]] = {
         RotateHead.name: growth,
-        WidenWeights.name: growth,
         Promote.name: {"share": recipe.promote},
-        FitBytes.name: {"max_bytes": recipe.max_bytes, "spare_bits": recipe.spare_bits},
+        AllocateBits.name: {"max_bytes": recipe.max_bytes, "spare_bits": recipe.spare_bits} if recipe.max_bytes else growth,
     }
     return {name: limit for name, limit in limits.get(step.name, {}).items() if limit is not None}
 

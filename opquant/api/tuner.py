@@ -44,7 +44,7 @@ class Tuner:
         progress: bool = True,
         distributed: bool = True,
         device: torch.device | str | None = None,
-        objective: outputs.Wish = None,
+        objective: outputs.ObjectiveSpec = None,
     ) -> None:
         if not isinstance(graph, GraphModule) or not isinstance(quantizer, OpQuantizer):
             raise QuantizationError(
@@ -53,7 +53,7 @@ class Tuner:
             )
         if quantizer.qat:
             raise QuantizationError("Tuner works before training. Pass quantize's result to prepare, with qat=True.")
-        outputs.require_wish(objective)
+        outputs.require_objective(objective)
         seed = int(require_number("seed", seed, 0, 2**63 - 1, whole=True))
         with isolated(seed):
             data = Batches(batches, inputs, graph, distributed)

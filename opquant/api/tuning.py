@@ -1,5 +1,6 @@
 """The work of `quantize`: from an exported graph through the steps to a measured result."""
 
+from opquant.api import recipe_migration
 import copy
 import gc
 from dataclasses import replace
@@ -7,11 +8,10 @@ from dataclasses import replace
 from torch import nn
 from torch.fx import GraphModule
 
-from opquant.algorithms import schedule
-from opquant.algorithms.byte_budget import require_reachable
-from opquant.algorithms.joins import uneven
-from opquant.algorithms.schedule import Allowance
-from opquant.algorithms.tolerance import PromoteUntil
+from opquant.algorithms.bit_allocation import Promote, require_reachable
+from opquant.algorithms.joins import uneven_joins
+from opquant.algorithms.presets import PRESETS, Allowance
+from opquant.engine.steps import Invalidates
 from opquant.api import recipe as recipes
 from opquant.api.examples import Samples, sketches_of
 from opquant.api.identity import identity_of
@@ -48,7 +48,7 @@ def run(
     data: Batches,
     recipe: Recipe,
     setup: Setup,
-    until: PromoteUntil | None,
+    until: Promote | None,
 ) -> Result:
     """Run the steps on a copy of `exported`, convert it, and return the measured result.
 
@@ -57,11 +57,10 @@ def run(
     runner = Runner(start(_rewritten(exported, planner := planner_of(quantizer)), planner, data, setup))
     _require_feasible(runner.simulation, recipe)
     setup.journal.open(lambda: identity_of(runner.simulation, recipe, bool(until)))
-    if recipe.steps is not None:
-        schedule.repeat(runner, recipes.recorded_steps(recipe))
+    if recipe.steps is None:
+        _run_preset(runner, recipe, may_promote=until is None)
     else:
-        promote, usual_bits = 0 if until else recipe.promote, recipes.spare_bits_of(recipe)
-        schedule.tune(runner, recipe.effort, Allowance(promote, recipe.spare_bits, usual_bits, recipe.max_bytes))
+        _repeat(runner, recipe)
     if until:
         runner.run(until)
 
@@ -72,6 +71,27 @@ def run(
     result = finish(runner, exported, quantizer, data, recipe, reporting.name_of(model), until is None)
     part_from(model, state_of(result).graph)
     return result
+
+
+def _run_preset(runner: Runner, recipe: Recipe, may_promote: bool) -> None:
+    """Try the steps of the recipe's effort."""
+    promote = recipe.promote if may_promote else 0.0
+    allowed = Allowance(promote, recipes.spare_bits_of(recipe), recipe.spare_bits, recipe.max_bytes)
+    entries = list(PRESETS[recipe.effort](runner.simulation.state.target, allowed))
+    runner.simulation.context.progress.expect(sum(step.cost for step, _ in entries))
+    for step, always in entries:
+        runner.run(step, asks=not always)
+
+
+def _repeat(runner: Runner, recipe: Recipe) -> None:
+    """Run just the steps that the recipe records. One that widens takes its recorded nodes, if it has any."""
+    recorded = recipes.recorded_steps(recipe)
+    runner.simulation.context.progress.expect(sum(step.cost for step, _ in recorded))
+    for step, nodes in recorded:
+        if step.invalidates is Invalidates.PLAN and nodes:
+            runner.run(step, judged=False, nodes=nodes)
+        else:
+            runner.run(step, judged=not step.adds_ops)
 
 
 def _rewritten(exported: GraphModule, planner: Planner) -> GraphModule:
@@ -85,7 +105,7 @@ def _require_feasible(sim: Simulation, recipe: Recipe) -> None:
     """Refuse, before any step has taken time, a run that cannot meet `strict` or `max_bytes`."""
     if recipe.strict and (problems := departures(sim.plan.diagnostics)):
         raise QuantizationError(f"With strict=True, {summary(problems, 'a run without it')}")
-    if recipe.strict and recipe.effort != "low" and not sim.state.target.runs_float and (joins := uneven(sim)):
+    if recipe.strict and recipe.effort != "low" and not sim.state.target.runs_float and (joins := uneven_joins(sim)):
         raise QuantizationError(
             f"With strict=True, {place(joins[0].name, module_path(joins[0]))} cannot be quantized: it joins values of "
             "very different size, and would have to run on the CPU. Return those tensors apart, or name the node in "
@@ -120,7 +140,7 @@ def finish(
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
-    found = [*state.notes, *state.plan.diagnostics, *invalid, *poor, *no_shares]
+    found = [*recipe_migration.notes([step.name for step in recipe.steps or ()], sim.executor.output), *state.notes, *state.plan.diagnostics, *invalid, *poor, *no_shares]
     untried = suggestions.untried(
         state.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )

@@ -13,7 +13,7 @@ from opquant.core import graph as fx
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize, is_requantizing_cast
-from opquant.engine.executor import Executor, Treatment, Values, evaluate
+from opquant.engine.executor import Executor, Hook, Values, evaluate
 from opquant.engine.samples import Sample, arguments, state
 from opquant.export.lineage import lineage_of
 from opquant.planning.plan import Edge, Slot
@@ -46,10 +46,10 @@ class Twin:
 
     def run(self, sample: Sample, exact: Container[Node] = (), traced: bool = False) -> Values:
         """Return every node's value, with no rounding at the `exact` points. If `traced`, results keep gradients."""
-        treatment = _Unrounded(self, exact, traced)
+        hook = _Unrounded(self, exact, traced)
         with torch.set_grad_enabled(traced):
-            self.executor.run(sample, treatment)
-        return treatment.values
+            self.executor.run(sample, hook)
+        return hook.values
 
     def outputs(self, values: Values) -> list[Tensor]:
         return self.executor.outputs(values)
@@ -93,8 +93,8 @@ class Twin:
         return matched
 
 
-class _Unrounded(Treatment):
-    """A treatment that skips the rounding at the `exact` points, and records every node's value."""
+class _Unrounded(Hook):
+    """A hook that skips the rounding at the `exact` points, and records every node's value."""
 
     def __init__(self, twin: Twin, exact: Container[Node], traced: bool) -> None:
         self._twin, self._exact, self._traced = twin, exact, traced

@@ -1,5 +1,6 @@
 """Finding the cause of a poor output, and a setting that helps in a trial."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,16 +16,15 @@ from opquant.calibration.blueprint import Point, Weight
 from opquant.core.provenance import module_path
 from opquant.core.schemes import Scheme
 from opquant.engine.edits import Edit, applied
-from opquant.engine.executor import IN_FLOAT, Treatment
+from opquant.engine.executor import IN_FLOAT, Hook
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot, node_of
 from opquant.report import suggestions
 from opquant.report.data import Output, Standing, Suggestion
 
-_ALIKE = 3.0  # decibels; two errors that are this close count as equal
+ALIKE = 3.0  # decibels; on a few samples, two errors that are this close may differ by the chance of another grid
 _CURED = 16.0  # decibels; a remedy that reaches them ends the search, though a wider one might be sound
-_SHARE = 1 / 32  # of a pass, for each of the many runs; what ruins an output shows on few samples
 
 
 class Remedy(NamedTuple):
@@ -43,7 +43,7 @@ class Blame:
     def __init__(self, sim: Simulation, index: int, judged: Sequence[tuple[Sample, Call]]) -> None:
         counted = [(sample, call) for sample, call in judged if any(call.counted)]
         self.sim, self._index = sim, index
-        self._samples = sim.context.fit_subset(_SHARE, [sample for sample, _ in counted])
+        self._samples = sim.context.fit_subset(SMALL_SHARE, [sample for sample, _ in counted])
         self._calls = [call for _, call in counted[: len(self._samples)]]
         self._wanted = self._run(IN_FLOAT)
 
@@ -63,7 +63,7 @@ class Blame:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
             early, late = (self._judged(self.sim.quantizing({point.name for point in half})) for half in halves)
             # An outlier ruins the range of each tensor that it passes, and the first of those is the cause.
-            suspects = halves[0] if early.part_sqnr < late.part_sqnr + (_ALIKE if early.poor else 0) else halves[1]
+            suspects = halves[0] if early.part_sqnr < late.part_sqnr + (ALIKE if early.poor else 0) else halves[1]
         return suspects[0], self._remedy(suspects[0])
 
     def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
@@ -135,14 +135,14 @@ class Blame:
             if free:
                 yield suggestions.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
 
-    def _judged(self, treat: Treatment) -> Output:
+    def _judged(self, hook: Hook) -> Output:
         outline, objective = self.sim.outline, self.sim.context.criterion.name
-        return Comparison.of(outline, self._calls, self._wanted, self._run(treat), objective).outputs()[self._index]
+        return Comparison.of(outline, self._calls, self._wanted, self._run(hook), objective).outputs()[self._index]
 
-    def _run(self, treat: Treatment) -> list[list[Tensor]]:
+    def _run(self, hook: Hook) -> list[list[Tensor]]:
         executor = self.sim.executor.exact
         torch.default_generator.manual_seed(self.sim.context.seed)
-        return list(map(executor.outputs, executor.run_all(self._samples, lambda _: treat)))
+        return list(map(executor.outputs, executor.run_all(self._samples, lambda _: hook)))
 
 
 def _bits(scheme: Scheme) -> tuple[int, int]:

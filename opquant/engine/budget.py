@@ -12,6 +12,8 @@ class Budget:
     longest_pass: float = 2e9
     # Work of about a second, which is not worth saving. A model whose whole pass is this small uses all its samples.
     free_work: float = 5e7
+    # Multiplications for training a whole model: about half a minute on one core, or some hundred updates of MiniLM.
+    training: float = 5e11
     # Bytes of calibration data that are held, drawn at random. The rest only adds to the calibration statistics.
     samples: int = 2**30
     # Bytes for the inputs of one block, over all samples.
@@ -20,5 +22,7 @@ class Budget:
     weights: int = 2**28
     # Bytes that a backward pass may keep from the forward pass. If it needs more, it recomputes block by block.
     backward: int = 2**28
+    # Bytes for the outputs of the samples that a verdict falls back on, if none could be set aside for it.
+    outputs: int = 2**26
     # Samples are packed until a weight multiplies about this many rows; with fewer, reading the weights dominates.
     rows: int = 256

@@ -19,7 +19,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.engine.context import Context
-from opquant.engine.executor import IN_FLOAT, Executor, Then
+from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook
 from opquant.engine.float_model import FloatModel
 from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot, tensor_of
@@ -96,8 +96,8 @@ class Collector:
         ordered = sorted(samples, key=lambda each: each.origin[0] if self._foreign and each.origin else 0)
         stop = max(last, default=-1) + 1
 
-        def watching(sample: Sample) -> Then:
-            return Then(IN_FLOAT, functools.partial(self._seen, sample.count))
+        def watching(sample: Sample) -> ChainedHook:
+            return ChainedHook(IN_FLOAT, functools.partial(self._seen, sample.count))
 
         runs = executor.run_all(ordered, watching, 0, stop, Sample.explained)
         try:

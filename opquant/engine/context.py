@@ -1,5 +1,6 @@
 """The context of a run: its settings and samples, and the shortcuts that it takes on a large model."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,12 +16,11 @@ from opquant.engine import samples
 from opquant.engine.budget import Budget
 from opquant.engine.journal import Journal
 from opquant.engine.objective import Term
-from opquant.engine.outputs import Wish
+from opquant.engine.outputs import ObjectiveSpec
 from opquant.engine.reserving import Reserve
 from opquant.engine.samples import Sample
 
-_ROUGH_SHARE = 1 / 8  # the rough steps gain several decibels or nothing, which fewer samples can tell
-_FEWEST_ROUGH = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
+_FEWEST_QUICK = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Setup:
     budget: Budget = field(default_factory=Budget)
     progress: Progress = field(default_factory=lambda: Progress(False))
     journal: Journal = field(default_factory=Journal)
-    objective: Wish = None
+    objective: ObjectiveSpec = None
     max_bytes: float = math.inf
     reserves: bool = False
     spent: frozenset[int] = frozenset()
@@ -69,7 +69,7 @@ class Criterion:
     judged too.
     """
 
-    spec: Wish = None
+    spec: ObjectiveSpec = None
     terms: Sequence[Term] = ()
     description: str = ""
     head: Sequence[str] = ()
@@ -111,8 +111,8 @@ class Context:
         candidates = self.all_held_out or self.fit
         if not self.policy.is_quick:
             return candidates
-        fewest = math.ceil(_FEWEST_ROUGH / self.policy.pack_size)
-        return candidates[: max(len(self.fit_subset(_ROUGH_SHARE, candidates)), fewest)]
+        fewest = math.ceil(_FEWEST_QUICK / self.policy.pack_size)
+        return candidates[: max(len(self.fit_subset(MEDIUM_SHARE, candidates)), fewest)]
 
     @property
     def calibration_samples(self) -> Sequence[Sample]:

@@ -1,5 +1,6 @@
 """Running a graph, whole or a block at a time, with a hook that can inspect or replace each value."""
 
+import math
 import contextlib
 import copy
 import itertools
@@ -32,7 +33,6 @@ _NO_DERIVATIVE = re.compile(
 )
 _BLOCKS = 16  # of a model whose weights do not fit the budget, the store holds about one part in this many
 _SAMPLES_PER_LOAD = 8  # samples that pass through a block each time that its weights are loaded
-_PARTS = 8  # a layer that is larger than the weight store is computed in this many parts
 
 
 class Values(dict[Node, Any]):
@@ -47,7 +47,7 @@ class Values(dict[Node, Any]):
 Start = TypeVar("Start", bound=Values)
 
 
-class Treatment:
+class Hook:
     """A hook that may replace each value of a run. This base class leaves all values in float."""
 
     def __call__(self, slot: Slot, value: Any) -> Any:
@@ -59,10 +59,10 @@ class Treatment:
         return None
 
 
-class Then(Treatment):
-    """A treatment that applies `first`, and then a function that may inspect or replace each value."""
+class ChainedHook(Hook):
+    """A hook that applies `first`, and then a function that may inspect or replace each value."""
 
-    def __init__(self, first: Treatment, function: Callable[[Slot, Any], Any]) -> None:
+    def __init__(self, first: Hook, function: Callable[[Slot, Any], Any]) -> None:
         self._first, self._function = first, function
 
     def __call__(self, slot: Slot, value: Any) -> Any:
@@ -72,7 +72,7 @@ class Then(Treatment):
         return self._first.constant(edge)
 
 
-IN_FLOAT = Treatment()
+IN_FLOAT = Hook()
 
 
 class Executor:
@@ -105,7 +105,7 @@ class Executor:
         self._packing: packs.Packing | None = None
         self._has_derivative: dict[object, bool] = {}
 
-    def run(self, values: Values, treat: Treatment = IN_FLOAT, start: int = 0, stop: int | None = None) -> Values:
+    def run(self, values: Values, hook: Hook = IN_FLOAT, start: int = 0, stop: int | None = None) -> Values:
         """Run the nodes from `start` up to `stop`, and return the values that are then alive.
 
         At the end of the graph, only the output node's list is alive.
@@ -117,7 +117,7 @@ class Executor:
             alive |= pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=self.writes_in_place), dict(alive))
         for node in self.nodes[start:stop]:
             if node not in self.constants:
-                alive[node] = treat(node, alive[node] if node in alive else self.result(node, alive, treat))
+                alive[node] = hook(node, alive[node] if node in alive else self.result(node, alive, hook))
             for tensor in self.released[node]:
                 alive.pop(tensor, None)
         return alive
@@ -125,7 +125,7 @@ class Executor:
     def run_all(
         self,
         samples: Sequence[Start],
-        treat: Callable[[Start], Treatment],
+        hook: Callable[[Start], Hook],
         start: int = 0,
         stop: int | None = None,
         around: Callable[[Start], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
@@ -138,11 +138,11 @@ class Executor:
         cuts = [start, *(cut for cut in self.cuts if start < cut < stop), stop]
         at_once = _SAMPLES_PER_LOAD if len(cuts) > 2 else 1
         for group in (samples[first : first + at_once] for first in range(0, len(samples), at_once)):
-            alive, treats = list[Values](group), list(map(treat, group))
+            alive, hooks = list[Values](group), list(map(hook, group))
             for begin, end in itertools.pairwise(cuts):
                 for index, sample in enumerate(group):
                     with around(sample):
-                        alive[index] = self.run(alive[index], treats[index], begin, end)
+                        alive[index] = self.run(alive[index], hooks[index], begin, end)
                     if end == cuts[-1]:
                         yield alive[index]
                         alive[index] = Values()
@@ -167,23 +167,23 @@ class Executor:
     def outputs(self, end: Values) -> list[Tensor]:
         return [leaf for leaf in end[self.output] if isinstance(leaf, Tensor)]
 
-    def result(self, node: Node, alive: Values, treat: Treatment) -> Any:
-        """Compute one node, and return its result before `treat` is applied to that result."""
-        if (table := self._table(node)) is not None and treat.constant((table, node)) is None:
+    def result(self, node: Node, alive: Values, hook: Hook) -> Any:
+        """Compute one node, and return its result before `hook` is applied to that result."""
+        if (table := self._table(node)) is not None and hook.constant((table, node)) is None:
             ids = node.all_input_nodes[1]
             return self.weights.rows(table, self.weights.load(ids) if ids in self.constants else alive[ids])
-        if self._is_huge(node) and treat.constant((node.all_input_nodes[1], node)) is None:
-            return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, treat))
-        operands = {tensor: self.operand((tensor, node), alive, treat) for tensor in node.all_input_nodes}
+        if self._is_huge(node) and hook.constant((node.all_input_nodes[1], node)) is None:
+            return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, hook))
+        operands = {tensor: self.operand((tensor, node), alive, hook) for tensor in node.all_input_nodes}
         if alive.count == 1:
             return self._evaluate(node, operands)
         self._packing = self._packing or packs.Packing(self.nodes)
         return self._packing.evaluate(node, operands, alive.count, self._evaluate)
 
-    def operand(self, edge: Edge, alive: Values, treat: Treatment) -> Any:
+    def operand(self, edge: Edge, alive: Values, hook: Hook) -> Any:
         if edge[0] not in self.constants:
-            return treat(edge, alive[edge[0]])
-        replaced = treat.constant(edge)
+            return hook(edge, alive[edge[0]])
+        replaced = hook.constant(edge)
         return self.weights.load(edge[0]) if replaced is None else replaced
 
     def _evaluate(self, node: Node, operands: dict[Node, Any]) -> Any:
@@ -219,7 +219,8 @@ class Executor:
         source, weight = node.all_input_nodes
         self.weights.clear()
         memory.release()
-        parts = torch.arange(len(fx.held(weight.all_input_nodes[0] if is_dequantize(weight) else weight))).chunk(_PARTS)
+        count = math.ceil(self._bytes_read(node) / (self.weights.capacity / 4))  # to leave room for temporaries
+        parts = torch.arange(len(fx.held(weight.all_input_nodes[0] if is_dequantize(weight) else weight))).chunk(count)
         results = [evaluate(node, {source: x, weight: self.weights.rows(weight, rows)}) for rows in parts]
         return torch.cat(results, -1 if has(node, Trait.LINEAR) else 1)
 

@@ -1,4 +1,4 @@
-"""The treatment under which a float graph computes what its converted form will."""
+"""The hook under which a float graph computes what its converted form will."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from opquant.calibration.encodings import Choices, Encodings, Fitted
 from opquant.calibration.statistics import Calibration
 from opquant.core import dynamic
 from opquant.core.fake_quant import fake_quantize
-from opquant.engine.executor import Treatment
+from opquant.engine.executor import Hook
 from opquant.engine.shifts import is_rounded_shift
 from opquant.engine.weights import WeightStore
 from opquant.planning.plan import Edge, Plan, Slot
@@ -34,8 +34,8 @@ def rounding_points(plan: Plan) -> dict[Slot, Point]:
     return points
 
 
-class FakeQuantizer(Treatment):
-    """A treatment that rounds values at `points`, which come from `rounding_points`.
+class FakeQuantizer(Hook):
+    """A hook that rounds values at `points`, which come from `rounding_points`.
 
     With `only`, it rounds just at the points with those names.
     """

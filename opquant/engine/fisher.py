@@ -4,6 +4,7 @@ The outputs are projected on random signs. A value's squared gradient is then an
 squared error in it adds to the loss: the diagonal of the Fisher information. One backward pass gives that for all.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -17,14 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from opquant.core.torch_private import pytree
 from opquant.engine.blocks import blocks
-from opquant.engine.executor import IN_FLOAT, Executor, Then, Treatment, Values
+from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Hook, Values
 from opquant.engine.layers import as_rows
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
-_WEIGHED_SHARE = 1 / 6  # of a pass; a backward pass costs about three forward ones
 _HEAVIEST = 2.0  # caps a position's weight, relative to the mean, so that a few positions do not dominate
 
 Note = Callable[[Slot, Tensor, Tensor], None]
@@ -45,18 +45,14 @@ Emphases = Mapping[str, Emphasis]  # by node, for the results of layers and of b
 
 
 def backward(
-    executor: Executor,
-    objective: Objective,
-    sample: Sample,
-    slots: Container[Slot],
-    note: Note,
-    treat: Treatment = IN_FLOAT,
-    recomputes: bool = False,
+    sim: Simulation, sample: Sample, slots: Container[Slot], note: Note, objective: Objective | None = None
 ) -> None:
-    """Run a backward pass, and call `note` with the values and the gradient at each of `slots`, last slot first.
+    """Backpropagate a random projection of the float outputs, by the simulation's objective or by another.
 
-    If it `recomputes`, only one block's tensors are held at a time.
+    `note` is called with the values and the gradient at each of `slots`, last slot first. The expected square of that
+    gradient is the Fisher information.
     """
+    executor, recomputes, objective = sim.executor, must_recompute(sim, sample), objective or sim.objective
     anchor = torch.zeros((), requires_grad=True)
 
     def probing(slot: Slot, value: Any) -> Any:
@@ -70,13 +66,13 @@ def backward(
     cuts = executor.cuts if executor.is_streaming else [*range(0, count, 4 * math.isqrt(count)), count]
     with torch.enable_grad():
         for start, stop in itertools.pairwise(cuts) if recomputes else [(0, count)]:
-            stretch = (values, Then(treat, probing), start, stop)
+            stretch = (values, ChainedHook(IN_FLOAT, probing), start, stop)
             values = checkpoint(executor.run, *stretch, use_reentrant=False) if recomputes else executor.run(*stretch)
     objective.backward(sample, executor.outputs(values), [anchor])
 
 
 def must_recompute(sim: Simulation, sample: Sample) -> bool:
-    """Tell whether a backward pass would hold too many activations or weights at once."""
+    """Tell whether a backward pass must recompute block by block, since it cannot hold all activations or weights."""
     held = sum(sim.sizes.values()) * sim.context.relative_size([sample]) * torch.float32.itemsize
     return held > sim.context.budget.backward or sim.executor.is_streaming
 
@@ -122,7 +118,7 @@ class Positions:
     """
 
     def __init__(self, sim: Simulation) -> None:
-        self._sim, self._samples = sim, sim.context.fit_subset(_WEIGHED_SHARE)
+        self._sim, self._samples = sim, sim.context.fit_subset(MEDIUM_SHARE)
 
     def prepare(self) -> None:
         """Measure the weights. All processes must call this together."""
@@ -178,7 +174,7 @@ def _weighed(
                 positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0
             )
 
-    backward(sim.executor, sim.objective, sample, _Either(slots, axes), note, recomputes=must_recompute(sim, sample))
+    backward(sim, sample, _Either(slots, axes), note)
     return outcomes, sample_emphases
 
 

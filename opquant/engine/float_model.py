@@ -10,7 +10,7 @@ from torch.fx import Node
 from opquant.calibration.encodings import Fitted
 from opquant.calibration.statistics import Calibration
 from opquant.engine.context import Context
-from opquant.engine.executor import IN_FLOAT, Executor, Then, has_fast_bfloat16
+from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, has_fast_bfloat16
 from opquant.engine.layers import is_coarse, layers
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
@@ -69,5 +69,5 @@ def measure_sizes(executor: Executor, sample: Sample) -> dict[Node, int]:
         return value
 
     with sample.explained():
-        executor.run(sample, Then(IN_FLOAT, record))
+        executor.run(sample, ChainedHook(IN_FLOAT, record))
     return sizes

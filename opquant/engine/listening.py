@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from opquant.engine.executor import Executor, Then, Treatment, Values
+from opquant.engine.executor import Executor, ChainedHook, Hook, Values
 from opquant.engine.layers import Layer
 from opquant.planning.plan import Slot
 
 
 def listened(
-    executor: Executor, layers: Sequence[Layer], treat: Treatment, chosen: Sequence[Values], start: int
+    executor: Executor, layers: Sequence[Layer], hook: Hook, chosen: Sequence[Values], start: int
 ) -> Iterator[list[Tensor]]:
     """Yield, for each sample, the model's outputs followed by the inputs of `layers`.
 
@@ -21,7 +21,7 @@ def listened(
     gains = {slot: layer.by_input(layer.values()).square().sum((1, 3)).flatten().sqrt() for slot, layer in head.items()}
     captured: dict[int, list[Tensor]] = {id(sample): [] for sample in chosen}
 
-    def listening(sample: Values) -> Treatment:
+    def listening(sample: Values) -> Hook:
         def noting(slot: Slot, value: Any) -> Any:
             if slot in head:
                 # A pooled input has no tokens, though its channels may be as many as those of the padding.
@@ -29,7 +29,7 @@ def listened(
                 captured[id(sample)].append(scaled if scaled.dim() > 2 else scaled.flatten())
             return value
 
-        return Then(treat, noting) if head else treat
+        return ChainedHook(hook, noting) if head else hook
 
     for sample, end in zip(chosen, executor.run_all(chosen, listening, start=start), strict=True):
         yield executor.outputs(end) + captured.pop(id(sample))

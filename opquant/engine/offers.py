@@ -1,5 +1,6 @@
 """The formats that each weight or embedding table could have on the target, with the bytes of each."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,6 @@ from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Plan
 from opquant.report import sizes
 
-_WIDEST = 8  # bits; beyond them the activations decide the error
 
 
 class Stored(NamedTuple):
@@ -28,12 +28,9 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Offer:
-    """A format that a weight or table could have, its size, and the scheme that gives it.
+    """A format that a weight or table could have, its size, and the scheme that each of its readers needs for it."""
 
-    A `scheme` of `None` stands for the one that the readers have now.
-    """
-
-    scheme: Scheme | None
+    schemes: Mapping[Node, Scheme]
     format: Format
     bytes: int
 
@@ -45,17 +42,13 @@ def size_of(plan: Plan) -> int:
 
 def least_bytes(sim: Simulation) -> int:
     """Return the size of all constants with each weight and table in its smallest format."""
-    return size_of(sim.state.plan_with(schemes_of(smallest(offers(sim)))))
+    return size_of(sim.state.plan_with(smallest_schemes(offers(sim))))
 
 
-def smallest(offered: Mapping[Stored, list[Offer]]) -> dict[Stored, Offer]:
-    """Return the offer with the fewest bytes for each weight and table."""
-    return {stored: min(options, key=lambda offer: offer.bytes) for stored, options in offered.items()}
-
-
-def schemes_of(chosen: Mapping[Stored, Offer]) -> dict[Node, Scheme]:
-    """Return the scheme that each reader needs for the `chosen` offers, where that is not its present one."""
-    return {node: offer.scheme for stored, offer in chosen.items() if offer.scheme for node in stored.readers}
+def smallest_schemes(offered: Mapping[Stored, list[Offer]]) -> dict[Node, Scheme]:
+    """Return the schemes that give each weight and table its smallest format, where it does not have that already."""
+    smallest = ((min(options, key=lambda offer: offer.bytes), options[0]) for options in offered.values())
+    return {node: scheme for offer, present in smallest if offer is not present for node, scheme in offer.schemes.items()}
 
 
 def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
@@ -68,11 +61,11 @@ def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
     lookups = [(table.node, node) for node, op in sim.plan.ops.items() if (table := op.demand.with_role(Role.TABLE))]
     readers = {edge: tuple(reader for _, reader in edges) for edges in shared_weights(sim.plan) for edge in edges}
     every = (Stored(tensor, readers.get((tensor, node), (node,))) for tensor, node in (*weights, *lookups))
-    offered = {
-        stored: [offer]
-        for stored in dict.fromkeys(every)
-        if all(map(state.scheme_of, stored.readers)) and (offer := _offer(sim.plan, stored, None))
-    }
+    offered = {}
+    for stored in dict.fromkeys(every):
+        present = {node: scheme for node in stored.readers if (scheme := state.scheme_of(node))}
+        if len(present) == len(stored.readers) and (offer := _offer(sim.plan, stored, present)):
+            offered[stored] = [offer]
     for scheme in state.target.schemes:
         alike = [stored for stored in offered if all(_keeps(scheme, state.scheme_of(node)) for node in stored.readers)]
         if not alike:
@@ -80,8 +73,9 @@ def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
         plan = state.plan_with({node: scheme for stored in alike for node in stored.readers})
         refused = {departure.node for departure in departures(plan.diagnostics)}
         for stored in alike:
-            offer = _offer(plan, stored, scheme) if refused.isdisjoint(node.name for node in stored.readers) else None
-            if offer and all(offer.format != known.format for known in offered[stored]):
+            offer = _offer(plan, stored, dict.fromkeys(stored.readers, scheme))
+            is_accepted = refused.isdisjoint(node.name for node in stored.readers)
+            if offer and is_accepted and all(offer.format != known.format for known in offered[stored]):
                 offered[stored].append(offer)
     return offered
 
@@ -89,11 +83,11 @@ def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
 def _keeps(scheme: Scheme, present: Scheme | None) -> bool:
     """Tell whether `scheme` has the activations of `present`, and weights of at most 8 bits."""
     is_alike = present and (scheme.activation_bits, scheme.dynamic) == (present.activation_bits, present.dynamic)
-    return bool(is_alike) and (scheme.weight_bits or 32) <= _WIDEST
+    return bool(is_alike) and (scheme.weight_bits or 32) <= USUAL_BITS
 
 
-def _offer(plan: Plan, stored: Stored, scheme: Scheme | None) -> Offer | None:
+def _offer(plan: Plan, stored: Stored, schemes: Mapping[Node, Scheme]) -> Offer | None:
     formats = {getattr(plan.points.get((stored.tensor, node)), "format", None) for node in stored.readers}
     if len(formats) > 1 or not isinstance(format := formats.pop(), Format):
         return None
-    return Offer(scheme, format, sizes.stored_bytes(fx.value(stored.tensor), format))
+    return Offer(schemes, format, sizes.stored_bytes(fx.value(stored.tensor), format))

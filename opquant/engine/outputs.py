@@ -1,5 +1,6 @@
 """Choosing the loss by which the steps judge each output of a model."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,28 +19,26 @@ from opquant.engine.objective import Term
 
 MSE, KL, COSINE = NAMES = ("mse", "kl", "cosine")
 
-Wish = str | Callable[[Any, Any], Any] | None  # the user's `objective=`
+ObjectiveSpec = str | Callable[[Any, Any], Any] | None  # the user's `objective=`
 
 GAP = 8.0  # a part of a tensor that is so many times smaller than the rest would lose 3 of its bits
 
-_ALL_STATE = 0.1  # the total weight of the outputs that only carry state; their errors show in the others too
-_PLAIN_SHARE = 0.05  # the weight of squared error beside another loss, to protect what that loss ignores
 _MOST_UNITS = 4  # a constant factor with more distinct magnitudes is not taken for a set of units
 _MOST_ENTROPY = 1.5  # nats; a softer distribution needs no temperature
-_TEMPERATURES = [2 ** (step / 4) for step in range(17)]
+_TEMPERATURES = [2 ** (step / 4) for step in range(17)]  # up to 16, in steps too fine to change any choice
 
 
-def require_wish(wish: object) -> None:
-    if isinstance(wish, str) and wish not in NAMES:
-        raise QuantizationError(f"Unknown objective {wish!r}. {suggest(wish, NAMES)}")
-    if not (wish is None or isinstance(wish, str) or callable(wish)):
+def require_objective(spec: object) -> None:
+    if isinstance(spec, str) and spec not in NAMES:
+        raise QuantizationError(f"Unknown objective {spec!r}. {suggest(spec, NAMES)}")
+    if not (spec is None or isinstance(spec, str) or callable(spec)):
         raise QuantizationError(
-            f'objective= takes "mse", "kl", "cosine" or a function of the float outputs and the outputs, not {wish!r}.'
+            f'objective= takes "mse", "kl", "cosine" or a function of the float outputs and the outputs, not {spec!r}.'
         )
 
 
 def terms(
-    outline: Outline, outputs: Sequence[Node], seen: Sequence[Sequence[Tensor]], wish: str | None
+    outline: Outline, outputs: Sequence[Node], seen: Sequence[Sequence[Tensor]], spec: str | None
 ) -> tuple[list[Term], str]:
     """Return the objective's terms, and a sentence that says why. `seen` holds the float outputs of some samples.
 
@@ -49,12 +48,12 @@ def terms(
     states = sum(spec.is_state for spec in outline.outputs)
     for index, (output, spec) in enumerate(zip(outputs, outline.outputs, strict=True)):
         plain, values = SquaredError(spec.limits or (-math.inf, math.inf)), [sample[index] for sample in seen]
-        task, reason = identify(spec, values, outline.vocabularies, wish)
-        if task is Task.STATE:
-            chosen.append(Term(index, plain, _ALL_STATE / states))
+        task, reason = identify(spec, values, outline.vocabularies, spec)
+        if task is Task.STATE:  # its errors show in the other outputs too
+            chosen.append(Term(index, plain, SAFEGUARD / states))
             continue
         loss: Loss
-        if wish in (None, MSE) and (gains := _gains(output, values, plain)) is not None:
+        if spec in (None, MSE) and (gains := _gains(output, values, plain)) is not None:
             name, loss = MSE, SquaredError(plain.limits, gains=gains)
             reason = "it joins parts of very different size, which count alike"
         elif task in (Task.LOGITS, Task.TOKENS):
@@ -65,7 +64,7 @@ def terms(
             name, loss = MSE, plain
         chosen.append(Term(index, loss))
         if name != MSE:
-            chosen.append(Term(index, plain, _PLAIN_SHARE))
+            chosen.append(Term(index, plain, SAFEGUARD))
         said.setdefault((name, reason), []).append(spec.name)
     parts = (
         f"{name} for {', '.join(labels[:3])}{', ...' * (len(labels) > 3)} ({reason})"

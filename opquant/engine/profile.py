@@ -1,5 +1,6 @@
 """The error and the values at each op, for the report."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,10 @@ from opquant.analysis.metrics import powers, to_decibels
 from opquant.calibration import histogram
 from opquant.calibration.blueprint import Activation
 from opquant.core.graph import is_float, readers
-from opquant.engine.executor import IN_FLOAT, Then, Values
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Values
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
 
-_MOST_VALUES = 2**16  # of a result; more would not move a figure in decibels
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ def measure(sim: Simulation) -> dict[str, Measured]:
         if isinstance(slot, Node) and slot in wanted and value.shape == (exact := latest.pop(slot)).shape:
             if isinstance(point := plan.points.get(slot), Activation):
                 exact, value = (each.clamp(*plan.blueprint.ties[point.tie].matters) for each in (exact, value))
-            every = slice(None, None, value.numel() // _MOST_VALUES | 1)
+            every = slice(None, None, value.numel() // SAMPLED_VALUES | 1)
             sums[slot] = powers(exact := exact.flatten()[every], value.flatten()[every]) + sums.get(slot, 0)
             counts[slot] = histogram.count(exact).int().cpu() + counts.get(slot, 0)
         return value
 
-    treats = Then(IN_FLOAT, in_float), Then(sim.quantizing(None), quantized)
+    hooks = ChainedHook(IN_FLOAT, in_float), ChainedHook(sim.quantizing(None), quantized)
     for sample in sim.context.fit_subset(0, [member for each in sim.context.held_out for member in each.members]):
         both: list[Values] = [sample, sample]
         for position in range(len(executor.nodes)):
-            both = [executor.run(each, treat, position, position + 1) for each, treat in zip(both, treats, strict=True)]
+            both = [executor.run(each, hook, position, position + 1) for each, hook in zip(both, hooks, strict=True)]
     return {node.name: Measured(to_decibels(sums[node]), counts[node]) for node in sums}

@@ -11,7 +11,7 @@ from opquant.calibration.batches import Batches
 from opquant.core.progress import Progress
 from opquant.engine import samples
 from opquant.engine.batching import with_batching
-from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
+from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Values
 from opquant.engine.padding import PaddingFinder
 from opquant.report.data import Source
 
@@ -42,6 +42,6 @@ def calls_of(
         if finder.stop:
             # A size that export has fixed fails an assertion here, though the models may take it.
             with contextlib.suppress(AssertionError):
-                executor.run(Values(given | state), Then(IN_FLOAT, finder), stop=finder.stop)
+                executor.run(Values(given | state), ChainedHook(IN_FLOAT, finder), stop=finder.stop)
         inputs = list(given.values())
         yield Call(inputs, first_sightings(row_digests(inputs, outline), seen), finder.take())

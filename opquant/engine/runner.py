@@ -44,8 +44,8 @@ class _Outcome:
     before: float
     after: float
     detail: str
-    nodes: Nodes = field(default_factory=dict)
-    seconds: float = 0.0
+    nodes: Nodes
+    seconds: float
 
 
 class Runner:
@@ -57,10 +57,11 @@ class Runner:
         self.kept: list[Kept] = []
         self._loss: float | None = None  # of `simulation`, once it is known
 
-    def run(self, step: Step, *, judged: bool = True, nodes: Nodes | None = None) -> StepResult:
+    def run(self, step: Step, *, asks: bool = False, judged: bool = True, nodes: Nodes | None = None) -> StepResult:
         """Try `step`, and keep its edit if that passes the `checks` and lowers the loss, or is not `judged`.
 
-        With `nodes`, which come from a recipe, the step does not run, and those nodes get their schemes in its place.
+        If the runner `asks`, the step may decline through `why_not`. With `nodes`, which come from a recipe, the step
+        does not run, and those nodes get their schemes in its place.
         """
         if not step.rough:
             self.use_all_samples()
@@ -74,7 +75,7 @@ class Runner:
             # A function among its fields, such as a metric, may be another one next time.
             stored = None if any(map(callable, vars(step).values())) else context.journal.read(key)
             if stored is None:
-                outcome = self._try(step, key, judged and step.judged, nodes)
+                outcome = self._try(step, key, asks, judged and step.judged, nodes)
                 context.journal.write(key, {"json": _to_tensor(asdict(outcome))})
             elif (outcome := _Outcome(**_from_tensor(stored["json"]))).kept:
                 recorded = outcome.nodes if step.invalidates is Invalidates.PLAN else None
@@ -98,30 +99,31 @@ class Runner:
         if self.simulation.floats is not quick.floats:
             self._loss = None
 
-    def _try(self, step: Step, key: str, judged: bool, nodes: Nodes | None) -> _Outcome:
+    def _try(self, step: Step, key: str, asks: bool, judged: bool, nodes: Nodes | None) -> _Outcome:
         sim, started = self.simulation, time.perf_counter()
         before = sim.loss() if self._loss is None else self._loss
 
-        def outcome(detail: str, after: float = before, kept: bool = False, widened: Nodes = {}) -> _Outcome:  # noqa: B006
-            return _Outcome(kept, before, after, detail, widened, time.perf_counter() - started)
+        def dropped(detail: str, after: float = before) -> _Outcome:
+            return _Outcome(False, before, after, detail, {}, time.perf_counter() - started)
 
         if judged and step.learns and not sim.context.all_held_out:
-            return outcome("needs a second batch, to check the result on")
-        if judged and (reason := step.is_futile(sim, before)):
-            return outcome(reason)
+            return dropped("needs a second batch, to check the result on")
+        if asks and (reason := step.why_not(sim, before)):
+            return dropped(reason)
         edit, detail = self._proposal(step, key, nodes)
         if edit.findings:
             self.simulation = sim = replace(sim, state=_with_notes(sim.state, edit.findings))
         if detail is None:
-            return outcome("nothing to do")
+            return dropped("nothing to do")
         candidate = applied(sim, edit)
         if nodes is None and (fault := checks.fault(sim, candidate)):  # a recipe's nodes are the user's own choice
-            return outcome(fault)
+            return dropped(fault)
         after = candidate.loss()
         if judged and not after < before * step.worthwhile:
-            return outcome(detail, after)
+            return dropped(detail, after)
         self._keep(step, candidate)
-        return outcome(detail, after, True, _newly_widened(sim.state, candidate.state))
+        widened = _newly_widened(sim.state, candidate.state)
+        return _Outcome(True, before, after, detail, widened, time.perf_counter() - started)
 
     def _proposal(self, step: Step, key: str, nodes: Nodes | None) -> tuple[Edit, str | None]:
         """Return the edit that `step` proposes, or that a recipe's `nodes` stand for, and a few words on it."""

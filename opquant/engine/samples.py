@@ -1,5 +1,6 @@
 """From the user's batches to the values that a run starts with, and which of them are held out."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import bisect
 import contextlib
 import copy
@@ -21,11 +22,10 @@ from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.core.torch_private import flat_arguments, pytree
 from opquant.engine import packs
-from opquant.engine.executor import IN_FLOAT, Executor, Then, Values
+from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Values
 from opquant.engine.padding import PaddingFinder
 from opquant.planning.plan import Slot
 
-_ONE_IN = 5  # one sample in this many is held out
 
 
 class Sample(Values):
@@ -82,15 +82,15 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
-def keeping(contents: Values) -> Then:
-    """Return a treatment that updates `contents` with what the graph writes to those buffers."""
+def keeping(contents: Values) -> ChainedHook:
+    """Return a hook that updates `contents` with what the graph writes to those buffers."""
 
     def noting(slot: Slot, value: Any) -> Any:
         if isinstance(slot, Node) and fx.is_state_write(slot) and (holder := slot.all_input_nodes[0]) in contents:
             contents[holder] = value.to(contents[holder]).expand_as(contents[holder])
         return value
 
-    return Then(IN_FLOAT, noting)
+    return ChainedHook(IN_FLOAT, noting)
 
 
 def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, progress: Progress) -> Iterator[Sample]:
@@ -104,7 +104,7 @@ def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, p
     for index, batch in batches.numbered(progress):
         with explaining(index, batch, shapes):
             sample = Sample(arguments(module, batch) | contents)
-            executor.run(sample, Then(keeping(contents), finder), stop=None if contents else max(checked, finder.stop))
+            executor.run(sample, ChainedHook(keeping(contents), finder), stop=None if contents else max(checked, finder.stop))
         sample.padding, sample.key = finder.take(), digest(list(sample.values()), seed)
         sample.origin = (index, batch.map(lambda tensor: tensor.to("meta")), shapes)
         yield sample
@@ -148,11 +148,11 @@ def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[li
 
     A few large batches are cut up first, if the graph `runs` on the pieces.
     """
-    if len(samples) < _ONE_IN:
+    if len(samples) < ONE_CHECK_IN:
         pieces = [piece for sample in samples for piece in _pieces(sample)]
         samples = pieces if len(pieces) > len(samples) and all(map(runs, pieces)) else samples
     shuffled = sorted(samples, key=lambda sample: sample.key)
-    held_out = max(len(samples) // _ONE_IN, len(samples) > 1)
+    held_out = max(len(samples) // ONE_CHECK_IN, len(samples) > 1)
     return shuffled[held_out:], shuffled[:held_out]
 
 
@@ -195,7 +195,7 @@ def _pieces(sample: Sample) -> Iterator[Sample]:
     if not can_cut(sample):
         yield sample
         return
-    count = min(_ONE_IN, sample.rows // 2)  # export assumes that an open size is 2 or more
+    count = min(ONE_CHECK_IN, sample.rows // 2)  # export assumes that an open size is 2 or more
     for index, rows in enumerate(torch.arange(sample.rows).tensor_split(count)):
         piece = rows_of(sample, rows)
         piece.key = digest([index], sample.key)

@@ -4,6 +4,7 @@ One backward pass gives the weight of every value (see `fisher`). An op's cost i
 its own rounding makes from exact inputs: that of its result, of its operands and of its constants.
 """
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import collections
 
 from torch import Tensor
@@ -16,7 +17,6 @@ from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot, node_of
 
-_MOST_VALUES = 2**14  # kept of a layer's gradient; the errors of rounded weights are spread over all values
 _REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error
 
 
@@ -38,9 +38,9 @@ def shares(sim: Simulation) -> tuple[dict[str, float], list[Diagnostic]]:
         if isinstance(slot, Node) and slot in layers:
             gradients[slot] = _thinned(gradient).clone()
 
-    objective, recomputes = sim.objective_on([sample]), fisher.must_recompute(sim, sample)
+    objective = sim.objective_on([sample])
     try:
-        fisher.backward(executor, objective, sample, activations | layers, note, recomputes=recomputes)
+        fisher.backward(sim, sample, activations | layers, note, objective)
     except RuntimeError as failure:
         if _REFUSED_AFTER_FORK not in str(failure):
             raise
@@ -71,7 +71,7 @@ def _charged(slot: Slot, sim: Simulation) -> Node:
 
 
 def _thinned(values: Tensor) -> Tensor:
-    return values.flatten()[:: values.numel() // _MOST_VALUES | 1]
+    return values.flatten()[:: values.numel() // SAMPLED_VALUES | 1]
 
 
 def _cost(gradient: Tensor, error: Tensor) -> float:

@@ -1,5 +1,6 @@
 """The simulation: a state's float graph, run so that it computes what the converted graph will."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from opquant.calibration.encodings import Choices, Encodings
 from opquant.core.torch_private import pytree
 from opquant.engine.calibrating import Calibrator
 from opquant.engine.context import Context
-from opquant.engine.executor import IN_FLOAT, Executor, Treatment, Values
+from opquant.engine.executor import IN_FLOAT, Executor, Hook, Values
 from opquant.engine.fake_quantizer import FakeQuantizer, rounding_points, uncalibrated
 from opquant.engine.float_model import FloatModel
 from opquant.engine.layers import Layer, layers
@@ -25,7 +26,6 @@ from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot
 from opquant.planning.state import State
 
-_WIDE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,14 +136,14 @@ class Simulation:
             objective = OwnObjective(samples, terms, processes, function=on_flat_outputs)
         return objective.measured(functools.partial(self.judged, IN_FLOAT))
 
-    def loss(self, treat: Treatment | None = None) -> float:
-        """Return the loss on the held-out samples under `treat`, which by default simulates the quantized model."""
-        return self.objective.loss(functools.partial(self.judged, treat or self.quantized))
+    def loss(self, hook: Hook | None = None) -> float:
+        """Return the loss on the held-out samples under `hook`, which by default simulates the quantized model."""
+        return self.objective.loss(functools.partial(self.judged, hook or self.quantized))
 
-    def judged(self, treat: Treatment, samples: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:
+    def judged(self, hook: Hook, samples: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:
         """Run the graph from the position `start`. Yield each sample's outputs, followed by the inputs of the head."""
-        return listened(self.executor.exact if treat is IN_FLOAT else self.executor, self.head, treat, samples, start)
+        return listened(self.executor.exact if hook is IN_FLOAT else self.executor, self.head, hook, samples, start)
 
 
 def _is_wide(point: Point) -> bool:
-    return isinstance(point, Activation) and point.format.bits >= _WIDE
+    return isinstance(point, Activation) and point.format.bits >= WIDE_BITS

@@ -1,5 +1,6 @@
 """Starting a run: reading the batches, and choosing the policy and the criterion that suit the model."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from dataclasses import replace
 
@@ -22,9 +23,6 @@ from opquant.engine.simulation import Simulation
 from opquant.planning.planner import Planner
 from opquant.planning.state import State
 
-_HELD_OUT_SHARE = 1 / 4  # of a pass, at most
-_WIDEST_FROM_HALVES = 8  # bits of a weight; the errors of float16 lie 30 dB below those of 8 bits
-_NARROW = 4
 _HEAD_LAYERS = 2  # the last layer alone is too few: it mostly reads the same few numbers that it writes
 _FEWEST_JUDGED = 256  # with fewer output values in all held-out samples, the head's inputs are judged too
 
@@ -78,7 +76,8 @@ def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:
         fit=fit,
         criterion=Criterion(setup.objective),
     )
-    context = replace(context, all_held_out=held_out and context.fit_subset(_HELD_OUT_SHARE, held_out))
+    # Where the steps use only a part of much data, they are judged on a like part.
+    context = replace(context, all_held_out=held_out and context.fit_subset(1 / (ONE_CHECK_IN - 1), held_out))
     return Simulation.of(context, state, FloatModel(executor, sizes, unheld))
 
 
@@ -90,7 +89,7 @@ def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
     most = intake.pack_size(sim.executor, layers, sim.points, sim.sizes, context.budget)
     # The steps want some samples to draw from, and the user's own objective expects the user's batches.
     pack_size = 1 if callable(context.criterion.spec) else max(min(most, len(context.fit) // 8), 1)
-    narrow = sum(layer.shape.numel() for layer in layers if layer.weight_point.format.bits <= _NARROW)
+    narrow = sum(layer.shape.numel() for layer in layers if layer.weight_point.format.bits <= LOW_BITS)
     skips_wide = 2 * narrow > sum(layer.shape.numel() for layer in layers)
     context = replace(
         context,
@@ -99,13 +98,14 @@ def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
         policy=Policy(is_large=True, is_quick=is_quick, pack_size=pack_size, skips_wide=skips_wide),
     )
     widest = max((layer.weight_point.format.bits for layer in layers), default=32)
-    if sim.executor.is_streaming and widest <= _WIDEST_FROM_HALVES and constants.is_borrowing(graph):
+    # The errors of float16 lie 30 dB below those of 8-bit weights.
+    if sim.executor.is_streaming and widest <= USUAL_BITS and constants.is_borrowing(graph):
         constants.borrow(graph, halves=True)
     sim.executor.weights.clear()
     return Simulation.of(context, sim.state, replace(sim.floats, executor=executor_for(sim.state, context)))
 
 
-def _with_criterion(sim: Simulation, spec: outputs.Wish) -> Simulation:
+def _with_criterion(sim: Simulation, spec: outputs.ObjectiveSpec) -> Simulation:
     """Choose a loss for each output. Every process chooses from the same few samples, and so gets the same."""
     context, seen, rows = sim.context, [], 0
     for sample in (*context.all_held_out, *context.fit):

@@ -1,5 +1,6 @@
 """The protocol of a step, and the registry that finds one by the name in a recipe."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -27,32 +28,46 @@ class Step(ABC):
         name: what recipes and reports call the step.
         invalidates: the most that its edit may change. For `PLAN`, a recipe's `nodes` stand in for running the step.
         cost: about how many passes over the data it takes, for the progress bar.
-        judged: whether it is kept only if it lowers the loss on the held-out samples.
         learns: whether it fits to samples, and so can be judged only on others.
         rough: whether the ranges of a few samples will do for it, which saves time on a large model.
-        note: the reason and the remedy that the report gives at each node whose scheme it changes.
     """
 
     name: ClassVar[str]
     invalidates: ClassVar[Invalidates] = Invalidates.NOTHING
     cost: ClassVar[float] = 1.0
-    adds_ops: ClassVar[bool] = False
-    worthwhile: ClassVar[float] = 0.99  # a smaller gain is chance
-    judged: ClassVar[bool] = True
     learns: ClassVar[bool] = True
     rough: ClassVar[bool] = False
-    note: ClassVar[tuple[str, str]] = (
-        "it gains much from more bits, so it runs at {}",
-        "To keep to the scheme, pass promote=0 and spare_bits=0",
-    )
 
     @abstractmethod
     def apply(self, bench: Workbench) -> str | None:
         """Propose an edit through `bench`. Return a few words on what it does, or `None` if there is nothing to do."""
 
-    def is_futile(self, sim: Simulation, loss: float) -> str | None:
-        """Return a reason if a cheap estimate says that the step will not pay, or else `None`."""
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        """Return why the step is unlikely to pay for its time on a model with this `loss`, or `None` to try it.
+
+        A preset asks this. A recipe and `Tuner.run` do not.
+        """
         return None
+
+    @property
+    def judged(self) -> bool:
+        """Whether the edit is kept only if it lowers the loss on the held-out samples."""
+        return True
+
+    @property
+    def adds_ops(self) -> bool:
+        """Whether the edit adds ops. A recipe repeats such a step whatever it gains, since later ones may name them."""
+        return False
+
+    @property
+    def worthwhile(self) -> float:
+        """The share of the loss that a `judged` edit may leave at most."""
+        return GAIN_FOR_OPS if self.adds_ops else GAIN
+
+    @property
+    def note(self) -> tuple[str, str]:
+        """The reason and the remedy that the report gives at each node whose scheme the step changes."""
+        return "it gains much from more bits, so it runs at {}", "To keep to the scheme, pass promote=0 and spare_bits=0"
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opquant.engine.executor import Treatment, Values
+from opquant.engine.executor import Hook, Values
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 
@@ -13,11 +13,11 @@ from opquant.engine.simulation import Simulation
 class Stream:
     """Moves samples forward through the graph, and holds for each only the values that are alive at its position.
 
-    Only the samples that this process is asked about move. `treat` is called for the treatment each time that one does.
+    Only the samples that this process is asked about move. `hook` is called for the hook each time that one does.
     """
 
-    def __init__(self, sim: Simulation, samples: Sequence[Sample], treat: Callable[[], Treatment]) -> None:
-        self._executor, self._treat = sim.executor, treat
+    def __init__(self, sim: Simulation, samples: Sequence[Sample], hook: Callable[[], Hook]) -> None:
+        self._executor, self._hook = sim.executor, hook
         self._places: list[tuple[int, Values]] = [(0, sample) for sample in samples]
 
     def at(self, index: int, position: int) -> Values:
@@ -34,7 +34,7 @@ class Stream:
         start, values = self._places[index]
         assert start <= position
         with torch.no_grad():
-            return self._executor.run(values, self._treat(), start, position)
+            return self._executor.run(values, self._hook(), start, position)
 
 
 def cacheable(sim: Simulation, share: float, stops: Iterable[int]) -> list[Sample]:

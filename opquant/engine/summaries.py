@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.engine.executor import IN_FLOAT, Then, Treatment
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Hook
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Slot
@@ -21,13 +21,13 @@ def summaries(
         return {}
     by_sample: dict[int, dict[Node, Tensor]] = {}
 
-    def measuring(sample: Sample) -> Treatment:
+    def measuring(sample: Sample) -> Hook:
         def noting(slot: Slot, value: Any) -> Any:
             if isinstance(slot, Node) and slot in tensors:
                 by_sample.setdefault(id(sample), {})[slot] = summarize(sample, slot, value).cpu()
             return value
 
-        return Then(IN_FLOAT, noting)
+        return ChainedHook(IN_FLOAT, noting)
 
     def measured(own: Sequence[Sample]) -> Iterator[list[Tensor]]:
         stop = max(map(sim.executor.position.__getitem__, tensors)) + 1

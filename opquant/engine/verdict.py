@@ -1,5 +1,6 @@
 """Judging the converted graph against the float model, and explaining an output that is poor."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from opquant.calibration.findings import overflows
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.engine import finishing, samples
-from opquant.engine.blame import Blame
+from opquant.engine.blame import ALIKE, Blame
 from opquant.engine.executor import IN_FLOAT, Executor
 from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
@@ -26,9 +27,6 @@ from opquant.planning.state import State
 from opquant.report.data import Evidence, Measurement, Output, Source, Suggestion
 from opquant.runtimes.reference import Reference, arguments_for
 
-_SHARE_WITHOUT_RESERVE = 1 / 8  # of a pass; such samples can only show that a result is poor, and a few do that
-_MOST_VALUES = 2**24  # of the outputs of those samples, for the same reason
-_HARM = 3.0  # decibels; a smaller loss on a few samples may be the chance of another grid
 _MOST_BLAMED = 2  # outputs; the others mostly share their cause
 
 
@@ -104,7 +102,7 @@ def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
     """Tell whether no output is poor, and the standing has not dropped by more than the chance of another grid."""
     standing = min((output.standing.rank for output in before), default=0)
     return not any(
-        new.poor or (new.standing.rank < standing and new.sqnr < old.sqnr - _HARM)
+        new.poor or (new.standing.rank < standing and new.sqnr < old.sqnr - ALIKE)
         for new, old in zip(outputs, before, strict=True)
     )
 
@@ -126,10 +124,11 @@ def _samples_to_judge(sim: Simulation) -> list[tuple[Sample, Call]]:
 
 
 def _calibration_samples(sim: Simulation) -> list[tuple[Sample, Call]]:
+    """Return a few of the samples that set the ranges. They can only show that a result is poor, and a few do that."""
     seen: set[int] = set()
-    size = sum(sim.sizes.get(output, 0) for output in sim.outputs)
-    singles = sim.context.fit_subset(_SHARE_WITHOUT_RESERVE, sim.context.reserve.left)[
-        : max(_MOST_VALUES // max(size, 1), 1)
+    size = sum(sim.sizes.get(output, 0) for output in sim.outputs) * torch.float32.itemsize
+    singles = sim.context.fit_subset(MEDIUM_SHARE, sim.context.reserve.left)[
+        : max(sim.context.budget.outputs // max(size, 1), 1)
     ]
     chosen = [(sample, call_of(sample, sim.outline, seen)) for sample in singles]
     return [(sample, call) for sample, call in chosen if any(call.counted)]

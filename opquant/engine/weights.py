@@ -1,5 +1,6 @@
 """The weight store: constants in float32 on the working device, made on demand and kept while there is room."""
 
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
@@ -10,7 +11,6 @@ from torch.fx import Node
 from opquant.core import constants, memory
 from opquant.core.qdq import is_dequantize, read_encoding
 
-_LARGE = 2**26  # bytes; before a larger tensor is stored, freed memory is returned to the system
 
 
 class WeightStore:
@@ -65,7 +65,7 @@ class WeightStore:
         self._bytes = 0
 
     def _shrink(self, room: int) -> None:
-        if room > _LARGE:
+        if room > self.capacity // 4:  # or freed memory would add up with the new tensor
             memory.release()
         while self._kept and self._bytes + room > self.capacity:
             self._bytes -= self._kept.popitem(last=False)[1][1].nbytes

@@ -4,6 +4,10 @@ One backward pass measures how much each token and each direction matters to the
 by itself, with a scale per channel and a clip ratio; `factors` has the arithmetic.
 """
 
+from opquant import steps
+from opquant.backend import add_constant, arguments, Scheme, inherit, require_number, stored, value
+from opquant.steps import IN_FLOAT, Invalidates, Layer, Option, Sample, Simulation, Site, Slot, Step, Stream, Workbench
+from opquant.validators import Format, Granularity
 import functools
 import math
 import statistics
@@ -16,28 +20,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from opquant.algorithms import channels, equalization
-from opquant.algorithms.channels import Site
-from opquant.algorithms.widening import bits_left
-from opquant.calibration.blueprint import Dynamic
-from opquant.core import graph as fx
-from opquant.core.errors import require_number
-from opquant.core.formats import Format, Granularity
-from opquant.core.provenance import inherit
-from opquant.engine import fisher
-from opquant.engine.executor import IN_FLOAT
-from opquant.engine.layers import Layer
-from opquant.engine.samples import Sample
-from opquant.engine.simulation import Simulation
-from opquant.engine.steps import Invalidates, Step, register
-from opquant.engine.streams import Stream, cacheable
-from opquant.engine.workbench import Workbench
-from opquant.planning.plan import Slot
-from opquant.planning.points import edge_name
 from opquant.targets.ascend import factors
 from opquant.targets.ascend.factors import Rows
 from opquant.targets.ascend.layer import TRANSFORM
-from opquant.targets.ascend.ops.kronecker import transform
+from opquant.targets.ascend.ops.kronecker import factor_sizes, transform
 from opquant.targets.ascend.serving import DYNAMIC
 
 _WIDEST = 4
@@ -47,16 +33,16 @@ _MOST_TOKENS, _MOST_GRADIENTS = 8192, 1024  # rows per transform, which has only
 _GRADIENTS_SHARE = 1 / 4  # of the budget for activations
 
 
-@register
+@steps.register
 @dataclass(frozen=True)
-class Flatten(Step):
+class FlatQuant(Step):
     """The FlatQuant step, which fits a Kronecker transform to each 4-bit dynamic input.
 
     Given `spare_bits` per weight, the few layers that lose far more than the rest get 8 bits and no transform instead.
     `updates` is the number of gradient steps per transform.
     """
 
-    name, invalidates, rough, cost = "flatten", Invalidates.STATISTICS, True, 12.0
+    name, invalidates, rough, cost = "flatquant", Invalidates.STATISTICS, True, 12.0
     updates: int = 160
     spare_bits: float = 0.0
 
@@ -68,40 +54,39 @@ class Flatten(Step):
         sim = bench.simulation
         readers: dict[Node, list[Layer]] = {}
         for layer in bench.layers.values():
-            point = sim.plan.points.get((layer.input, layer.node))
-            if isinstance(point, Dynamic) and point.format.bits <= _WIDEST:
+            format = sim.plan.ops[layer.node].formats.get("input")
+            if format and format.dynamic and format.bits <= _WIDEST and factor_sizes(layer.columns):
                 readers.setdefault(layer.input, []).append(layer)
-        if not readers or sim.state.target.kronecker_sizes is None:
+        if not readers or self.name not in sim.state.target.steps:
             return None
-        sites = {frozenset(layer.node for layer in site.readers): site for site in channels.sites(sim)}
+        sites = {frozenset(layer.node for layer in site.readers): site for site in steps.sites(sim)}
         flats = [_Flat(calls, sites.get(frozenset(call.node for call in calls))) for calls in readers.values()]
         fitting = _Fitting(sim, flats, self.updates)
         learned = {
             flat: bench.remembered(flat.first.node.name, functools.partial(fitting.learned, flat))
             for flat in sim.context.progress.track(flats, share=0.7)
         }
-        wide = _to_widen(sim, {flat: float(fit["saving"]) for flat, fit in learned.items()}, self.spare_bits)
-        bench.widen({call.node: DYNAMIC for flat in wide for call in flat.calls})
-        narrow = {flat: fit for flat, fit in learned.items() if flat not in wide}
+        wide = _widened(sim, {flat: float(fit["saving"]) for flat, fit in learned.items()}, self.spare_bits)
+        bench.widen(wide)
+        narrow = {flat: fit for flat, fit in learned.items() if flat.first.node not in wide}
         for flat, fit in narrow.items():
             flat.fold_scales(bench, fit["log_scales"])
         bench.choose(dict(pair for flat, fit in narrow.items() for pair in flat.insert(bench, fit)))
-        return f"{len(narrow)} transforms" + f", and {len(wide)} tensors at 8 bits" * bool(wide)
+        kept_wide = len(flats) - len(narrow)
+        return f"{len(narrow)} transforms" + (f", and {kept_wide} tensors at 8 bits" if kept_wide else "")
 
 
-def _to_widen(sim: Simulation, savings: dict["_Flat", float], spare_bits: float) -> list["_Flat"]:
-    """Choose the inputs that get 8 bits within the spare bits, starting with those that save the most loss per weight.
+def _widened(sim: Simulation, savings: dict["_Flat", float], spare_bits: float) -> dict[Node, Scheme]:
+    """Return 8-bit schemes for the layers whose inputs gain far more from them than the rest, within the spare bits.
 
     All layers that read one tensor are widened together, since a server fuses them.
     """
-    budget, usual, chosen = bits_left(sim, spare_bits), statistics.fmean(savings.values()), []
-    costs = {flat: sum(call.shape.numel() for call in flat.calls) * (_WIDE.bits - _WIDEST) for flat in savings}
-    for flat in sorted(savings, key=lambda flat: -savings[flat] / costs[flat]):
-        is_free = all(sim.state.scheme_of(call.node) for call in flat.calls)
-        if is_free and savings[flat] > _STANDS_OUT * max(usual, 0) and costs[flat] <= budget:
-            budget -= costs[flat]
-            chosen.append(flat)
-    return chosen
+    least, options = _STANDS_OUT * max(statistics.fmean(savings.values()), 0), {}
+    for flat, saving in savings.items():
+        if saving > least and all(sim.state.scheme_of(call.node) for call in flat.calls):
+            bits = sum(call.shape.numel() for call in flat.calls) * (_WIDE.bits - _WIDEST)
+            options[flat] = [Option({}, 0, saving), Option({call.node: DYNAMIC for call in flat.calls}, bits, 0)]
+    return steps.schemes_after(list(steps.ranked(options, steps.bits_left(sim, spare_bits))))
 
 
 class _Flat:
@@ -120,7 +105,7 @@ class _Flat:
     def fold_scales(self, bench: Workbench, log_scales: Tensor) -> None:
         if self._site is not None:
             source, scales = self._site.source, log_scales.cpu().exp().where(self._site.free, 1)
-            equalization.rescale(bench, source, bench.layers.get(source), None, scales)
+            steps.rescale(bench, source, bench.layers.get(source), None, scales)
 
     def insert(self, bench: Workbench, learned: dict[str, Tensor]) -> Iterator[tuple[str, float]]:
         """Insert the learned transform and fold its inverse into the weights.
@@ -132,22 +117,23 @@ class _Flat:
         left, right = (learned[side].to(sim.context.device).bfloat16().half().float() for side in ("left", "right"))
         scales = factors.spread(learned["log_scales"].cpu(), self.channels).to(sim.context.device)
         tensor, first = bench.draft(self.first.input), bench.draft(self.first.node)
-        graph = fx.owner(first)
+        graph = first.graph.owning_module
+        assert graph is not None
         with graph.graph.inserting_before(first):
             constants = [
-                fx.add_constant(graph, f"{first.name}_{side}", x.to(fx.value(tensor).device))
+                add_constant(graph, f"{first.name}_{side}", x.to(value(tensor).device))
                 for side, x in (("left", left), ("right", right))
             ]
             flat = graph.graph.create_node("call_function", TRANSFORM, (tensor, *constants), name=f"{first.name}_flat")
-        flat.meta["val"] = fx.value(tensor)
+        flat.meta["val"] = value(tensor)
         inherit(flat, first)
         for call in self.calls:
             weight = (
-                fx.stored(fx.arguments(layer := bench.draft(call.node))["weight"], device=sim.context.device) * scales
+                stored(arguments(layer := bench.draft(call.node))["weight"], device=sim.context.device) * scales
             )
             bench.replace_constant(call.node, "weight", transform(weight, left.inverse().T, right.inverse().T))
             layer.replace_input_with(tensor, flat)
-            yield edge_name(flat, call.node), float(learned["clip"])
+            yield steps.edge_name(flat, call.node), float(learned["clip"])
 
 
 class _Sensitivity(NamedTuple):
@@ -163,7 +149,7 @@ class _Fitting:
 
     def __init__(self, sim: Simulation, flats: list[_Flat], updates: int) -> None:
         self._sim, self._flats, self._updates = sim, flats, updates
-        self._samples = cacheable(sim, 1, (sim.executor.position[flat.first.node] for flat in flats))
+        self._samples = steps.cacheable(sim, 1, (sim.executor.position[flat.first.node] for flat in flats))
         self._stream = Stream(sim, self._samples, lambda: IN_FLOAT)
         row = sum(flat.first.columns for flat in flats) * torch.bfloat16.itemsize
         self._gradients = math.ceil(
@@ -186,8 +172,7 @@ class _Fitting:
         gradients = torch.cat([sample.gradients for sample in measured]).to(weights)
         readers = Rows.of(torch.cat([rows / rows.norm().clamp_min(1e-30) for rows in (gradients, weights)]))
 
-        sizes, format = sim.state.target.kronecker_sizes, sim.plan.ops[first.node].formats["input"]
-        shape = sizes and sizes(first.columns)
+        shape, format = factor_sizes(first.columns), sim.plan.ops[first.node].formats["input"]
         assert shape and format
         best = factors.start(tokens.evened(), readers, shape, indices, flat.scales, generator)
         best = factors.descend(best, tokens.evened(), readers, indices, self._updates, generator)
@@ -228,7 +213,7 @@ class _Fitting:
                 inputs[slot[0]] = values.norm(dim=-1).flatten().cpu(), total
 
         slots: set[Slot] = {*outputs, *((call.input, call.node) for call in calls)}
-        fisher.backward(sim.executor, sim.objective, sample, slots, note, recomputes=sim.context.policy.is_large)
+        steps.backward(sim, sample, slots, note)
         sensitivities = {}
         for flat in self._flats:
             lengths, gradients = inputs.get(flat.first.input, (torch.zeros(0), torch.zeros(0, flat.first.columns)))

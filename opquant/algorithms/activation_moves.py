@@ -1,5 +1,8 @@
-"""Mixed precision: wider activations where they gain most per element."""
+"""The moves that give 16 bits to some activations, ranked by the loss that they save per widened element."""
 
+from opquant.core.fake_quant import fake_quantize
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
+from opquant.algorithms.allocator import Move
 import bisect
 import functools
 import math
@@ -26,20 +29,6 @@ from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Group, Slot, Solution, tensor_of
 
-_WEIGHED_SHARE = 1 / 3  # of the samples
-_NARROW, _WIDE = 8, 16
-_FURTHER_TRIES = 16  # moves that are still tried after the first one that does not fit
-# The errors of this many of the costliest groups are measured directly. Each costs a run on this share of the samples.
-_MEASURED, _MEASURED_SHARE = 32, 1 / 16
-
-
-class Move(NamedTuple):
-    """Wider schemes for some nodes. `worth` is the loss that they save, over the share of the model that they widen."""
-
-    schemes: dict[Node, Scheme]
-    worth: float
-
-
 class _Path(NamedTuple):
     """The way from the writers of one encoding to one of its readers, such as a shortcut's add."""
 
@@ -47,65 +36,21 @@ class _Path(NamedTuple):
     other_readers: frozenset[Node]
 
 
-@register
-@dataclass(frozen=True)
-class Promote(Step):
-    """Give 16 bits to the activations that gain most, up to `share` of all activation elements."""
-
-    name, invalidates, learns, cost = "promote", Invalidates.PLAN, False, 4.0
-    share: float = 0.0
-
-    def __post_init__(self) -> None:
-        require_number("promote", self.share, 0, 1)
-
-    def apply(self, bench: Workbench) -> str | None:
-        sim = bench.simulation
-        if not (moves := moves_within(sim, self.share)):
-            return None
-        bench.widen(schemes := {node: scheme for move in moves for node, scheme in move.schemes.items()})
-        share = wide_share(sim, sim.state.plan_with(schemes))
-        return f"{share:.1%} of the activations have {_WIDE} bits"
-
-
 def wide_share(sim: Simulation, plan: Solution) -> float:
     """Return the share of wide elements among all that the converted graph quantizes, requantizations included."""
     points = [
-        (group.format.bits > _NARROW, sim.sizes.get(tensor_of(slot), 0))
+        (group.format.bits > USUAL_BITS, sim.sizes.get(tensor_of(slot), 0))
         for slot, group in plan.groups.items()
         if isinstance(slot, Node) or plan.groups.get(slot[0]) is not group
     ]
     return sum(size for wide, size in points if wide) / max(sum(size for _, size in points), 1)
 
 
-def moves_within(sim: Simulation, share: float) -> list[Move]:
-    """Return the best moves, as many as fit in `share`, and then those of the next few that still fit."""
-    moves, known = _moves(sim), len(departures(sim.plan.diagnostics))
-    limit = wide_share(sim, sim.plan) + share  # what the user has widened is not counted
-
-    def fits(chosen: list[Move]) -> bool:
-        widened = {
-            **sim.state.widened,
-            **{node.name: scheme for move in chosen for node, scheme in move.schemes.items()},
-        }
-        plan = sim.state.planner.solve(sim.state.graph, widened)
-        if (
-            math.isfinite(sim.context.max_bytes)
-            and size_of(sim.state.planner.plan(sim.state.graph, widened)) > sim.context.max_bytes
-        ):
-            return False  # a table widens with its rows
-        return wide_share(sim, plan) <= limit and len(departures(plan.diagnostics)) <= known
-
-    count = bisect.bisect_left(range(1, len(moves) + 1), True, key=lambda count: not fits(moves[:count]))
-    chosen = moves[:count]
-    for move in moves[count + 1 : count + 1 + _FURTHER_TRIES]:
-        chosen += [move] if fits([*chosen, move]) else []
-    return chosen
-
-
-def _moves(sim: Simulation) -> list[Move]:
+def activation_moves(sim: Simulation) -> list[Move]:
     """Return all moves, each of which widens the ops along one path.
 
-    They are in greedy order: the best gain per element comes first, given the moves before it.
+    They are in greedy order: the best gain per element comes first, given the moves before it. A move's
+    worth is the loss that it saves, over the share of all activation elements that it widens.
     """
     plan = sim.plan
     offers = {node: offer for node in plan.ops if (offer := _offer(sim, node))}
@@ -122,7 +67,7 @@ def _moves(sim: Simulation) -> list[Move]:
             if slot in plan.ops
             else next(iter(slot.all_input_nodes), slot)
         )
-        if node in plan.ops and group.format.bits <= _NARROW and not fx.is_constant(tensor_of(slot)):
+        if node in plan.ops and group.format.bits <= USUAL_BITS and not fx.is_constant(tensor_of(slot)):
             around[group].add(node)
             whole = sum(sim.sizes.get(member, 0) for member in group.slots if isinstance(member, Node))
             touched[node][group] = whole if isinstance(slot, Node) else sim.sizes.get(slot[0], 0)
@@ -175,9 +120,7 @@ def _teams(sim: Simulation, offers: Mapping[Node, Scheme], around: Mapping[Group
     """
     plan, teams = sim.plan, list[set[Node]]()
     if shared := shared_weights(plan):
-        wide = sim.state.planner.plan(
-            sim.state.graph, {**sim.state.widened, **{node.name: scheme for node, scheme in offers.items()}}
-        )
+        wide = sim.state.plan_with(offers)
         for edges in shared:
             if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
                 teams.append({reader for _, reader in edges})
@@ -198,9 +141,9 @@ def _with_teams(nodes: set[Node], teams: list[set[Node]]) -> set[Node]:
 def _offer(sim: Simulation, node: Node) -> Scheme | None:
     """Return the node's scheme with 16-bit activations, if it has narrow ones and the target accepts that."""
     scheme = sim.state.scheme_of(node)
-    if scheme is None or (scheme.activation_bits or _WIDE) > _NARROW:
+    if scheme is None or (scheme.activation_bits or WIDE_BITS) > USUAL_BITS:
         return None
-    wanted = replace(scheme, activation_bits=_WIDE)
+    wanted = replace(scheme, activation_bits=WIDE_BITS)
     same = (offered for offered in sim.state.target.schemes if replace(offered, name=scheme.name) == wanted)
     return next((offered for offered in same if sim.state.planner.accepts(sim.plan, node, offered)), None)
 
@@ -211,7 +154,7 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
     entries = {
         slot: group
         for group in dict.fromkeys(plan.groups.values())
-        if group.format.bits <= _NARROW
+        if group.format.bits <= USUAL_BITS
         # A table is rounded once, and its error shows in the rows that are read.
         for slot in (
             source[1] if fx.is_constant(tensor_of(source)) and not isinstance(source, Node) else source
@@ -225,26 +168,24 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
         for slot, group in plan.groups.items()
         if not isinstance(slot, Node) and slot[1] in plan.ops and plan.groups.get(slot[0]) is group
         if not any(plan.groups.get(result) is group for result in plan.ops[slot[1]].demand.outputs)
-        if group.format.bits <= _NARROW and not fx.is_constant(slot[0])
+        if group.format.bits <= USUAL_BITS and not fx.is_constant(slot[0])
     }
 
     def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
         point = plan.points[slot]
         assert isinstance(point, Activation)
-        scale, lowest, highest = quantized.grid(point.name)
         if (tie := plan.blueprint.ties[point.tie]).mask or any(sim.encodings.ranges.pooled(tie).beyond):
-            values = values.clamp(lowest * scale, highest * scale)
-        steps = values / scale
-        return ((steps.round().clamp(lowest, highest) - steps).square().nan_to_num(0, 0) * weights).sum() * scale**2
+            values = values.clamp(*sim.encodings[point.name].bounds)  # a mask is clipped on purpose
+        return ((fake_quantize(values, *quantized.grid(point.name)) - values).square().nan_to_num(0, 0) * weights).sum()
 
     errors: dict[Group, float] = defaultdict(float)
     by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
-    for slot, error in fisher.summed(sim, entries | exits, reduce, _WEIGHED_SHARE).items():
+    for slot, error in fisher.summed(sim, entries | exits, reduce, LARGE_SHARE).items():
         if slot in entries:
             errors[entries[slot]] += float(error)
         elif not isinstance(slot, Node):
             by_reader[exits[slot]][slot[1]] += float(error)
-    measured = _measured(sim, sorted(errors, key=errors.__getitem__, reverse=True)[:_MEASURED])
+    measured = _measured(sim, sorted(errors, key=errors.__getitem__, reverse=True)[:SHORTLIST])
     if sim.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
         # The gradients see the outputs alone, and the measurements the head too.
         errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
@@ -263,10 +204,10 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
 
 def _measured(sim: Simulation, groups: list[Group]) -> dict[Group, float]:
     """Return the loss with each group alone rounded. It is measured, since gradients overrate what clipping costs."""
-    objective = sim.objective_on(sim.context.fit_subset(_MEASURED_SHARE))
+    objective = sim.objective_on(sim.context.fit_subset(SMALL_SHARE))
 
     def alone(group: Group) -> float:
-        treat = sim.quantizing({sim.plan.points[slot].name for slot in group.slots})
-        return objective.loss(functools.partial(sim.judged, treat))
+        hook = sim.quantizing({sim.plan.points[slot].name for slot in group.slots})
+        return objective.loss(functools.partial(sim.judged, hook))
 
     return {group: alone(group) for group in sim.context.progress.track(groups, share=0.5)}

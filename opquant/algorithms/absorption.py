@@ -1,8 +1,10 @@
-"""Folding a factor per channel, such as a vision transformer's layer scale, into the layer before it.
+"""Absorbing constants into the layers that stand before them, which costs nothing at run time.
 
-That saves an op and a rounding, and lets the stream behind it be rotated.
+A factor per channel, such as a vision transformer's layer scale, goes into the weight. That saves an op and a rounding,
+and lets the stream behind it be rotated. The mean of an attention's keys goes into the bias; `keys` says why.
 """
 
+from opquant.algorithms.keys import key_offsets
 from dataclasses import dataclass
 
 import torch
@@ -20,25 +22,33 @@ from opquant.engine.workbench import Workbench
 
 @register
 @dataclass(frozen=True)
-class FoldScales(Step):
-    """Fold each constant factor per channel into the layer whose result it multiplies."""
+class Absorb(Step):
+    """Fold constant factors per channel into the layers before them, and center the keys of each attention."""
 
-    name, invalidates, rough = "fold_scales", Invalidates.STATISTICS, True
-    judged, learns = False, False
+    name, invalidates, rough = "absorb", Invalidates.STATISTICS, True
+    judged = False  # both only take something away that would be rounded
 
     def apply(self, bench: Workbench) -> str | None:
-        folds = foldable(bench.simulation)
+        sim = bench.simulation
+        offsets, folds = key_offsets(sim), [] if sim.state.target.keeps_ops else _foldable(sim)
+        for node, offset in offsets.items():
+            bench.replace_constant(node, "bias", _bias(bench, node) - offset)
         for layer, product, factors in folds:
             bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
             if layer.bias is not None:
-                bench.replace_constant(layer.node, "bias", fx.stored(layer.bias).cpu() * factors)
+                bench.replace_constant(layer.node, "bias", _bias(bench, layer.node) * factors)
             twin = bench.draft(product)
             twin.replace_all_uses_with(bench.draft(layer.node))
             twin.graph.erase_node(twin)
-        return f"{len(folds)} factors" if folds else None
+        counts = {"factors": len(folds), "layers' keys": len(offsets)}
+        return " and ".join(f"{count} {what}" for what, count in counts.items() if count) or None
 
 
-def foldable(sim: Simulation) -> list[tuple[Layer, Node, Tensor]]:
+def _bias(bench: Workbench, layer: Node) -> Tensor:
+    return fx.stored(fx.arguments(bench.draft(layer))["bias"]).detach().cpu()
+
+
+def _foldable(sim: Simulation) -> list[tuple[Layer, Node, Tensor]]:
     """Return each layer whose factors can be folded, with the product that applies them and their values."""
     shared = {edge for edges in shared_weights(sim.plan) for edge in edges}
     single = (layer for layer in sim.layers.values() if (layer.weight, layer.node) not in shared)

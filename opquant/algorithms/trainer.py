@@ -1,0 +1,193 @@
+"""The trainer: gradient descent on ranges, biases, scales and codes, through a straight-through estimator.
+
+BRECQ trains one block with it, and distillation the whole model. A range follows LSQ, but is learned as the logarithm
+of a factor. A code is learned as a real number, so it can move further than between AdaRound's two neighbours.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opquant.calibration.blueprint import Activation, Tie
+from opquant.calibration.encodings import Choice, Rounded
+from opquant.core.fake_quant import fake_quantize_within, round_codes
+from opquant.engine.executor import Hook
+from opquant.engine.fake_quantizer import FakeQuantizer
+from opquant.engine.layers import Layer
+from opquant.engine.simulation import Simulation
+from opquant.planning.plan import Edge, Slot
+
+# How far each kind of parameter could move in a whole run of BRECQ. The learning rates are in proportion to these.
+_VALUE_TRAVEL = 0.1  # a code by this share of its format's range, and a bias by this share of its `unit`
+_SCALE_TRAVEL = 0.2  # the logarithm of a weight's scales, which were fitted well already
+_RANGE_TRAVEL = 2.0  # the logarithm of an activation's bounds, which an outlier may have stretched severalfold
+# The share of the updates after which the ranges stop. Any move of a range rounds each value anew, so the other
+# parameters need some updates on ranges that stand still.
+_RANGES_REST = 0.6
+# The furthest that a learned code starts from its integer, in steps. If all codes began in the middle of their rounding
+# interval, they would all change at once, and overshoot.
+MOST_OFFSET = 0.4
+
+# A function that takes a hook and the tensors which the hook applies, and returns the loss's gradient for each tensor.
+Gradients = Callable[[Hook, Sequence[Tensor]], Sequence[Tensor]]
+
+
+class LearnedRange:
+    """A trainable range, which rounds values when called. `stretch` holds the logarithm of a factor on each bound."""
+
+    def __init__(self, sim: Simulation, tie: Tie) -> None:
+        self.name, self._steps = tie.name, tie.format.qmax - tie.format.qmin
+        self._bounds = torch.tensor(sim.encodings[tie.name].bounds, device=sim.context.device)
+        self.stretch = self._bounds.new_zeros(1 if tie.format.symmetric else 2, requires_grad=True)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        low, high = self._bounds * self.stretch.exp()
+        return fake_quantize_within(values, low, high, self._steps)
+
+    def choice(self) -> Choice:
+        low, high = (self._bounds * self.stretch.exp()).tolist()
+        return low, high
+
+
+class LearnedBias:
+    """A trainable `shift` of a layer's bias, in multiples of `unit`: one number, or one for each channel."""
+
+    def __init__(self, sim: Simulation, layer: Layer, unit: Tensor | None = None) -> None:
+        assert layer.bias is not None and layer.bias_point is not None
+        self.name, self.edges = layer.bias_point.name, [(layer.bias, layer.node)]
+        self._bias, self._offset = sim.quantized.rounded_constant(layer.bias_point), sim.encodings.offset(self.name)
+        self._unit = self._bias.square().mean().sqrt() if unit is None else unit
+        self.shift = torch.zeros_like(self._bias)
+
+    @property
+    def travels(self) -> dict[Tensor, float]:
+        return {self.shift: _VALUE_TRAVEL}
+
+    def values(self) -> Tensor:
+        return self._bias + self.shift * self._unit
+
+    def take_gradient(self, values: Tensor, gradient: Tensor) -> None:
+        self.shift.grad = gradient.contiguous()  # Adam would divide the factor `unit` out
+
+    def choice(self) -> Choice:
+        return self._offset + (self.shift * self._unit).cpu()
+
+
+class LearnedWeight:
+    """A weight's codes as real numbers, which start at `offsets` from the present ones, and a factor on its scales.
+
+    The weight is rounded once per update, outside autograd, which would keep several copies of it for each sample.
+    """
+
+    def __init__(self, sim: Simulation, calls: Sequence[Layer], offsets: Tensor) -> None:
+        self.name, self.edges = calls[0].weight_point.name, [(call.weight, call.node) for call in calls]
+        self._encoding = sim.encodings[self.name].to(sim.context.device)
+        self.codes = offsets.to(sim.context.device).add_(sim.encodings.codes(self.name).to(sim.context.device))
+        self.codes = self.codes.contiguous()
+        self.stretch = torch.zeros_like(self._encoding.channel_scale)
+
+    @property
+    def travels(self) -> dict[Tensor, float]:
+        # A code must be able to pass its neighbour, however few steps its format has.
+        return {self.codes: max(_VALUE_TRAVEL * self._encoding.format.qmax, 2), self.stretch: _SCALE_TRAVEL}
+
+    def values(self) -> Tensor:
+        return self._encoding.stretched(self.stretch.exp()).dequantize(self._rounded())
+
+    def take_gradient(self, values: Tensor, gradient: Tensor) -> None:
+        """Set the gradients of the codes and scales from that of `values`."""
+        self.codes.grad = gradient.contiguous()  # Adam would divide the codes' scale out
+        axis = self._encoding.format.axis
+        rows = (tensor.movedim(axis, 0).reshape(self.stretch.numel(), -1) for tensor in (gradient, values))
+        self.stretch.grad = torch.linalg.vecdot(*rows).view_as(self.stretch)
+
+    def choice(self) -> Choice:
+        encoding = self._encoding.stretched(self.stretch.exp()).to("cpu")
+        return Rounded(encoding, self._rounded().to("cpu", encoding.format.dtype))
+
+    def _rounded(self) -> Tensor:
+        return round_codes(self.codes, self._encoding.format.qmin, self._encoding.format.qmax)
+
+
+LearnedConstant = LearnedWeight | LearnedBias
+
+
+class Trainer:
+    """Adam on some `constants` and `ranges` of a simulation, for a given number of `updates`.
+
+    A parameter's learning rate starts at its travel times `rate`, and falls linearly to zero.
+    """
+
+    def __init__(
+        self,
+        sim: Simulation,
+        constants: Sequence[LearnedConstant],
+        ranges: Sequence[LearnedRange],
+        updates: int,
+        rate: float,
+    ) -> None:
+        self._quantized, self._constants, self._ranges = sim.quantized, constants, ranges
+        by_travel: dict[float, list[Tensor]] = {}
+        for tensor, travel in (pair for constant in constants for pair in constant.travels.items()):
+            by_travel.setdefault(travel, []).append(tensor)
+        groups = [{"params": tensors, "lr": travel * rate} for travel, tensors in by_travel.items()]
+        spans: list[float] = [updates] * len(groups)
+        groups.append({"params": [learned.stretch for learned in ranges], "lr": _RANGE_TRAVEL * rate / _RANGES_REST})
+        spans.append(updates * _RANGES_REST)
+        # The gradients' sizes are arbitrary, so no epsilon may mask them.
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
+        fading: list[Callable[[int], float]] = [functools.partial(_faded, span) for span in spans]
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, fading)
+
+    def hook(self) -> Hook:
+        """Return the hook that simulates the model with the parameters' present values."""
+        return self._hook([constant.values() for constant in self._constants])
+
+    def update(self, gradients: Gradients) -> None:
+        """Make one update of all parameters."""
+        values = [constant.values().requires_grad_() for constant in self._constants]
+        stretches = [learned.stretch for learned in self._ranges]
+        found = [gradient.nan_to_num_(0, 0, 0) for gradient in gradients(self._hook(values), [*values, *stretches])]
+        for constant, rounded, gradient in zip(self._constants, values, found, strict=False):
+            constant.take_gradient(rounded, gradient)
+        for stretch, gradient in zip(stretches, found[len(values) :], strict=True):
+            stretch.grad = gradient
+        self._optimizer.step()
+        self._schedule.step()
+        self._optimizer.zero_grad()
+
+    def choices(self) -> dict[str, Choice]:
+        """Return the parameters' present values, for `Workbench.choose`."""
+        parameters: list[LearnedRange | LearnedConstant] = [*self._ranges, *self._constants]
+        return {parameter.name: parameter.choice() for parameter in parameters}
+
+    def _hook(self, values: Sequence[Tensor]) -> Hook:
+        pairs = zip(self._constants, values, strict=True)
+        operands = {edge: tensor for constant, tensor in pairs for edge in constant.edges}
+        return _WithLearned(self._quantized, operands, {learned.name: learned for learned in self._ranges})
+
+
+class _WithLearned(Hook):
+    """A hook that rounds as `quantized` does, except for the constants and the ranges that are being learned."""
+
+    def __init__(
+        self, quantized: FakeQuantizer, operands: Mapping[Edge, Tensor], ranges: Mapping[str, LearnedRange]
+    ) -> None:
+        self._quantized, self._operands, self._ranges = quantized, operands, ranges
+
+    def __call__(self, slot: Slot, value: Any) -> Any:
+        point = self._quantized.points.get(slot)
+        if isinstance(point, Activation) and point.tie in self._ranges:
+            return self._ranges[point.tie](value)
+        return self._quantized(slot, value)
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        return self._operands[edge] if edge in self._operands else self._quantized.constant(edge)
+
+
+def _faded(span: float, update: int) -> float:
+    """Return the factor on the learning rate at `update`, which falls linearly to 0 over `span` updates."""
+    return max(1 - update / span, 0)
