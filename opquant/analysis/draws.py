@@ -1,12 +1,14 @@
 """Running a converted graph with other roundings than its own. Each such run is a *draw*."""
 
 import operator
+from collections import ChainMap
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.core import execution
 from opquant.core import graph as fx
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.core.torch_private import OpOverload, pytree
@@ -26,20 +28,14 @@ class _Draw(Reference):
         self._tolerance, self._generator = tolerance, generator
         self._written = set(filter(_may_be_written, module.graph.nodes)) if self.may_write else set()
 
-    def run_node(self, n: Node) -> Any:
-        if isinstance(n.target, OpOverload) and n.target.overloadpacket.__name__ in _ORDERING.split():
-            (values, *rest), settings = self.fetch_args_kwargs_from_env(n)
-            return n.target(self._without_ties(values), *rest, **settings)
-        result = super().run_node(n)
-        return pytree.tree_map_only(Tensor, self._blurred, result) if _is_rounded_as_float(n, self._written) else result
-
-    def _applied(self, node: Any, first: Tensor) -> Tensor:
-        """Return what a quantize or dequantize node makes of another first operand."""
-        rest, settings = torch.fx.map_arg((node.args[1:], node.kwargs), self.env.__getitem__)
-        return node.target(first, *rest, **settings)
-
-    def _step(self, dequantize: Node, codes: Tensor) -> Tensor:
-        return self._applied(dequantize, torch.ones_like(codes)) - self._applied(dequantize, torch.zeros_like(codes))
+    def compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        if isinstance(node.target, OpOverload) and node.target.overloadpacket.__name__ in _ORDERING.split():
+            (values, *rest), settings = execution.operands(node, live)
+            return node.target(self._without_ties(values), *rest, **settings)
+        result = super().compute(node, live)
+        if _is_rounded_as_float(node, self._written):
+            return pytree.tree_map_only(Tensor, self._blurred, result)
+        return result
 
     def _blurred(self, values: Tensor) -> Tensor:
         if not values.is_floating_point():
@@ -59,16 +55,16 @@ class _Draw(Reference):
 class BackendDraw(_Draw):
     """Makes the errors that a correct backend may make: each activation moves a little before it is rounded."""
 
-    def run_node(self, n: Node) -> Any:
-        result = super().run_node(n)
-        return self._dithered(n, result) if _rounds_activation(n) else result
+    def compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        result = super().compute(node, live)
+        return self._dithered(node, result, live) if _rounds_activation(node) else result
 
-    def _dithered(self, quantize: Node, codes: Tensor) -> Tensor:
-        known, source = {quantize, *self.env}, quantize.all_input_nodes[0]
+    def _dithered(self, quantize: Node, codes: Tensor, live: dict[Node, Any]) -> Tensor:
+        known, source = {quantize, *live}, quantize.all_input_nodes[0]
         readers = (user for user in quantize.users if is_dequantize(user) and known.issuperset(user.all_input_nodes))
         if (dequantize := next(readers, None)) is None:
             return codes
-        values, rounded, step = self.env[source], self._applied(dequantize, codes), self._step(dequantize, codes)
+        values, rounded, step = live[source], _applied(dequantize, codes, live), _step(dequantize, codes, live)
         is_wide = codes.element_size() > 1
         # A runtime chooses a dynamic scale by its own rule, and so rounds on another grid.
         reach = step * (1.0 if len(quantize.all_input_nodes) > 1 else self._tolerance.steps)
@@ -77,7 +73,7 @@ class BackendDraw(_Draw):
         reach = reach * ((values - rounded).abs() > _ON_GRID * step)
         if is_wide:
             reach = reach + self._tolerance.dropped_from_sums * accumulator_step(source)
-        return self._applied(quantize, values + (self._uniform(values) * reach).to(values.dtype))
+        return _applied(quantize, values + (self._uniform(values) * reach).to(values.dtype), live)
 
 
 class ShiftedDraw(_Draw):
@@ -88,13 +84,13 @@ class ShiftedDraw(_Draw):
         self._unrounded: dict[Node, Tensor] = {}
         self._shifts: dict[float, float] = {}  # by step, so that a value which is only moved is not rounded again
 
-    def run_node(self, n: Node) -> Any:
-        result = super().run_node(n)
-        if _rounds_activation(n):
-            self._unrounded[n] = self.env[n.all_input_nodes[0]]
-        elif is_dequantize(n) and (quantize := n.all_input_nodes[0]) in self._unrounded:
-            values, step = self._unrounded[quantize].to(result.dtype), self._step(n, self.env[quantize])
-            if n is max(quantize.users):
+    def compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        result = super().compute(node, live)
+        if _rounds_activation(node):
+            self._unrounded[node] = live[node.all_input_nodes[0]]
+        elif is_dequantize(node) and (quantize := node.all_input_nodes[0]) in self._unrounded:
+            values, step = self._unrounded[quantize].to(result.dtype), _step(node, live[quantize], live)
+            if node is max(quantize.users):
                 del self._unrounded[quantize]
             distance = (values - result).abs()
             is_rounded = (distance > _ON_GRID * step) & (distance <= (0.5 + _ON_GRID) * step)  # and not clipped
@@ -113,16 +109,26 @@ class FloatGuess(ShiftedDraw):
     weight stays, since it has set the scale.
     """
 
-    def run_node(self, n: Node) -> Any:
-        result = super().run_node(n)
-        if is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" and result.dim() > 1 and result.numel():
-            step, sizes = self._step(n, self.env[n.all_input_nodes[0]]), result.abs()
+    def compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        result = super().compute(node, live)
+        if is_dequantize(node) and node.all_input_nodes[0].op == "get_attr" and result.dim() > 1 and result.numel():
+            step, sizes = _step(node, live[node.all_input_nodes[0]], live), result.abs()
             is_rounded = (sizes > 0) & (sizes < sizes.flatten(1).amax(1).view(-1, *[1] * (result.dim() - 1)))
             return step.mul_(self._uniform(result)).mul_(is_rounded).div_(2).add_(result)
         return result
 
     def _moved(self, values: Tensor, step: Tensor) -> Tensor:
         return values
+
+
+def _applied(node: Node, first: Tensor, live: dict[Node, Any]) -> Tensor:
+    """Return what a quantize or dequantize node makes of another first operand."""
+    return execution.evaluate(node, ChainMap({node.all_input_nodes[0]: first}, live))
+
+
+def _step(dequantize: Node, codes: Tensor, live: dict[Node, Any]) -> Tensor:
+    """Return the scale that a dequantize node applies to each of `codes`."""
+    return _applied(dequantize, torch.ones_like(codes), live) - _applied(dequantize, torch.zeros_like(codes), live)
 
 
 def accumulator_step(layer: Node) -> float:

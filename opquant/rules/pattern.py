@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.execution import evaluate
 from opquant.core.graph import Composite, arguments
 from opquant.core.traits import Trait, has
 
@@ -38,11 +39,8 @@ class Pattern(Composite):
                 named: Any = torch.fx.map_arg(arguments(node), values.__getitem__)
                 overrides = {name: settings[key] for name, key in self.open_settings(node).items() if key in settings}
                 values[node] = node.target(*{**named, **overrides}.values())
-            elif node.op == "call_function":
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
-            elif node.op == "get_attr":
-                values[node] = getattr(self.traced, node.target)
+            elif node.op in ("call_function", "get_attr"):
+                values[node] = evaluate(node, values)
         return values[self.result]
 
     def __repr__(self) -> str:

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from opquant import api
 from opquant.analysis.draws import accumulator_step
 from opquant.analysis.metrics import sqnr
+from opquant.core import execution
 from opquant.core.diagnostics import Diagnostic, Kind, departures
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.qdq import is_quantize, read_encoding
@@ -102,7 +103,7 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
     if target.lowering is None:
         return found
 
-    dithered = [_calls(_Dithered(copy.deepcopy(result.module), seed).call, batches) for seed in range(_DITHERS)]
+    dithered = [_calls(_Dithered(copy.deepcopy(result.module), seed), batches) for seed in range(_DITHERS)]
     forecast = api.check(model, batches[0], target=target, scheme=scheme.name)
     program = api.lower(result.module, batches[0], target=target)
     actual = _calls(program.run, batches)
@@ -158,25 +159,27 @@ def _pieces(graph: Graph, output: str) -> Iterator[tuple[str, Any]]:
         yield f"the last part of {output}", (*before, slice(first.shape[axis], None))
 
 
-class _Dithered(Interpreter):
+class _Dithered:
     """The converted graph, with each tensor off by up to a step before it is rounded, as a sound chip's may be."""
 
     def __init__(self, module: GraphModule, seed: int) -> None:
-        super().__init__(module)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._module, self._generator = module, torch.Generator().manual_seed(seed)
 
-    def call(self, *inputs: Any) -> Any:
-        return self.run(*inputs)
+    def __call__(self, *inputs: Any) -> Any:
+        graph = self._module.graph
+        return graph.process_outputs(execution.run(self._module, graph.process_inputs(*inputs), self._compute))
 
-    def run_node(self, n: Node) -> Any:
-        if is_quantize(n):
-            (values, step, *rest), kwargs = self.fetch_args_kwargs_from_env(n)
-            reach = step + _BYTE * accumulator_step(n.all_input_nodes[0]) if read_encoding(n).format.bits > 8 else step
+    def _compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        if is_quantize(node):
+            (values, step, *rest), kwargs = execution.operands(node, live)
+            is_wide = read_encoding(node).format.bits > 8
+            reach = step + _BYTE * accumulator_step(node.all_input_nodes[0]) if is_wide else step
             moved = (values + self._noise(values) * reach).to(values.dtype)
-            return n.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
-        result = super().run_node(n)
-        is_ranked = any(reader.target is torch.ops.aten.argmax.default for reader in n.users)  # a tie may go either way
-        is_rounded = (n.op == "placeholder" or is_ranked) and isinstance(result, Tensor) and result.is_floating_point()
+            return node.target(moved, step, *rest, **kwargs)  # type: ignore[operator]
+        result = execution.evaluate(node, live)
+        is_ranked = any(user.target is torch.ops.aten.argmax.default for user in node.users)  # a tie may go either way
+        is_float = isinstance(result, Tensor) and result.is_floating_point()
+        is_rounded = is_float and (node.op == "placeholder" or is_ranked)
         return result * (1 + self._noise(result) * _FLOAT16_STEP) if is_rounded else result
 
     def _noise(self, like: Tensor) -> Tensor:

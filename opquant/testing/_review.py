@@ -10,6 +10,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opquant import api
 from opquant.analysis.metrics import sqnr
+from opquant.core import execution
 from opquant.core import graph as fx
 from opquant.core.demand import OUTPUT, Demand, Operand, Role
 from opquant.core.diagnostics import Kind
@@ -67,10 +68,12 @@ def _of_demand(subject: Subject) -> Iterator[str]:
 
 
 def _values(subject: Subject) -> dict[Node, Tensor]:
-    interpreter = torch.fx.Interpreter(fx.owner(subject.node), garbage_collect_values=False)
+    """Return the value of every node of the subject's graph on its probe's inputs."""
+    graph = subject.node.graph
+    values = dict(zip(graph.find_nodes(op="placeholder"), graph.process_inputs(*subject.probe.inputs), strict=True))
     with torch.no_grad():
-        interpreter.run(*subject.probe.inputs)
-    return interpreter.env
+        execution.walk(graph.nodes, values, execution.evaluate, released={})
+    return values
 
 
 def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
@@ -78,8 +81,7 @@ def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
     values, node = _values(subject), subject.node
     values[weight.node] = values[weight.node].detach().clone()
     values[weight.node].select(axis, 0).add_(1)
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    changed = pytree.tree_leaves(node.target(*args, **kwargs))[0] != pytree.tree_leaves(values[node])[0]  # type: ignore[operator]
+    changed = pytree.tree_leaves(execution.evaluate(node, values))[0] != pytree.tree_leaves(values[node])[0]
     # A whole channel changes, so count the indices reached on the result's most selective axis.
     return (
         min(

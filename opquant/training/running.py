@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
+from opquant.core import execution
 from opquant.core import graph as fx
 from opquant.core.calling import in_float32
 from opquant.core.constants import HALVES
@@ -83,24 +84,18 @@ class _Schedule:
         return pytree.tree_map_only(Node, values.__getitem__, self._results)
 
     def _run(self, steps: Sequence[Node | Block], values: dict[Node, Any], kept: set[Node]) -> None:
-        interpreter = Interpreter(self._module, garbage_collect_values=False)
-        interpreter.env = values
-        read = [step.inputs if isinstance(step, Block) else step.all_input_nodes for step in steps]
-        last_read = {source: index for index, sources in enumerate(read) for source in sources}
-        for index, step in enumerate(steps):
-            if isinstance(step, Block):
-                results = step.module(functools.partial(self._run_block, step), *map(values.__getitem__, step.inputs))
-                values.update(zip(step.outputs, results, strict=True))
-            elif step.op == "get_attr":
-                values[step] = fx.stored(step)  # in float32, though FSDP may gather it in fewer bits
-            elif step.op != "placeholder":
-                values[step] = interpreter.run_node(step)
-            for source in read[index]:
-                if last_read[source] == index and source not in kept:
-                    del values[source]
+        execution.walk(steps, values, self._compute, execution.last_uses(steps, kept))
+
+    def _compute(self, step: Node | Block, values: dict[Node, Any]) -> Any:
+        """Return a node's result. A block has none of its own, and puts those of its nodes into `values`."""
+        if isinstance(step, Node):
+            return execution.evaluate(step, values)  # a constant is in float32, though FSDP may gather it in fewer bits
+        results = step.module(functools.partial(self._run_block, step), *map(values.__getitem__, step.all_input_nodes))
+        values.update(zip(step.outputs, results, strict=True))
+        return None
 
     def _run_block(self, block: Block, *inputs: Any) -> list[Any]:
-        values = _as_exported(block.inputs, inputs)
+        values = _as_exported(block.all_input_nodes, inputs)
         self._run(block.steps, values, set(block.outputs))
         return [values[node] for node in block.outputs]
 

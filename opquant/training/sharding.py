@@ -12,13 +12,13 @@ from torch import Tensor, distributed, nn
 from torch.fx import GraphModule, Node
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """Consecutive nodes and blocks, which run inside a call of `module`."""
 
     module: nn.Module
     steps: Sequence["Node | Block"]
-    inputs: Sequence[Node]
+    all_input_nodes: Sequence[Node]  # named as in a node, so that `execution.last_uses` takes both
     outputs: Sequence[Node]
 
 
