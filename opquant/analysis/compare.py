@@ -22,6 +22,7 @@ from opquant.analysis.measures.values import ExplainedVariance, Noise, QuietPart
 from opquant.analysis.metrics import decibels
 from opquant.analysis.outline import Outline, OutputSpec
 from opquant.analysis.tasks import FEW_CLASSES, ROWS_TO_TELL, Task, identify
+from opquant.calibration.masks import MASK_GAP, MASK_THRESHOLD
 from opquant.core.errors import QuantizationError
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait
@@ -31,7 +32,6 @@ from opquant.runtimes.reference import MASK
 _WHOLE = {"dB": "", "%": "about its mean"}  # what a figure without a part is of, by its unit
 _MOST_PIECES = 32  # into which one call is cut; more would take time and hardly change an interval
 _MOST_WAITING = 2**22  # values that are held back to tell the tasks from
-_SMALLEST_FILL = 9e3  # models mask with -1e4 or lower, and may add a score to that
 _FILL_SPREAD = 0.01  # of a fill's size, which is the most that such scores add
 
 
@@ -283,7 +283,9 @@ def _fill_limits(seen: Sequence[Tensor]) -> tuple[float, float] | None:
     """Find a mask's fill in an output whose calibration is not at hand: one very low value, far below all others."""
     if not seen[0].is_floating_point():
         return None
-    lows = torch.cat([values[(values < -_SMALLEST_FILL / 8) & (values > MASK)] for values in seen])
-    if not len(lows) or len(lows) == sum(values.numel() for values in seen) or lows.max() > -_SMALLEST_FILL:
+    lows = torch.cat([values[(values <= -MASK_THRESHOLD) & (values > MASK)] for values in seen])
+    if not len(lows) or len(lows) == sum(values.numel() for values in seen):
+        return None
+    if any(((values > -MASK_THRESHOLD) & (values < lows.max() / MASK_GAP)).any() for values in seen):
         return None
     return (float(lows.max()) / 2, math.inf) if lows.max() - lows.min() < -_FILL_SPREAD * lows.max() else None

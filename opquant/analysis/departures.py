@@ -15,6 +15,7 @@ from opquant.analysis.draws import BackendDraw, FloatGuess, ShiftedDraw
 from opquant.analysis.further import further_from_float
 from opquant.analysis.metrics import sqnr
 from opquant.analysis.outline import Outline, OutputSpec, nodes_of
+from opquant.calibration.masks import MASK_THRESHOLD
 from opquant.core import graph as fx
 from opquant.core.devices import on_cpu
 from opquant.core.inputs import Inputs
@@ -32,7 +33,6 @@ _MARGIN = 1.5
 _SMALL_PART_MARGIN = 3.0  # more, over the root of the part's size, since few values say little about their noise
 _FEWEST_DRAWS = 4  # of many calls, whose noise varies little
 _SLACK = 1.01  # on a number of steps, for float32's own rounding
-_LOWEST = -1e4  # what stands for a mask in float16 is below this
 _FEWEST_FLIPS = 4  # in a slice of integers; fewer may be near-ties that no draw met
 
 
@@ -249,7 +249,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 def _error(wanted: Tensor, got: Tensor) -> Tensor:
     """Return the error of each value. It is infinite where only one of the two is finite."""
-    same = (wanted == got) | (wanted.isnan() & got.isnan()) | ((wanted <= MASK) & (got <= _LOWEST))
+    same = (wanted == got) | (wanted.isnan() & got.isnan()) | ((wanted <= MASK) & (got <= -MASK_THRESHOLD))
     return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Models mask with -1e4 or less. Half of that leaves room for the score that the mask is added to.
 MASK_THRESHOLD = 5e3
-_GAP = 8  # a mask is this many times larger than all other values; keeping anything closer costs 3 bits at most
+MASK_GAP = 8  # a mask is this many times larger than all other values; keeping a closer one costs 3 bits at most
 _SPREAD = 4  # masks may differ by this factor, since a few can add up; numbers that are merely large vary far more
 _SURELY_INFINITE = 1e30
 
@@ -117,4 +117,4 @@ class Fill:
         if beyond.all():
             return self.is_literal or least >= _SURELY_INFINITE
         are_alike = self.is_literal or most <= _SPREAD * least or most >= _SURELY_INFINITE
-        return are_alike and least >= _GAP * float(values[~beyond].abs().max())
+        return are_alike and least >= MASK_GAP * float(values[~beyond].abs().max())

@@ -9,26 +9,17 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.fx import Graph, Node
 
-from opquant.calibration.masks import MASK_THRESHOLD, Fill
+from opquant.calibration.masks import Fill
 from opquant.core import graph as fx
-from opquant.core.traits import Trait, has, passes_values
+from opquant.core.traits import Trait, has
+from opquant.planning.mask_flow import CLAMPS, SUMS, WRITERS, gain, holds_huge, is_all_huge, is_huge_number, packet
 from opquant.planning.plan import Group, Slot, tensor_of
 
 aten = torch.ops.aten
 
 _LOW, _HIGH = frozenset({-1}), frozenset({1})
 _BOTH = _LOW | _HIGH
-_SUMS = (aten.add, aten.sub, aten.rsub)
-_WRITERS = (aten.where, aten.masked_fill, aten.constant_pad_nd, aten.pad, aten.index_fill, aten.fill)
 _MAKERS = (aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
-_BOUNDS = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.maximum, aten.minimum)
-
-
-def holds_huge(operand: object) -> bool:
-    """Tell whether `operand` is a huge number, or a constant with one."""
-    if fx.is_constant(operand) and fx.is_float(operand) and fx.value(operand).numel():
-        return max(abs(float(extreme)) for extreme in fx.stored(operand).detach().aminmax()) >= MASK_THRESHOLD
-    return isinstance(operand, int | float) and abs(operand) >= MASK_THRESHOLD
 
 
 class Fills:
@@ -69,12 +60,12 @@ class Fills:
             ),
         ]
         onward = (hop for edge in exits for hop in _onward(*edge, groups) if hop[0] is not group)
-        return Fill(sides, any(reached), tuple(dict.fromkeys((names[to], gain, adds) for to, gain, adds in onward)))
+        return Fill(sides, any(reached), tuple(dict.fromkeys((names[to], total, adds) for to, total, adds in onward)))
 
     def product_of(self, group: Group, groups: Mapping[Slot, Group], names: Mapping[Group, str]) -> str | None:
         """Return the name of the product's tie, if `group` is only a huge constant factor of that product."""
         match group.slots:
-            case [(constant, product)] if _packet(product) is aten.mul and holds_huge(constant) and product in groups:
+            case [(constant, product)] if packet(product) is aten.mul and holds_huge(constant) and product in groups:
                 return names[groups[product]]
         return None
 
@@ -84,32 +75,32 @@ class Fills:
             return _LOW
         sides = {-1} if has(reader, Trait.IGNORES_LOW) else set()
         sides |= {1} if has(reader, Trait.IGNORES_HIGH) else set()
-        if _packet(reader) in (aten.topk, aten.sort) and not fx.arguments(reader).get("largest", True):
+        if packet(reader) in (aten.topk, aten.sort) and not fx.arguments(reader).get("largest", True):
             sides = {1}
-        if _packet(reader) in _BOUNDS[:3]:
+        if packet(reader) in CLAMPS:
             bounds = fx.arguments(reader)
             sides = {side for side, name in ((-1, "min"), (1, "max")) if _is_ordinary(bounds.get(name))}
-        gain = _gain(tensor, reader)
-        return frozenset(sides | {side if gain > 0 else -side for side in self._sides.get(reader, ()) if gain})
+        factor = gain(tensor, reader)
+        return frozenset(sides | {side if factor > 0 else -side for side in self._sides.get(reader, ()) if factor})
 
     def _spread_to(self, node: Node) -> None:
         """Record whether `node` may hold a fill, either one that it makes or one from an operand."""
         if fx.is_constant(node):
             return
         operands = [*node.args, *node.kwargs.values()]
-        if node.op != "call_function" or _packet(node) is aten.log:
+        if node.op != "call_function" or packet(node) is aten.log:
             self._literal[node] = False
-        elif _packet(node) in (*_WRITERS, *_MAKERS) and any(map(_is_huge_number, operands)):
+        elif packet(node) in (*WRITERS, *_MAKERS) and any(map(is_huge_number, operands)):
             self._literal[node] = True
-        elif _packet(node) is aten.mul and any(map(_is_huge_number, operands)):
+        elif packet(node) is aten.mul and any(map(is_huge_number, operands)):
             self._literal[node] = False
         for tensor in node.all_input_nodes:
             if not fx.is_float(tensor) and tensor not in self._literal:
                 continue
-            if not (_gain(tensor, node) or has(node, Trait.LOG_SOFTMAX)):
+            if not (gain(tensor, node) or has(node, Trait.LOG_SOFTMAX)):
                 continue
             if fx.is_constant(tensor) and self._may_be_written(tensor, node):
-                self._literal[tensor, node] = _is_all_huge(tensor)
+                self._literal[tensor, node] = is_all_huge(tensor)
             if (literal := self._literal.get((tensor, node), self._literal.get(tensor))) is not None:
                 self._literal[node] = literal or self._literal.get(node, False)
 
@@ -119,51 +110,25 @@ class Fills:
         Outside a `where`, that needs a side on which huge values are ignored. A constant that is huge throughout is no
         mask in a sum or a product.
         """
-        if _packet(reader) is aten.where or self._sides.get((constant, reader)):
-            return holds_huge(constant) and not (_is_all_huge(constant) and _packet(reader) in (*_SUMS, aten.mul))
+        if packet(reader) is aten.where or self._sides.get((constant, reader)):
+            return holds_huge(constant) and not (is_all_huge(constant) and packet(reader) in (*SUMS, aten.mul))
         return False
-
-
-def _packet(node: Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
-def _is_huge_number(operand: object) -> bool:
-    number = fx.scalar(operand)
-    return number is not None and abs(number) >= MASK_THRESHOLD and not isinstance(operand, bool)
 
 
 def _is_ordinary(bound: object) -> bool:
     return bound is not None and not holds_huge(bound)
 
 
-def _is_all_huge(constant: Node) -> bool:
-    return bool((fx.stored(constant).abs() >= MASK_THRESHOLD).all())
-
-
-def _gain(tensor: Node, reader: Node) -> float:
-    """Return the factor by which `reader` multiplies a fill in `tensor`, or 0 if it does not pass one on."""
-    packet, is_first = _packet(reader), bool(reader.args) and reader.args[0] is tensor
-    if passes_values(reader) or has(reader, Trait.CAST) or packet in (aten.add, *_WRITERS, *_BOUNDS):
-        return 1.0
-    if packet in (aten.neg, aten.sub, aten.rsub):
-        return 1.0 if packet is not aten.neg and is_first == (packet is aten.sub) else -1.0
-    scales = packet is aten.mul or (packet is aten.div and is_first)
-    if scales and (factor := fx.scalar(reader.args[1 if is_first else 0])) and abs(factor) < MASK_THRESHOLD:
-        return factor if packet is aten.mul else 1 / factor
-    return 0.0
-
-
 def _onward(tensor: Node, reader: Node, groups: Mapping[Slot, Group]) -> Iterator[tuple[Group, float, bool]]:
     """Yield the next groups that a fill reaches, each with the factor on the way and whether a sum lies on it."""
     pending, seen = [(tensor, reader, 1.0, False)], set()
     while pending:
-        tensor, reader, gain, is_sum = pending.pop()
-        if not (factor := _gain(tensor, reader)) or reader in seen:
+        tensor, reader, total, is_sum = pending.pop()
+        if not (factor := gain(tensor, reader)) or reader in seen:
             continue
         seen.add(reader)
-        gain, is_sum = gain * factor, is_sum or _packet(reader) in _SUMS
+        total, is_sum = total * factor, is_sum or packet(reader) in SUMS
         if reader in groups:
-            yield groups[reader], gain, is_sum
+            yield groups[reader], total, is_sum
         else:
-            pending += [(reader, user, gain, is_sum) for user in fx.readers(reader)]
+            pending += [(reader, user, total, is_sum) for user in fx.readers(reader)]

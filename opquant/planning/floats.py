@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from torch.fx import Graph, Node
 
 from opquant.core.demand import PlannedOp, Role
-from opquant.core.graph import arguments, is_constant, readers
+from opquant.core.graph import arguments, is_constant
 from opquant.core.traits import Trait, has
+from opquant.planning.mask_flow import toward_softmaxes
 
 
 def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tuple[Node, str]]:
@@ -29,16 +30,16 @@ def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tup
 def _scores(graph: Graph, ops: Mapping[Node, PlannedOp]) -> set[Node]:
     """Return the nodes without weights whose results end in unquantized softmaxes, before any other product."""
 
-    def passes_on(tensor: Node, reader: Node) -> bool:
+    def is_float_softmax(tensor: Node, reader: Node) -> bool:
         if has(reader, Trait.ATTENTION):
             return arguments(reader)["attn_mask"] is tensor
-        if has(reader, Trait.SOFTMAX) and reader not in ops:
-            return True
-        return reader in scores and not has(reader, Trait.PRODUCT)
+        return has(reader, Trait.SOFTMAX) and reader not in ops
 
-    scores: set[Node] = set()
-    for node in reversed(graph.nodes):
-        is_layer = node in ops and ops[node].demand.with_role(Role.WEIGHT)
-        if not is_layer and (users := readers(node)) and all(passes_on(node, reader) for reader in users):
-            scores.add(node)
-    return scores
+    def is_layer(node: Node) -> bool:
+        return node in ops and ops[node].demand.with_role(Role.WEIGHT) is not None
+
+    def factor(tensor: Node, reader: Node) -> float:
+        return 0.0 if is_layer(reader) or has(reader, Trait.PRODUCT | Trait.ATTENTION) else 1.0
+
+    reached = toward_softmaxes(graph, is_float_softmax, factor)
+    return {node for node in ops if node in reached and not is_layer(node)}

@@ -6,17 +6,14 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
-from opquant.calibration.masks import MASK_THRESHOLD, MaskPath, Softmax
-from opquant.core.graph import arguments, is_constant, readers, scalar
+from opquant.calibration.masks import MaskPath, Softmax
+from opquant.core.graph import arguments, is_constant, scalar
 from opquant.core.traits import Trait, has
-from opquant.planning.fills import holds_huge
+from opquant.planning import mask_flow
+from opquant.planning.mask_flow import Gains
 from opquant.planning.plan import Group, Slot, Solution, tensor_of
 
 aten = torch.ops.aten
-
-_MONOTONE = (aten.add.Tensor, aten.clamp.default, aten.where.self, aten.maximum.default, aten.minimum.default)
-
-Gains = Mapping[Node, float]  # per softmax, the factor between a tensor and that softmax's input
 
 
 def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dict[Group, MaskPath], dict[str, Softmax]]:
@@ -62,43 +59,25 @@ def paths(graph: Graph, plan: Solution, names: Mapping[Group, str]) -> tuple[dic
 
 def _gains(graph: Graph, plan: Solution) -> dict[Slot, Gains]:
     """Return, for each slot that leads only to quantized softmaxes, the factor on the way to each of them."""
-    gains: dict[Slot, Gains] = {}
-    for node in reversed(graph.nodes):
-        edges = [(node, reader) for reader in readers(node)]
-        if edges and all(edge in gains for edge in edges):
-            reached = [pair for edge in edges for pair in gains[edge].items()]
-            if len({gain > 0 for _, gain in reached}) == 1:
-                gains[node] = dict(reached)
-        for tensor in node.all_input_nodes:
-            if (tensor, node) not in plan.groups:
-                continue
-            if has(node, Trait.SOFTMAX):
-                gains[tensor, node] = {node: 1.0}
-            elif node in gains and (factor := _factor(node, tensor, plan)):
-                gains[tensor, node] = {softmax: gain * factor for softmax, gain in gains[node].items()}
-    return gains
 
+    def is_quantized_softmax(tensor: Node, reader: Node) -> bool:
+        return (tensor, reader) in plan.groups and has(reader, Trait.SOFTMAX)
 
-def _factor(node: Node, tensor: Node, plan: Solution) -> float | None:
-    """Return the factor by which `node` multiplies a mask in `tensor`, or `None` if it does not pass one on."""
-    if node.target in _MONOTONE or plan.ops[node].demand.shared:
-        return 1.0
-    if node.target is aten.sub.Tensor:
-        return 1.0 if tensor is node.args[0] else -1.0
-    if node.target is aten.mul.Tensor:
-        first, second = node.args
-        number, other = scalar(tensor), scalar(second if tensor is first else first)
-        if number is not None:
-            return 1.0 if abs(number) >= MASK_THRESHOLD else None
-        return other if other is not None and abs(other) < MASK_THRESHOLD else None
-    return None
+    def factor(tensor: Node, reader: Node) -> float:
+        if (tensor, reader) not in plan.groups:
+            return 0.0
+        if reader.target is aten.mul.Tensor and scalar(tensor) is not None:
+            return 1.0 if mask_flow.is_huge_number(tensor) else 0.0  # a huge number times flags makes a mask
+        return mask_flow.gain(tensor, reader) or (1.0 if plan.ops[reader].demand.shared else 0.0)
+
+    return mask_flow.toward_softmaxes(graph, is_quantized_softmax, factor)
 
 
 def _summed(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Node]:
     """Return the tensors that meet a sum or a difference on their way to a softmax."""
     summed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in summed or node.target in (aten.add.Tensor, aten.sub.Tensor):
+        if node in summed or mask_flow.packet(node) in mask_flow.SUMS:
             summed.update(tensor for tensor in node.all_input_nodes if (tensor, node) in gains)
     return summed
 
@@ -108,7 +87,7 @@ def _carriers(graph: Graph, gains: Mapping[Slot, Gains]) -> set[Slot]:
     carriers: set[Slot] = set()
     for node in graph.nodes:
         for tensor in node.all_input_nodes:
-            if (tensor, node) in gains and (tensor in carriers or holds_huge(tensor)):
+            if (tensor, node) in gains and (tensor in carriers or mask_flow.holds_huge(tensor)):
                 carriers.update([(tensor, node), node])
     return carriers
 
