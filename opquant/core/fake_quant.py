@@ -41,8 +41,11 @@ def fake_quantize(
 
 
 def fake_quantize_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Clip `values` to [low, high] and round them to that range's `steps`, with a gradient for each bound."""
-    return _RoundWithin.apply(values, low, high, steps)
+    """Clip `values` to the learned range [low, high], and round them to a grid that cuts it into so many `steps`.
+
+    Each bound gets the gradient of the values that it clips, and its part of the gradient of the scale.
+    """
+    return _FakeQuantizeWithin.apply(values, low, high, steps)
 
 
 def round_codes(codes: Tensor, lowest: float, highest: float, rounding: Rounding = NEAREST) -> Tensor:
@@ -86,10 +89,11 @@ class _FakeQuantize(torch.autograd.Function):
         return of_values, of_scale, None, None, None, None
 
 
-class _RoundWithin(torch.autograd.Function):
-    """Clipping and rounding with an explicit backward pass.
+class _FakeQuantizeWithin(torch.autograd.Function):
+    """`fake_quantize_within` with its backward pass, in which clipping and rounding are fused for speed.
 
-    Autograd's own backward pass through `clamp` with tensor bounds costs more than the layers in between.
+    Autograd's own backward pass through `clamp` with tensor bounds costs more than the layers in between, and a
+    separate clip before `_FakeQuantize` takes about half as long again as this.
     """
 
     @staticmethod
