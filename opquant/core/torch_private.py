@@ -60,7 +60,6 @@ __all__ = [
     "guard_conditions",
     "guard_for",
     "int_mm",
-    "name_restorer",
     "pytree",
     "same_storage",
     "schema",
@@ -147,17 +146,6 @@ def guard_conditions(guard: torch.nn.Module) -> list[str]:
     generated, opening = inspect.getclosurevars(guard.forward).nonlocals["func"], "Guard failed: "
     messages = (text for text in generated.__code__.co_consts if isinstance(text, str) and text.startswith(opening))
     return [message.removeprefix(opening) for message in messages]
-
-
-def name_restorer(graph: torch.fx.Graph) -> Callable[[], None]:
-    """Return a function that frees all node names given out after this call. FX never frees one itself."""
-    namespace = graph._graph_namespace
-    used, counts = set(namespace._used_names), dict(namespace._base_count)
-
-    def restore() -> None:
-        namespace._used_names, namespace._base_count = used, counts
-
-    return restore
 
 
 def copy_names(graph: torch.fx.Graph, twin: torch.fx.Graph) -> None:
