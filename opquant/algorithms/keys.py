@@ -4,8 +4,6 @@ A vector that all keys share adds one number to each row of scores. The softmax 
 range has to hold it, and in some heads it is a hundred times the part that counts.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,9 +17,9 @@ from opquant.engine.executor import IN_FLOAT, ChainedHook, evaluate
 from opquant.engine.layers import as_rows
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
-from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.summaries import summaries
-from opquant.engine.workbench import Workbench
+from opquant.engine.thresholds import SMALL_SHARE, USUAL_BITS
+from opquant.planning.mask_flow import attention_scores
 from opquant.planning.plan import Slot
 
 aten = torch.ops.aten
@@ -30,7 +28,7 @@ aten = torch.ops.aten
 
 def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
     """Return what to subtract from the bias of each layer that makes keys: the mean of its key channels, and else 0."""
-    products = {node for node in sim.plan.ops if _makes_scores(sim, node)}
+    products = {node for node in attention_scores(sim.state.graph.graph) if _is_narrow(sim, node)}
     if not products:
         return {}
     tracker = _Tracker(sim, products)
@@ -39,18 +37,10 @@ def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
     return {node: mean * keys[node] for node, mean in _means(sim, list(keys)).items()}
 
 
-def _makes_scores(sim: Simulation, node: Node) -> bool:
-    """Tell whether the node is a low-bit matmul that is only scaled and masked before a softmax over its rows."""
+def _is_narrow(sim: Simulation, node: Node) -> bool:
+    """Tell whether `node` is quantized, with a result of few enough bits to gain from a smaller range."""
     point = sim.plan.points.get(node)
-    if node.target is not aten.matmul.default or not isinstance(point, Activation) or point.format.bits > USUAL_BITS:
-        return False
-    while len(readers := fx.readers(node)) == 1:
-        (node,) = readers
-        if has(node, Trait.SOFTMAX):
-            return (fx.arguments(node)["dim"] + 1) % fx.value(node).dim() == 0
-        if not (_only_scales(node) or node.target in (aten.add.Tensor, aten.where.self)):
-            break
-    return False
+    return node in sim.plan.ops and isinstance(point, Activation) and point.format.bits <= USUAL_BITS
 
 
 def _only_scales(node: Node) -> bool:

@@ -1,9 +1,9 @@
 """Running a graph, whole or a block at a time, with a hook that can inspect or replace each value."""
 
-import math
 import contextlib
 import copy
 import itertools
+import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.core import execution, memory
 from opquant.core import graph as fx
-from opquant.core import memory
 from opquant.core.qdq import holds_constant, is_dequantize
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has
@@ -89,9 +89,7 @@ class Executor:
         self.nodes = list(module.graph.nodes)
         self._by_name = {node.name: node for node in self.nodes}
         self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.released: dict[Node, list[Node]] = {node: [] for node in self.nodes}  # by the last reader of each value
-        for tensor, last in {tensor: node for node in self.nodes for tensor in (node, *node.all_input_nodes)}.items():
-            self.released[last] += [] if tensor is self.output else [tensor]
+        self.released = execution.last_uses(self.nodes, {self.output})
         self.constants = {node for node in self.nodes if holds_constant(node)}
         self.writes_in_place = any(fx.is_mutable(node) and not fx.is_state_write(node) for node in self.nodes)
         loaded = [self._bytes_read(node) for node in self.nodes]
@@ -115,11 +113,12 @@ class Executor:
         alive.count, device = values.count, self.weights.device
         if self.writes_in_place or not start:
             alive |= pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=self.writes_in_place), dict(alive))
-        for node in self.nodes[start:stop]:
-            if node not in self.constants:
-                alive[node] = hook(node, alive[node] if node in alive else self.result(node, alive, hook))
-            for tensor in self.released[node]:
-                alive.pop(tensor, None)
+
+        def compute(node: Node, alive: Values) -> Any:
+            return hook(node, alive[node] if node in alive else self.result(node, alive, hook))
+
+        nodes = (node for node in self.nodes[start:stop] if node not in self.constants)
+        execution.walk(nodes, alive, compute, self.released)
         return alive
 
     def run_all(
@@ -260,20 +259,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def evaluate(node: Node, operands: dict[Node, Any], device: torch.device | None = None) -> Any:
-    """Compute `node` from its `operands`. With a `device`, new tensors are made there."""
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operands.__getitem__)
-    if node.op == "get_attr":
-        held = fx.stored(node)
-        return held.detach() if isinstance(held, Tensor) else held
-    if node.op == "output":
-        return args[0]
+    """Compute `node` as `execution.evaluate` does, but skip a write to a buffer, and give a constant no gradient."""
     if fx.is_state_write(node):
-        return args[1]
-    if device is not None and kwargs.get("device") is not None:
-        kwargs = {**kwargs, "device": device}
-    elif device is not None and node.target is aten.to.device:
-        args = (args[0], device, *args[2:])
-    return (fx.held(node) if node.op == "call_module" else node.target)(*args, **kwargs)  # type: ignore[operator]
+        (_, contents, *_), _ = execution.operands(node, operands)
+        return contents
+    result = execution.evaluate(node, operands, device)
+    return result.detach() if node.op == "get_attr" and isinstance(result, Tensor) else result
 
 
 def _is_scaling(node: Node) -> bool:
