@@ -49,6 +49,8 @@ class Case:
     scheme: str
     error: Error
     target: str = "htp:SM8650"
+    promote: float = 0.0
+    scored: int = 64  # the most batches to score on; a window of text holds hundreds of tokens, so a few will do
 
 
 def _of(task: Callable[[Path], Task]) -> Callable[[Path], tuple[nn.Module, list[Batch]]]:
@@ -107,20 +109,26 @@ class _FirstOutput(nn.Module):
 
 
 CASES = {
-    # These six are in the accuracy benchmark too.
+    # These six models are in the accuracy benchmark too.
     "resnet18": Case(_of(tasks.TASKS["resnet18"]), "8a4w", kl_divergence),
     "mobilenetv3": Case(_of(tasks.TASKS["mobilenetv3"]), "8a8w", kl_divergence),
     "deit": Case(_of(tasks.TASKS["deit"]), "8a8w", kl_divergence),
     "dinov2": Case(_of(tasks.dinov2), "8a8w", cosine_distance),
     "minilm": Case(_of(tasks.minilm), "8a8w", pooled_distance),
-    "smollm2": Case(_of(tasks.smollm2), "16a4w", kl_divergence),
+    "smollm2": Case(_of(tasks.smollm2), "16a4w", kl_divergence, scored=6),
+    "smollm2-blocks": Case(_of(tasks.smollm2), "16a4w_block", kl_divergence, scored=6),
+    "minilm-ascend": Case(_of(tasks.minilm), "4a4w", pooled_distance, "ascend:910B"),
     # These six are not.
     "convnext": Case(_classifier("convnext_atto.d2_in1k"), "8a8w", kl_divergence),
-    "regnety": Case(_classifier("regnety_002.pycls_in1k"), "8a8w", kl_divergence),
+    "regnety": Case(_classifier("regnety_002.pycls_in1k"), "8a8w", kl_divergence, promote=0.15),
     "reranker": Case(_reranker, "8a8w", squared_error),
     "t5-encoder": Case(_t5_encoder, "16a4w", pooled_distance),
     "whisper-encoder": Case(_whisper_encoder, "8a8w", cosine_distance),
     "distilgpt2": Case(
-        _of(lambda data: tasks.language_model("distilbert/distilgpt2", data)), "8a4w_dynamic", kl_divergence, "xnnpack"
+        _of(lambda data: tasks.language_model("distilbert/distilgpt2", data)),
+        "8a4w_dynamic",
+        kl_divergence,
+        "xnnpack",
+        scored=6,
     ),
 }

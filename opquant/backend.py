@@ -6,7 +6,7 @@ The backends in `opquant.targets` may be read as examples of each name.
 from opquant.core import size_conditions
 from opquant.core.constants import copy_of
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.errors import QuantizationError, first_line, suggest
+from opquant.core.errors import QuantizationError, first_line, require_number, suggest
 from opquant.core.files import write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.graph import (
@@ -27,7 +27,7 @@ from opquant.core.graph import (
     value,
 )
 from opquant.core.inputs import Inputs
-from opquant.core.provenance import is_off_chip, module_path, set_mark
+from opquant.core.provenance import inherit, is_off_chip, module_path, set_mark
 from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
 from opquant.core.scales import range_encoding
 from opquant.core.schemes import Scheme
@@ -72,6 +72,7 @@ __all__ = [
     "has",
     "holds_constant",
     "in_child",
+    "inherit",
     "is_constant",
     "is_dequantize",
     "is_float",
@@ -90,6 +91,7 @@ __all__ = [
     "read_encoding",
     "readers",
     "register_kernels",
+    "require_number",
     "results",
     "scalar",
     "set_mark",

@@ -4,13 +4,13 @@ A factor per channel, such as a vision transformer's layer scale, goes into the 
 and lets the stream behind it be rotated. The mean of an attention's keys goes into the bias; `keys` says why.
 """
 
-from opquant.algorithms.keys import key_offsets
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.algorithms.keys import key_offsets
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
 from opquant.engine.layers import Layer

@@ -1,33 +1,34 @@
 """The moves that give 16 bits to some activations, ranked by the loss that they save per widened element."""
 
-from opquant.core.fake_quant import fake_quantize
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
-from opquant.algorithms.allocator import Move
-import bisect
 import functools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
 
+from opquant.algorithms.allocator import Move
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
-from opquant.core.diagnostics import departures
-from opquant.core.errors import require_number
+from opquant.core.fake_quant import fake_quantize
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
-from opquant.engine.offers import size_of
 from opquant.engine.passing import passed_tensors
 from opquant.engine.sharing import shared_weights, stored_as
 from opquant.engine.simulation import Simulation
-from opquant.engine.steps import Invalidates, Step, register
-from opquant.engine.workbench import Workbench
+from opquant.engine.thresholds import (
+    LARGE_SHARE,
+    SHORTLIST,
+    SMALL_SHARE,
+    USUAL_BITS,
+    WIDE_BITS,
+)
 from opquant.planning.plan import Group, Slot, Solution, tensor_of
+
 
 class _Path(NamedTuple):
     """The way from the writers of one encoding to one of its readers, such as a shortcut's add."""

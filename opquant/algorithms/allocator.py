@@ -13,7 +13,7 @@ Tensors = TypeVar("Tensors", bound=Hashable)
 
 
 class Option(NamedTuple):
-    """One format that some tensors could have: the `schemes` that give it to them, its size and its share of the loss."""
+    """A format that some tensors could have: the `schemes` that give it, its size, and what it adds to the loss."""
 
     schemes: Mapping[Node, Scheme]
     cost: float

@@ -63,7 +63,9 @@ class AllocateBits(Step):
             schemes = _widened_weights(sim, SPARE_BITS if self.spare_bits is None else self.spare_bits)
             bench.widen(schemes)
             weights = by_weight(sim.layers)
-            return f"{sum(calls[0].node in schemes for calls in weights)} of {len(weights)} weights" if schemes else None
+            return (
+                f"{sum(calls[0].node in schemes for calls in weights)} of {len(weights)} weights" if schemes else None
+            )
         limit = float(self.max_bytes)
         if self.spare_bits is not None:
             limit = min(limit, size_of(sim.plan) + max(bits_left(sim, self.spare_bits), 0) / 8)
@@ -113,8 +115,12 @@ class Promote(Step):
             moves += self._all_moves(sim)
         count = min(bisect.bisect_left(range(len(moves) + 1), True, key=lambda n: score(n) >= self.goal), len(moves))
         if score(count) < self.goal:
-            reason = f"the metric reaches {score(count):.6g} and not {self.goal:.6g}, with all the bits that it may have"
-            remedy = "Allow a larger loss, lift the limits of promote, spare_bits and max_bytes, or choose a wider scheme"
+            reason = (
+                f"the metric reaches {score(count):.6g} and not {self.goal:.6g}, with all the bits that it may have"
+            )
+            remedy = (
+                "Allow a larger loss, lift the limits of promote, spare_bits and max_bytes, or choose a wider scheme"
+            )
             bench.report(diagnostics.at(sim.executor.output, diagnostics.Kind.CHANGED, reason, remedy))
         if not count:
             return None
@@ -129,7 +135,9 @@ class Promote(Step):
         """
         offered, size = {stored: found for stored, found in offers(sim).items() if len(found) > 1}, size_of(sim.plan)
         room = math.inf if self.spare_bits is None else max(bits_left(sim, self.spare_bits), 0) / 8
-        weights = [Move(schemes, worth * size) for schemes, worth in ranked(priced(sim, offered), room)] if offered else []
+        weights = (
+            [Move(schemes, worth * size) for schemes, worth in ranked(priced(sim, offered), room)] if offered else []
+        )
         moves = list(heapq.merge(_promotions(sim, self.share), weights, key=lambda move: -move.worth))
         return within(moves, lambda chosen: _is_within_max_bytes(sim, _combined(sim, chosen)))
 

@@ -55,7 +55,9 @@ class Brecq(Step):
         require_number("whole_updates", self.whole_updates or 0, 0, math.inf, whole=True)
 
     def why_not(self, sim: Simulation, loss: float) -> str | None:
-        is_free = not sim.context.policy.is_large and sum(sim.sizes.values()) * FEW_UPDATES <= sim.context.budget.free_work
+        is_free = (
+            not sim.context.policy.is_large and sum(sim.sizes.values()) * FEW_UPDATES <= sim.context.budget.free_work
+        )
         if Lapq.name in sim.state.steps or (is_free and FisherClipping.name in sim.state.steps):
             return None
         return "narrower ranges have not helped, so training them would not either"
@@ -64,7 +66,9 @@ class Brecq(Step):
         sim = bench.simulation
         if not (parts := _blocks(sim)):
             return None
-        whole = Block([layer for part in parts for layer in part.layers], parts[0].start, parts[-1].stop, parts[-1].results)
+        whole = Block(
+            [layer for part in parts for layer in part.layers], parts[0].start, parts[-1].stop, parts[-1].results
+        )
         whole_updates = _affordable_updates(sim, whole) if self.whole_updates is None else self.whole_updates
         if fisher.must_recompute(sim, sim.context.reserve.left[0]):
             whole_updates = 0
@@ -99,7 +103,7 @@ class _Reconstruction:
         self._targets = Stream(sim, self._samples, lambda: IN_FLOAT)
 
     def trained(self, block: Block) -> Choices:
-        """Train one block. Return its new parameters, or none if the error on samples kept from training has not fallen."""
+        """Train one block. Return its new parameters, or none unless they do better on samples that are kept back."""
         sim, indices = self._bench.simulation, range(len(self._samples))
         checks, loss, processes = indices[::ONE_CHECK_IN], self._loss_of(block), sim.context.processes
         fits = [index for index in indices if index not in checks] or list(checks)

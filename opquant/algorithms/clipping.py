@@ -3,7 +3,6 @@
 An outlier may be noise to clip or a signal to keep, and a tensor's own error cannot tell which.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from opquant.engine.fake_quantizer import FakeQuantizer
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, LARGE_SHARE, MEDIUM_SHARE, SAFEGUARD, SHORTLIST
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 

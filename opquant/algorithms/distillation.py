@@ -4,11 +4,10 @@ It trains the weights' codes and scales, the biases and the ranges. The loss is 
 inputs, which tell far more per sample.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +18,17 @@ from torch.fx import Node
 from opquant.algorithms.clipping import tunable
 from opquant.algorithms.trainer import MOST_OFFSET, LearnedBias, LearnedConstant, LearnedRange, LearnedWeight, Trainer
 from opquant.analysis.losses import KLDivergence, SquaredError
-from opquant.calibration.encodings import Choice, Rounded
+from opquant.calibration.encodings import Choice
 from opquant.core.errors import require_number
 from opquant.engine.executor import IN_FLOAT, ChainedHook, Hook
-from opquant.engine.layers import Layer, as_rows, by_weight
+from opquant.engine.layers import as_rows, by_weight
 from opquant.engine.objective import Objective, Term
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
+from opquant.engine.thresholds import CLEAR_GAIN
 from opquant.engine.workbench import Workbench
-from opquant.planning.plan import Edge, Slot
+from opquant.planning.plan import Slot
 
 _EXAMPLES_PER_UPDATE = 8  # with fewer, the gradients' noise moves codes by chance
 _FEWEST_UPDATES, _MOST_UPDATES = 100, 2000  # for a code to cross its interval, and to end within an hour on a CPU
@@ -100,7 +100,9 @@ class _Teacher:
         self._powers: dict[Any, float] = {}
         moments: dict[Node, Tensor] = {}
         counts = itertools.accumulate(map(_examples, sim.context.fit), initial=0)
-        first = [sample for sample, before in zip(sim.context.fit, counts, strict=False) if before < 2 * _EXAMPLES_PER_UPDATE]
+        first = [
+            sample for sample, before in zip(sim.context.fit, counts, strict=False) if before < 2 * _EXAMPLES_PER_UPDATE
+        ]
 
         def noting(slot: Slot, value: Any) -> Any:
             if isinstance(slot, Node) and slot in sim.layers:
@@ -113,7 +115,9 @@ class _Teacher:
             for key, _, _, power in self._parts(sample, wanted, wanted):
                 self._powers[key] = self._powers.get(key, 0.0) + float(power) / len(first)
         # By layer, the span of each channel of its result: three standard deviations to each side.
-        self.spans = {node: 6 * (square - mean.square()).clamp_min(0).sqrt() for node, (mean, square) in moments.items()}
+        self.spans = {
+            node: 6 * (square - mean.square()).clamp_min(0).sqrt() for node, (mean, square) in moments.items()
+        }
 
     def loss(self, sample: Sample, student: Hook) -> Tensor:
         with torch.no_grad():

@@ -4,10 +4,6 @@ One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each 
 to one power, over its magnitude in the readers' weights to another. The powers with the least predicted error win.
 """
 
-from opquant.algorithms.gates import split_gates
-from opquant.algorithms.rotation import QuaRot
-from opquant.core.errors import require_number
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -18,8 +14,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.channels import Site, sites
+from opquant.algorithms.gates import split_gates
+from opquant.algorithms.rotation import QuaRot
 from opquant.calibration.blueprint import Activation, Dynamic, Weight
 from opquant.core import graph as fx
+from opquant.core.errors import require_number
 from opquant.core.formats import Format, Granularity
 from opquant.engine.layers import Layer, as_rows
 from opquant.engine.samples import Sample
@@ -27,6 +26,13 @@ from opquant.engine.sharing import Changes, in_step
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.summaries import summaries
+from opquant.engine.thresholds import (
+    CLEAR_GAIN,
+    LOW_BITS,
+    MEDIUM_SHARE,
+    SAMPLED_ROWS,
+    WIDE_BITS,
+)
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
 

@@ -4,8 +4,6 @@ Both are x times a gate of x. A factor on a channel passes the product but not t
 the gate takes the factor out again. The float function stays as it is.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +13,16 @@ from torch.fx import Node
 from opquant.algorithms.weight_options import with_8_bit_weights
 from opquant.calibration.blueprint import Activation
 from opquant.core import graph as fx
-from opquant.core.errors import require_number
 from opquant.core.provenance import inherit
 from opquant.engine import fisher
 from opquant.engine.layers import as_rows
 from opquant.engine.simulation import Simulation
-from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import CLEAR_GAIN, MEDIUM_SHARE, USUAL_BITS
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
 from opquant.rewrites.splice import Call, emit
 
 aten = torch.ops.aten
-
 
 
 class _Gate(NamedTuple):

@@ -1,8 +1,5 @@
 """GPTQ: rounding with error feedback, layer by layer, on inputs from the layers that are already quantized."""
 
-from opquant.algorithms.clipping import Lapq, tunable
-from opquant.analysis.metrics import decibels
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 import math
 from collections.abc import Iterator
@@ -14,13 +11,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms import hessian
+from opquant.algorithms.clipping import Lapq, tunable
 from opquant.algorithms.hessian import Moments
 from opquant.analysis.losses import KLDivergence
+from opquant.analysis.metrics import decibels
 from opquant.analysis.outline import source_of
 from opquant.calibration.blueprint import Activation, Weight
 from opquant.calibration.encodings import Choice, Choices, Rounded
 from opquant.core import graph as fx
-from opquant.core.errors import require_number
 from opquant.core.formats import Encoding, Granularity
 from opquant.core.scales import weight_encoding
 from opquant.core.traits import Trait, has
@@ -30,6 +28,11 @@ from opquant.engine.layers import Layer, by_weight
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream, cacheable
+from opquant.engine.thresholds import (
+    LOW_BITS,
+    ONE_CHECK_IN,
+    USUAL_BITS,
+)
 from opquant.engine.workbench import Workbench
 
 # Above this many decibels, the asymmetric fit gains nothing that a task's score shows, and takes twice as long.
@@ -130,7 +133,7 @@ def _has_scales_by_output(layer: Layer) -> bool:
 
 
 class _Rounding:
-    """The rounding of all jobs in turn. It caches each sample's quantized values, and its float ones if `asymmetric`."""
+    """The rounding of all jobs in turn. It caches the samples' quantized values, and float ones if `asymmetric`."""
 
     def __init__(self, bench: Workbench, firsts: list[Layer], asymmetric: bool) -> None:
         sim = bench.simulation
@@ -165,7 +168,9 @@ class _Rounding:
         for member in layers:
             barely_seen = member.node in self._logits and member.taps == 1 and moments.count < member.columns
             format, floor = member.weight_point.format, sim.encodings.floor(member.weight_point)
-            weight = _Weight(member, rounders(format), steady.diagonal(0, 1, 2), barely_seen, sim.context.budget.weights)
+            weight = _Weight(
+                member, rounders(format), steady.diagonal(0, 1, 2), barely_seen, sim.context.budget.weights
+            )
             chosen[member.weight_point.name], shift = weight.rounded(floor, change, mean.view(member.groups, -1))
             if centres and member.bias_point is not None:
                 chosen[member.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
@@ -174,9 +179,7 @@ class _Rounding:
     def _parts(self, layers: list[Layer]) -> int:
         """Return the number of independent parts into which the layers' columns are split."""
         layer, sim = layers[0], self._bench.simulation
-        rows = (
-            sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(self._samples)
-        )
+        rows = sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(self._samples)
         is_narrow = any(member.weight_point.format.bits <= LOW_BITS for member in layers)
         most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
         channels = layer.columns // layer.taps
@@ -189,7 +192,9 @@ class _Rounding:
         With `centres` the origin is near the inputs' mean, which avoids a cancellation in float32.
         """
         layer, context = job.calls[0], self._bench.simulation.context
-        wanted = hessian.ROWS_PER_COLUMN * max(layer.columns // parts, _USUAL_COLUMNS)  # a narrow layer's rows cost little
+        wanted = hessian.ROWS_PER_COLUMN * max(
+            layer.columns // parts, _USUAL_COLUMNS
+        )  # a narrow layer's rows cost little
         most = math.ceil(wanted / (len(self._samples) * len(job.calls)))
         sums: list[Moments | None] = [None, None]
         waiting: list[list[_Rows]] = [[], []]
@@ -205,9 +210,7 @@ class _Rounding:
         def rows_of(index: int) -> list[_Rows]:
             return [self._rows(index, call, job, most, parts) for call in job.calls]
 
-        for index, of_sample in enumerate(
-            context.processes.map(rows_of, range(len(self._samples)))
-        ):
+        for index, of_sample in enumerate(context.processes.map(rows_of, range(len(self._samples)))):
             side = int(not (index + 1) % ONE_CHECK_IN)
             for rows in (rows for rows in of_sample if len(rows.weights)):
                 origin = rows.inputs.mean(1) if origin is None else origin
@@ -227,9 +230,7 @@ class _Rounding:
             position = sim.executor.position[layer.node]
             return stream.at(index, position) if layer is job.calls[0] else stream.ahead(index, position)
 
-        windows = layer.windows(
-            sim.executor.operand(edge, rounded := reached(self._rounded), sim.quantized)
-        )
+        windows = layer.windows(sim.executor.operand(edge, rounded := reached(self._rounded), sim.quantized))
         positions = layer.positions(windows)
         weights = torch.stack(
             [self._positions.of(sample, member.node, positions) for member in (layer, *job.siblings)]

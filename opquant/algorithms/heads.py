@@ -4,7 +4,6 @@ A square layer before it partly whitens its weight and then rotates it, and the 
 rows become evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +18,7 @@ from opquant.core.scales import weight_encoding
 from opquant.engine.layers import Layer, as_rows, by_weight
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import LARGE_SHARE, LOW_BITS, USUAL_BITS
 from opquant.engine.workbench import Workbench
 from opquant.rewrites.splice import Call, emit
 

@@ -3,7 +3,6 @@
 Every tensor's first axis holds independent groups of columns.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opquant.core.formats import Format
+from opquant.engine.thresholds import CLEAR_GAIN
 
 Pick = Callable[[Tensor], Tensor]
 

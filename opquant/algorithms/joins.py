@@ -3,7 +3,6 @@
 One integer encoding for both would leave the scores a step or two, so the ops that join them are not quantized.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,9 @@ from opquant.engine.executor import IN_FLOAT, ChainedHook
 from opquant.engine.outputs import GAP, is_join, units_apart
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import SMALL_SHARE, USUAL_BITS
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot
-
 
 
 @register

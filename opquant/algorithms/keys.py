@@ -25,7 +25,6 @@ from opquant.planning.plan import Slot
 aten = torch.ops.aten
 
 
-
 def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
     """Return what to subtract from the bias of each layer that makes keys: the mean of its key channels, and else 0."""
     products = {node for node in attention_scores(sim.state.graph.graph) if _is_narrow(sim, node)}

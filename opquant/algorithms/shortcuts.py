@@ -6,7 +6,6 @@ groups, so that layer is a grouped convolution, with a few hundredths of a block
 before the layers needs just one such layer, to turn back what it returns.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from opquant.core.traits import Trait, has
 from opquant.engine.layers import by_weight
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import USUAL_BITS
 from opquant.engine.workbench import Workbench
 from opquant.rewrites.layers import conv_over_rows
 from opquant.rewrites.splice import Call, emit

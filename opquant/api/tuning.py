@@ -1,6 +1,5 @@
 """The work of `quantize`: from an exported graph through the steps to a measured result."""
 
-from opquant.api import recipe_migration
 import copy
 import gc
 from dataclasses import replace
@@ -11,8 +10,8 @@ from torch.fx import GraphModule
 from opquant.algorithms.bit_allocation import Promote, require_reachable
 from opquant.algorithms.joins import uneven_joins
 from opquant.algorithms.presets import PRESETS, Allowance
-from opquant.engine.steps import Invalidates
 from opquant.api import recipe as recipes
+from opquant.api import recipe_migration
 from opquant.api.examples import Samples, sketches_of
 from opquant.api.identity import identity_of
 from opquant.api.recipe import Recipe
@@ -31,6 +30,7 @@ from opquant.engine.runner import Runner
 from opquant.engine.shares import shares
 from opquant.engine.simulation import Simulation
 from opquant.engine.starting import start
+from opquant.engine.steps import Invalidates
 from opquant.export.lineage import LINEAGE, Lineage
 from opquant.observers.observer import FINDINGS
 from opquant.planning.planner import Planner
@@ -54,7 +54,7 @@ def run(
 
     `exported` shares its tensors with `model`, and the result does not.
     """
-    runner = Runner(start(_rewritten(exported, planner := planner_of(quantizer)), planner, data, setup))
+    runner = Runner(start(rewritten(exported, planner := planner_of(quantizer)), planner, data, setup))
     _require_feasible(runner.simulation, recipe)
     setup.journal.open(lambda: identity_of(runner.simulation, recipe, bool(until)))
     if recipe.steps is None:
@@ -94,7 +94,7 @@ def _repeat(runner: Runner, recipe: Recipe) -> None:
             runner.run(step, judged=not step.adds_ops)
 
 
-def _rewritten(exported: GraphModule, planner: Planner) -> GraphModule:
+def rewritten(exported: GraphModule, planner: Planner) -> GraphModule:
     """Return a copy of the graph in the ops that the target has, without the tensors that the rewrites replaced."""
     adapter.transform(graph := constants.copy_of(exported), planner)
     del graph.meta[HANDOVER]
@@ -140,7 +140,14 @@ def finish(
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
-    found = [*recipe_migration.notes([step.name for step in recipe.steps or ()], sim.executor.output), *state.notes, *state.plan.diagnostics, *invalid, *poor, *no_shares]
+    found = [
+        *recipe_migration.notes([step.name for step in recipe.steps or ()], sim.executor.output),
+        *state.notes,
+        *state.plan.diagnostics,
+        *invalid,
+        *poor,
+        *no_shares,
+    ]
     untried = suggestions.untried(
         state.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )

@@ -1,6 +1,5 @@
 """Finding the cause of a poor output, and a setting that helps in a trial."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from opquant.engine.edits import Edit, applied
 from opquant.engine.executor import IN_FLOAT, Hook
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import SMALL_SHARE
 from opquant.planning.plan import Slot, node_of
 from opquant.report import suggestions
 from opquant.report.data import Output, Standing, Suggestion

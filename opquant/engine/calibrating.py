@@ -19,7 +19,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.engine.context import Context
-from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Executor
 from opquant.engine.float_model import FloatModel
 from opquant.engine.samples import Sample
 from opquant.planning.plan import Plan, Slot, tensor_of

@@ -1,6 +1,5 @@
 """The context of a run: its settings and samples, and the shortcuts that it takes on a large model."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from opquant.engine.objective import Term
 from opquant.engine.outputs import ObjectiveSpec
 from opquant.engine.reserving import Reserve
 from opquant.engine.samples import Sample
+from opquant.engine.thresholds import MEDIUM_SHARE
 
 _FEWEST_QUICK = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
 

@@ -4,7 +4,6 @@ The outputs are projected on random signs. A value's squared gradient is then an
 squared error in it adds to the loss: the diagonal of the Fisher information. One backward pass gives that for all.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -18,11 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from opquant.core.torch_private import pytree
 from opquant.engine.blocks import blocks
-from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Hook, Values
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Values
 from opquant.engine.layers import as_rows
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import MEDIUM_SHARE
 from opquant.planning.plan import Slot
 
 _HEAVIEST = 2.0  # caps a position's weight, relative to the mean, so that a few positions do not dominate

@@ -10,7 +10,7 @@ from torch.fx import Node
 from opquant.calibration.encodings import Fitted
 from opquant.calibration.statistics import Calibration
 from opquant.engine.context import Context
-from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, has_fast_bfloat16
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Executor, has_fast_bfloat16
 from opquant.engine.layers import is_coarse, layers
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opquant.engine.executor import Executor, ChainedHook, Hook, Values
+from opquant.engine.executor import ChainedHook, Executor, Hook, Values
 from opquant.engine.layers import Layer
 from opquant.planning.plan import Slot
 

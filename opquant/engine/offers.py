@@ -1,6 +1,5 @@
 """The formats that each weight or embedding table could have on the target, with the bytes of each."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +13,9 @@ from opquant.core.formats import Format
 from opquant.core.schemes import Scheme
 from opquant.engine.sharing import shared_weights
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import USUAL_BITS
 from opquant.planning.plan import Plan
 from opquant.report import sizes
-
 
 
 class Stored(NamedTuple):
@@ -48,7 +47,9 @@ def least_bytes(sim: Simulation) -> int:
 def smallest_schemes(offered: Mapping[Stored, list[Offer]]) -> dict[Node, Scheme]:
     """Return the schemes that give each weight and table its smallest format, where it does not have that already."""
     smallest = ((min(options, key=lambda offer: offer.bytes), options[0]) for options in offered.values())
-    return {node: scheme for offer, present in smallest if offer is not present for node, scheme in offer.schemes.items()}
+    return {
+        node: scheme for offer, present in smallest if offer is not present for node, scheme in offer.schemes.items()
+    }
 
 
 def offers(sim: Simulation) -> dict[Stored, list[Offer]]:

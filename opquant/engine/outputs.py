@@ -1,6 +1,5 @@
 """Choosing the loss by which the steps judge each output of a model."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.traits import passes_values
 from opquant.engine.objective import Term
+from opquant.engine.thresholds import SAFEGUARD
 
 MSE, KL, COSINE = NAMES = ("mse", "kl", "cosine")
 
@@ -38,7 +38,7 @@ def require_objective(spec: object) -> None:
 
 
 def terms(
-    outline: Outline, outputs: Sequence[Node], seen: Sequence[Sequence[Tensor]], spec: str | None
+    outline: Outline, outputs: Sequence[Node], seen: Sequence[Sequence[Tensor]], named: str | None
 ) -> tuple[list[Term], str]:
     """Return the objective's terms, and a sentence that says why. `seen` holds the float outputs of some samples.
 
@@ -48,12 +48,12 @@ def terms(
     states = sum(spec.is_state for spec in outline.outputs)
     for index, (output, spec) in enumerate(zip(outputs, outline.outputs, strict=True)):
         plain, values = SquaredError(spec.limits or (-math.inf, math.inf)), [sample[index] for sample in seen]
-        task, reason = identify(spec, values, outline.vocabularies, spec)
+        task, reason = identify(spec, values, outline.vocabularies, named)
         if task is Task.STATE:  # its errors show in the other outputs too
             chosen.append(Term(index, plain, SAFEGUARD / states))
             continue
         loss: Loss
-        if spec in (None, MSE) and (gains := _gains(output, values, plain)) is not None:
+        if named in (None, MSE) and (gains := _gains(output, values, plain)) is not None:
             name, loss = MSE, SquaredError(plain.limits, gains=gains)
             reason = "it joins parts of very different size, which count alike"
         elif task in (Task.LOGITS, Task.TOKENS):

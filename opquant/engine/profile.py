@@ -1,6 +1,5 @@
 """The error and the values at each op, for the report."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ from opquant.calibration.blueprint import Activation
 from opquant.core.graph import is_float, readers
 from opquant.engine.executor import IN_FLOAT, ChainedHook, Values
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import SAMPLED_VALUES
 from opquant.planning.plan import Slot
-
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from opquant.calibration.batches import Batches
 from opquant.core.progress import Progress
 from opquant.engine import samples
 from opquant.engine.batching import with_batching
-from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Values
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Executor, Values
 from opquant.engine.padding import PaddingFinder
 from opquant.report.data import Source
 

@@ -4,7 +4,7 @@ import gc
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +55,7 @@ class Runner:
         self.simulation = simulation
         self.results: list[StepResult] = []
         self.kept: list[Kept] = []
-        self._loss: float | None = None  # of `simulation`, once it is known
+        self._loss: float | None = None
 
     def run(self, step: Step, *, asks: bool = False, judged: bool = True, nodes: Nodes | None = None) -> StepResult:
         """Try `step`, and keep its edit if that passes the `checks` and lowers the loss, or is not `judged`.
@@ -93,6 +93,13 @@ class Runner:
         self.results.append(StepResult(step.name, outcome.kept, *levels, outcome.seconds, outcome.detail))
         return self.results[-1]
 
+    @property
+    def loss(self) -> float:
+        """The loss of the present state on the held-out samples."""
+        if self._loss is None:
+            self._loss = self.simulation.loss()
+        return self._loss
+
     def use_all_samples(self) -> None:
         """Calibrate and judge on all samples from now on, instead of the quick subset."""
         quick, self.simulation = self.simulation, on_all_samples(self.simulation)
@@ -101,7 +108,7 @@ class Runner:
 
     def _try(self, step: Step, key: str, asks: bool, judged: bool, nodes: Nodes | None) -> _Outcome:
         sim, started = self.simulation, time.perf_counter()
-        before = sim.loss() if self._loss is None else self._loss
+        before = self.loss
 
         def dropped(detail: str, after: float = before) -> _Outcome:
             return _Outcome(False, before, after, detail, {}, time.perf_counter() - started)

@@ -1,6 +1,5 @@
 """From the user's batches to the values that a run starts with, and which of them are held out."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import bisect
 import contextlib
 import copy
@@ -22,10 +21,10 @@ from opquant.core.process_group import ProcessGroup
 from opquant.core.progress import Progress
 from opquant.core.torch_private import flat_arguments, pytree
 from opquant.engine import packs
-from opquant.engine.executor import IN_FLOAT, Executor, ChainedHook, Values
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Executor, Values
 from opquant.engine.padding import PaddingFinder
+from opquant.engine.thresholds import ONE_CHECK_IN
 from opquant.planning.plan import Slot
-
 
 
 class Sample(Values):
@@ -104,7 +103,9 @@ def read(module: GraphModule, executor: Executor, batches: Batches, seed: int, p
     for index, batch in batches.numbered(progress):
         with explaining(index, batch, shapes):
             sample = Sample(arguments(module, batch) | contents)
-            executor.run(sample, ChainedHook(keeping(contents), finder), stop=None if contents else max(checked, finder.stop))
+            executor.run(
+                sample, ChainedHook(keeping(contents), finder), stop=None if contents else max(checked, finder.stop)
+            )
         sample.padding, sample.key = finder.take(), digest(list(sample.values()), seed)
         sample.origin = (index, batch.map(lambda tensor: tensor.to("meta")), shapes)
         yield sample

@@ -4,7 +4,6 @@ One backward pass gives the weight of every value (see `fisher`). An op's cost i
 its own rounding makes from exact inputs: that of its result, of its operands and of its constants.
 """
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import collections
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from opquant.core.graph import is_mutable
 from opquant.engine import fisher
 from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import SAMPLED_VALUES
 from opquant.planning.plan import Slot, node_of
 
 _REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error

@@ -1,6 +1,5 @@
 """The simulation: a state's float graph, run so that it computes what the converted graph will."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,9 +22,9 @@ from opquant.engine.layers import Layer, layers
 from opquant.engine.listening import listened
 from opquant.engine.objective import Objective, OwnObjective, Term
 from opquant.engine.samples import Sample
+from opquant.engine.thresholds import WIDE_BITS
 from opquant.planning.plan import Plan, Slot
 from opquant.planning.state import State
-
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """Starting a run: reading the batches, and choosing the policy and the criterion that suit the model."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import functools
 from dataclasses import replace
 
@@ -20,6 +19,7 @@ from opquant.engine.executor import Executor
 from opquant.engine.float_model import FloatModel, executor_for, measure_sizes
 from opquant.engine.reserving import Reserve, reserve
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import LOW_BITS, ONE_CHECK_IN, USUAL_BITS
 from opquant.planning.planner import Planner
 from opquant.planning.state import State
 

@@ -1,6 +1,5 @@
 """The protocol of a step, and the registry that finds one by the name in a recipe."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import GAIN, GAIN_FOR_OPS
 from opquant.engine.workbench import Workbench
 
 
@@ -67,7 +67,10 @@ class Step(ABC):
     @property
     def note(self) -> tuple[str, str]:
         """The reason and the remedy that the report gives at each node whose scheme the step changes."""
-        return "it gains much from more bits, so it runs at {}", "To keep to the scheme, pass promote=0 and spare_bits=0"
+        return (
+            "it gains much from more bits, so it runs at {}",
+            "To keep to the scheme, pass promote=0 and spare_bits=0",
+        )
 
     @property
     def parameters(self) -> dict[str, Any]:

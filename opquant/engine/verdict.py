@@ -1,6 +1,5 @@
 """Judging the converted graph against the float model, and explaining an output that is poor."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +21,7 @@ from opquant.engine.executor import IN_FLOAT, Executor
 from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
+from opquant.engine.thresholds import MEDIUM_SHARE
 from opquant.planning.plan import node_of, tensor_of
 from opquant.planning.state import State
 from opquant.report.data import Evidence, Measurement, Output, Source, Suggestion

@@ -1,6 +1,5 @@
 """The weight store: constants in float32 on the working device, made on demand and kept while there is room."""
 
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, GAIN_FOR_OPS, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, SAFEGUARD, SAMPLED_ROWS, SAMPLED_VALUES, SHORTLIST, SMALL_SHARE, USUAL_BITS, WIDE_BITS
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
@@ -10,7 +9,6 @@ from torch.fx import Node
 
 from opquant.core import constants, memory
 from opquant.core.qdq import is_dequantize, read_encoding
-
 
 
 class WeightStore:

@@ -92,7 +92,18 @@ def attention_scores(graph: Graph) -> set[Node]:
         return has(reader, Trait.SOFTMAX) and (fx.arguments(reader)["dim"] + 1) % max(fx.value(reader).dim(), 1) == 0
 
     def scales_or_masks(tensor: Node, reader: Node) -> float:
-        return gain(tensor, reader) if packet(reader) in (aten.mul, aten.div, aten.add, aten.where) else 0.0
+        if packet(reader) is aten.where:  # any other value that it puts in would not move with the row
+            return float(all(operand is tensor or _is_mask(operand) for operand in reader.args[1:]))
+        return gain(tensor, reader) if packet(reader) in (aten.mul, aten.div, aten.add) else 0.0
 
     gains = toward_softmaxes(graph, is_over_rows, scales_or_masks)
     return {node for node in graph.find_nodes(op="call_function", target=aten.matmul.default) if node in gains}
+
+
+def _is_mask(operand: object) -> bool:
+    """Tell whether `operand` holds nothing but masks: as a number, as a constant, or as a tensor filled with one."""
+    if not isinstance(operand, Node):
+        return is_huge_number(operand)
+    if packet(operand) in (aten.full, aten.full_like, aten.scalar_tensor):
+        return any(map(is_huge_number, operand.args))
+    return is_all_huge(operand) if fx.is_constant(operand) else False

@@ -66,7 +66,8 @@ class Target:
     - `fusions` holds pairs of backend ops, the second a clamp, between which the chip does not round.
     - Without `marks_fused`, no q and dq stand inside a fusion.
     - A backend that `runs_float` as well as integers takes the ops that have no rule whole, and loses nothing by that.
-    - `kronecker_sizes` splits a width into two factors, if the backend can transform a 4-bit input.
+    - `steps` names the backend's own registered steps, which the presets try after equalization.
+    - A backend that `keeps_ops` rebuilds the model from its own modules, so no step may fold or add one of their ops.
     - `float_type` is the type of a port without a format. An op without a row runs in the CPU's float32.
     - `finish` edits each converted graph in place, for a toolchain that needs marks or some ops taken apart.
     - `spare_activations` limits the tensors that tuning may add, as a share of the elements of all the others.
@@ -89,7 +90,8 @@ class Target:
     fusions: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
     marks_fused: bool = field(default=True, repr=False)
     runs_float: bool = field(default=False, repr=False)
-    kronecker_sizes: Callable[[int], tuple[int, int] | None] | None = field(default=None, repr=False)
+    steps: Sequence[str] = field(default=(), repr=False)
+    keeps_ops: bool = field(default=False, repr=False)
     float_type: torch.dtype = field(default=torch.float32, repr=False)
     rewrites: Sequence[Rewrite] = field(default=(), repr=False)
     finish: Callable[[GraphModule], None] | None = field(default=None, repr=False)

@@ -18,7 +18,8 @@ class Scores(nn.Module):
     ("after", "is_found"),
     [
         pytest.param(lambda scores, mask: (scores / 8 + mask).softmax(-1), True, id="added mask"),
-        pytest.param(lambda scores, mask: (scores * 0.1).where(mask < 0, mask).softmax(2), True, id="written mask"),
+        pytest.param(lambda scores, mask: (scores * 0.1).where(mask < 0, -1e9).softmax(2), True, id="written mask"),
+        pytest.param(lambda scores, mask: scores.where(mask < 0, mask).softmax(2), False, id="other values written"),
         pytest.param(lambda scores, mask: scores.softmax(1), False, id="over columns"),
         pytest.param(lambda scores, mask: scores.clamp(-5, 5).softmax(-1), False, id="clamped"),
         pytest.param(lambda scores, mask: scores.transpose(1, 2).softmax(-1), False, id="transposed"),

@@ -11,7 +11,8 @@ from opquant.planning.target import Target
 from opquant.rewrites import PLAIN_LAYERS, elementwise, layers, reductions, replaces
 from opquant.rules import Registry, by_name, weighted
 from opquant.runtimes import Tolerance
-from opquant.targets.ascend import flatquant, serving  # noqa: F401  (flatquant registers its step)
+from opquant.targets.ascend import serving
+from opquant.targets.ascend.flatquant import FlatQuant
 from opquant.targets.ascend.lowering import AscendLowering
 from opquant.targets.ascend.ops import conv, kronecker, matmul
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
@@ -75,7 +76,8 @@ def target(chip: str) -> Target:
         table=TABLE,
         runs_float=True,
         float_type=torch.float16,
-        kronecker_sizes=kronecker.factor_sizes,
+        steps=(FlatQuant.name,),
+        keeps_ops=True,
         rewrites=(*PLAIN_LAYERS, as_conv2d, *norms),
         amend=serving.amend,
         keeps_constants=serving.keeps_constants,

@@ -4,10 +4,6 @@ One backward pass measures how much each token and each direction matters to the
 by itself, with a scale per channel and a clip ratio; `factors` has the arithmetic.
 """
 
-from opquant import steps
-from opquant.backend import add_constant, arguments, Scheme, inherit, require_number, stored, value
-from opquant.steps import IN_FLOAT, Invalidates, Layer, Option, Sample, Simulation, Site, Slot, Step, Stream, Workbench
-from opquant.validators import Format, Granularity
 import functools
 import math
 import statistics
@@ -20,11 +16,15 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from opquant import steps
+from opquant.backend import Scheme, add_constant, arguments, inherit, require_number, stored, value
+from opquant.steps import IN_FLOAT, Invalidates, Layer, Option, Sample, Simulation, Site, Slot, Step, Stream, Workbench
 from opquant.targets.ascend import factors
 from opquant.targets.ascend.factors import Rows
 from opquant.targets.ascend.layer import TRANSFORM
 from opquant.targets.ascend.ops.kronecker import factor_sizes, transform
 from opquant.targets.ascend.serving import DYNAMIC
+from opquant.validators import Format, Granularity
 
 _WIDEST = 4
 _WIDE = Format(8, True, True, Granularity.TOKEN, dynamic=True)
@@ -128,9 +128,7 @@ class _Flat:
         flat.meta["val"] = value(tensor)
         inherit(flat, first)
         for call in self.calls:
-            weight = (
-                stored(arguments(layer := bench.draft(call.node))["weight"], device=sim.context.device) * scales
-            )
+            weight = stored(arguments(layer := bench.draft(call.node))["weight"], device=sim.context.device) * scales
             bench.replace_constant(call.node, "weight", transform(weight, left.inverse().T, right.inverse().T))
             layer.replace_input_with(tensor, flat)
             yield steps.edge_name(flat, call.node), float(learned["clip"])
