@@ -9,12 +9,13 @@ from benchmarks.tasks import TASKS
 
 # The scheme, the steps that come first, and the one that adds ops.
 RUNS = {
-    "mobilenetv3": ("8a8w", [], "equalize_gates"),
-    "dinov2": ("8a8w", ["fold_scales"], "rotate_shortcuts"),
+    "mobilenetv3": ("8a8w", [], "equalize"),
+    "dinov2": ("8a8w", ["absorb"], "rotate_shortcuts"),
     "minilm": ("8a8w", [], "rotate_shortcuts"),
     "distilbert": ("8a8w", [], "rotate_shortcuts"),
     "smollm2": ("16a4w_block", [], "rotate_head"),
 }
+PARAMETERS = {"equalize": {"spare_activations": 1.0}}  # so that it puts convs before the gates
 BATCHES = 10
 
 
@@ -29,7 +30,8 @@ def main() -> None:
         if name == "smollm2":
             task.model.model.config.num_hidden_layers = args.layers
         for names in (first, [*first, step]):
-            recipe = opquant.Recipe(format_version=2, target=TARGET, scheme=scheme, steps=[{"name": x} for x in names])
+            steps = [{"name": each, "parameters": PARAMETERS.get(each, {})} for each in names]
+            recipe = opquant.Recipe(format_version=3, target=TARGET, scheme=scheme, steps=steps)
             result = opquant.quantize(task.model, task.calibration[:BATCHES], recipe=recipe, progress=False)
             costs = opquant.lower(result.module, task.calibration[0], target=TARGET, debug=True, verify=False).costs
             print(name, "with" if step in names else "without", f"{step}:", costs, flush=True)

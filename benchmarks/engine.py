@@ -11,7 +11,14 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RUNS = {"resnet18": "8a8w", "distilbert": "8a8w", "minilm": "8a8w", "smollm2": "16a4w", "llama-1b": "16a4w_block"}
+RUNS = {
+    "resnet18": "8a8w",
+    "mobilenetv3": "8a8w",
+    "distilbert": "8a8w",
+    "minilm": "8a8w",
+    "smollm2": "16a4w",
+    "llama-1b": "16a4w_block",
+}
 LLAMA_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,

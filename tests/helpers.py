@@ -14,7 +14,9 @@ from opquant.calibration.batches import Batches
 from opquant.core.graph import stored
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.engine.context import Setup
+from opquant.engine.edits import settled
 from opquant.engine.starting import start
+from opquant.engine.workbench import Workbench
 from opquant.quantizer.quantizer import planner_of
 from opquant.targets import get_target
 
@@ -81,10 +83,18 @@ def quantized(model, data, scheme="8a8w", target=TARGET, **settings):
 
 
 def simulation_for(model, data, scheme="8a8w", target=TARGET, **setup):
-    quantizer = opquant.OpQuantizer(target, scheme)
+    """`scheme` may be a quantizer."""
+    quantizer = opquant.OpQuantizer(target, scheme) if isinstance(scheme, str) else scheme
     graph = quantizer.transform_for_annotation(export(model, data[0]))
     with torch.no_grad():
         return start(graph, planner_of(quantizer), Batches(data, None, graph, False), Setup(**setup))
+
+
+@torch.no_grad()
+def proposed(step, sim):
+    """What a step says that it did, and the simulation with its edit, whatever that gains."""
+    detail = step.apply(bench := Workbench(sim))
+    return detail, settled(bench.preview())
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ def test_a_shared_weight_has_one_set_of_codes():
     codes = [stored(nodes(graph, aten.conv2d.default)[0].args[1].args[0]) for graph in result.modules.values()]
     assert torch.equal(*codes)
     assert [each.shape[:2] for each in result.report.constants].count((64, 64)) == 1
-    assert "round_weights" in [step.name for step in result.report.steps]
+    assert "gptq" in [step.name for step in result.report.steps]
     assert decibels(first, result.modules["first"], (torch.randn(7, 64),)) > 15
     assert decibels(second, result.modules["second"], data["second"][0]) > 15
 

@@ -136,12 +136,11 @@ def _implied_parameters(recipe: Recipe, step: Decision) -> dict[str, Any]:
         return growth
     if step.nodes:
         return {}
+    sized = {"max_bytes": recipe.max_bytes, "spare_bits": recipe.spare_bits}
     limits: dict[str, dict[str, Any]] = {
         RotateHead.name: growth,
         Promote.name: {"share": recipe.promote},
-        AllocateBits.name: {"max_bytes": recipe.max_bytes, "spare_bits": recipe.spare_bits}
-        if recipe.max_bytes
-        else growth,
+        AllocateBits.name: sized if recipe.max_bytes or "max_bytes" in step.parameters else growth,
     }
     return {name: limit for name, limit in limits.get(step.name, {}).items() if limit is not None}
 

@@ -8,22 +8,25 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-import opquant
 from opquant.algorithms import rotation
-from opquant.core.constants import settle_factors
-from opquant.steps import Equalize, Rotate
-from tests.helpers import TARGET, Net, batches, decibels, export, lowered_whole, quantized, randomized, seq
+from opquant.steps import Equalize, QuaRot
+from tests.helpers import (
+    Net,
+    batches,
+    decibels,
+    lowered_whole,
+    proposed,
+    quantized,
+    randomized,
+    seq,
+    simulation_for,
+)
 
 
 def applied(algorithm, model, data, scheme="8a8w"):
     """What the algorithm says it did, and how close the float graph then is to the model."""
-    graph = export(model, data[0])
-    tuner = opquant.Tuner(graph, opquant.OpQuantizer(TARGET, scheme), data, progress=False)
-    with torch.no_grad():
-        detail = algorithm.apply(tuner._bench)
-    settle_factors(graph)
-    graph.recompile()
-    return detail, decibels(model, graph, data[0])
+    detail, sim = proposed(algorithm, simulation_for(model, data, scheme))
+    return detail, decibels(model, sim.state.graph, data[0])
 
 
 def uneven(layer, axis=0):
@@ -121,7 +124,7 @@ def test_uneven_channels_are_accurate_on_the_simulator():
 
 @pytest.mark.parametrize(("family", "scheme"), [("llama", "16a4w_block"), ("gpt2", "8a8w")])
 def test_rotation_is_exact(family, scheme):
-    detail, closeness = applied(Rotate(), language_model(family), IDS, scheme)
+    detail, closeness = applied(QuaRot(), language_model(family), IDS, scheme)
     assert detail == "streams of width 32"
     assert closeness > 100
 
@@ -137,7 +140,7 @@ def test_rotation_is_exact(family, scheme):
 )
 def test_a_stream_that_others_see_is_not_rotated(body):
     model = randomized(Net(body, a=nn.Linear(8, 8), b=nn.Linear(8, 8), norm=nn.LayerNorm(8), head=nn.Linear(8, 4)))
-    assert applied(Rotate(), model, batches(TOKENS))[0] is None
+    assert applied(QuaRot(), model, batches(TOKENS))[0] is None
 
 
 @given(st.integers(1, 70), st.integers(0, 99))

@@ -40,7 +40,7 @@ def gated(activation):
 @pytest.mark.parametrize("activation", [nn.Hardswish(), nn.SiLU(), Net(lambda _, x: x * functional.hardsigmoid(x))])
 def test_equalisation_passes_a_gate_and_keeps_the_function(activation):
     model, data = gated(activation)
-    outcome, graph = after(steps.EqualizeGates(), model, data)
+    outcome, graph = after(steps.Equalize(spare_activations=1), model, data)
     assert outcome.kept and outcome.gain > 15
     assert decibels(model, graph, data[0]) > 100
 
@@ -76,7 +76,7 @@ def test_keys_lose_what_they_share_and_queries_and_values_do_not():
 
     model, data = Net(body, qkv=nn.Linear(8, 24)), batches((4, 6, 8), count=6)
     model.qkv.bias.data[8:16] = 30
-    outcome, graph = after(steps.CenterKeys(), model, data)
+    outcome, graph = after(steps.Absorb(), model, data)
     assert outcome.kept and outcome.gain > 10
     assert decibels(model, graph, data[0]) > 80
 
@@ -98,7 +98,7 @@ def test_a_vision_transformer_with_layer_scales_is_rotated_though_it_returns_its
         norm.weight.data[0] = 0.01
     data = batches((4, 3, 6, 6), count=6)
     result, plain = quantized(model, data), quantized(model, data, effort="low")
-    assert {"fold_scales", "rotate_shortcuts"} <= {step.name for step in result.report.steps if step.kept}
+    assert {"absorb", "rotate_shortcuts"} <= {step.name for step in result.report.steps if step.kept}
     assert not nodes(result.module, aten.mul.Tensor)
     assert decibels(model, result.module, data[0]) > decibels(model, plain.module, data[0]) + 3
 

@@ -55,7 +55,7 @@ def kept(result):
 
 
 def only_steps(*names, target=TARGET, **fields):
-    return opquant.Recipe(format_version=2, target=target, steps=[{"name": name} for name in names], **fields)
+    return opquant.Recipe(format_version=3, target=target, steps=[{"name": name} for name in names], **fields)
 
 
 def by_recipe(model, data, recipe):
@@ -83,23 +83,23 @@ def test_equalizing_spares_a_weight_that_only_one_call_could_change():
 
 def test_siamese_towers_get_one_rotation():
     model = towers(lambda s, a, b: (tower(s, a, [s.norm] * 2), tower(s, b, [s.norm])))
-    result = by_recipe(model, data := tokens(2), only_steps("rotate"))
+    result = by_recipe(model, data := tokens(2), only_steps("quarot"))
     plain = quantized(model, data, effort="low")
-    assert "rotate" in kept(result)
+    assert "quarot" in kept(result)
     assert matrices(result.module) == [(8, 32), (32, 64), (48, 32), (64, 32)]
     assert decibels(model, result.module, data[0]) > decibels(model, plain.module, data[0]) + 3
 
 
 def test_a_block_behind_different_norms_is_not_rotated():
-    result = by_recipe(towers(lambda s, ids: tower(s, ids, [s.norm, s.other])), tokens(), only_steps("rotate"))
+    result = by_recipe(towers(lambda s, ids: tower(s, ids, [s.norm, s.other])), tokens(), only_steps("quarot"))
     assert matrices(result.module) == [(8, 32), (32, 64), (48, 32), (64, 32)]
 
 
 def test_a_table_that_is_tied_to_the_head_is_still_rotated():
     model = towers(lambda s, ids: tower(s, ids, [s.norm]), head=nn.Linear(32, 48, bias=False))
     model.head.weight = model.table.weight
-    result = by_recipe(model, tokens(), only_steps("rotate"))
-    assert "rotate" in kept(result)
+    result = by_recipe(model, tokens(), only_steps("quarot"))
+    assert "quarot" in kept(result)
     assert result.report.float_bytes == sum(each.nbytes for each in model.parameters()) - model.other.weight.nbytes
 
 
@@ -130,7 +130,7 @@ class WidenFirst(steps.Step):
     name, invalidates, judged = "widen_first", steps.Invalidates.PLAN, False
 
     def apply(self, bench):
-        bench.widen({next(iter(bench.layers)): bench.target.scheme("8a8w")})
+        bench.widen({next(iter(bench.layers)): bench.simulation.state.target.scheme("8a8w")})
         return "1 call"
 
 

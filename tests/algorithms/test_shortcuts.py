@@ -10,6 +10,7 @@ from torch.nn import functional
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
+from opquant import steps
 from opquant.steps import RotateShortcuts
 from tests.helpers import (
     TARGET,
@@ -21,10 +22,12 @@ from tests.helpers import (
     incoming,
     lowered_whole,
     nodes,
+    proposed,
     quantized,
     randomized,
     same_graph,
     seq,
+    simulation_for,
 )
 
 WIDTH = 64
@@ -34,13 +37,10 @@ IDS = [(torch.randint(3, 64, (2, 8), generator=torch.Generator().manual_seed(see
 
 def applied(model, data, spare_bits=2, quantizer=None):
     """The layers that were added, and how close the float graph then is to the model."""
-    graph = export(model, data[0])
-    tuner = opquant.Tuner(graph, quantizer or opquant.OpQuantizer(TARGET), data, progress=False)
-    with torch.no_grad():
-        if RotateShortcuts(spare_bits).apply(tuner._bench) is None:
-            return [], None
-    graph.recompile()
-    return nodes(graph, aten.conv2d.default), decibels(model, graph, data[0])
+    detail, sim = proposed(RotateShortcuts(spare_bits), simulation_for(model, data, quantizer or "8a8w"))
+    if detail is None:
+        return [], None
+    return nodes(sim.state.graph, aten.conv2d.default), decibels(model, sim.state.graph, data[0])
 
 
 def encoder(family, kind=transformers.AutoModel):
@@ -188,9 +188,9 @@ def test_under_narrow_weights_the_added_ones_have_8_bits_from_the_same_budget(mo
     graph, quantizer = export(model, data[0]), opquant.OpQuantizer(TARGET, "8a4w")
     tuner = opquant.Tuner(graph, quantizer, data, progress=False)
     monkeypatch.setattr("opquant.steps.RotateShortcuts.worthwhile", math.inf)
-    assert tuner.rotate_shortcuts(0.4).kept
-    assert tuner.widen_weights(0.4).detail == "nothing to do"
-    assert tuner.widen_weights(0.65).detail == "1 of 8 weights"
+    assert tuner.run(steps.RotateShortcuts(0.4)).kept
+    assert tuner.run(steps.AllocateBits(0.4)).detail == "nothing to do"
+    assert tuner.run(steps.AllocateBits(0.65)).detail == "1 of 8 weights"
     converted = convert_pt2e(prepare_pt2e(graph, quantizer))
     assert sum("more bits" in note.reason for note in quantizer.diagnostics) == 1
     assert {incoming(node, 1).format.bits for node in nodes(converted, aten.conv2d.default)} == {8}

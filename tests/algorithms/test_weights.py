@@ -8,11 +8,12 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opquant
+from opquant import steps
 from opquant.algorithms import hessian
 from opquant.core.formats import Format
 from opquant.engine.fisher import Positions
-from opquant.steps import RoundWeights
-from tests.helpers import TARGET, Net, bench_for, decibels, export, lowered_whole, seq, stock
+from opquant.steps import Gptq
+from tests.helpers import TARGET, Net, decibels, export, lowered_whole, proposed, seq, simulation_for, stock
 
 LAYERS = {
     "linear": (lambda: nn.Linear(32, 8), (16, 4, 32)),
@@ -40,7 +41,7 @@ def test_rows_times_matrices_are_the_layer(name):
     build, shape = LAYERS[name]
     model, x = seq(build()), torch.randn(shape)
     model[0].bias = None
-    (layer,) = tuner_for(model, [(x,)], "8a8w")[0]._bench.layers.values()
+    (layer,) = tuner_for(model, [(x,)], "8a8w")[0]._runner.simulation.layers.values()
     windows = layer.windows(x)
     rows = layer.rows(windows, torch.arange(layer.positions(windows).numel()))
     product = (rows @ layer.matrices(layer.values()).mT).transpose(0, 1).flatten(1)
@@ -53,41 +54,44 @@ def test_compensated_rounding_beats_nearest_on_new_data(name):
     build, shape = LAYERS[name]
     model, (*data, new) = seq(build()), correlated(shape)
     tuner, convert = tuner_for(model, data, "16a4w")
-    assert tuner.round_weights().kept
+    assert tuner.run(Gptq()).kept
     assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
 
 
 def test_blocks_stay_on_the_grid_that_the_chip_has():
     model, (*data, new) = seq(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)), correlated((16, 4, 64))
     tuner, convert = tuner_for(model, data, "16a4w_block")
-    assert tuner.round_weights(refit=True).gain > 3
-    tuner.learn_rounding(20)
+    assert tuner.run(Gptq(asymmetric=True)).gain > 3
+    tuner.run(steps.Brecq(20, whole_updates=0, weights=True))
     converted = convert()
     assert opquant.validate(converted, TARGET) == []
     assert decibels(converted, lowered_whole(converted, new).run, new) > 45
 
 
-@pytest.mark.parametrize("step", ["correct_biases", "learn_rounding"])
+@pytest.mark.parametrize("step", [Gptq(), Gptq(asymmetric=True), steps.Brecq(200, whole_updates=0, weights=True)])
 def test_each_step_works_alone(step):
     model, (*data, new) = seq(nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 8)), correlated((64, 32))
     data, new = [(x + 2,) for (x,) in data], (new[0] + 2,)
     tuner, convert = tuner_for(model, data, "16a4w")
-    assert getattr(tuner, step)().kept
+    assert tuner.run(step).kept
     assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
 
 
-@pytest.mark.parametrize("clamp", [nn.ReLU(), nn.ReLU6()])
-def test_bias_correction_counts_only_what_a_clamp_lets_pass(clamp):
-    model, signs = seq(nn.Linear(32, 16), clamp), torch.tensor([1.0, -1, -1, -1]).repeat(16)[:, None]
-    model[0].weight.data.abs_()[::2].neg_()
-    tuner, _ = tuner_for(model, [(signs + 0.05 * torch.randn(64, 32),) for _ in range(10)], "16a4w")
-    assert tuner.correct_biases().gain > 15
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_gptq_leaves_no_mean_error(asymmetric):
+    model, data = seq(nn.Linear(32, 16)), [(3 + torch.randn(256, 32),) for _ in range(10)]
+    tuner, convert = tuner_for(model, data, "16a4w")
+    tuner.run(Gptq(asymmetric))
+    errors = [
+        (module(*data[0]) - model(*data[0])).mean(0).norm() for module in (convert(), stock(model, data, "16a4w"))
+    ]
+    assert errors[0] < errors[1] / 20
 
 
 def test_a_layer_that_is_called_twice_is_rounded_once_for_both():
     model, (*data, new) = Net(lambda s, x: s.fc(s.fc(x).relu()), fc=nn.Linear(32, 32)), correlated((64, 32))
     tuner, convert = tuner_for(model, data, "16a4w")
-    assert tuner.round_weights().detail == "1 weights"
+    assert tuner.run(Gptq()).detail == "1 weights"
     assert decibels(model, convert(), new) > decibels(model, stock(model, data, "16a4w"), new) + 2
 
 
@@ -98,7 +102,7 @@ def test_a_conv_with_fewer_places_than_inputs_is_rounded_well_for_new_data():
     model, data = seq(nn.Conv2d(128, 32, 3)), [smooth() for _ in range(10)]
     new = [smooth() for _ in range(32)]
     tuner, convert = tuner_for(model, data, "16a4w")
-    assert tuner.round_weights().kept
+    assert tuner.run(Gptq()).kept
     tuned, plain = convert(), stock(model, data, "16a4w")
     gain = sum(decibels(model, tuned, x) - decibels(model, plain, x) for x in new) / len(new)
     assert gain > 0.5
@@ -107,9 +111,9 @@ def test_a_conv_with_fewer_places_than_inputs_is_rounded_well_for_new_data():
 @pytest.mark.parametrize(("head", "expected"), [(nn.AdaptiveAvgPool2d(1), 1), (nn.AvgPool2d(2), 8 / 15), (nn.ELU(), 0)])
 def test_errors_at_neighbouring_places_cohere_as_far_as_they_are_pooled(head, expected):
     model, data = seq(nn.Conv2d(4, 8, 3, padding=1), head), [(torch.randn(2, 4, 16, 16),) for _ in range(5)]
-    bench = tuner_for(model, data, "16a4w")[0]._bench
-    (conv,) = bench.layers
-    (positions := Positions(bench)).prepare()
+    sim = tuner_for(model, data, "16a4w")[0]._runner.simulation
+    (conv,) = sim.layers
+    (positions := Positions(sim)).prepare()
     assert positions.coherence(conv) == pytest.approx(expected, abs=0.03)
 
 
@@ -119,17 +123,15 @@ def test_a_head_that_calibration_barely_saw_keeps_most_of_its_large_weights():
     head.weight.data = torch.randn(64, 1024) * 0.02
     head.weight.data[own, own] = 0.24  # one telling feature for each class
     model, data = seq(body, head), correlated((4, 16))
-    bench = bench_for(model, data, "16a4w", objective="kl")
-    with torch.no_grad():
-        RoundWeights().apply(bench)
-    *_, layer = bench.layers.values()
-    rounded = bench.quantized.rounded_constant(layer.weight_point)
+    _, sim = proposed(Gptq(), simulation_for(model, data, "16a4w", objective="kl"))
+    *_, layer = sim.layers.values()
+    rounded = sim.quantized.rounded_constant(layer.weight_point)
     assert rounded[own, own].mean() > 0.7 * 0.24
 
 
 def test_a_long_kernel_on_one_channel_is_not_fitted_to_chance():
     model, data = seq(nn.Conv1d(1, 16, 128, stride=64)), [(torch.randn(2, 1, 1024),) for _ in range(10)]
-    assert tuner_for(model, data, "16a4w")[0].round_weights().gain > -1.5
+    assert tuner_for(model, data, "16a4w")[0].run(Gptq()).gain > -1.5
 
 
 def test_a_tap_that_reads_only_padding_makes_up_for_no_other():
@@ -146,8 +148,8 @@ def test_a_shared_conv_is_rounded_alike_whichever_call_comes_first():
         return s.conv(x * x), s.conv(x).mean((2, 3))
 
     conv, data = nn.Conv2d(16, 16, 3, padding=1), correlated((8, 16, 8, 8))
-    steps = [tuner_for(Net(f, conv=conv), data, "16a4w")[0].round_weights() for f in (pooled_first, dense_first)]
-    assert steps[0].after == pytest.approx(steps[1].after, abs=0.2)
+    outcomes = [tuner_for(Net(f, conv=conv), data, "16a4w")[0].run(Gptq()) for f in (pooled_first, dense_first)]
+    assert outcomes[0].after == pytest.approx(outcomes[1].after, abs=0.2)
 
 
 @given(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
@@ -188,5 +190,5 @@ def test_a_sweep_never_adds_error(columns, seed):
 
 
 def rounded(matrix, wanted):
-    rounder, steps = hessian.Rounder(matrix, Format(4, True, True)), torch.full_like(wanted, 0.25)
-    return rounder.rounded(wanted, steps, None, [1.0], lambda costs: costs.argmin(1))[0].float()
+    rounder, scales = hessian.Rounder(matrix, Format(4, True, True)), torch.full_like(wanted, 0.25)
+    return rounder.rounded(wanted, scales, None, [1.0], lambda costs: costs.argmin(1))[0].float()

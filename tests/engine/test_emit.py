@@ -15,8 +15,10 @@ from opquant.analysis.metrics import sqnr
 from opquant.core.graph import stored
 from opquant.core.inputs import digest
 from opquant.core.qdq import is_dequantize
-from opquant.export.emit import emit
+from opquant.engine import finishing
 from opquant.rules import OpQuantRule, Registry, weighted
+from opquant.steps import Brecq, Equalize, FisherClipping, Gptq, QuaRot
+from opquant.targets.ascend.flatquant import FlatQuant
 from opquant.validators import Format, Granularity, Port, Row, Table
 from tests.helpers import TARGET, Net, aten, batches, decibels, export, incoming, only, quantized, randomized, seq
 
@@ -77,12 +79,12 @@ def test_the_three_agree_after_tuning(case, target, scheme):
     model, data = case()
     graph, quantizer = opquant.fold_norms(export(model, data[0])), opquant.OpQuantizer(target, scheme)
     tuner = opquant.Tuner(graph, quantizer, data, progress=False)
-    tuner.rotate(), tuner.equalize(), tuner.flatten(2), tuner.weigh_ranges(), tuner.round_weights()
-    tuner.correct_biases(), tuner.learn_ranges(3)
-    bench = tuner._bench
-    sample, emitted = bench.fit[0], emit(graph, bench.plan, bench.final_encodings())
-    simulated = bench.executor.outputs(bench.executor.run(sample, bench.quantized))
-    inputs = [sample[node] for node in graph.graph.find_nodes(op="placeholder")]
+    for step in (QuaRot(), Equalize(), FlatQuant(2), FisherClipping(), Gptq(), Brecq(3, whole_updates=0)):
+        tuner.run(step)
+    sim = tuner._runner.simulation
+    sample, emitted = sim.context.fit[0], finishing.converted(sim)
+    simulated = sim.executor.outputs(sim.executor.run(sample, sim.quantized))
+    inputs = [value for node, value in sample.items() if node.op == "placeholder"]
     converted = convert_pt2e(prepare_pt2e(copy.deepcopy(graph), quantizer))
     assert structure(emitted) == structure(converted)
     if case is streaming:

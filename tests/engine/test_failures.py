@@ -8,7 +8,7 @@ from opquant import QuantizationError
 from opquant.core.diagnostics import Kind
 from opquant.core.memory import is_out_of_memory
 from opquant.engine import intake
-from tests.helpers import batches, bench_for, quantized, seq
+from tests.helpers import batches, quantized, seq, simulation_for
 
 AFTER_FORK = "Unable to handle autograd's threading in combination with fork-based multiprocessing."
 
@@ -49,8 +49,8 @@ def test_calibration_works_where_autograd_refuses_to_run_and_says_so(monkeypatch
 
 
 def test_only_a_refused_size_keeps_a_batch_from_being_cut(monkeypatch):
-    bench = bench_for(*model_and_data())
-    (sample, *_), executor = bench.samples, bench.executor
+    sim = simulation_for(*model_and_data())
+    (sample, *_), executor = sim.context.fit, sim.executor
     assert not intake.runs(executor, type(sample)({node: value[:2] for node, value in sample.items()}))
     for fail in (too_much, raising("CUDA error: an illegal memory access was encountered")):
         monkeypatch.setattr(executor, "run", fail)

@@ -11,7 +11,7 @@ import opquant
 from opquant import QuantizationError
 from opquant.analysis.metrics import sqnr
 from opquant.api import tuning
-from opquant.api.result import tuned_of
+from opquant.api.result import state_of
 from opquant.core.devices import on_cpu
 from opquant.core.graph import faking, is_tensor, value
 from tests.engine import second_device
@@ -56,7 +56,7 @@ def test_a_half_model_is_never_held_in_float32_and_does_as_well(dtype, target):
     scheme = "16a8w" if target == TARGET else "8a8w_dynamic"
     result, usual = (quantized(each, data, scheme, target) for each in (model, twin))
     assert all(each.dtype == dtype and torch.equal(each, before[name]) for name, each in model.state_dict().items())
-    assert {each.element_size() for each in tuned_of(result).graph.parameters() if each.dim() == 2} == {2}
+    assert {each.element_size() for each in state_of(result).graph.parameters() if each.dim() == 2} == {2}
     assert decibels(twin, result.module, data[0]) > decibels(twin, usual.module, data[0]) - 2
     assert decibels(twin, opquant.lower(result.module, data[0], target=target, verify=False).run, data[0]) > 25
     assert opquant.diagnose(model, result.module, data[:1]).decibels > 25
@@ -119,14 +119,14 @@ def test_all_steps_compute_on_another_device_while_the_model_stays(case, target,
             return run(*args)
 
     (model, data), run, adam = case(), tuning.run, torch.optim.Adam
-    names = (
-        "rotate equalize round_weights"
-        if isinstance(model, Net)
-        else "weigh_ranges search_ranges refit_weights correct_biases"
-    )
-    chosen = [{"name": "flatten", "parameters": {"updates": 2}}, *({"name": name} for name in names.split())]
-    chosen.append({"name": "learn_rounding", "parameters": {"updates": 2}})
-    recipe = opquant.Recipe(format_version=2, target=target, scheme=scheme, steps=chosen)
+    names = ["quarot", "equalize"] if isinstance(model, Net) else ["fisher_clipping", "lapq"]
+    chosen = [
+        {"name": "flatquant", "parameters": {"updates": 2}},
+        *({"name": name} for name in names),
+        {"name": "gptq", "parameters": {"asymmetric": not isinstance(model, Net)}},
+        {"name": "brecq", "parameters": {"updates": 2, "whole_updates": 0, "weights": True}},
+    ]
+    recipe = opquant.Recipe(format_version=3, target=target, scheme=scheme, steps=chosen)
     usual = opquant.quantize(model, data, recipe=recipe, progress=False)
     monkeypatch.setattr(tuning, "run", on_the_other)
     monkeypatch.setattr(torch.optim, "Adam", lambda *args, fused, **settings: adam(*args, **settings))

@@ -130,4 +130,4 @@ def test_a_pooled_vector_as_wide_as_the_tokens_are_many_is_not_taken_for_them(wi
     data = [(x, mask) for (x,) in batches((1, 6, 8))]
     graph = export(Net(attend, value=nn.Linear(8, width)), data[0])
     tuner = opquant.Tuner(graph, opquant.OpQuantizer(TARGET), data, progress=False)
-    assert (tuner._bench.fit[0].padding is not None) == sees_padding
+    assert (tuner._runner.simulation.context.fit[0].padding is not None) == sees_padding

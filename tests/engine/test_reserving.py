@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import opquant
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of
 from tests.helpers import Net, batches, quantized, same_graph, seq, stock
 
 
@@ -19,7 +19,7 @@ def key_by(function):
 
 
 def judged_rows(result):
-    return torch.cat([call.inputs[0][torch.tensor(call.counted)] for call in tuned_of(result).judged.calls])
+    return torch.cat([call.inputs[0][torch.tensor(call.counted)] for call in samples_of(result).judged.calls])
 
 
 @pytest.mark.parametrize(("count", "rows"), [(32, 1), (4, 8), (2, 16), (1, 32)])
@@ -57,7 +57,7 @@ def test_rows_that_return_in_other_batches_are_held_out_from_all_of_them():
     result = quantized(mlp(), [batch for _ in range(2) for batch in rows[torch.randperm(40)].split(8)])
     assert result.report.verdict.standing == "sound"
     assert len(judged_rows(result).unique(dim=0)) == result.report.evidence.samples
-    assert len(tuned_of(result).spent) <= 40 - result.report.evidence.samples
+    assert len(samples_of(result).spent) <= 40 - result.report.evidence.samples
 
 
 def test_no_step_and_no_range_depends_on_the_reserved_samples(monkeypatch):
@@ -109,7 +109,7 @@ def test_a_model_with_state_runs_all_batches_in_order_and_counts_the_reserved():
     data = batches((1, 16), count=32)
     result = quantized(model, data, "16a8w")
     assert (result.report.verdict.standing, result.report.evidence.samples) == ("sound", 8)
-    assert all(torch.equal(call.inputs[0], x) for call, (x,) in zip(tuned_of(result).judged.calls, data, strict=True))
+    assert all(torch.equal(call.inputs[0], x) for call, (x,) in zip(samples_of(result).judged.calls, data, strict=True))
 
 
 def test_a_known_float16_overflow_is_poor_though_the_graph_cannot_show_it():

@@ -14,7 +14,7 @@ from opquant.analysis import metrics
 from opquant.core.progress import Progress
 from opquant.engine.budget import Budget
 from opquant.engine.runner import Runner
-from tests.helpers import TARGET, Net, batches, bench_for, decibels, export, quantized, same_graph, seq
+from tests.helpers import TARGET, Net, batches, decibels, export, quantized, same_graph, seq, simulation_for
 
 
 @steps.register
@@ -76,7 +76,7 @@ def test_running_out_of_memory_is_not_swallowed(monkeypatch):
     tuner = tuner_for(seq(nn.Linear(8, 8), nn.ELU(), nn.Linear(8, 8)), batches((64, 8), count=5))
     monkeypatch.setattr(torch.autograd, "backward", full)
     with pytest.raises(torch.OutOfMemoryError):
-        tuner.weigh_ranges()
+        tuner.run(steps.FisherClipping())
 
 
 @pytest.mark.parametrize("target", [TARGET, "xnnpack", "ascend:910B"])
@@ -88,7 +88,7 @@ def test_padding_is_found_behind_fused_attention(target, additive):
         lambda s, x, m: functional.scaled_dot_product_attention(*s.qkv(x).chunk(3, -1), m), qkv=nn.Linear(16, 48)
     )
     data = [(x, mask) for (x,) in batches((2, 2, 6, 16), count=5)]
-    assert torch.equal(tuner_for(model, data, target)._bench.fit[0].padding, ~keep[:, 0, 0])
+    assert torch.equal(tuner_for(model, data, target)._runner.simulation.context.fit[0].padding, ~keep[:, 0, 0])
 
 
 def test_a_returned_cache_does_not_outvote_the_logits():
@@ -97,8 +97,8 @@ def test_a_returned_cache_does_not_outvote_the_logits():
         return s.head(functional.scaled_dot_product_attention(x, keys, keys)), keys, keys[:, -1:]
 
     model = Net(body, key=nn.Linear(8, 8), head=nn.Linear(8, 8))
-    bench = bench_for(model, batches((2, 3, 8), (2, 5, 8)))
-    logits, *state = (term.weight for term in bench.objective.terms if term.output < len(bench.outputs))
+    sim = simulation_for(model, batches((2, 3, 8), (2, 5, 8)))
+    logits, *state = (term.weight for term in sim.objective.terms if term.output < len(sim.outputs))
     assert sum(state) < logits / 5
 
 
@@ -111,13 +111,13 @@ def deep():
 @torch.no_grad()
 def test_loading_block_by_block_and_packing_samples_change_little(budget):
     def gain(**setup):
-        runner = Runner(bench := bench_for(model, data, "8a4w", **setup))
-        runner.run(steps.WeighRanges()), runner.run(steps.RoundWeights())
-        return metrics.decibels(bench.loss()), bench
+        runner = Runner(simulation_for(model, data, "8a4w", **setup))
+        runner.run(steps.FisherClipping()), runner.run(steps.Gptq())
+        return metrics.decibels(runner.loss), runner.simulation
 
     model, data = deep()
-    (usual, _), (limited, bench) = gain(), gain(budget=budget)
-    assert len(bench.executor.cuts) > 2 or bench.fit[0].count == 4
+    (usual, _), (limited, sim) = gain(), gain(budget=budget)
+    assert len(sim.executor.cuts) > 2 or sim.context.fit[0].count == 4
     assert limited == pytest.approx(usual, abs=0.5)
 
 

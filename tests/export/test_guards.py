@@ -13,7 +13,8 @@ from torch.export import Dim
 
 import opquant
 from opquant import QuantizationError
-from opquant.api.result import tuned_of
+from opquant.api.result import state_of
+from opquant.api.resuming import float_model
 from opquant.cli import outputs
 from opquant.core.inputs import Inputs
 from opquant.export.guards import Guard
@@ -55,7 +56,7 @@ def test_each_saved_form_takes_the_sizes_that_the_result_takes(tmp_path):
     opquant.load(tmp_path / "first").save(tmp_path / "second")
     loaded, batches = opquant.load(tmp_path / "second"), list(map(Inputs.of, data))
     outputs.write(loaded, [tmp_path / "q.pt2"], batches)
-    forms = [loaded.module, copy.deepcopy(loaded.module), tuned_of(loaded).float_model()]
+    forms = [loaded.module, copy.deepcopy(loaded.module), float_model(loaded)]
     forms.append(torch.export.load(tmp_path / "q.pt2").module())
     calls = [branching(*sizes) for sizes in itertools.product((2, 10), range(2, 24))] + [branching(2, 8, 1)]
     expected = [accepts(result.module, **call) for call in calls]
@@ -80,7 +81,7 @@ def test_a_branch_at_size_one_is_still_known(tmp_path):
     batch, single = Inputs.of(torch.randn(4, 4)), Inputs.of(torch.randn(1, 4))
     outputs.write(quantized(model, [batch], effort="low"), [tmp_path / "result", tmp_path / "q.pt2"], [batch])
     loaded = opquant.load(tmp_path / "result")
-    for module in (loaded.module, tuned_of(loaded).graph, torch.export.load(tmp_path / "q.pt2").module()):
+    for module in (loaded.module, state_of(loaded).graph, torch.export.load(tmp_path / "q.pt2").module()):
         assert broken_assumptions(module, single) and not broken_assumptions(module, batch)
 
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import opquant
 from opquant import QuantizationError, QuantizationWarning
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of
 from opquant.cli import main
 from opquant.export import folder as folders
 from opquant.export import nestings
@@ -131,7 +131,7 @@ def test_the_model_that_a_report_names_is_not_loaded(edited, tmp_path, monkeypat
 def test_links_are_followed_only_if_all_lead_to_one_folder(tmp_path):
     for file in stored.FOLDER.iterdir():
         (tmp_path / file.name).symlink_to(file)
-    assert tuned_of(opquant.load(tmp_path)).example_is_made_up
+    assert samples_of(opquant.load(tmp_path)).example_is_made_up
     (tmp_path / folders.MANIFEST).unlink()
     shutil.copy(stored.FOLDER / folders.MANIFEST, tmp_path)
     with pytest.raises(QuantizationError, match="leads out of the saved result"):

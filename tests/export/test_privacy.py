@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opquant
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of
 from opquant.cli import main
 from opquant.core.files import without_folders
 from opquant.export.made_up import sketch_of, tensor_from
@@ -114,13 +114,13 @@ def test_the_made_up_input_is_valid_and_the_same_at_each_load(tmp_path):
         ids, x = torch.randint(3, 50, (2, length)), 10 + torch.rand(2, length, 8)
         data.append((ids, places + 2, places >= lengths[:, None], lengths - 1, x, 0.5))
     result = quantized(model, data, target="xnnpack", effort="low")
-    assert not tuned_of(result).example_is_made_up
+    assert not samples_of(result).example_is_made_up
     result.save(tmp_path / "first")
     state = torch.get_rng_state()
     loaded = opquant.load(tmp_path / "first")
     assert torch.equal(state, torch.get_rng_state())
     loaded.save(tmp_path / "second")
-    example, again = tuned_of(loaded).example.args, tuned_of(opquant.load(tmp_path / "second")).example.args
+    example, again = samples_of(loaded).example.args, samples_of(opquant.load(tmp_path / "second")).example.args
     torch.testing.assert_close(example, again, rtol=0, atol=0)
     assert [(x.shape, x.dtype) for x in example[:-1]] == [(x.shape, x.dtype) for x in data[0][:-1]]
     assert model(*example).isfinite().all() and torch.equal(loaded.module(*example), result.module(*example))

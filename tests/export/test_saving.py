@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant import QuantizationError
-from opquant.api.result import tuned_of
+from opquant.api.result import samples_of
 from opquant.export import folder as folders
 from opquant.export import values
 from tests.export import stored
@@ -110,11 +110,11 @@ def test_a_result_of_format_version_1_opens_whole():
 
 def test_a_result_of_format_version_1_has_its_batch_and_does_not_pass_it_on(tmp_path):
     result = opquant.load(folder := SAMPLE.with_name("result_1_with_batch"))
-    (batch,) = tuned_of(result).example.tensors()
-    assert not tuned_of(result).example_is_made_up and torch.equal(batch, folders.read(folder)[1]["example-0"])
+    (batch,) = samples_of(result).example.tensors()
+    assert not samples_of(result).example_is_made_up and torch.equal(batch, folders.read(folder)[1]["example-0"])
     result.save(tmp_path)
     again = opquant.load(tmp_path)
-    assert tuned_of(again).example_is_made_up and tuned_of(again).example.tensors()[0].shape == batch.shape
+    assert samples_of(again).example_is_made_up and samples_of(again).example.tensors()[0].shape == batch.shape
     assert same_graph(again.module, result.module) and again.report == result.report
     written = b"".join(file.read_bytes() for file in tmp_path.iterdir())
     assert not any(row.numpy().tobytes() in written for row in batch)
@@ -124,9 +124,9 @@ def test_a_result_of_format_version_2_opens_whole():
     result, inputs = opquant.load(stored.FOLDER), stored.batches()[0]
     assert decibels(stored.model(), result.module, inputs) > 25
     assert result.recipe.target == "xnnpack" and result.report.outputs and "fc.weight" in result.encodings
-    ids, mask, gain = tuned_of(result).example.tensors()
+    ids, mask, gain = samples_of(result).example.tensors()
     assert [each.shape for each in (ids, mask, gain)] == [each.shape for each in inputs]
-    assert tuned_of(result).example_is_made_up and result.module(ids, mask, gain).isfinite().all()
+    assert samples_of(result).example_is_made_up and result.module(ids, mask, gain).isfinite().all()
     with pytest.raises(AssertionError, match="<= 32"):
         result.module(ids.repeat(1, 9), mask.repeat(1, 9), gain)
 

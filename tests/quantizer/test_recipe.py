@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from torch import nn
 from torchao.quantization.pt2e import MinMaxObserver
 
 import opquant
-from opquant import QuantizationError, Recipe
+from opquant import QuantizationError, Recipe, steps
+from opquant.api.recipe import recorded_steps
+from opquant.targets.ascend.flatquant import FlatQuant
 from tests.helpers import TARGET, aten, batches, decibels, quantized, same_graph, seq
 
 HEAD = f'format_version = 1\ntarget = "{TARGET}"\n'
@@ -30,8 +33,7 @@ def test_a_saved_recipe_makes_the_same_model(with_metric, tmp_path):
     result = quantized(
         model, data, "8a4w", promote=0.6, seed=3, overrides=overrides, observer=opquant.Percentile(99.9), **settings
     )
-    promoting = "promote_until" if with_metric else "promote"
-    assert [step.name for step in result.recipe.steps if step.nodes] == ["widen_weights", promoting]
+    assert [step.name for step in result.recipe.steps if step.nodes] == ["allocate_bits", "promote"]
     result.recipe.save(tmp_path / "recipe.toml")
     again = opquant.quantize(model, data, recipe=tmp_path / "recipe.toml", progress=False)
     assert same_graph(again.module, result.module)
@@ -40,8 +42,14 @@ def test_a_saved_recipe_makes_the_same_model(with_metric, tmp_path):
 
 def test_a_recipe_of_format_version_1_opens_whole():
     path, (model, data) = Path(__file__).parent / "recipe_1.toml", job()
-    assert str(Recipe.load(path)) == path.read_text()
+    recipe, stored = Recipe.load(path), tomllib.loads(path.read_text())
+    assert all(getattr(recipe, key) == stored[key] for key in stored.keys() - {"format_version", "steps"})
+    assert not recipe.table_scales and recipe.steps[1].nodes == {"linear": "8a8w"}
     report = opquant.quantize(model, data, recipe=path, progress=False).report
+    assert [step.name for step in report.steps] == ["equalize", "allocate_bits", "gptq"]
+    assert ["'gptq' and 'brecq'" in note.reason for note in report.diagnostics if "correct_biases" in note.reason] == [
+        True
+    ]
     assert [op.formats.get("output") for op in report.ops][::6] == ["uint16", None]
 
 
@@ -77,7 +85,7 @@ def test_a_file_from_notepad_reads_the_same(tmp_path):
         (HEAD + '[ops]\n"aten.gleu" = "float"', "no operator. Did you mean 'aten.g"),
         (HEAD + 'scheme = "8a8"', "Did you mean '8a8w'"),
         (HEAD + "scheme = 8a8w", "not TOML.*line 3"),
-        (HEAD.replace("1", "3", 1) + "novel = 1", "format_version 3.*Upgrade"),
+        (HEAD.replace("1", "4", 1) + "novel = 1", "format_version 4.*Upgrade"),
         (HEAD.replace("1", '"1"', 1), "'format_version' has '1': input should be 1"),
         ("", "'format_version' is missing"),
     ],
@@ -102,8 +110,45 @@ def test_what_a_recipe_cannot_hold_or_already_says():
 def test_a_recipe_of_format_version_2_opens_whole():
     path = Path(__file__).parent / "recipe_2.toml"
     recipe = Recipe.load(path)
-    assert str(recipe) == path.read_text()
-    assert [step.parameters for step in recipe.steps] == [{"spare_bits": 2.0}, {"least_share": 0.1}, {}]
+    assert (recipe.format_version, recipe.scheme, recipe.spare_bits, recipe.table_scales) == (3, "16a4w", 2.0, True)
+    assert [(step.name, step.parameters, step.nodes) for step in recipe.steps] == [
+        ("allocate_bits", {"spare_bits": 2.0}, {"linear_1": "16a8w"}),
+        ("gptq", {}, {}),
+        ("correct_biases", {}, {}),
+    ]
+
+
+def test_a_recipe_of_format_version_3_opens_whole():
+    path = Path(__file__).parent / "recipe_3.toml"
+    assert str(Recipe.load(path)) == path.read_text()
+    report = opquant.quantize(*job(), recipe=path, progress=False).report
+    assert [step.name for step in report.steps] == [step.name for step in Recipe.load(path).steps]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "successor"),
+    [
+        ("center_keys", {}, steps.Absorb()),
+        ("fold_scales", {}, steps.Absorb()),
+        ("rotate", {}, steps.QuaRot()),
+        ("equalize_gates", {}, steps.Equalize(1.0)),
+        ("equalize_gates", {"share": 0.1}, steps.Equalize(0.1)),
+        ("flatten", {"updates": 9, "spare_bits": 0.5}, FlatQuant(9, 0.5)),
+        ("widen_weights", {}, steps.AllocateBits(0.25)),
+        ("fit_bytes", {"max_bytes": 900}, steps.AllocateBits(None, 900)),
+        ("weigh_ranges", {}, steps.FisherClipping()),
+        ("search_ranges", {}, steps.Lapq()),
+        ("promote_until", {"share": 1.0, "spare_bits": 1}, steps.Promote(1.0, spare_bits=1)),
+        ("round_weights", {"least_share": 0.1}, steps.Gptq()),
+        ("refit_weights", {}, steps.Gptq(asymmetric=True)),
+        ("learn_ranges", {"updates": 20}, steps.Brecq(20, 0)),
+        ("refine_ranges", {"updates": 70}, steps.Brecq(0, 70)),
+        ("learn_rounding", {}, steps.Brecq(200, 0, weights=True)),
+    ],
+)
+def test_each_step_of_format_version_2_has_a_successor(name, parameters, successor):
+    recipe = Recipe(format_version=2, target=TARGET, steps=[{"name": name, "parameters": parameters}])
+    assert recorded_steps(recipe) == [(successor, {})]
 
 
 @pytest.mark.parametrize(
@@ -121,9 +166,3 @@ def test_a_step_without_nodes_chooses_its_own(settings, step, least, tmp_path):
     (path := tmp_path / "r.toml").write_text(f'format_version = 2\ntarget = "{TARGET}"\n{settings}\n[[steps]]\n{step}')
     result = opquant.quantize(model, data, recipe=path, progress=False)
     assert result.recipe.steps[0].nodes and decibels(model, result.module, data[0]) > least
-
-
-def test_a_step_that_needs_a_metric_asks_for_it():
-    recipe = Recipe(format_version=2, target=TARGET, steps=[{"name": "promote_until"}])
-    with pytest.raises(QuantizationError, match="pass metric="):
-        opquant.quantize(*job(), recipe=recipe, progress=False)

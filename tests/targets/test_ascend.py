@@ -154,7 +154,7 @@ def test_spare_bits_go_to_all_readers_of_the_tensor_that_suffers_most(spare_bits
         return self.fc[0](a) + self.fc[1](b) + 10 * (self.fc[2](loud) + self.fc[3](loud)) + self.fc[4](c)
 
     model, data = Net(body, fc=nn.ModuleList(nn.Linear(64, 8) for _ in range(5))), batches(*[(32, 64)] * 4)
-    steps = [{"name": "flatten", "parameters": {"updates": 2, "spare_bits": spare_bits}}]
+    steps = [{"name": "flatquant", "parameters": {"updates": 2, "spare_bits": spare_bits}}]
     recipe = opquant.Recipe(format_version=2, target=ASCEND, scheme="4a4w", steps=steps)
     result = opquant.quantize(model, data, recipe=recipe, progress=False)
     again = opquant.quantize(model, data, recipe=result.recipe, progress=False)

@@ -12,11 +12,12 @@ from hypothesis import given, strategies
 from torch import nn
 
 import opquant
-from opquant.engine.steps import build
-from opquant.export.emit import emit
+from opquant.engine import finishing
+from opquant.engine.edits import Edit, applied
 from opquant.targets.ascend import padding
+from opquant.targets.ascend.flatquant import FlatQuant
 from opquant.targets.ascend.ops import kronecker
-from tests.helpers import Net, bench_for, decibels, quantized, randomized
+from tests.helpers import Net, decibels, proposed, quantized, randomized, simulation_for
 
 ASCEND, ops = "ascend:910B", torch.ops.opquant
 INT4 = "W4A4_FLATQUANT_DYNAMIC"
@@ -119,7 +120,7 @@ def test_the_checkpoint_reproduces_the_outputs(scheme, kind, dtype, floor, tmp_p
     for name in "qkv":
         getattr(block.self_attn, f"{name}_proj").weight.data[:, :4] /= 20
     result = quantized(model, IDS, scheme, ASCEND, overrides={"lm.lm_head": None})
-    assert any(step.kept for step in result.report.steps if step.name in ("equalize", "flatten"))
+    assert any(step.kept for step in result.report.steps if step.name in ("equalize", "flatquant"))
     opquant.save_for_vllm(result.module, model, tmp_path)
     config, description, tensors = read(tmp_path)
     assert (description["model_quant_type"], description["lm_head.weight"], config.dtype) == (kind, "FLOAT", dtype)
@@ -163,7 +164,7 @@ def test_tensors_have_the_names_and_shapes_of_save_pretrained(family, settings, 
 def test_widths_that_the_loader_cannot_split_are_padded(family, settings, padded, tmp_path):
     model = language_model(family, **settings)
     recipe = opquant.Recipe(
-        format_version=2, target=ASCEND, scheme="4a4w", steps=[{"name": "flatten", "parameters": {"updates": 0}}]
+        format_version=3, target=ASCEND, scheme="4a4w", steps=[{"name": "flatquant", "parameters": {"updates": 0}}]
     )
     result = opquant.quantize(model, IDS[:2], recipe=recipe, progress=False)
     opquant.save_for_vllm(result.module, model, tmp_path)
@@ -220,11 +221,9 @@ def test_check_names_an_override_that_cannot_be_saved(tmp_path):
 @torch.no_grad()
 def test_a_layer_that_was_widened_behind_its_transform_is_saved_and_lowered(tmp_path):
     model = language_model("llama")
-    bench = bench_for(model, IDS[:2], "4a4w", ASCEND)
-    build("flatten", {"updates": 0}).apply(bench)
-    bench.widen({node: bench.target.scheme("8a8w_dynamic") for node in bench.layers})
-    bench.invalidate(build("flatten", {}).invalidates)
-    converted = emit(bench.graph, bench.plan, bench.final_encodings())
+    _, sim = proposed(FlatQuant(updates=0), simulation_for(model, IDS[:2], "4a4w", ASCEND))
+    wide = Edit(schemes=dict.fromkeys(sim.layers, sim.state.target.scheme("8a8w_dynamic")))
+    converted = finishing.converted(applied(sim, wide))
     opquant.save_for_vllm(converted, model, tmp_path)
     assert decibels(model, served(tmp_path), IDS[0]) > 30
     program = opquant.lower(converted, IDS[0], target=ASCEND)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -5,22 +7,24 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 import opquant
 from benchmarks.quantizers import spending
-from opquant import QuantizationError
-from opquant.algorithms import mixed_precision, schedule
+from opquant import QuantizationError, steps
+from opquant.algorithms import activation_moves
+from opquant.algorithms.presets import PRESETS, Allowance
 from opquant.core.process_group import ProcessGroup
 from opquant.engine.budget import Budget
 from opquant.engine.executor import IN_FLOAT
+from opquant.targets import get_target
 from tests.helpers import (
     TARGET,
     Net,
     batches,
-    bench_for,
     decibels,
     export,
     lowered_whole,
     quantized,
     same_graph,
     seq,
+    simulation_for,
     stock,
 )
 
@@ -57,11 +61,11 @@ def test_an_outlier_is_clipped_only_if_the_result_does_not_need_it():
 
 
 def test_the_report_lists_each_step_and_only_gains_are_kept():
-    steps = quantized(with_outliers(False), DATA, "8a4w", effort="high").report.steps
-    assert {"equalize", "weigh_ranges", "round_weights", "learn_rounding"} <= {step.name for step in steps}
-    assert all(step.seconds > 0 and (step.gain > 0 or not step.kept) for step in steps)
-    level = steps[0].before
-    for step in steps:
+    tried = quantized(with_outliers(False), DATA, "8a4w", effort="high").report.steps
+    assert {"equalize", "fisher_clipping", "gptq", "brecq"} <= {step.name for step in tried}
+    assert all(step.seconds >= 0 and (step.gain > 0 or not step.kept) for step in tried)
+    level = tried[0].before
+    for step in tried:
         assert step.before == level
         level = step.after if step.kept else level
 
@@ -69,7 +73,8 @@ def test_the_report_lists_each_step_and_only_gains_are_kept():
 def test_a_dropped_step_leaves_no_trace(monkeypatch):
     data = batches((64, 16), count=6)
     model = seq(nn.LayerNorm(16), nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
-    monkeypatch.setattr("opquant.steps.Step.worthwhile", 0)
+    for kind in (steps.Step, steps.FisherClipping, steps.Lapq):
+        monkeypatch.setattr(kind, "worthwhile", 0)
     result = quantized(model, data, "8a4w", promote=0.3, spare_bits=2, effort="high")
     assert sum(step.gain != 0 for step in result.report.steps) > 5
     assert same_graph(result.module, quantized(model, data, "8a4w", effort="low").module)
@@ -85,14 +90,15 @@ def test_the_seed_and_the_batches_decide_the_result_in_any_order():
 
 
 def test_only_a_drawn_part_of_much_data_is_held():
-    bench = bench_for(with_outliers(False), DATA, budget=Budget(samples=6 * 64 * 17 * 4))
-    assert (len(bench.fit), len(bench.held_out)) == (5, 1)
+    context = simulation_for(with_outliers(False), DATA, budget=Budget(samples=6 * 64 * 17 * 4)).context
+    assert (len(context.fit), len(context.held_out)) == (5, 1)
 
 
 def test_one_batch_is_cut_up_or_else_only_calibrated():
     model = with_outliers(False)
     assert any(step.kept for step in quantized(model, [NEW]).report.steps)
-    assert all("second batch" in step.detail for step in quantized(model, [rows(1, 0)]).report.steps)
+    alone = quantized(model, [rows(1, 0)]).report.steps
+    assert not any(step.kept for step in alone) and "second batch" in alone[-1].detail
 
 
 def test_promotion_keeps_to_its_share_and_runs_on_the_simulator():
@@ -162,7 +168,7 @@ def test_steps_come_before_prepare():
     tuner = opquant.Tuner(graph, quantizer, DATA, progress=False)
     prepare_pt2e(graph, quantizer)
     with pytest.raises(QuantizationError, match="before prepare_pt2e"):
-        tuner.round_weights()
+        tuner.run(steps.Gptq())
 
 
 def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
@@ -171,7 +177,7 @@ def test_a_pooled_head_does_not_multiply_the_passes_of_an_update(monkeypatch):
     tuner = opquant.Tuner(torch.export.export(model, data[0]).module(), opquant.OpQuantizer(TARGET), data)
     passes, run = [], ProcessGroup.pick
     monkeypatch.setattr(ProcessGroup, "pick", lambda s, work, picks: passes.append(len(picks)) or run(s, work, picks))
-    tuner.refine_ranges(updates=5)
+    tuner.run(steps.Brecq(updates=0, whole_updates=5))
     assert passes[1:-1] == [1] * 5
 
 
@@ -222,13 +228,13 @@ def test_learning_gives_up_a_loud_channel_that_the_outputs_hardly_read():
     model = seq(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 16))
     model[0].weight.data[0] *= 30
     model[2].weight.data[:, 0] /= 1000
-    assert tuner_for(model, batches((64, 16), count=15)).learn_ranges().gain > 6
+    assert tuner_for(model, batches((64, 16), count=15)).run(steps.Brecq(whole_updates=0)).gain > 6
 
 
 def test_few_outputs_are_judged_with_the_inputs_of_the_last_layers():
     model = seq(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
-    few, many = (tuner_for(model, batches((rows, 64), count=10))._bench for rows in (1, 128))
-    assert [len(next(bench.judged(IN_FLOAT, bench.fit[:1]))) for bench in (few, many)] == [3, 1]
+    few, many = (tuner_for(model, batches((rows, 64), count=10))._runner.simulation for rows in (1, 128))
+    assert [len(next(sim.judged(IN_FLOAT, sim.context.fit[:1]))) for sim in (few, many)] == [3, 1]
 
 
 def test_an_outlier_that_a_small_head_ignores_is_still_clipped():
@@ -256,19 +262,34 @@ def test_rotating_the_input_of_a_small_head_is_no_error():
     )
     model.first.weight.data[0] *= 30
     tuner = tuner_for(model, batches((16, 32), count=10))
-    assert tuner._bench.head
-    assert tuner.rotate().gain > 1
+    assert tuner._runner.simulation.head
+    assert tuner.run(steps.QuaRot()).gain > 1
 
 
 def test_an_op_that_passes_an_encoding_on_is_promoted_with_both_its_neighbours():
     model = Net(lambda s, x: s.b(s.a(x).topk(8).values), a=nn.Linear(16, 16), b=nn.Linear(8, 16))
-    moves = mixed_precision._moves(tuner_for(model, batches((64, 16), count=6))._bench)
+    moves = activation_moves.activation_moves(tuner_for(model, batches((64, 16), count=6))._runner.simulation)
     assert ["linear", "topk", "linear_1"] in [[node.name for node in move.schemes] for move in moves]
 
 
-def test_a_few_large_samples_do_not_start_the_training_that_a_small_model_gets(monkeypatch):
-    monkeypatch.setattr(schedule, "_PROMISING", -100)
+def test_a_few_large_samples_do_not_start_the_training_that_a_small_model_gets():
     model = seq(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(8)).eval()
     for size, trains in ((16, True), (200, False)):
-        data = [(torch.randn(1, 3, size, size),) for _ in range(5)]
-        assert ("refine_ranges" in [step.name for step in quantized(model, data).report.steps]) == trains
+        sim = simulation_for(model, [(torch.randn(1, 3, size, size),) for _ in range(5)])
+        clipped = replace(sim, state=replace(sim.state, steps=("fisher_clipping",)))
+        assert steps.Brecq().why_not(sim, 1.0)
+        assert (steps.Brecq().why_not(clipped, 1.0) is None) == trains
+
+
+def test_a_step_that_declines_says_why_in_the_report():
+    report = quantized(seq(nn.Linear(16, 16)), batches((64, 16), count=6), "16a4w").report
+    assert {step.name: step.detail for step in report.steps}["lapq"] == "no range is stretched by outliers"
+
+
+@pytest.mark.parametrize("effort", PRESETS)
+def test_a_preset_changes_the_graph_before_it_chooses_anything(effort):
+    entries = list(PRESETS[effort](get_target("ascend:910B"), Allowance(0.1, 0.25, None, 10**6)))
+    edits_graph = [step.invalidates is steps.Invalidates.STATISTICS for step, _ in entries]
+    chooses = [step.invalidates is steps.Invalidates.NOTHING for step, _ in entries]
+    assert entries and not any(later for at, first in enumerate(chooses) if first for later in edits_graph[at:])
+    assert (rough := [step.rough for step, _ in entries]) == sorted(rough, reverse=True)
