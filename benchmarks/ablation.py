@@ -1,4 +1,4 @@
-"""What each step of the default preset gains on pretrained models, and how long it takes.
+"""What each step of the default preset gains on pretrained models, and its CPU seconds.
 
     python -m benchmarks.ablation DATA --declined
 
@@ -8,6 +8,7 @@ task's own error against the float model, in decibels. So a gain here is indepen
 
 import argparse
 import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,9 +29,9 @@ from opquant.engine.isolation import isolated
 from opquant.engine.runner import Runner
 from opquant.engine.simulation import Simulation
 from opquant.engine.starting import start
+from opquant.engine.steps import Step
 from opquant.quantizer import capture
 from opquant.quantizer.quantizer import planner_of
-from opquant.report.data import StepResult
 
 Score = Callable[[Simulation], float]
 
@@ -61,13 +62,14 @@ def ablate(name: str, args: argparse.Namespace) -> None:
     level = score(runner.simulation)
     print(f"{name} {case.scheme} on {case.target}: calibration alone gives {level:.2f} dB", flush=True)
 
-    def show(outcome: StepResult, after: Simulation, label: str) -> float:
-        new = score(after) if outcome.kept else level
-        verdict = label if outcome.kept else f"{label}, dropped" if label == "declined" else "dropped"
-        print(
-            f"  {outcome.name:<17}{verdict:<18}{new - level:+6.2f} dB{outcome.seconds:6.1f} s  {outcome.detail}",
-            flush=True,
-        )
+    def attempt(runner: Runner, step: Step, label: str) -> float:
+        """Run and print a step, and return the score that it leaves."""
+        _, started = runner.loss, time.process_time()  # the loss before a step is not part of its time
+        outcome = runner.run(step)
+        seconds, new = time.process_time() - started, score(runner.simulation) if outcome.kept else level
+        if outcome.detail != "nothing to do":
+            verdict = label + ("kept" if outcome.kept else "dropped")
+            print(f"  {step.name:<17}{verdict:<18}{new - level:+6.2f} dB{seconds:6.1f} s  {outcome.detail}", flush=True)
         return new
 
     for step, _ in presets.default(planner.target, presets.Allowance(case.promote, SPARE_BITS, None, None)):
@@ -76,14 +78,10 @@ def ablate(name: str, args: argparse.Namespace) -> None:
         if not step.rough and runner.simulation.context.policy.is_quick:
             runner.use_all_samples()
             level = score(runner.simulation)
-        loss = runner.loss  # measured here, so that it counts for no step
-        if step.why_not(runner.simulation, loss) is None:
-            if (outcome := runner.run(step)).detail != "nothing to do":
-                level = show(outcome, runner.simulation, "kept")
+        if step.why_not(runner.simulation, runner.loss) is None:
+            level = attempt(runner, step, "")
         elif args.declined and step.name not in runner.simulation.state.steps:
-            branch = Runner(runner.simulation)
-            if branch.loss and (outcome := branch.run(step)).detail != "nothing to do":
-                show(outcome, branch.simulation, "declined")
+            attempt(Runner(runner.simulation), step, "declined, ")
     print(f"  all steps give {level:.2f} dB", flush=True)
 
 
