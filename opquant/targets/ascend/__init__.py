@@ -17,6 +17,8 @@ from opquant.targets.ascend.lowering import AscendLowering
 from opquant.targets.ascend.ops import conv, kronecker, matmul
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
+__all__ = ["CHIPS", "FlatQuant", "target"]
+
 CHIPS = ("910B",)
 
 _SOURCE = "Huawei's documentation for Atlas A2, and the reference operators; not confirmed on an NPU"
