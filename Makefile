@@ -25,7 +25,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-PUBLIC := rules validators rewrites runtimes targets backend steps llm compat testing
+PUBLIC := rules validators rewrites runtimes targets backend language steps llm compat testing
 
 docs: $(READY)
 	$(BIN)/pdoc --docformat google --no-show-source --output-directory out/api opquant $(addprefix opquant.,$(PUBLIC))

@@ -3,110 +3,172 @@
 The backends in `opquant.targets` may be read as examples of each name.
 """
 
+from opquant.algorithms.rotation import spreading as spreading_rotation
 from opquant.core import size_conditions
-from opquant.core.constants import copy_of
+from opquant.core.calling import positional_limit, takes_halves
+from opquant.core.constants import copy_of, held, rebind
+from opquant.core.devices import follow_inputs
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.errors import QuantizationError, first_line, require_number, suggest
-from opquant.core.files import write_atomically
+from opquant.core.diagnostics import at as diagnostic_at
+from opquant.core.dynamic import clip_of
+from opquant.core.dynamic import rounded as fake_quantize_dynamic
+from opquant.core.errors import QuantizationError, QuantizationWarning, first_line, require_number, suggest
+from opquant.core.files import drafting, write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.graph import (
+    CLAMPS,
     add_constant,
     arguments,
+    clamp_bounds,
+    faking,
     is_constant,
     is_float,
     is_guard,
     is_state_write,
     is_tensor,
     makes_tensors,
+    own_tensors,
     per_axis,
     readers,
+    replace,
+    result_index,
     results,
     scalar,
+    set_argument,
     stored,
     tidy,
     value,
 )
 from opquant.core.inputs import Inputs
-from opquant.core.provenance import inherit, is_off_chip, module_path, set_mark
-from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
+from opquant.core.provenance import (
+    inherit,
+    is_changed,
+    is_off_chip,
+    keep_off_chip,
+    module_path,
+    modules,
+    origin,
+    set_mark,
+)
+from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding, round_trip
 from opquant.core.scales import range_encoding
 from opquant.core.schemes import Scheme
-from opquant.core.torch_private import pytree
+from opquant.core.torch_private import OpOverload, Signature, pytree
 from opquant.core.traits import Trait, has
+from opquant.core.turns import taking_turns
+from opquant.engine.executor import has_fast_bfloat16
+from opquant.export.pt2 import save as save_pt2
+from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
 from opquant.rewrites.portable import SUBSTITUTES
-from opquant.rewrites.specialize import specialized
+from opquant.rewrites.specialize import Specialized, lowered_ops, specialized
 from opquant.rewrites.splice import splice
 from opquant.runtimes import edge
-from opquant.runtimes.child import Worker, in_child
-from opquant.runtimes.instructions import Instructions, register_kernels
+from opquant.runtimes.child import in_child
+from opquant.runtimes.formats import activation_types
 from opquant.runtimes.output import captured_output
 from opquant.runtimes.program import OwnProgram
-from opquant.runtimes.pte import PteFile
 from opquant.runtimes.reference import placeholder_values
-from opquant.runtimes.saved import checked_inputs, shapes_of
 from opquant.runtimes.shapes import open_sizes, size_bounds
-from opquant.runtimes.writes import write_back, written_buffers, written_inputs, written_positions
+from opquant.runtimes.writes import write_back, written, written_buffers, written_inputs, written_positions
 
-__all__ = [
-    "SUBSTITUTES",
-    "Diagnostic",
-    "Encoding",
-    "Inputs",
-    "Instructions",
-    "Kind",
-    "OwnProgram",
-    "PteFile",
-    "QuantizationError",
+__all__ = [  # noqa: RUF022  (by topic)
+    # Describing a backend
+    "Amendment",
     "Scheme",
     "Target",
-    "Trait",
-    "Worker",
-    "add_constant",
-    "arguments",
-    "captured_output",
-    "checked_inputs",
-    "copy_of",
-    "edge",
+    # Errors and findings
+    "Diagnostic",
+    "Kind",
+    "QuantizationError",
+    "QuantizationWarning",
+    "diagnostic_at",
     "first_line",
+    "require_number",
+    "suggest",
+    # Reading a node
+    "CLAMPS",
+    "OpOverload",
+    "Trait",
+    "arguments",
+    "clamp_bounds",
     "has",
-    "holds_constant",
-    "in_child",
-    "inherit",
+    "held",
     "is_constant",
-    "is_dequantize",
     "is_float",
-    "is_guard",
-    "is_off_chip",
-    "is_quantize",
-    "is_state_write",
     "is_tensor",
     "makes_tensors",
-    "module_path",
-    "open_sizes",
     "per_axis",
-    "placeholder_values",
-    "pytree",
-    "range_encoding",
-    "read_encoding",
     "readers",
-    "register_kernels",
-    "require_number",
+    "result_index",
     "results",
     "scalar",
+    "stored",
+    "value",
+    # Finding where a node came from
+    "is_changed",
+    "module_path",
+    "modules",
+    "origin",
+    # Reading a converted graph
+    "Encoding",
+    "activation_types",
+    "clip_of",
+    "holds_constant",
+    "is_dequantize",
+    "is_off_chip",
+    "is_quantize",
+    "range_encoding",
+    "read_encoding",
+    # Editing a graph
+    "add_constant",
+    "copy_of",
+    "faking",
+    "follow_inputs",
+    "inherit",
+    "keep_off_chip",
+    "own_tensors",
+    "rebind",
+    "replace",
+    "round_trip",
+    "set_argument",
     "set_mark",
-    "shapes_of",
+    "splice",
+    "tidy",
+    # The arithmetic of a backend's own steps
+    "fake_quantize_dynamic",
+    "has_fast_bfloat16",
+    "spreading_rotation",
+    # How a graph is called
+    "Inputs",
+    "Signature",
+    "is_guard",
+    "open_sizes",
+    "placeholder_values",
+    "positional_limit",
+    "pytree",
     "size_bounds",
     "size_conditions",
-    "specialized",
-    "splice",
-    "stored",
-    "suggest",
-    "tidy",
-    "value",
-    "write_atomically",
+    "takes_halves",
+    # What a graph writes in place
+    "is_state_write",
     "write_back",
+    "written",
     "written_buffers",
     "written_inputs",
     "written_positions",
+    # Exporting and compiling
+    "SUBSTITUTES",
+    "OwnProgram",
+    "Specialized",
+    "edge",
+    "lowered_ops",
+    "specialized",
+    # Calling a toolchain, and saving
+    "captured_output",
+    "drafting",
+    "in_child",
+    "save_pt2",
+    "taking_turns",
+    "write_atomically",
 ]

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant import QuantizationError, Scheme, Target
+from opquant.language import ExplicitCache
 from opquant.rewrites import PLAIN_LAYERS
 from opquant.rules import OpQuantRule, Registry, binary, shared, unary, weighted
-from opquant.runtimes import Fallback
+from opquant.runtimes import Fallback, Lowering
 from opquant.validators import Format, Granularity, Port, Row, Table
 
 aten, qd = torch.ops.aten, torch.ops.quantized_decomposed
@@ -77,7 +78,7 @@ def _is_unknown(node: Node) -> bool:
     return is_tensor_op and node.target not in TARGET.rules
 
 
-class Lowering:
+class ToyLowering(Lowering):
     def compile(self, module: GraphModule, example: Any, options: Mapping[str, Any]) -> Program:
         if options:
             raise QuantizationError(f"The toy's lowering has no options. Leave out {', '.join(options)}.")
@@ -91,5 +92,6 @@ TARGET = Target(
     table=TABLE,
     fusions=frozenset((op, "Relu") for op in ("Dense", "Conv", "Add")),
     rewrites=PLAIN_LAYERS,
-    lowering=Lowering(),
+    lowering=ToyLowering(),
+    language=ExplicitCache,  # for opquant.llm: the app holds the cache, and the program takes one token at a time
 )

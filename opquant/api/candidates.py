@@ -154,8 +154,7 @@ def _of_program(program: Any, graph: GraphModule) -> Candidate:
         return Candidate(_Calling(lambda call: run_by_signature(program, graph, call)), report, checks.shapes, True)
 
     def in_floats(call: Inputs) -> Any:
-        takes_codes = any(getattr(program, "input_encodings", ())) or any(getattr(program, "output_encodings", ()))
-        return program.trial([call])[0] if takes_codes else run_by_signature(program, graph, call)  # type: ignore[arg-type]
+        return program.trial([call])[0] if program.takes_codes else run_by_signature(program, graph, call)  # type: ignore[arg-type]
 
     return Candidate(_Calling(in_floats), report, checks.shapes, True, program.trial)
 

@@ -34,7 +34,7 @@ from opquant.runtimes.edge import ConstantMethod
 from opquant.runtimes.formats import require_known_formats
 from opquant.runtimes.lowered import Checks, LoweredProgram, checks_of, with_checks
 from opquant.runtimes.methods import InARow, Methods, in_a_row, keep_as_state, shared_buffers, written_buffers
-from opquant.runtimes.program import FORWARD, Method, OwnProgram, Reporting
+from opquant.runtimes.program import FORWARD, Method, OwnProgram, Reporting, as_lowering
 from opquant.runtimes.reference import placeholder_values
 from opquant.targets import Target, get_target
 
@@ -116,7 +116,7 @@ def compiled(
         readers = {name: ConstantMethod(first, name) for name in constants}
         if not isinstance(module, Mapping):
             if readers and isinstance(first, OwnProgram):
-                vars(first)["_constant_methods"] = readers
+                first.constant_methods = readers
             return first, trial
         verified = all(checks_of(program).verified for program in lowered.values())
         return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
@@ -156,8 +156,6 @@ def for_lowering(module: nn.Module, example: Any, *, target: str | Target) -> tu
     Such a script needs them if the graph has ops in float. The names hold for ExecuTorch's default passes.
     """
     lowering, methods, _ = _to_lower({FORWARD: (module, example, None)}, get_target(target))
-    if not hasattr(lowering, "hand_over"):
-        raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
     graph, inputs = methods[FORWARD].module, methods[FORWARD].example
     handed = lowering.hand_over(graph, inputs)
     warn(broken_assumptions(graph, inputs), "opquant.lower")
@@ -197,8 +195,6 @@ def _to_lower(
     """Return the target's lowering, the methods prepared for it, and the paths of the buffers that they share."""
     if target.lowering is None:
         raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
-    if len(given) > 1 and not hasattr(target.lowering, "compile_methods"):
-        raise QuantizationError(f"A program for {target.name} has one method. Lower each on its own.")
     graphs = {name: _graph(*each) for name, each in given.items()}
     shared, methods = _shared_state(graphs), {}
     rows = [*target.table, *(row for rule in target.rules.values() for row in target.rows(rule.backend_op))]
@@ -209,7 +205,7 @@ def _to_lower(
         inputs = Inputs(*in_float32(tuple(inputs)) if takes_halves(graph) else inputs).map(torch.Tensor.cpu)
         require_known_formats(graph, target.name, rows)
         methods[name] = Method(graph, inputs, given[name][2])
-    return target.lowering, methods, shared
+    return as_lowering(target.lowering), methods, shared
 
 
 def _graph(model: Any, example: Any, dynamic_shapes: Any) -> GraphModule:
@@ -236,17 +232,12 @@ def _compiled(
     lowering: Lowering, constants: Mapping[str, Any], options: Mapping[str, Any], methods: Mapping[str, Method]
 ) -> Mapping[str, Program]:
     methods = {name: replace(each, example=each.example.map(torch.clone)) for name, each in methods.items()}
-    (name, first), *others = methods.items()
-    more = {"dynamic_shapes": first.dynamic_shapes, "constant_methods": constants or None}
-    more = {key: each for key, each in more.items() if each is not None}
-    if hasattr(lowering, "compile_methods") and (others or more or name != FORWARD):
-        return lowering.compile_methods(methods, constants, dict(options))
-    return {name: lowering.compile(first.module, first.example, {**options, **more})}
+    return lowering.compile_methods(methods, constants, dict(options))
 
 
 def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
     """Return a finding if the graph has quantized layers and the backend took no op at all."""
-    if not isinstance(program, OwnProgram) or getattr(program, "delegates", None) != 0:
+    if not isinstance(program, OwnProgram) or program.delegates != 0:
         return []
     layers = (node for node in graph.graph.nodes if has(node, Trait.LAYER) and not is_off_chip(node))
     reason, remedy = "the backend took no op, so all run on the CPU", "Lower for the target that it was quantized for"
@@ -257,10 +248,10 @@ def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
 
 def _other_examples(program: Program, method: Method) -> list[Inputs]:
     """Return the further inputs to verify on: for a program with open sizes, the example at its smallest."""
-    if not isinstance(program, OwnProgram) or not (sizes := getattr(program, "open_sizes", ())):
+    if not isinstance(program, OwnProgram) or not program.open_sizes:
         return []
     named = inspect.signature(method.module.forward).bind(*method.example.args, **method.example.kwargs).arguments
-    least = shapes.smallest(sizes, Inputs(tuple(named.values()), {}))
+    least = shapes.smallest(program.open_sizes, Inputs(tuple(named.values()), {}))
     return [] if least is None else [least]
 
 
@@ -275,7 +266,7 @@ def _trial(
 
 def _finished(program: Program, method: Method, found: list[Diagnostic], checks: Checks) -> LoweredProgram:
     """Return the program with its findings, taking its arguments as the graph does."""
-    graph, sizes = method.module, getattr(program, "open_sizes", ()) if isinstance(program, OwnProgram) else ()
+    graph, sizes = method.module, program.open_sizes if isinstance(program, OwnProgram) else ()
     accepted = shapes.accepted(placeholder_values(graph, method.example), sizes)
     checks = replace(checks, verified=checks.verified and has_run(found), shapes=accepted)
     lowered = with_checks(program, list(dict.fromkeys(found)), checks)

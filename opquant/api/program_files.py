@@ -8,14 +8,13 @@ from pathlib import Path
 from opquant.core.errors import QuantizationError, SimulatorError
 from opquant.core.files import expanded, require_size
 from opquant.core.turns import taking_turns
-from opquant.runtimes.pte import PteFile, is_pte
+from opquant.runtimes.pte import MOST_BYTES, PteFile, is_pte
 from opquant.runtimes.saved import ProgramFile
 from opquant.targets.arm.saved import TosaFile
 from opquant.targets.htp.saved import HtpFile
 from opquant.targets.onnx.lowering import require_extra
 from opquant.targets.xnnpack.saved import XnnpackFile
 
-_MOST_BYTES = 2**36  # as for a language model's file; far more than any device holds
 _HEAD_BYTES = 8  # a flatbuffer's identifier ends here
 _ONNX_START = b"\x08"  # protobuf's tag for the first field of an ONNX model, its IR version
 
@@ -37,7 +36,7 @@ def open_program(path: str | os.PathLike[str]) -> ProgramFile:
         raise QuantizationError(f"A program's file is named by a path, not by a {type(path).__name__}.")
     file, origin = expanded(path), os.fspath(path)
     try:
-        require_size(path, _MOST_BYTES)
+        require_size(path, MOST_BYTES)
         with file.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
         if is_pte(head):

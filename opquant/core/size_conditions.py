@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
 
+__all__ = ["evaluate"]
+
 Axis = tuple[str, int]  # a placeholder's name, and one of its axes
 
 _MOST_TRIED = 2**24  # combinations of sizes for one condition: 4096 by 4096, which takes about a second

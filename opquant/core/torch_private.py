@@ -59,7 +59,6 @@ __all__ = [
     "flat_arguments",
     "guard_conditions",
     "guard_for",
-    "int_mm",
     "pytree",
     "same_storage",
     "schema",
@@ -177,11 +176,6 @@ def adopt_contents(module: torch.fx.GraphModule, other: torch.fx.GraphModule) ->
     """Give `module` the graph, tensors and submodules of `other` in their order, which only these tables hold."""
     vars(module).update({table: vars(other)[table] for table in ("_modules", "_parameters", "_buffers")})
     module.graph, module.meta = other.graph, other.meta
-
-
-def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Multiply two int8 matrices. No other product in torch accumulates them in int32."""
-    return torch._int_mm(a, b)
 
 
 def without_overrides() -> Any:

@@ -29,7 +29,7 @@ def first_in(module: GraphModule, program: Program, target: Target, example: Inp
     """
     lowering: Any = target.lowering
     if isinstance(program, OwnProgram):  # an ONNX program has another lowering than its target
-        lowering = getattr(program, "lowering", lowering)
+        lowering = program.lowering or lowering
 
     def compile(graph: GraphModule) -> Program:
         return lowering.compile(graph, example, dict(checks_of(program).options))

@@ -1,4 +1,4 @@
-"""From a Hugging Face language model to a `.pte` file that generates text."""
+"""From a Hugging Face language model to a compiled program that generates text."""
 
 from opquant.llm._model import LanguageModel, quantize
 from opquant.llm._program import LanguageProgram, load

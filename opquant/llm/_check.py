@@ -17,15 +17,16 @@ from opquant.analysis.metrics import sqnr
 from opquant.core.constants import HALVES, is_half
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.ownership import copy_with
-from opquant.llm._backend import Backend, FloatCache
-from opquant.llm._decoder import MODEL_ERRORS, Decoder, Shape, attention, unsupported
+from opquant.language import Decoder, FloatCache, LanguageBackend, Shape, attention
+from opquant.language.decoder import unsupported
 from opquant.llm._source import transformers
+from opquant.llm._survey import MODEL_ERRORS
 from opquant.quantizer.capture import AllInFloat32
 
 # A right decoder has 90 dB or more in float32. This leaves room for TF32, and is still above what 8-bit weights reach.
 _LEAST_DECIBELS = 45.0
 _FIRST_STRETCH = 16  # tokens; few, so that a single wrong row weighs much
-_LONGEST_PREFILL = 32  # tokens, which is one call of HTP's prefill method
+_LONGEST_PREFILL = 32  # tokens, which is one call of a prefill method of the usual fixed length
 _STEPS = 2  # after each prefill. The second one reads a row that a step has written
 
 
@@ -60,7 +61,7 @@ def calls_for(shape: Shape) -> list[Call]:
 
 
 @torch.no_grad()
-def require_same_logits(source: Any, decoder: Decoder, backend: Backend, tokens: Tensor) -> None:
+def require_same_logits(source: Any, decoder: Decoder, backend: LanguageBackend, tokens: Tensor) -> None:
     """Refuse the model `source` unless `decoder`, with the cache of `backend`, gives its logits on these `tokens`."""
     shape, calls = backend.shape, calls_for(backend.shape)
     reference, decoder = _with_float_buffers(source), _with_float_buffers(decoder)

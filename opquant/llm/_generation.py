@@ -14,8 +14,8 @@ from opquant.api.evaluating import scored
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.progress import Progress
 from opquant.core.turns import taking_turns
+from opquant.language import Session
 from opquant.llm import _judging, _source, _texts
-from opquant.llm._backend import Session
 from opquant.quantizer import reporting
 from opquant.quantizer.capture import require_eval
 from opquant.report import Report

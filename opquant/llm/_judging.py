@@ -15,7 +15,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.inputs import digest
 from opquant.core.progress import Progress
 from opquant.core.traits import Trait
-from opquant.llm._backend import Session
+from opquant.language import Sessions
 from opquant.report.data import Evidence, Measurement, Source
 
 NAME = "output"  # as `quantize` calls a model's only output
@@ -56,9 +56,7 @@ def spread(windows: Sequence[Tensor]) -> list[Passage]:
     return [passages[place] for place in places]
 
 
-def stepped(
-    sessions: Callable[[], Session], passages: Iterable[Passage], seconds: float
-) -> Iterator[tuple[Passage, Tensor]]:
+def stepped(sessions: Sessions, passages: Iterable[Passage], seconds: float) -> Iterator[tuple[Passage, Tensor]]:
     """Yield each passage with its logits from cached steps. After `seconds`, the present passage ends early."""
     deadline = time.monotonic() + seconds
     for window, start, stop in passages:
@@ -91,7 +89,7 @@ def compared(vocabulary: int, rows: Iterable[tuple[Passage, Tensor, Tensor]]) ->
 @torch.no_grad()
 def against(
     model: Any,
-    sessions: Callable[[], Session],
+    sessions: Sessions,
     windows: Sequence[Tensor],
     is_program: bool,
     seconds: float,

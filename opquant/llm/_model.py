@@ -1,7 +1,7 @@
 """Quantizing a language model."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,22 +12,19 @@ from torch import Tensor, nn
 from opquant import api
 from opquant.analysis.running import TIME_LIMIT
 from opquant.api import Result
-from opquant.api.lowering import reported
+from opquant.api.lowering import EXAMPLE, compiled, reported
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, summary, warn
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.turns import taking_turns
-from opquant.llm import _check, _decoder, _rotary, _source, _texts, _verdict, _weights
-from opquant.llm._backend import Backend, Session
+from opquant.language import LanguageBackend, QuantizedDecoder, Session, Sessions
+from opquant.llm import _check, _rotary, _source, _survey, _texts, _verdict, _weights
 from opquant.llm._generation import Generating
-from opquant.llm._htp import Htp
 from opquant.llm._program import LanguageProgram
-from opquant.llm._xnnpack import Xnnpack
 from opquant.quantizer import reporting
 from opquant.report import Report
-from opquant.targets import Target, get_target
+from opquant.targets import Target, get_target, language_of
 
-_BACKENDS: dict[str, type[Backend]] = {"xnnpack": Xnnpack, "htp": Htp}
 _USUAL_CONTEXT = 1024
 _LEAST_CONTEXT = 8
 
@@ -37,31 +34,35 @@ class LanguageModel(Generating):
 
     _IS_PROGRAM = False
 
-    def __init__(self, result: Result, backend: Backend, tokenizer: Any, tokens: Tensor) -> None:
+    def __init__(
+        self, result: Result, target: Target, backend: LanguageBackend, tokenizer: Any, tokens: Tensor
+    ) -> None:
         super().__init__(backend.shape.context, backend.shape.vocabulary, backend.shape.end_ids)
         self.report: Report = result.report
         self.diagnostics: list[Diagnostic] = result.diagnostics
         self.tokenizer = tokenizer
-        self._result, self._backend, self._tokens = result, backend, tokens
+        self._result, self._target, self._backend, self._tokens = result, target, backend, tokens
 
     def lower(self, *, time_limit: float = TIME_LIMIT, strict: bool | None = None, **options: Any) -> LanguageProgram:
-        """Compile and verify the model. The options are those of `opquant.lower`.
+        """Compile and verify the model. The options are those of `opquant.lower`, and of the target's `language`.
 
         `program.report` judges the program against the float model, through cached steps on the held-out text, for at
         most `time_limit` seconds.
-
-        For HTP, `prefill_length` is the number of tokens in one call of the prefill method. `shards` is the number of
-        contexts; by default there is one for each gigabyte.
         """
         require_number("time_limit", time_limit, 0, math.inf)
+
+        def compile(module: Any, example: Any = None, **settings: Any) -> Any:
+            return compiled(module, example, self._target, EXAMPLE, **settings)[0]
+
         with taking_turns():
-            program, sessions = self._backend.lower(self._result, self._tokens, options)
-            program = _verdict.judged(program, sessions, self._result, self._backend, time_limit)
+            module, size = on_cpu(self._result.module), self._result.report.quantized_bytes
+            program, sessions = self._backend.lower(QuantizedDecoder(module, size, self._tokens, compile), options)
+            program = _verdict.judged(program, sessions, self._result, self._target, self._backend, time_limit)
         program = reported(program, self.report, self._result.recipe.strict if strict is None else strict)
         return LanguageProgram(program, sessions, self.context, self._vocabulary, self._end_ids)
 
     @cached_property
-    def _sessions(self) -> Callable[[], Session]:
+    def _sessions(self) -> Sessions:
         return self._backend.sessions(on_cpu(self._result.module))
 
     def _session(self) -> Session:
@@ -83,24 +84,24 @@ def quantize(
 
     Args:
         texts: strings, or token ids. Some thousand tokens are enough.
-        target: "xnnpack", or an HTP target.
-        scheme: by default, the target's with 4-bit weights in blocks.
+        target: a target that has a language-model part, its `language`. That part sets the defaults below.
+        scheme: for the built-in targets, the default has 4-bit weights in blocks.
         context: the most tokens of a prompt and its answer. The default is 1024, or the model's own if that is less.
-        cache_bits: for the keys and values. XNNPACK takes 32, its default, or 8. HTP takes 8, its default, or 16.
+        cache_bits: the width of the cached keys and values.
         tokenizer: a tokenizer, or its name or folder. By default it comes from where the model did.
         settings: for `opquant.quantize`, such as `effort`, `overrides` and `work_dir`.
     """
     chip = get_target(target)
-    if (kind := _BACKENDS.get(chip.name.partition(":")[0])) is None:
-        raise QuantizationError(f"opquant.llm writes programs for 'xnnpack' and HTP, not for {chip.name}.")
-    table = kind.table_scheme(chosen := chip.scheme(scheme or kind.SCHEME))
+    kind = language_of(chip)
+    chosen = chip.scheme(scheme or kind.SCHEME or chip.schemes[0].name)
+    table = kind.table_scheme(chosen)
     if cache_bits not in (None, *kind.CACHE_BITS):
         offered = " or ".join(map(str, kind.CACHE_BITS))
         raise QuantizationError(
             f"cache_bits={cache_bits!r} is not supported: a cache on {chip.name} has {offered} bits."
         )
     config, texts = _source.config_of(model), _texts.listed(texts)
-    _decoder.sliding_windows(config)  # refuses before the weights are loaded
+    _survey.sliding_windows(config)  # refuses before the weights are loaded
     text_config = config.get_text_config(decoder=True)
     most = getattr(text_config, "max_position_embeddings", None) or 2**31
     context = min(most, _USUAL_CONTEXT) if context is None else context
@@ -113,19 +114,26 @@ def quantize(
     with torch.inference_mode(False):
         source = _source.model_of(model)
         _weights.require_plain(source)
-        own, shape, layers = _decoder.surveyed(source, windows, context)
-        backend = kind(chip, shape, cache_bits or kind.CACHE_BITS[0])
+        own, shape, layers = _survey.surveyed(source, windows, context)
+        backend = kind(shape, cache_bits or kind.CACHE_BITS[0])
         decoder, batches = backend.decoder(own, layers), list(map(backend.batch, windows))
         _check.require_same_logits(source, decoder, backend, windows[0].tokens)
     short += _rotary.notes(shape.original_length, context)
-    own_settings, overrides = backend.settings(batches[0]), dict(settings.pop("overrides", None) or {})
+    overrides = dict(settings.pop("overrides", None) or {})
     defaults: dict[str, Any] = {"objective": "kl"}
     if settings.get("max_bytes") is None:  # a budget chooses these itself
         overrides = {torch.ops.aten.embedding.default: table} | overrides
         may_widen = (chosen.weight_bits or 8) < 8 and settings.get("effort") != "low" and not settings.get("strict")
         defaults |= {"spare_bits": kind.SPARE_BITS} if may_widen else {}
-    own_settings["overrides"] |= overrides
-    result = api.quantize(decoder, batches, scheme=chosen.name, **own_settings, **defaults | settings)
+    result = api.quantize(
+        decoder,
+        batches,
+        target=replace(chip, schemes=(*chip.schemes, *kind.EXTRA_SCHEMES)) if kind.EXTRA_SCHEMES else chip,
+        scheme=chosen.name,
+        dynamic_shapes=backend.dynamic_shapes(),
+        overrides={**backend.overrides(), **overrides},
+        **defaults | settings,
+    )
     name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
     report = reporting.renamed(result.report, name)
     if (cached := _verdict.with_cache(result, backend)) is not None:
@@ -136,4 +144,4 @@ def quantize(
         short += ruined
     report = replace(report, diagnostics=(*short, *report.diagnostics))
     result = replace(result, report=report, diagnostics=[*short, *result.diagnostics])
-    return LanguageModel(result, backend, tokenizer, windows[0].tokens)
+    return LanguageModel(result, chip, backend, tokenizer, windows[0].tokens)

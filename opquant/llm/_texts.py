@@ -3,13 +3,14 @@
 import bisect
 import itertools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError
+from opquant.language import Window
 
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 1024  # fewer than a layer has inputs cannot fix its Hessian
@@ -22,13 +23,6 @@ _FEWEST_WINDOWS = 5  # so that one is held out
 _MOST_CHARACTERS = 16 * _MOST_TOKENS
 _CHARACTERS_PER_TOKEN = 6  # a little more than English has, so that the first try at an excerpt is usually enough
 _EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word gets other tokens than a whole one
-
-
-class Window(NamedTuple):
-    """A stretch of text to calibrate on. Its `tokens` and their `positions` both have the shape (1, length)."""
-
-    tokens: Tensor
-    positions: Tensor
 
 
 def listed(texts: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,5 @@
 """Judging what is added to a language model after quantizing: the rounding of its cache, and its program."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,15 +12,15 @@ from opquant.api.result import samples_of, state_of
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
+from opquant.language import LanguageBackend, Sessions, Window
 from opquant.llm import _judging
-from opquant.llm._backend import Backend, Session
-from opquant.llm._texts import Window
 from opquant.report.data import Evidence, Measurement, Output
 from opquant.runtimes.lowered import LoweredProgram, checks_of, with_checks
 from opquant.runtimes.reference import Reference
+from opquant.targets import Target
 
 
-def with_cache(result: Result, backend: Backend) -> tuple[Measurement, list[Diagnostic]] | None:
+def with_cache(result: Result, backend: LanguageBackend) -> tuple[Measurement, list[Diagnostic]] | None:
     """Judge the graph again with its cache's rounding, or return `None` if the cache adds none.
 
     Return the measurement, and a finding if that rounding makes the logits poor.
@@ -39,7 +38,12 @@ def with_cache(result: Result, backend: Backend) -> tuple[Measurement, list[Diag
 
 
 def judged(
-    program: LoweredProgram, sessions: Callable[[], Session], result: Result, backend: Backend, seconds: float
+    program: LoweredProgram,
+    sessions: Sessions,
+    result: Result,
+    target: Target,
+    backend: LanguageBackend,
+    seconds: float,
 ) -> LoweredProgram:
     """Return the program with its figures against the float model, from cached steps on the held-out text."""
     earlier, checks = result.report.evidence, checks_of(program)
@@ -57,7 +61,7 @@ def judged(
 
     remedy = "Try a scheme or a cache with more bits, and compare model.logits with program.logits on a text"
     findings = _newly_poor(result, measurement.outputs[0], "in the program", remedy)
-    if levels := _judging.departure(passages, exact, rounded, got, backend.target.tolerance.negligible):
+    if levels := _judging.departure(passages, exact, rounded, got, target.tolerance.negligible):
         findings = [Diagnostic(_judging.NAME, "", departure_from_float(_judging.NAME, *levels), remedy, Kind.DEPARTURE)]
     return with_checks(program, findings, replace(checks, measurement=measurement))
 
@@ -69,7 +73,7 @@ def _windows(result: Result) -> list[Tensor]:
     return [call.inputs[0].long() for call in samples.calls if any(call.counted)]
 
 
-def _logits(graph: GraphModule, backend: Backend) -> _judging.Logits:
+def _logits(graph: GraphModule, backend: LanguageBackend) -> _judging.Logits:
     reference = Reference(on_cpu(graph))
     return lambda ids: reference(Inputs.of(backend.batch(Window(ids, torch.arange(ids.shape[1])[None]))))
 

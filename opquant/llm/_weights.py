@@ -29,6 +29,6 @@ def require_plain(model: Any) -> None:
             if weight.dim() == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d):
                 raise QuantizationError(
                     f"This {model.config.model_type} model has experts: {name!r} is a stack of {len(weight)} matrices. "
-                    "Neither XNNPACK nor HTP has a quantized layer that chooses its weight for each token. "
+                    "No quantized layer chooses its weight for each token. "
                     "Use a dense model."
                 )

@@ -15,8 +15,9 @@ from opquant.core.provenance import origin
 from opquant.core.schemes import Scheme
 from opquant.planning import choice, indices, points, solver
 from opquant.planning.plan import Plan, Solution
+from opquant.planning.quirks import Amendment
 from opquant.planning.selectors import Request, Selection
-from opquant.planning.target import Amendment, Target
+from opquant.planning.target import Target
 from opquant.rewrites.pipeline import rewrite
 from opquant.rules import Registry
 

@@ -34,6 +34,7 @@ from opquant.report.data import (
 from opquant.report.summary import shown_on_page, summary
 from opquant.report.verdict import Verdict, verdict_on
 from opquant.runtimes.lowered import checks_of
+from opquant.runtimes.program import costs_of
 
 FORMAT_VERSION = 3
 _MOST_BYTES = 2**30
@@ -101,7 +102,7 @@ class Report:
     def with_program(self, program: Any) -> "Report":
         """Return this report with what lowering found: the program's diagnostics, figures, CPU ops and costs."""
         fallbacks = collections.Counter(fallback.op for fallback in program.fallbacks)
-        checks, costs = checks_of(program), dict(getattr(program, "costs", {}))
+        checks, costs = checks_of(program), dict(costs_of(program))
         tried_on = checks.tried_on if checks.verified else ""
         lowered = Lowered(program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on)
         own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))

@@ -11,6 +11,8 @@ from opquant.core.traits import Trait, ops
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
 
+__all__ = ["CASTS", "RESHAPES"]
+
 aten = torch.ops.aten
 
 CASTS = (

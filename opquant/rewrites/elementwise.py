@@ -14,6 +14,8 @@ from opquant.rewrites.cleanup import CASTS, same_shape
 from opquant.rewrites.engine import Rewrite, pattern, replaces
 from opquant.rewrites.splice import Call
 
+__all__ = ["REWRITES", "simple_power", "uniform_operands", "without_alpha"]
+
 aten = torch.ops.aten
 
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)

@@ -15,6 +15,8 @@ from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
+__all__ = ["REWRITES"]
+
 aten = torch.ops.aten
 
 _BAG_MEAN, _BAG_MAXIMUM = 1, 2

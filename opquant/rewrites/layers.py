@@ -14,6 +14,8 @@ from opquant.core.torch_private import decomposition_table
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
+__all__ = ["REWRITES", "conv1d_as_conv2d", "linear_as_conv"]
+
 aten = torch.ops.aten
 
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)

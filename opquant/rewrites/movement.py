@@ -18,6 +18,8 @@ from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
+__all__ = ["PERMUTES", "REWRITES", "axis_order", "is_static", "overwritten", "plain_pad"]
+
 aten = torch.ops.aten
 
 PERMUTES = ops(Trait.PERMUTE)

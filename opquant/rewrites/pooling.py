@@ -20,6 +20,8 @@ from opquant.rewrites.engine import pattern
 from opquant.rewrites.movement import is_static, pick
 from opquant.rewrites.splice import Call
 
+__all__ = ["AVERAGE", "REWRITES", "average_pool", "follows_from_sizes", "linear_upsampling", "windows"]
+
 aten = torch.ops.aten
 
 

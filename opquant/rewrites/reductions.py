@@ -13,6 +13,8 @@ from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.norms import as_depthwise_conv
 from opquant.rewrites.splice import Call
 
+__all__ = ["REWRITES", "gain_into_norm", "max_with_index", "plain_norm", "spelled_out_rms_norm"]
+
 aten = torch.ops.aten
 
 _WITH_AXES: dict[object, Any] = {

@@ -1,17 +1,21 @@
 """What the programs that ExecuTorch lowers have in common."""
 
 import contextlib
+import copy
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import ExportGraphSignature
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.fx import Graph, Node
 
+from opquant.core import execution
+from opquant.core.constants import copy_of
 from opquant.core.errors import QuantizationError
 from opquant.core.graph import makes_tensors
 from opquant.core.inputs import Inputs
@@ -19,11 +23,32 @@ from opquant.core.provenance import is_off_chip, module_path
 from opquant.core.torch_private import pytree
 from opquant.runtimes.program import Fallback
 from opquant.runtimes.shapes import OpenSize, require_within
-from opquant.runtimes.writes import input_writes
+from opquant.runtimes.writes import write_back, written_positions
+
+__all__ = [
+    "Emulator",
+    "dense",
+    "fallbacks",
+    "flat_inputs",
+    "input_writes",
+    "is_delegate",
+    "keeping_first_values",
+    "keeping_logging",
+    "runtime",
+    "serialized",
+    "without_kernel",
+]
 
 
 def is_delegate(node: Node) -> bool:
+    """Tell whether a node of an edge graph calls a part that a backend runs."""
     return getattr(node.target, "__name__", "") == "executorch_call_delegate"
+
+
+def input_writes(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
+    """Return the nodes of an edge graph that copy new contents into the model's inputs."""
+    copies = (node for node in graph.nodes if getattr(node.target, "__name__", "") == "aten.copy.default")
+    return [node for node in copies if node.all_input_nodes[0].name in signature.user_inputs]
 
 
 def fallbacks(graph: Graph, refusal: str, signature: ExportGraphSignature | None = None) -> list[Fallback]:
@@ -76,6 +101,46 @@ def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:
         for name, argument in arguments.items()
         for path, leaf in pytree.tree_leaves_with_path(argument)
     }
+
+
+class Emulator:
+    """Runs one method of an edge program in torch, with a backend's simulator in the place of its delegates.
+
+    Serializing rewrites an edge program in place, so make this first. `module` and `signature` are copies, and `stored`
+    holds the program's constants and the first values of its buffers, by path.
+    """
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.module, self.signature = copy_of(program.graph_module), copy.deepcopy(program.graph_signature)
+        self.stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+        self._out_spec = program.call_spec.out_spec
+
+    @torch.no_grad()
+    def call(self, leaves: Sequence[Any], written: dict[Any, Tensor], simulate: Callable[..., Any]) -> Any:
+        """Return the model's results for its flat inputs, and update those of them that it writes.
+
+        `written` holds the buffers that earlier calls have written, by path, and this call updates it.
+        `simulate(node, delegate, *operands)` returns the results of one delegate.
+        """
+
+        def compute(node: Node, values: dict[Node, Any]) -> Any:
+            if is_delegate(node):
+                return simulate(node, *execution.operands(node, values)[0])
+            return execution.evaluate(node, values)
+
+        given, stored = iter(pytree.tree_map_only(Tensor, Tensor.cpu, list(leaves))), self.stored | written
+        specs = self.signature.input_specs
+        inputs = [next(given) if spec.kind is InputKind.USER_INPUT else stored[spec.target] for spec in specs]
+        results, contents = [], []
+        for spec, output in zip(self.signature.output_specs, execution.run(self.module, inputs, compute), strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(output)
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                contents.append(output)
+            elif spec.target is not None:
+                written[spec.target] = output.clone()  # it may be an input or a result too
+        write_back(leaves, written_positions(self.signature), contents)
+        return pytree.tree_unflatten(results, self._out_spec)
 
 
 def keeping_first_values() -> Any:
@@ -141,3 +206,8 @@ def keeping_logging() -> Iterator[None]:
     finally:
         root.setLevel(level)
         root.handlers = handlers
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy of `tensor` on the CPU. The runtime reads memory in order, whatever the strides."""
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -18,7 +18,7 @@ class LoweredProgram(Program, Protocol):
 
     @property
     def methods(self) -> Mapping[str, Any]:
-        """The methods by name, each with a `run` of its own. Only opquant's own backends have them."""
+        """The methods by name, each with a `run` of its own. Only an `OwnProgram` has them."""
 
     @property
     def report(self) -> Any:

@@ -14,7 +14,7 @@ from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.inputs import Inputs
 from opquant.core.torch_private import Signature, pytree
-from opquant.runtimes.program import FORWARD, Fallback, Method, OwnProgram, Program, Reporting
+from opquant.runtimes.program import FORWARD, Fallback, Method, OwnProgram, Program, Reporting, costs_of
 from opquant.runtimes.reference import placeholder_values
 from opquant.runtimes.writes import written_buffers
 
@@ -40,7 +40,7 @@ class Methods(Reporting):
     @property
     def costs(self) -> Mapping[str, int]:
         """The backend's estimates for the file."""
-        return getattr(self._programs[0], "costs", {})
+        return costs_of(self._programs[0])
 
     @property
     def buffer(self) -> bytes:

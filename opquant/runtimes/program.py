@@ -1,4 +1,4 @@
-"""What every backend's lowering returns."""
+"""The interfaces of a backend's lowering, and of the program that it returns."""
 
 import abc
 import functools
@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.core.diagnostics import Diagnostic
+from opquant.core.errors import QuantizationError, SimulatorError
 from opquant.core.inputs import Inputs
+from opquant.runtimes.shapes import OpenSize
 
 FORWARD = "forward"  # the name of a program's only method
 
@@ -36,7 +39,7 @@ class Method:
 
 
 class Program(Protocol):
-    """A compiled model."""
+    """A compiled model. It may also have `costs`, a dict from a unit such as "cycles" to a count, for the report."""
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -68,30 +71,90 @@ class Reporting:
 
 
 class OwnProgram(Reporting, abc.ABC):
-    """A program of one of opquant's backends, which can be tried without being changed."""
+    """A base class for a `Program` that can be tried without being changed, so that verifying it compiles only once.
+
+    Attributes:
+        diagnostics: the findings of the backend. `opquant.lower` adds its own.
+        open_sizes: the sizes that the program leaves open. It is also verified at the least of them.
+        lowering: the lowering that made the program, if that may be another than its target's.
+        constant_methods: the methods that return a constant, by name. `opquant.lower` sets them.
+    """
 
     diagnostics: list[Diagnostic]
-    _constant_methods: Mapping[str, Any] = MappingProxyType({})
+    open_sizes: Sequence[OpenSize] = ()
+    lowering: "Lowering | None" = None
+    constant_methods: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def methods(self) -> dict[str, Any]:
         """The methods by name: this program as "forward", and the constant methods. Each has a `run`."""
-        return {FORWARD: self, **self._constant_methods}
+        return {FORWARD: self, **self.constant_methods}
+
+    @property
+    def takes_codes(self) -> bool:
+        """Whether `run` takes or returns integer codes where the graph has floats."""
+        return False
 
     @abc.abstractmethod
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         """Make `calls` in order from the program's initial state, and return their results in the graph's types."""
 
+    def trial_of(self, calls: Sequence[tuple[Any, Inputs]]) -> list[Any]:
+        """Do what `trial` does, for calls to several methods of this file. Each call is paired with its program."""
+        raise SimulatorError("its methods cannot be tried in a row")
 
-class Lowering(Protocol):
-    """How a target gets from a converted graph to a program.
 
-    For `opquant.for_lowering` it may also have `hand_over(module, example)`, which returns the exported program for the
-    backend's own lowering and the names that this must skip.
+def costs_of(program: Any) -> Mapping[str, int]:
+    """Return a backend's estimates for a program, by units such as "cycles". A `Program` need not have any."""
+    return getattr(program, "costs", {})
 
-    One that writes ExecuTorch's files may have `compile_methods(methods, constants, options)`. That takes each `Method`
-    and each constant by name, and returns a program for each method. They all `save` the same file.
-    """
+
+class Compiler(Protocol):
+    """The least that a target's `lowering` can be. Such an object gets the defaults of `Lowering` for the rest."""
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""
+
+
+class Lowering(abc.ABC):
+    """How a target gets from a converted graph to a program.
+
+    A subclass writes `compile`. Each other method has a default.
+    """
+
+    @abc.abstractmethod
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""
+
+    def compile_methods(
+        self, methods: Mapping[str, Method], constants: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Mapping[str, Program]:
+        """Compile `methods` and `constants` into one file, and return a program for each method. All `save` that file.
+
+        The default takes one method. It passes any `dynamic_shapes` and `constant_methods` to `compile` as options.
+        """
+        (name, method), *others = methods.items()
+        if others:
+            raise QuantizationError("A program for this target has one method. Lower each on its own.")
+        more = {"dynamic_shapes": method.dynamic_shapes, "constant_methods": constants or None}
+        given = {key: option for key, option in more.items() if option is not None}
+        return {name: self.compile(method.module, method.example, {**options, **given})}
+
+    def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
+        """Return the exported program for a script that calls ExecuTorch itself, and the nodes that it must skip."""
+        raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
+
+
+@dataclass(frozen=True)
+class _CompileOnly(Lowering):
+    """A `Lowering` that takes `compile` from a plain object, and has the default of each other method."""
+
+    compiler: Compiler
+
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        return self.compiler.compile(module, example, options)
+
+
+def as_lowering(compiler: Compiler) -> Lowering:
+    """Return a target's `lowering` with all the methods of `Lowering`."""
+    return compiler if isinstance(compiler, Lowering) else _CompileOnly(compiler)

@@ -1,13 +1,20 @@
 """Reading a `.pte` file: the method to run, its inputs and outputs, and the backends of its delegates."""
 
 import json
+import os
 import warnings
 from typing import Any
 
-from opquant.core.errors import QuantizationError, SimulatorError
+from torch import Tensor
+
+from opquant.core.errors import QuantizationError, SimulatorError, first_line
+from opquant.core.files import read_bytes
+from opquant.core.torch_private import pytree
 from opquant.runtimes import edge
 from opquant.runtimes.program import FORWARD
 from opquant.runtimes.saved import FileInput, FixedInput, TensorInput
+
+MOST_BYTES = 2**36  # of a program's file; far more than any device holds
 
 _SCALARS = {"Int": "int_val", "Bool": "bool_val", "String": "string_val"}
 
@@ -82,6 +89,34 @@ class PteFile:
             f"{', '.join(map(repr, self.methods or names))}. Evaluate program.methods[name] of the program that lower "
             "returns, or save that method alone."
         )
+
+
+class LoadedFile:
+    """A `.pte` file on ExecuTorch's runtime. `names` are its methods, each of which is loaded when it first runs."""
+
+    def __init__(self, buffer: bytes, origin: str) -> None:
+        try:
+            self._program = edge.runtime().load_program(buffer)
+        except RuntimeError as error:
+            raise QuantizationError(
+                f"{origin} is not a whole .pte file: {first_line(error)}. Save it again."
+            ) from error
+        self.names: set[str] = self._program.method_names
+        self._origin = origin
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "LoadedFile":
+        """Load the file at `path`."""
+        return cls(read_bytes(path, MOST_BYTES), str(path))
+
+    def run(self, name: str, *inputs: Any) -> list[Any]:
+        """Run the method `name` on flat inputs, and return its flat outputs."""
+        try:
+            return self._program.load_method(name).execute(pytree.tree_map_only(Tensor, edge.dense, list(inputs)))
+        except RuntimeError as error:
+            raise QuantizationError(
+                f"ExecuTorch's runtime cannot run {name!r} of {self._origin}: {first_line(error)}. Its log says why."
+            ) from error
 
 
 def scalar_of(value: Any) -> Any:

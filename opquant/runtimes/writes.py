@@ -47,12 +47,6 @@ def written_positions(signature: ExportGraphSignature) -> list[int]:
     return [names.index(str(spec.target)) for spec in writes]
 
 
-def input_writes(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
-    """Return the nodes of an edge graph that copy new contents into the model's inputs."""
-    copies = (node for node in graph.nodes if getattr(node.target, "__name__", "") == "aten.copy.default")
-    return [node for node in copies if node.all_input_nodes[0].name in signature.user_inputs]
-
-
 @torch.no_grad()
 def write_back(leaves: Sequence[Any], positions: Sequence[int], contents: Sequence[Tensor]) -> None:
     """Copy new `contents` into the caller's flat inputs at `positions`, as the converted graph would have done.

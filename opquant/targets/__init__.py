@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 
 from opquant.core.errors import QuantizationError, first_line, suggest
+from opquant.language import LanguageBackend
 from opquant.planning.target import Target
 from opquant.targets import arm, ascend, htp, lpai, onnx, xnnpack
 
@@ -21,6 +22,7 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
     "tosa": arm.target,
     **{f"ethos-u:{npu}": functools.partial(arm.target, npu) for npu in arm.NPUS},
 }
+BUILT_IN_LANGUAGES: tuple[type[LanguageBackend], ...] = (xnnpack.XnnpackLanguage, htp.HtpLanguage)
 
 
 def target_names() -> list[str]:
@@ -56,3 +58,13 @@ def get_target(target: str | Target) -> Target:
             return offered
     names = target_names()
     raise QuantizationError(f"Unknown target {target!r}. {suggest(str(target), names, limit=len(names))}")
+
+
+def language_of(target: Target) -> type[LanguageBackend]:
+    """Return the target's language-model part, or refuse a target that has none."""
+    if target.language is None:
+        raise QuantizationError(
+            f"{target.name} has no language-model part, which opquant.llm needs. Choose 'xnnpack' or an HTP target, "
+            "or give the Target a language=, such as opquant.language.ExplicitCache."
+        )
+    return target.language

@@ -44,7 +44,8 @@ def texts(count=12):
 
 
 def quantized(model, target="xnnpack", **settings):
-    settings = {"scheme": SCHEMES.get(target), "context": CONTEXT, "effort": "low", "progress": False, **settings}
+    scheme = SCHEMES.get(target) if isinstance(target, str) else None
+    settings = {"scheme": scheme, "context": CONTEXT, "effort": "low", "progress": False, **settings}
     return opquant.llm.quantize(model, settings.pop("texts", None) or texts(), target=target, **settings)
 
 

@@ -8,7 +8,8 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 from opquant import QuantizationError
-from opquant.llm import _decoder
+from opquant.language import Shape
+from opquant.llm import _survey
 from opquant.llm._check import calls_for
 from tests.helpers import TARGET
 from tests.llm.models import FLOOR, SCHEMES, cached_logits, prompt, quantized, tiny, worst_row
@@ -77,7 +78,7 @@ def test_a_small_departure_at_the_end_of_a_long_context_is_refused(target, dtype
 @pytest.mark.parametrize("assumed", [None, 90])
 @pytest.mark.parametrize("target", SCHEMES)
 def test_a_window_that_opquant_misreads_is_refused(target, assumed, monkeypatch):
-    monkeypatch.setattr(_decoder, "sliding_windows", lambda config: [assumed])
+    monkeypatch.setattr(_survey, "sliding_windows", lambda config: [assumed])
     model = tiny("mistral", layers=1, sliding_window=100, max_position_embeddings=256)
     with pytest.raises(QuantizationError, match="prefill at position 222 gives other logits"):
         quantized(model, target, context=256)
@@ -86,7 +87,7 @@ def test_a_window_that_opquant_misreads_is_refused(target, assumed, monkeypatch)
 @given(st.integers(8, 5000), st.integers(2, 5000), st.none() | st.integers(1, 5000))
 def test_the_calls_reach_the_end_of_the_context_with_few_tokens(context, original, window):
     original = min(original, context)
-    calls, position = calls_for(_decoder.Shape(context, original, 96, (window,), 1, 8, None, ())), 0
+    calls, position = calls_for(Shape(context, original, 96, (window,), 1, 8, None, ())), 0
     for repeated, start, length in calls:
         assert start == position + len(repeated) and length >= 1
         assert length == 1 or start + length <= original

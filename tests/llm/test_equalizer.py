@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opquant.analysis.metrics import sqnr
-from opquant.llm._decoder import Channels, Layer, attention
-from opquant.llm._equalizer import Equalizer
+from opquant.language import Equalizer, Layer, attention
+from opquant.language.decoder import Channels
 from tests.llm.models import FLOOR, SCHEMES, cached_logits, prompt, quantized, tiny, worst_row
 
 

@@ -58,6 +58,16 @@ def test_the_other_cache_and_a_model_in_bfloat16_that_stays_as_it_is(target, bit
     assert worst_row(cached_logits(before.float().eval(), ids, 1), result.logits(ids, prefill=1)) > FLOOR
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("target", SCHEMES)
+def test_a_model_on_a_gpu_generates_and_lowers(target):
+    model, ids = tiny("llama", layers=1), prompt(8)
+    wanted = cached_logits(model, ids, 6)
+    result = quantized(model.cuda(), target)
+    for subject in (result, result.lower(time_limit=0)):
+        assert worst_row(wanted, subject.logits(ids, prefill=6)) > FLOOR
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A model with a tokenizer whose tokens are single characters, and a text as Windows saves it."""
@@ -183,7 +193,7 @@ def other(kind, **sizes):
         ("context must be a whole number from 8 to 64", lambda: tiny("gpt2"), {"context": 65}),
         ("has 32 or 8 bits", lambda: tiny("llama"), {"cache_bits": 4}),
         ("masks and logits have 16 bits", lambda: tiny("llama"), {"target": TARGET, "scheme": "8a8w"}),
-        ("not for ascend", lambda: tiny("llama"), {"target": "ascend:910B"}),
+        ("ascend:910B has no language-model part", lambda: tiny("llama"), {"target": "ascend:910B"}),
         ("no causal language model", lambda: torch.nn.Linear(2, 2), {}),
     ],
 )

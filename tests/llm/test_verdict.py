@@ -5,20 +5,20 @@ import torch
 
 import opquant
 from opquant import QuantizationError, QuantizationWarning
-from opquant.llm import _xnnpack
+from opquant.targets.xnnpack import kernels, language
 from tests.llm.models import CONTEXT, VOCABULARY, quantized, tiny
 
 
 def test_a_cache_that_ruins_the_logits_is_in_the_model_s_report(monkeypatch):
     model = tiny("llama", layers=1)
     assert quantized(model, cache_bits=8).report.verdict.standing == "sound"
-    per_token = _xnnpack.kernels.per_token
+    per_token = kernels.per_token
 
     def coarse(rows):
         codes, *grid = per_token(rows)
         return codes // 128 * 128, *grid
 
-    monkeypatch.setattr(_xnnpack.kernels, "per_token", coarse)
+    monkeypatch.setattr(kernels, "per_token", coarse)
     with pytest.warns(QuantizationWarning, match="cache_bits=32"):
         assert quantized(model, cache_bits=8).report.verdict.standing == "poor"
     with pytest.raises(QuantizationError, match="strict=True"):
@@ -42,7 +42,7 @@ def test_the_program_is_judged_through_cached_steps(monkeypatch, tmp_path):
     assert opquant.evaluate(tiny("llama", layers=1), program, text, progress=False).verdict.standing == "poor"
 
     # The example stands at position 0, and so does not show this.
-    positions = _xnnpack._positions
-    monkeypatch.setattr(_xnnpack, "_positions", lambda tokens, first: positions(tokens, first * 0))
+    positions = language._positions
+    monkeypatch.setattr(language, "_positions", lambda tokens, first: positions(tokens, first * 0))
     with pytest.warns(QuantizationWarning, match="against the float model"):
         assert result.lower().report.verdict.standing == "wrong"

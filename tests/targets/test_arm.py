@@ -1,10 +1,8 @@
-import ast
 import copy
 import importlib
 import importlib.util
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -235,15 +233,11 @@ def test_bad_input_is_named(monkeypatch):
         opquant.lower(converted, ids, target=U85)
 
 
-def test_the_backend_uses_only_public_names():
-    public = {f"opquant.{name}" for name in ("backend", "rewrites", "rules", "runtimes", "validators")}
-    for path in Path(arm.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            module = getattr(node, "module", None) or ""
-            if module.startswith("opquant") and not module.startswith(arm.__name__):
-                assert module in public and {each.name for each in node.names} <= {
-                    *importlib.import_module(module).__all__
-                }
+def test_an_index_beyond_32_bits_is_refused():
+    data = [(torch.randint(8, (1, 4)),) for _ in range(4)]
+    program = opquant.lower(low(seq(nn.Embedding(8, 4), nn.Linear(4, 4)), data).module, data[0], target="tosa")
+    with pytest.raises(opquant.QuantizationError, match="does not fit in the 32 bits"):
+        program.run(data[0][0] + 2**32)
 
 
 @pytest.mark.parametrize("last", [nn.LogSoftmax(-1), nn.RMSNorm(64)])

@@ -48,7 +48,8 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
     subprocess.run(build, cwd=ROOT / "examples/toy_backend", check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    settings = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path, "text": True}
+    path = os.pathsep.join(map(str, (tmp_path / "site", ROOT)))
+    settings = {"env": os.environ | {"PYTHONPATH": path}, "cwd": tmp_path, "text": True}
     assert "the backend departs from 'toy Dense" in subprocess.check_output([sys.executable, "-c", USE_TOY], **settings)
     command = [sys.executable, "-m", "opquant.testing.conformance", "--target", "toy"]
     assert "5 matched, 0 wrong" in subprocess.check_output(command, **settings)

@@ -18,6 +18,7 @@ import opquant
 from opquant.core.scales import bias_encoding, bias_floor, bias_limit
 from opquant.rewrites import PLAIN_LAYERS
 from opquant.rules import OpQuantRule, Pattern, Registry, unary, weighted
+from opquant.runtimes import Lowering
 from opquant.testing import check, conformance
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 from tests.helpers import Net, aten, batches, decibels, incoming, only, outgoing, quantized, randomized, seq
@@ -172,6 +173,27 @@ class Chip:
         module.recompile()
         program.run = module.forward
         return program
+
+
+class DeclaredChip(Chip, Lowering):
+    """The same lowering as a subclass of `Lowering`."""
+
+
+@pytest.mark.parametrize("kind", [Chip, DeclaredChip])
+def test_a_lowering_with_only_compile_gets_the_other_methods(kind):
+    class Recording(kind):
+        def compile(self, module, example, options):
+            seen.append(options)
+            return super().compile(module, example, options)
+
+    seen, data, target = [], batches((4, 8)), dsp(lowering=Recording())
+    module = quantized(seq(nn.Linear(8, 4)), data, target=target, effort="low").module
+    program = opquant.lower(module, data[0], target=target, constant_methods={"size": 4}, fast=True)
+    assert seen == [{"fast": True, "constant_methods": {"size": 4}}] and program.report.program.costs == {}
+    with pytest.raises(opquant.QuantizationError, match="has one method"):
+        opquant.lower(dict.fromkeys("ab", (module, data[0])), target=target)
+    with pytest.raises(opquant.QuantizationError, match="does not lower through ExecuTorch"):
+        opquant.for_lowering(module, data[0], target=target)
 
 
 def bias_of_24_bits(node):

@@ -27,7 +27,7 @@ from opquant.backend import (
     specialized,
     suggest,
 )
-from opquant.runtimes import Program
+from opquant.runtimes import Lowering, Program
 from opquant.targets.arm.finishing import finish, is_unfinished
 from opquant.targets.arm.program import ArmProgram, Compiled
 
@@ -38,7 +38,7 @@ _LOG_LINES = 3
 
 
 @dataclass(frozen=True)
-class ArmLowering:
+class ArmLowering(Lowering):
     """The lowering for TOSA or an Ethos-U.
 
     `npu` is Vela's name for the NPU, such as "ethos-u55-128". If it is `None`, the delegates hold TOSA.

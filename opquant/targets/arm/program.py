@@ -1,6 +1,5 @@
 """A lowered program, and running it on the TOSA reference model."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, Node
 
 from opquant.backend import (
     Diagnostic,
@@ -23,8 +22,6 @@ from opquant.backend import (
     pytree,
     value,
     write_atomically,
-    write_back,
-    written_positions,
 )
 
 
@@ -57,8 +54,10 @@ class ArmProgram(OwnProgram):
         self.diagnostics = [self._estimate()] if self.cycles else []
 
         self._names, self._example = names, example.map(lambda tensor: tensor.to("meta"))
-        self._out_spec = program.call_spec.out_spec
-        self._model = _ReferenceModel(program, compiled)
+        self._compiled, self._emulator, self._written = compiled, edge.Emulator(program), dict[str, Tensor]()
+        # The file is written now, so later changes to the module's tensors must not reach `run` either.
+        self._emulator.stored = pytree.tree_map_only(Tensor, lambda held: held.detach().clone(), self._emulator.stored)
+        _check_narrowing_casts(self._emulator.module.graph)
         self.buffer: bytes = edge.serialized(lowered).buffer
 
     @property
@@ -72,16 +71,20 @@ class ArmProgram(OwnProgram):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the TOSA of each delegate on the reference model, and the rest in PyTorch. Vela's output is not run."""
-        return self._run(self._model, Inputs(args, kwargs))
+        return self._run(self._written, Inputs(args, kwargs))
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
-        fresh = copy.copy(self._model)
-        fresh.reset()
-        return [self._run(fresh, call.map(torch.clone)) for call in calls]
+        written: dict[str, Tensor] = {}
+        return [self._run(written, call.map(torch.clone)) for call in calls]
 
-    def _run(self, model: "_ReferenceModel", call: Inputs) -> Any:
-        leaves = edge.flat_inputs(call, self._names, self._example)
-        return pytree.tree_unflatten(model.call(leaves), self._out_spec)
+    def _run(self, written: dict[str, Tensor], call: Inputs) -> Any:
+        return self._emulator.call(edge.flat_inputs(call, self._names, self._example), written, self._simulate)
+
+    def _simulate(self, node: Node, delegate: Any, *operands: Tensor) -> list[Tensor]:
+        handle, *sources = node.args
+        assert isinstance(handle, Node)
+        pairs = list(zip(operands, map(value, sources), strict=True))
+        return run_tosa(self._compiled[str(handle.target)].tosa, pairs, value(node))
 
     def _estimate(self) -> Diagnostic:
         left_out = f", not counting {len(self.fallbacks)} op(s) on the CPU" if self.fallbacks else ""
@@ -100,62 +103,17 @@ def _is_glue(node: Node) -> bool:
     return "quantize_per_" in name or (not is_off_chip(node) and (is_cast or "view_copy" in name))
 
 
-class _ReferenceModel:
-    """A runner for the edge program's graph, with its own copy of the buffers."""
-
-    def __init__(self, program: Any, compiled: Mapping[str, Compiled]) -> None:
-        signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
-        self._module = GraphModule(program.graph_module, copy.deepcopy(program.graph))  # emitting edits the original
-        self._compiled, self._outputs = compiled, list(signature.output_specs)
-        self._inputs = [(spec.target or spec.arg.name, spec.target is None) for spec in signature.input_specs]
-        self._written = written_positions(signature)
-        self._first = {name: stored[name].detach().clone() for name, is_given in self._inputs if not is_given}
-        self.reset()
-
-    def reset(self) -> None:
-        self._state = dict(self._first)
-
-    @torch.no_grad()
-    def call(self, leaves: list[Any]) -> list[Any]:
-        given = dict(zip((name for name, is_given in self._inputs if is_given), leaves, strict=True))
-        values = self._state | pytree.tree_map_only(Tensor, Tensor.cpu, given)
-        arguments = (values[name] for name, _ in self._inputs)
-        outputs = _Interpreter(self._module, self._compiled).run(*arguments, enable_io_processing=False)
-        results, contents = [], []
-        for spec, result in zip(self._outputs, outputs, strict=True):
-            if spec.target is None:
-                results.append(result)
-            elif spec.target in given:
-                contents.append(result)
-            else:
-                self._state[spec.target] = result.clone()
-        write_back(leaves, self._written, contents)
-        return results
+def _check_narrowing_casts(graph: Graph) -> None:
+    """Add a check before each cast of an index from int64 to int32, which would otherwise wrap around."""
+    for node in filter(_is_glue, list(graph.nodes)):
+        source = node.all_input_nodes[0]
+        if (value(source).dtype, value(node).dtype) == (torch.int64, torch.int32):
+            with graph.inserting_before(node):
+                graph.call_function(_require_32_bits, (source,))
 
 
-class _Interpreter(Interpreter):
-    def __init__(self, module: GraphModule, compiled: Mapping[str, Compiled]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._compiled = compiled
-
-    def run_node(self, n: Node) -> Any:
-        if edge.is_delegate(n):
-            handle, *operands = n.args
-            tosa = self._compiled[str(handle.target)].tosa  # type: ignore[union-attr]
-            return run_tosa(tosa, [(self.env[operand], value(operand)) for operand in operands], value(n))  # type: ignore[index]
-        result = super().run_node(n)
-        if (
-            _is_glue(n)
-            and result.dtype == torch.int32
-            and (source := self.env[n.all_input_nodes[0]]).dtype == torch.int64
-        ):
-            _require_equal(source, result)
-        return result
-
-
-def _require_equal(source: Tensor, narrowed: Tensor) -> None:
-    if not torch.equal(source, narrowed.long()):
+def _require_32_bits(indices: Tensor) -> None:
+    if not torch.equal(indices, indices.int().long()):
         raise QuantizationError(
             "An integer input does not fit in the 32 bits that TOSA has. Reduce it before the call."
         )

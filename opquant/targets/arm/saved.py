@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opquant.backend import Instructions, PteFile, Worker, checked_inputs, register_kernels, shapes_of
-from opquant.runtimes import SimulatorError
+from opquant.runtimes import Instructions, PteFile, SimulatorError, Worker, checked_inputs, register_kernels, shapes_of
 from opquant.targets.arm.program import run_tosa
 
 

@@ -6,8 +6,7 @@ Layers take integers and return floats. All other ops run in float.
 import torch
 from torch.fx import Node
 
-from opquant.core.graph import arguments, per_axis, value
-from opquant.planning.target import Target
+from opquant.backend import Target, arguments, per_axis, value
 from opquant.rewrites import PLAIN_LAYERS, elementwise, layers, reductions, replaces
 from opquant.rules import Registry, by_name, weighted
 from opquant.runtimes import Tolerance
@@ -68,7 +67,7 @@ RULES = Registry(by_name({"QuantMatmul": (weighted, "linear.default"), "QuantCon
 
 
 def target(chip: str) -> Target:
-    as_conv2d = replaces(layers.aten.conv1d.default)(layers.conv1d_as_conv2d)
+    as_conv2d = replaces(torch.ops.aten.conv1d.default)(layers.conv1d_as_conv2d)
     # As one op, a norm shows the accuracy algorithms where its gain is.
     norms = (elementwise.simple_power, reductions.spelled_out_rms_norm, reductions.gain_into_norm)
     return Target(

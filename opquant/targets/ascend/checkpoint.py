@@ -14,16 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from opquant.core import graph as fx
-from opquant.core.constants import HALVES
-from opquant.core.errors import QuantizationError, QuantizationWarning
-from opquant.core.files import expanded, write_atomically
-from opquant.core.provenance import is_changed, module_path
-from opquant.core.schemes import Scheme
-from opquant.core.traits import Trait, has
+from opquant.backend import (
+    QuantizationError,
+    QuantizationWarning,
+    Scheme,
+    Trait,
+    arguments,
+    has,
+    is_changed,
+    is_constant,
+    module_path,
+    stored,
+    value,
+    write_atomically,
+)
 from opquant.targets.ascend import padding, serving
 from opquant.targets.ascend.layer import TRANSFORM, QuantizedLayer
 from opquant.targets.ascend.ops import kronecker
+from opquant.targets.ascend.ops.library import HALVES
 
 aten = torch.ops.aten
 
@@ -56,7 +64,8 @@ def save_for_vllm(
         raise QuantizationError(
             "Pass result.module, the transformers model that it came from, and a 16-bit float type."
         )
-    if others := sorted(file.name for file in expanded(folder).glob("*.safetensors") if file.name != _WEIGHTS):
+    present = Path(os.path.expanduser(folder)).glob("*.safetensors")
+    if others := sorted(file.name for file in present if file.name != _WEIGHTS):
         raise QuantizationError(f"{folder} holds {others[0]}, which vLLM would load too. Choose an empty folder.")
     layers = _quantized_layers(converted)
     config: Any = copy.deepcopy(inner.config)
@@ -96,7 +105,7 @@ def _quantized_layers(converted: GraphModule) -> dict[Node, QuantizedLayer]:
             f"Quantize with {amendment.override(node)}."
         )
     # Any other constant is written as the model has it, so the algorithms must not have changed it.
-    for constant in filter(is_changed, filter(fx.is_constant, converted.graph.nodes)):
+    for constant in filter(is_changed, filter(is_constant, converted.graph.nodes)):
         for reader in (user for user in constant.users if user.target not in (*_WITH_PARAMETERS, TRANSFORM)):
             raise _unfit(reader, "has a constant that was rescaled or rotated, and no name there")
     return layers
@@ -159,7 +168,7 @@ def _in_integers(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]
     codes, scale = layer.codes, layer.weight_scale[:, None]
     if layer.source.target is TRANSFORM:
         # A step has widened this layer. The loader transforms only 4-bit inputs, so fold the transform into the weight.
-        left, right = map(fx.stored, layer.source.all_input_nodes[1:])
+        left, right = map(stored, layer.source.all_input_nodes[1:])
         weight = kronecker.transform(codes * scale, left.T, right.T)
         scale = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
         codes = (weight / scale).round().to(torch.int8)
@@ -190,9 +199,9 @@ def _in_float(node: Node, module: nn.Module) -> dict[str, Tensor]:
 
     The result is empty where the module's own parameters can stay as they are.
     """
-    named = fx.arguments(node)
-    constants = {name: named[name] for name in ("weight", "bias") if fx.is_constant(named.get(name))}
-    parameters = {name: fx.stored(constant) for name, constant in constants.items()}
+    named = arguments(node)
+    constants = {name: named[name] for name in ("weight", "bias") if is_constant(named.get(name))}
+    parameters = {name: stored(constant) for name, constant in constants.items()}
     if "weight" in parameters and parameters.keys() <= module.state_dict().keys():
         if not has(node, Trait.NORM):
             return parameters
@@ -201,8 +210,8 @@ def _in_float(node: Node, module: nn.Module) -> dict[str, Tensor]:
         for candidate in candidates:
             if all(torch.allclose(getattr(module, name).float(), candidate[name], atol=1e-6) for name in candidate):
                 return {}
-        probe = torch.linspace(-1, 2, fx.value(node).shape[-1], device=fx.value(node).device)[None, None]
-        expected = node.target(probe, *torch.fx.map_arg(node.args[1:], fx.stored))  # type: ignore[operator]
+        probe = torch.linspace(-1, 2, value(node).shape[-1], device=value(node).device)[None, None]
+        expected = node.target(probe, *torch.fx.map_arg(node.args[1:], stored))  # type: ignore[operator]
         for candidate in candidates:
             if torch.allclose(torch.func.functional_call(module, candidate, probe), expected, atol=1e-4):
                 return candidate

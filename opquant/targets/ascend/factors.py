@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opquant.algorithms import rotation
-from opquant.core import dynamic
-from opquant.core.formats import Format
-from opquant.engine.executor import has_fast_bfloat16
+from opquant.backend import fake_quantize_dynamic, has_fast_bfloat16, spreading_rotation
 from opquant.targets.ascend.ops.kronecker import transform
+from opquant.validators import Format
 
 _ALTERNATIONS = 3
 _DAMPING = 0.01
@@ -119,7 +117,7 @@ def best_clip(found: Transform, tokens: Rows, channels: Tensor, format: Format, 
     values = transform(
         tokens.draw(_FIRST_ROWS, generator) / spread(found.log_scales, channels), found.left, found.right
     )
-    return min(_CLIPS, key=lambda clip: float((dynamic.rounded(values, format, clip) - values).norm()))
+    return min(_CLIPS, key=lambda clip: float((fake_quantize_dynamic(values, format, clip) - values).norm()))
 
 
 def noise(
@@ -138,7 +136,7 @@ def noise(
     )
     values = transform(data / scales, found.left, found.right)
     gains = transform(slopes * scales, found.left.inverse().T, found.right.inverse().T)
-    errors = dynamic.rounded(values, format, clip) - values
+    errors = fake_quantize_dynamic(values, format, clip) - values
     return float(tokens.weights.sum()) * float(errors.square().sum(1).mean() * gains.square().mean())
 
 
@@ -175,7 +173,7 @@ def _balanced(tokens: Tensor, weights: Tensor, generator: torch.Generator) -> tu
     for _ in range(_ALTERNATIONS):
         right = _root((left @ tokens).flatten(0, 1), (left.inverse() @ weights).flatten(0, 1))
         left = _root((tokens @ right).mT.flatten(0, 1), (weights @ right.inverse()).mT.flatten(0, 1))
-    spreads = [rotation.spreading(len(factor), generator).to(tokens) for factor in (left, right)]
+    spreads = [spreading_rotation(len(factor), generator).to(tokens) for factor in (left, right)]
     return spreads[0].T @ left, right @ spreads[1]
 
 

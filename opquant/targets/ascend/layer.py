@@ -7,10 +7,16 @@ from torch import Tensor
 from torch.fx import Node
 
 import opquant.targets.ascend.ops  # noqa: F401  (registers the operators)
-from opquant.core import dynamic
-from opquant.core import graph as fx
-from opquant.core.formats import Encoding
-from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding
+from opquant.backend import (
+    Encoding,
+    arguments,
+    clip_of,
+    holds_constant,
+    is_dequantize,
+    is_quantize,
+    read_encoding,
+    stored,
+)
 
 TRANSFORM = torch.ops.opquant.kronecker_transform.default
 
@@ -33,7 +39,7 @@ class QuantizedLayer:
 
     @classmethod
     def read(cls, node: Node) -> "QuantizedLayer | None":
-        data, weight, bias = list(fx.arguments(node).values())[:3]
+        data, weight, bias = list(arguments(node).values())[:3]
         if not (is_dequantize(data) and is_quantize(quantize := data.args[0]) and is_dequantize(weight)):
             return None
         if not holds_constant(weight) or not (bias is None or holds_constant(bias)):
@@ -42,7 +48,7 @@ class QuantizedLayer:
         if source.target is TRANSFORM and read_encoding(data).format.bits == 4:
             source, left, right = source.all_input_nodes
             factors = (_constant(left), _constant(right))
-        codes, clip = fx.stored(weight.all_input_nodes[0]), dynamic.clip_of(quantize, read_encoding(data).format)
+        codes, clip = stored(weight.all_input_nodes[0]), clip_of(quantize, read_encoding(data).format)
         return cls(
             node, source, read_encoding(data), clip, factors, codes, read_encoding(weight), bias and _constant(bias)
         )
@@ -68,5 +74,5 @@ class QuantizedLayer:
 
 def _constant(node: Node) -> Tensor:
     if is_dequantize(node):
-        return read_encoding(node).dequantize(fx.stored(node.all_input_nodes[0]))
-    return fx.stored(node).detach()
+        return read_encoding(node).dequantize(stored(node.all_input_nodes[0]))
+    return stored(node).detach()

@@ -10,28 +10,41 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.core import graph as fx
-from opquant.core.constants import copy_of, rebind
-from opquant.core.errors import QuantizationError
-from opquant.core.inputs import Inputs
-from opquant.core.provenance import module_path
-from opquant.core.torch_private import OpOverload, pytree
-from opquant.core.turns import taking_turns
-from opquant.export import pt2
-from opquant.rewrites.splice import Call, splice
+from opquant.backend import (
+    Inputs,
+    OpOverload,
+    OwnProgram,
+    QuantizationError,
+    arguments,
+    copy_of,
+    held,
+    is_state_write,
+    module_path,
+    own_tensors,
+    per_axis,
+    pytree,
+    rebind,
+    save_pt2,
+    splice,
+    taking_turns,
+    tidy,
+)
+from opquant.rewrites import Call
 from opquant.rules import Registry
-from opquant.runtimes.program import Fallback, OwnProgram, Program
+from opquant.runtimes import Fallback, Lowering, Program
 from opquant.targets.ascend import standalone
 from opquant.targets.ascend.layer import TRANSFORM, QuantizedLayer
 from opquant.targets.ascend.ops import kronecker, packing
 from opquant.targets.ascend.ops.library import HALVES
-from opquant.validators import Table, plan_checks, scale_checks
+from opquant.validators import Table, fits, shape_violations
 
 ops = torch.ops.opquant
 
 
 @dataclass(frozen=True)
-class AscendLowering:
+class AscendLowering(Lowering):
+    """The lowering for Ascend. A layer that fits no row of `table` is a fallback."""
+
     rules: Registry
     table: Table
 
@@ -49,11 +62,11 @@ class AscendLowering:
                 fallbacks.append(Fallback(node.name, str(node.target), module_path(node), reason))
             elif layer is not None:
                 splice(lowered, node, _dynamic(layer, dtype) if layer.input.format.dynamic else _static(layer))
-        fx.tidy(lowered)
+        tidy(lowered)
         for node in lowered.graph.find_nodes(op="call_function", target=TRANSFORM):  # before a layer of 8 bits
             splice(lowered, node, Call(kronecker.transform, *node.args))
         lowered.recompile()
-        fx.own_tensors(lowered)  # or running it would write the buffers of `module`
+        own_tensors(lowered)  # or running it would write the buffers of `module`
         return AscendProgram(lowered, example, fallbacks)
 
     def _refusal(self, node: Node, layer: QuantizedLayer | None) -> str:
@@ -62,8 +75,8 @@ class AscendLowering:
         demand, rows = rule.annotate_fn(node), list(self.table.rows(rule.backend_op))
         if layer is not None:
             given = {"input": layer.input, "weight": layer.weight}
-            rows = [row for row in rows if all(scale_checks.fits(row.ports[n].format, e) for n, e in given.items())]
-        reasons = [next(plan_checks.shape_violations(row, node, demand), "") for row in rows]
+            rows = [row for row in rows if all(fits(row.ports[n].format, e) for n, e in given.items())]
+        reasons = [next(shape_violations(row, node, demand), "") for row in rows]
         if layer is not None and not rows:
             return f"{rule.backend_op} takes no {layer.input.format} input with {layer.weight.format} weights"
         return reasons[0] if all(reasons) else ""
@@ -73,7 +86,7 @@ def _static(layer: QuantizedLayer) -> Call:
     device = layer.codes.device
     scale, zero_point = layer.input.scale.reshape(1).to(device), torch.tensor([layer.input.zero_point], device=device)
     words = ops.npu_trans_quant_param(layer.accumulator_step.cpu()).to(device)
-    named = fx.arguments(layer.node)
+    named = arguments(layer.node)
 
     def run(x: Tensor, scale: Tensor, zero_point: Tensor, weight: Tensor, words: Tensor, bias: Tensor) -> Tensor:
         codes = ops.npu_quantize(x, scale, zero_point, torch.qint8, -1)
@@ -82,7 +95,7 @@ def _static(layer: QuantizedLayer) -> Call:
                 codes.reshape(-1, len(weight)), weight, words, bias=bias, output_dtype=torch.float16
             )
             return result.float().reshape(*x.shape[:-1], weight.shape[1])
-        settings = (fx.per_axis(named[name], 2) for name in ("stride", "padding", "dilation"))
+        settings = (per_axis(named[name], 2) for name in ("stride", "padding", "dilation"))
         return ops.npu_quant_conv2d(
             codes, weight, words, *settings, 1, layer.input.zero_point, "rint", torch.float16, bias
         ).float()
@@ -118,7 +131,7 @@ class AscendProgram(OwnProgram):
     def __init__(self, module: GraphModule, example: Inputs, fallbacks: list[Fallback]) -> None:
         self.module, self.fallbacks, self._example = module, fallbacks, example
         self.diagnostics = []
-        written = {str(write.all_input_nodes[0].target) for write in module.graph.nodes if fx.is_state_write(write)}
+        written = {str(write.all_input_nodes[0].target) for write in module.graph.nodes if is_state_write(write)}
         self._first = {name: buffer.clone() for name, buffer in module.named_buffers() if name in written}
 
     @torch.no_grad()
@@ -146,7 +159,7 @@ class AscendProgram(OwnProgram):
         for tensor, axes in example.open_axes(module).items():
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
         open_sizes = shapes.dynamic_shapes(module, *example)
-        pt2.save(torch.export.export(module, *example, dynamic_shapes=open_sizes), path)
+        save_pt2(torch.export.export(module, *example, dynamic_shapes=open_sizes), path)
 
     def save_for_npu(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.py` and `model.safetensors`, which need only torch, `torch_npu` and safetensors to run."""
@@ -157,7 +170,7 @@ class AscendProgram(OwnProgram):
         module = copy_of(self.module)
         for node in module.graph.find_nodes(op="get_attr"):
             if node.target in self._first:
-                rebind(node, self._first[node.target].to(fx.held(node).device))
+                rebind(node, self._first[node.target].to(held(node).device))
         return module
 
     @property

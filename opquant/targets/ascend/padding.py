@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opquant.core.errors import QuantizationError
+from opquant.backend import QuantizationError
 from opquant.targets.ascend.ops import kronecker
 
 _PER_OUTPUT = ("weight_scale", "weight_offset", "deq_scale", "quant_bias")

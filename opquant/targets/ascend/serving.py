@@ -10,12 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from opquant.core import graph as fx
-from opquant.core.provenance import module_path, modules
-from opquant.core.qdq import is_dequantize
-from opquant.core.schemes import Scheme
-from opquant.core.traits import Trait, has
-from opquant.planning.target import Amendment
+from opquant.backend import Amendment, Scheme, Trait, arguments, has, is_dequantize, module_path, modules, value
 from opquant.targets.ascend.ops import kronecker
 
 INT4, STATIC, DYNAMIC = (
@@ -108,8 +103,8 @@ def _alone(node: Node, scheme: Scheme) -> Amendment | None:
 
 
 def _weight_shape(node: Node) -> list[int]:
-    weight = fx.arguments(node)["weight"]
-    return list(fx.value(weight.all_input_nodes[0] if is_dequantize(weight) else weight).shape)
+    weight = arguments(node)["weight"]
+    return list(value(weight.all_input_nodes[0] if is_dequantize(weight) else weight).shape)
 
 
 def _classes(node: Node) -> list[str]:

@@ -13,16 +13,23 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import CodeGen, GraphModule, Node
 
-from opquant.core import constants
-from opquant.core import graph as fx
-from opquant.core.calling import positional_limit, takes_halves
-from opquant.core.devices import follow_inputs
-from opquant.core.errors import QuantizationError
-from opquant.core.files import write_atomically
-from opquant.core.provenance import module_path
-from opquant.core.torch_private import Signature, pytree
+from opquant.backend import (
+    QuantizationError,
+    Signature,
+    copy_of,
+    follow_inputs,
+    held,
+    is_guard,
+    module_path,
+    positional_limit,
+    pytree,
+    stored,
+    takes_halves,
+    value,
+    write_atomically,
+)
 
 _TEMPLATE = '''"""A quantized model for Ascend NPUs, written by opquant (format 1). Keep its tensors beside it.
 
@@ -94,24 +101,24 @@ def _methods(module: GraphModule, name: str, tensors: dict[str, Tensor], imports
 
     Whatever those methods need is added to `tensors` and `imports`.
     """
-    module, graph, copies = constants.copy_of(module), Graph(), dict[Node, Node]()
+    module = copy_of(module)
     follow_inputs(module)
-    attributes: dict[str, str] = {}
-    for node in module.graph.nodes:
-        if fx.is_guard(node) or node.target is torch.ops.aten._assert_tensor_metadata.default:
+    graph, attributes = module.graph, dict[str, str]()
+    for node in list(graph.nodes):
+        if is_guard(node) or node.target is torch.ops.aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
             continue
         _require_portable(node)
-        copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-        copy.type = None
+        node.type = None
         if node.op == "get_attr":
-            is_new, held = node.target not in attributes, constants.held(node)
-            copy.target = attribute = attributes.setdefault(str(node.target), f"{name}_{node.name}")
-            if is_new and isinstance(held, GraphModule):
-                yield from _methods(held, attribute, tensors, imports)
+            is_new, member = node.target not in attributes, held(node)
+            attribute = attributes.setdefault(str(node.target), f"{name}_{node.name}")
+            if is_new and isinstance(member, GraphModule):
+                yield from _methods(member, attribute, tensors, imports)
             elif is_new:
-                tensors[attribute] = (
-                    fx.stored(node).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-                )
+                tensors[attribute] = stored(node).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            node.target = attribute
+    graph.set_codegen(CodeGen())  # the method takes and returns flat values
     code = graph.python_code("self")
     for alias, member in code.globals.items():
         if callable(member) and re.search(rf"(?<![\w.]){alias}\(", code.src):
@@ -133,7 +140,7 @@ def _arguments(module: GraphModule) -> Iterator[str]:
     args, kwargs = signature.arguments(module.graph.find_nodes(op="placeholder"))
     for name, argument in zip(signature.names, (*args, *kwargs.values()), strict=True):
         for path, node in pytree.tree_flatten_with_path(argument)[0]:
-            leaf, example = name + pytree.keystr(path), fx.value(node)
+            leaf, example = name + pytree.keystr(path), value(node)
             if isinstance(example, Tensor):
                 sizes = [size if isinstance(size, int) else None for size in example.shape]
                 widening = ".float()" * (takes_halves(module) and example.dtype is torch.float32)

@@ -2,12 +2,16 @@
 
 import torch
 
-from opquant.core.formats import Granularity
-from opquant.core.schemes import Scheme
-from opquant.planning.target import Target
+from opquant.backend import Scheme, Target
 from opquant.rules import Registry
-from opquant.targets.htp import lowering, quirks, rewrites, rules, table
+from opquant.targets.htp import quirks, rewrites, rules, table
+from opquant.targets.htp.language import HtpLanguage
+from opquant.targets.htp.lowering import HtpLowering
 from opquant.targets.htp.tolerance import TOLERANCE
+from opquant.targets.htp.toolchain import onnx_session
+from opquant.validators import Granularity
+
+__all__ = ["HtpLowering", "onnx_session", "target"]
 
 _SOCS = {
     68: "QCM6490 SA8295 SA8540 SM8350",
@@ -33,6 +37,7 @@ SCHEMES = (
 
 
 def target(soc: str) -> Target:
+    """Return the target for the HTP of one SoC, such as "SM8650"."""
     return Target(
         name=f"htp:{soc}",
         version=VERSIONS[soc],
@@ -43,8 +48,9 @@ def target(soc: str) -> Target:
         float_type=torch.float16,
         fusions=table.FUSIONS,
         rewrites=rewrites.for_version(VERSIONS[soc]),
-        lowering=lowering.HtpLowering(soc),
+        lowering=HtpLowering(soc),
         tolerance=TOLERANCE,
+        language=HtpLanguage,
         keeps_requantizing=quirks.keeps_requantizing,
         needs_spare_row=rewrites.needs_spare_row,
         skip_advice=quirks.skip_advice,

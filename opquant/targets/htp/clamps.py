@@ -14,11 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import graph as fx
-from opquant.core.schemes import Scheme
-from opquant.core.torch_private import pytree
-from opquant.rewrites.engine import pattern, replaces
-from opquant.rewrites.splice import Call
+from opquant.backend import CLAMPS, Scheme, arguments, clamp_bounds, is_float, is_state_write, pytree
+from opquant.rewrites import Call, pattern, replaces
 from opquant.rules import concatenation, embedding, padding, shared
 from opquant.targets.htp import rules
 
@@ -35,7 +32,7 @@ _SHARING = {
 }
 
 
-@replaces(aten.hardtanh.default, when=lambda node, _: fx.arguments(node)["max_val"] == 1)
+@replaces(aten.hardtanh.default, when=lambda node, _: arguments(node)["max_val"] == 1)
 def _hardtanh_up_to_one(x: Tensor, low: float, high: float) -> Tensor:
     """Rewrite a hardtanh with an upper bound of 1 as a clamp.
 
@@ -44,16 +41,16 @@ def _hardtanh_up_to_one(x: Tensor, low: float, high: float) -> Tensor:
     return aten.clamp.default(x, low, high)
 
 
-@pattern(*fx.CLAMPS)
+@pattern(*CLAMPS)
 def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     """Split a clamp whose range excludes zero into a clamp that includes zero, and a maximum or minimum.
 
     Every grid holds zero, so a grid cannot do the work of such a bound.
     """
-    x, low, high = fx.arguments(node).values()
-    if not fx.is_float(x) or scheme.activation_bits is None or len(node.all_input_nodes) > 1:
+    x, low, high = arguments(node).values()
+    if not is_float(x) or scheme.activation_bits is None or len(node.all_input_nodes) > 1:
         return None
-    floor, ceiling = fx.clamp_bounds(node)
+    floor, ceiling = clamp_bounds(node)
     if floor <= 0 <= ceiling:
         return None
 
@@ -84,7 +81,7 @@ def _grid_of(tensor: Node) -> _Grid:
     maker = tensor
     while _GRID not in maker.meta and (maker.target in _SHARING or maker.target is operator.getitem):
         maker = maker.all_input_nodes[0]
-    bounds = fx.clamp_bounds(maker) if maker.target in fx.CLAMPS and fx.is_float(maker) else None
+    bounds = clamp_bounds(maker) if maker.target in CLAMPS and is_float(maker) else None
     tensor.meta[_GRID] = maker.meta.get(_GRID) or _Grid(bounds, maker.target in _SOFTMAXES, _may_hold_a_clamp(maker))
     return tensor.meta[_GRID]
 
@@ -95,13 +92,13 @@ def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
 
 def _may_hold_a_clamp(tensor: Node) -> bool:
     """Tell whether `tensor` is a written buffer that may be given a clamp's result."""
-    for write in (user for user in tensor.users if fx.is_state_write(user) and user.args[0] is tensor):
+    for write in (user for user in tensor.users if is_state_write(user) and user.args[0] is tensor):
         contents = write.all_input_nodes[-1]
         # What is written may lie ahead, and then is not rewritten yet.
         while contents.target in _SHARING - {*_JOINS} or getattr(contents.target, "is_view", False):
             contents = contents.all_input_nodes[0]
         return contents.target in (
-            *fx.CLAMPS,
+            *CLAMPS,
             *_SOFTMAXES,
             aten.relu6.default,
             aten.clamp_min.default,
@@ -116,12 +113,12 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
 
     A join gives all its operands one grid, which may not end at the clamp's bounds.
     """
-    if not fx.is_float(node) or scheme.activation_bits is None:
+    if not is_float(node) or scheme.activation_bits is None:
         return None
-    bounds = {operand: _clamped(operand, scheme) for operand in filter(fx.is_float, node.all_input_nodes)}
+    bounds = {operand: _clamped(operand, scheme) for operand in filter(is_float, node.all_input_nodes)}
     kinds = set(bounds.values())
     if node.target is aten.constant_pad_nd.default:
-        (limits,), fill = kinds, fx.arguments(node)["value"]
+        (limits,), fill = kinds, arguments(node)["value"]
         is_within = limits is not None and isinstance(fill, int | float) and limits[0] <= fill <= limits[1]
     else:
         is_within = len(kinds) == 1

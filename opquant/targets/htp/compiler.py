@@ -28,11 +28,9 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from opquant.core.errors import QuantizationError, suggest
-from opquant.core.formats import Encoding, Format
-from opquant.core.provenance import is_off_chip
-from opquant.runtimes.program import FORWARD
-from opquant.runtimes.writes import input_writes, written
+from opquant.backend import Encoding, QuantizationError, edge, is_off_chip, suggest, written
+from opquant.runtimes import FORWARD
+from opquant.validators import Format
 
 _SET_HERE = {"module", "inputs", "compiler_specs", "soc_model", "backend_options", "dynamic_shapes", "constant_methods"}
 
@@ -67,7 +65,7 @@ def compile_programs(
         for node in filter(is_off_chip, graph.nodes):
             node.meta[constants.QCOM_FALLBACK_NODE] = True
         signature = programs[name].graph_signature
-        writes = input_writes(graph, signature)
+        writes = edge.input_writes(graph, signature)
         for node in writes:
             node.meta[constants.QCOM_FALLBACK_NODE] = True  # a delegate cannot write to an input
         if len(programs) > 1:
@@ -82,11 +80,11 @@ def compile_programs(
             contents = {*writes, *(write.all_input_nodes[-1] for write in writes)}
             ports[name].outputs = [None if node in contents else _make_integer(node, [node]) for node in outputs]
 
-    edge = _lower(programs, values, soc, options, finish)
+    lowered = _lower(programs, values, soc, options, finish)
     for name in programs if options.get("use_multi_contexts") else ():
         # The contexts of a method share one scratch buffer, and each must be told its size.
-        update_spill_fill_size(edge.exported_program(name))
-    return edge, ports
+        update_spill_fill_size(lowered.exported_program(name))
+    return lowered, ports
 
 
 def without_shared_weights(delegate: Any) -> bytes:
@@ -99,9 +97,9 @@ def without_shared_weights(delegate: Any) -> bytes:
         return to_backend(delegate.backend_id, delegate.original_module, specs).processed_bytes
 
 
-def declare_as_halves(edge: Any) -> None:
+def declare_as_halves(lowered: Any) -> None:
     """Declare the 16-bit integer ports as float16. The backend reads and writes their bytes, whatever their type."""
-    for node in (node for name in edge.methods for node in edge.exported_program(name).graph.nodes):
+    for node in (node for name in lowered.methods for node in lowered.exported_program(name).graph.nodes):
         if node.meta.get(constants.QCOM_QUANTIZED_IO) in (torch.uint16, torch.int16):
             node.meta[constants.QCOM_QUANTIZED_IO] = torch.float16
 

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import graph as fx
-from opquant.core.schemes import Scheme
-from opquant.rewrites import cleanup, movement
-from opquant.rewrites.engine import pattern, replaces
-from opquant.rewrites.splice import Call
+from opquant.backend import Scheme, arguments, is_constant, is_float, is_tensor, readers, scalar, stored, value
+from opquant.rewrites import Call, cleanup, movement, pattern, replaces
 from opquant.targets.htp import rules
 
 aten = torch.ops.aten
@@ -24,8 +21,8 @@ _MAGNITUDE_BITS = 31  # lowering narrows every integer to int32
 
 @pattern(aten.mul.Tensor, aten.mul.Scalar)
 def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
-    x, factor = node.args[0], fx.scalar(node.args[1])
-    if fx.is_float(node) or type(factor) is not int or factor < 1 or fx.value(x).dtype != fx.value(node).dtype:
+    x, factor = node.args[0], scalar(node.args[1])
+    if is_float(node) or type(factor) is not int or factor < 1 or value(x).dtype != value(node).dtype:
         return None
 
     def by_doubling(x: Tensor) -> Tensor:
@@ -34,22 +31,22 @@ def _integer_multiple(node: Node, scheme: Scheme) -> Call | None:
             total = total + total + x if bit == "1" else total + total
         return total
 
-    return Call(by_doubling, x) if fx.value(x).dim() == fx.value(node).dim() else None
+    return Call(by_doubling, x) if value(x).dim() == value(node).dim() else None
 
 
 @pattern(aten.mul.Tensor)
 def _integer_times_flags(node: Node, scheme: Scheme) -> Call | None:
     """Rewrite an integer times a boolean mask as a `where`. An example is position ids of `cumsum(mask) * mask`."""
-    for x, flags in () if fx.is_float(node) else (node.args, node.args[::-1]):
+    for x, flags in () if is_float(node) else (node.args, node.args[::-1]):
         while isinstance(flags, Node) and flags.target in cleanup.CASTS:
             flags = flags.args[0]
-        if fx.is_tensor(x) and fx.is_tensor(flags) and fx.value(flags).dtype == torch.bool:
-            return Call(lambda x, flags: torch.where(flags, x, False).to(fx.value(node).dtype), x, flags)
+        if is_tensor(x) and is_tensor(flags) and value(flags).dtype == torch.bool:
+            return Call(lambda x, flags: torch.where(flags, x, False).to(value(node).dtype), x, flags)
     return None
 
 
 def _of_integer_tensors(node: Node, scheme: Scheme) -> bool:
-    return all(map(fx.is_tensor, node.args)) and fx.value(node).dtype in (torch.int32, torch.int64)
+    return all(map(is_tensor, node.args)) and value(node).dtype in (torch.int32, torch.int64)
 
 
 @replaces(aten.mul.Tensor, when=_of_integer_tensors)
@@ -65,7 +62,7 @@ def _long_multiplication(x: Tensor, y: Tensor) -> Tensor:
     return total.to(torch.result_type(x, y))
 
 
-@replaces(aten.sum.dim_IntList, when=lambda node, _: not fx.is_float(node) and bool(node.args[1]))
+@replaces(aten.sum.dim_IntList, when=lambda node, _: not is_float(node) and bool(node.args[1]))
 def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None) -> Tensor:
     """Compute an integer sum as the last entry of a running sum.
 
@@ -80,7 +77,7 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
 def _is_cast_integer(operand: Any) -> bool:
     while operand.target in _MOVES:
         operand = operand.all_input_nodes[0]
-    return operand.target is aten.to.dtype and not fx.is_float(operand.args[0])
+    return operand.target is aten.to.dtype and not is_float(operand.args[0])
 
 
 @pattern(
@@ -91,13 +88,11 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
 
     A cast's result has a step of 1, which is too far from the step of the op's other operand at 16 bits.
     """
-    operands = [operand for operand in node.all_input_nodes if fx.is_float(operand) and not fx.is_constant(operand)]
+    operands = [operand for operand in node.all_input_nodes if is_float(operand) and not is_constant(operand)]
     coarse = [operand in operands and _is_cast_integer(operand) for operand in node.args]
     # A constant operand counts too, such as the mean of pixels, but not the 1 of `1 - mask` or a mask's fill.
     constants = [
-        fx.stored(source).abs().max()
-        for source in node.all_input_nodes
-        if fx.is_constant(source) and fx.is_float(source)
+        stored(source).abs().max() for source in node.all_input_nodes if is_constant(source) and is_float(source)
     ]
     has_offset = scheme.activation_bits == 16 and any(1 < largest <= 255 for largest in constants)
     if scheme.activation_bits is None or (len(operands) < 2 and not has_offset) or not any(coarse):
@@ -117,8 +112,8 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _casts_integers(node: Node) -> bool:
-    source = fx.value(node.args[0])
-    return fx.is_float(node) and not source.is_floating_point() and source.dtype != torch.bool
+    source = value(node.args[0])
+    return is_float(node) and not source.is_floating_point() and source.dtype != torch.bool
 
 
 @pattern(aten.to.dtype)
@@ -127,14 +122,14 @@ def _bytes_cast_first(node: Node, scheme: Scheme) -> Call | None:
 
     HTP cannot move bytes. It casts them only to 8-bit codes or to int32, so other casts go through int32.
     """
-    source, dtype = node.all_input_nodes[0], fx.value(node).dtype
-    if not _casts_integers(node) or fx.value(source).dtype != torch.uint8:
+    source, dtype = node.all_input_nodes[0], value(node).dtype
+    if not _casts_integers(node) or value(source).dtype != torch.uint8:
         return None
     if source.target in rules.MOVES:
         move: Any = source.target
         return Call(lambda x, *settings: move(x.to(dtype), *settings, **source.kwargs), *source.args)
     if source.target is aten.cat.default:
-        return Call(lambda parts, dim: torch.cat([x.to(dtype) for x in parts], dim), *fx.arguments(source).values())
+        return Call(lambda parts, dim: torch.cat([x.to(dtype) for x in parts], dim), *arguments(source).values())
     # Lowering would fuse two casts in a row.
     return None if scheme.activation_bits == 8 else Call(lambda x: _reshaped(x.int(), dtype), source)
 
@@ -145,10 +140,10 @@ def _reshape_behind_a_cast(node: Node, scheme: Scheme) -> Call | None:
 
     Lowering fuses a cast with a requantization that follows it directly, and the codes then stay as they were.
     """
-    is_safe = all(reader.target in _MOVES or reader.op == "output" for reader in fx.readers(node))
+    is_safe = all(reader.target in _MOVES or reader.op == "output" for reader in readers(node))
     if not _casts_integers(node) or scheme.activation_bits is None or is_safe:
         return None
-    return Call(_reshaped, node.args[0], fx.value(node).dtype)
+    return Call(_reshaped, node.args[0], value(node).dtype)
 
 
 def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import graph as fx
-from opquant.core.schemes import Scheme
-from opquant.rewrites import cleanup, movement
-from opquant.rewrites.engine import pattern, replaces
-from opquant.rewrites.splice import Call
+from opquant.backend import Scheme, arguments, readers, value
+from opquant.rewrites import Call, cleanup, movement, pattern, replaces
 
 aten = torch.ops.aten
 
 
-@replaces(aten.amin.default, when=lambda node, _: fx.value(node).dim() < fx.value(node.args[0]).dim())
+@replaces(aten.amin.default, when=lambda node, _: value(node).dim() < value(node.args[0]).dim())
 def _minimum_keeps_its_axes(x: Tensor, dims: list[int], keep: bool) -> Tensor:
     return x.amin(dims, True).reshape(x.amin(dims).shape)
 
@@ -35,16 +32,16 @@ def _repeat_on_rows(node: Node, scheme: Scheme) -> Call | None:
                 x = rows.reshape(*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :])
         return x
 
-    source = fx.value(node.args[0])
-    return Call(repeated, *node.args) if source.dim() == fx.value(node).dim() > 2 else None
+    source = value(node.args[0])
+    return Call(repeated, *node.args) if source.dim() == value(node).dim() > 2 else None
 
 
 @pattern(aten.topk.default, aten.sort.default)
 def _ranking_on_rows(node: Node, scheme: Scheme) -> Call | None:
     """Run a `topk` or `sort` on a matrix, since HTP ranks only along the axis that is last in its own layout."""
-    named = fx.arguments(node)
+    named = arguments(node)
     x, op = named.pop("self"), node.target
-    if (rank := fx.value(x).dim()) < 3 or named["dim"] not in (-1, rank - 1):
+    if (rank := value(x).dim()) < 3 or named["dim"] not in (-1, rank - 1):
         return None
 
     def ranked(x: Tensor, *settings: Any) -> list[Tensor]:
@@ -57,8 +54,8 @@ def _ranking_on_rows(node: Node, scheme: Scheme) -> Call | None:
 @pattern(aten.slice.Tensor)
 def _slice_on_a_counted_axis(node: Node, scheme: Scheme) -> Call | None:
     """Give a slice a non-negative axis, since lowering cannot find a negative one in the channels-last layout."""
-    x, dim, *bounds = fx.arguments(node).values()
-    return Call(aten.slice.Tensor, x, dim + fx.value(x).dim(), *bounds) if dim < 0 else None
+    x, dim, *bounds = arguments(node).values()
+    return Call(aten.slice.Tensor, x, dim + value(x).dim(), *bounds) if dim < 0 else None
 
 
 @pattern(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
@@ -69,13 +66,13 @@ def _shuffle_on_images(node: Node, scheme: Scheme) -> Call | None:
         images = op(x.reshape(-1, *x.shape[-3:]), factor)
         return images.reshape(*x.shape[:-3], *images.shape[1:])
 
-    return Call(shuffled, *node.args) if fx.value(node).dim() != 4 else None
+    return Call(shuffled, *node.args) if value(node).dim() != 4 else None
 
 
 def _may_meet_that_layout(node: Node, scheme: Scheme) -> bool:
     apart = (*cleanup.RESHAPES, *movement.PERMUTES, aten.view.default, aten.linear.default, "output")
-    is_plain = len(fx.arguments(node)["normalized_shape"]) == 1
-    return fx.value(node).dim() == 4 and is_plain and any(reader.target not in apart for reader in fx.readers(node))
+    is_plain = len(arguments(node)["normalized_shape"]) == 1
+    return value(node).dim() == 4 and is_plain and any(reader.target not in apart for reader in readers(node))
 
 
 @replaces(aten.layer_norm.default, when=_may_meet_that_layout)

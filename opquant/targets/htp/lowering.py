@@ -8,13 +8,20 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from opquant.core import graph as fx
-from opquant.core.errors import QuantizationError, first_line
-from opquant.core.inputs import Inputs
-from opquant.core.qdq import is_dequantize, is_quantize
-from opquant.rewrites.specialize import specialized
-from opquant.runtimes.formats import activation_types
-from opquant.runtimes.program import FORWARD, Method, Program
+from opquant.backend import (
+    Inputs,
+    QuantizationError,
+    activation_types,
+    first_line,
+    is_dequantize,
+    is_quantize,
+    is_state_write,
+    is_tensor,
+    specialized,
+    stored,
+    value,
+)
+from opquant.runtimes import FORWARD, Lowering, Method, Program
 from opquant.targets.htp import quirks, toolchain
 
 JAVA = "java"
@@ -24,7 +31,7 @@ _HARMLESS = "unexpected GraphHtpSettings"  # the compiler prints this on good ru
 
 
 @dataclass(frozen=True)
-class HtpLowering:
+class HtpLowering(Lowering):
     """The lowering for the HTP of one SoC."""
 
     soc: str
@@ -106,8 +113,8 @@ def _has_first_values(module: GraphModule) -> bool:
 
     A buffer that the delegate keeps starts at zero, so such a buffer must stay with ExecuTorch.
     """
-    written = (write.all_input_nodes[0] for write in module.graph.nodes if fx.is_state_write(write))
-    return any(fx.stored(holder).any() for holder in written if holder.op == "get_attr")
+    written = (write.all_input_nodes[0] for write in module.graph.nodes if is_state_write(write))
+    return any(stored(holder).any() for holder in written if holder.op == "get_attr")
 
 
 def _may_return_channels_last(module: GraphModule, integer_io: bool) -> bool:
@@ -115,10 +122,10 @@ def _may_return_channels_last(module: GraphModule, integer_io: bool) -> bool:
 
     In such a delegate, lowering can forget to restore the layout of results that it does not dequantize.
     """
-    contents = [write.all_input_nodes[-1] for write in module.graph.nodes if fx.is_state_write(write)]
-    results = filter(fx.is_tensor, (*contents, *module.graph.output_node().all_input_nodes))
+    contents = [write.all_input_nodes[-1] for write in module.graph.nodes if is_state_write(write)]
+    results = filter(is_tensor, (*contents, *module.graph.output_node().all_input_nodes))
     return bool(contents) and any(
-        fx.value(result).dim() > 3 and (integer_io or not is_dequantize(result)) for result in results
+        value(result).dim() > 3 and (integer_io or not is_dequantize(result)) for result in results
     )
 
 

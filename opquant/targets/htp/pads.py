@@ -13,12 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import graph as fx
-from opquant.core.provenance import origin
-from opquant.core.schemes import Scheme
-from opquant.rewrites import movement
-from opquant.rewrites.engine import pattern, replaces
-from opquant.rewrites.splice import Call
+from opquant.backend import Scheme, arguments, is_constant, is_float, origin, per_axis, readers, stored, value
+from opquant.rewrites import Call, movement, pattern, replaces
 
 aten = torch.ops.aten
 
@@ -29,9 +25,9 @@ _MASK = 1e4  # a fill of at least this magnitude is a mask, which gets its value
 def _only_value(operand: Node) -> float | None:
     """Return the one value that fills a constant, or `None` if `operand` is no such constant or is being trained."""
     source = operand.all_input_nodes[0] if operand.target is aten.expand.default else operand
-    if not fx.is_constant(source) or fx.stored(source).requires_grad:
+    if not is_constant(source) or stored(source).requires_grad:
         return None
-    values = fx.stored(source).unique()
+    values = stored(source).unique()
     return float(values) if len(values) == 1 else None
 
 
@@ -40,11 +36,11 @@ def _as_pad(node: Node) -> tuple[Any, dict[int, tuple[Any, Any]]]:
 
     Return the fill, and for each padded axis the amounts before and after the operand.
     """
-    rank, (operand, setting, *rest) = fx.value(node).dim(), fx.arguments(node).values()
+    rank, (operand, setting, *rest) = value(node).dim(), arguments(node).values()
     if node.target is aten.cat.default:
         ends = (operand[0], operand[-1])
-        fill = next((value for value in map(_only_value, ends) if value is not None), None)
-        before, after = (fx.value(end).shape[setting] if _only_value(end) == fill else 0 for end in ends)
+        fill = next((fill for fill in map(_only_value, ends) if fill is not None), None)
+        before, after = (value(end).shape[setting] if _only_value(end) == fill else 0 for end in ends)
         pairs = {setting % rank: (before, after)}
     else:
         (fill,), sides = rest, zip(setting[::2], setting[1::2], strict=True)
@@ -62,10 +58,10 @@ def _reads_correctly(reader: Node, amounts: dict[int, tuple[Any, Any]]) -> bool:
 @pattern(aten.constant_pad_nd.default, aten.cat.default)
 def _filled_again(node: Node, scheme: Scheme) -> Call | None:
     """Follow a pad by a `where` that writes its fill again, unless all its readers handle a pad correctly."""
-    fill, amounts = _as_pad(node) if fx.is_float(node) else (None, {})
+    fill, amounts = _as_pad(node) if is_float(node) else (None, {})
     if not isinstance(fill, int | float) or abs(fill) >= _MASK:
         return None
-    if not amounts or all(_reads_correctly(reader, amounts) for reader in fx.readers(node)):
+    if not amounts or all(_reads_correctly(reader, amounts) for reader in readers(node)):
         return None
     op: Callable[..., Tensor] = node.target  # type: ignore[assignment]
 
@@ -92,9 +88,9 @@ def _padding_within_the_kernel(node: Node, scheme: Scheme) -> Call | None:
 
     Such a conv can be wrong, or crash the toolchain.
     """
-    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
-    op, kernel = node.target, fx.value(weight).shape[2:]
-    sides, steps = (fx.per_axis(setting, len(kernel)) for setting in (padding, dilation))
+    x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+    op, kernel = node.target, value(weight).shape[2:]
+    sides, steps = (per_axis(setting, len(kernel)) for setting in (padding, dilation))
     is_within = all(side <= step * (size - 1) for side, step, size in zip(sides, steps, kernel, strict=True))
     if is_within:
         return None
@@ -109,7 +105,7 @@ def _padding_within_the_kernel(node: Node, scheme: Scheme) -> Call | None:
 
 def _is_joined_in_space(node: Node, scheme: Scheme) -> bool:
     source = node.all_input_nodes[0]
-    return source.target is aten.cat.default and fx.arguments(source)["dim"] % fx.value(source).dim() >= 2
+    return source.target is aten.cat.default and arguments(source)["dim"] % value(source).dim() >= 2
 
 
 @replaces(aten.conv_transpose2d.input, when=_is_joined_in_space)

@@ -1,6 +1,5 @@
 """A model compiled for HTP: saving it, and running it with the simulator in the chip's place."""
 
-import copy
 import functools
 import os
 import re
@@ -10,24 +9,26 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo  # as in compiler.py
-from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
-from opquant.core import diagnostics
-from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.errors import SimulatorError
-from opquant.core.files import write_atomically
-from opquant.core.formats import Encoding
-from opquant.core.graph import makes_tensors, result_index, value
-from opquant.core.inputs import Inputs
-from opquant.core.torch_private import pytree
-from opquant.core.turns import taking_turns
-from opquant.rewrites.specialize import Specialized
-from opquant.runtimes.edge import fallbacks, flat_inputs, serialized, without_kernel
-from opquant.runtimes.program import Fallback, OwnProgram
-from opquant.runtimes.writes import write_back, written_positions
+from opquant.backend import (
+    Diagnostic,
+    Encoding,
+    Inputs,
+    Kind,
+    OwnProgram,
+    Specialized,
+    diagnostic_at,
+    edge,
+    makes_tensors,
+    pytree,
+    result_index,
+    taking_turns,
+    value,
+    write_atomically,
+)
+from opquant.runtimes import Fallback, SimulatorError
 from opquant.targets.htp import toolchain
 from opquant.targets.htp.compiler import Ports, declare_as_halves, without_shared_weights
 
@@ -57,11 +58,11 @@ class File:
     def buffer(self) -> bytes:
         with toolchain.activated():
             graphs = (self.edge.exported_program(name).graph for name in self.edge.methods)
-            if any(fallbacks(graph, "") for graph in graphs):
+            if any(edge.fallbacks(graph, "") for graph in graphs):
                 import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
             if self.for_java:
                 declare_as_halves(self.edge)
-            return serialized(self.edge, [BuildQuantIo()], self.plans_ports).buffer
+            return edge.serialized(self.edge, [BuildQuantIo()], self.plans_ports).buffer
 
 
 class HtpProgram(OwnProgram):
@@ -78,25 +79,25 @@ class HtpProgram(OwnProgram):
         self.compiler_log, self.edge = file.compiler_log, file.edge
         self._file, self._names = file, exported.names
         self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
-        # Serializing rewrites the edge program in place, so running works on a copy.
-        self._module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
-        self._signature = copy.deepcopy(program.graph_signature)
-        self._out_spec = program.call_spec.out_spec
+        written = {*program.graph_signature.buffers_to_mutate.values()}
         for holder in (program.state_dict, program.constants):  # the module may write its own before this is saved
-            holder.update(
-                {path: holder[path].clone() for path in {*self._signature.buffers_to_mutate.values()} & {*holder}}
-            )
-        self._first = {**program.state_dict, **program.constants}
+            holder.update({path: holder[path].clone() for path in written & {*holder}})
+        self._emulator = edge.Emulator(program)
         self._simulators: dict[Node, Callable[..., list[Tensor]]] = {}
-        self.diagnostics = _missing_kernels(self._module)
+        self.diagnostics = _missing_kernels(self._emulator.module)
 
     @property
     def delegates(self) -> int:
-        return sum(node.target is executorch_call_delegate for node in self._module.graph.nodes)
+        return sum(map(edge.is_delegate, self._emulator.module.graph.nodes))
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return fallbacks(self._module.graph, "not accepted by the compiler; compiler_log may say why", self._signature)
+        refusal = "not accepted by the compiler; compiler_log may say why"
+        return edge.fallbacks(self._emulator.module.graph, refusal, self._emulator.signature)
+
+    @property
+    def takes_codes(self) -> bool:
+        return any(self.input_encodings) or any(self.output_encodings)
 
     @property
     def costs(self) -> dict[str, int]:
@@ -122,7 +123,7 @@ class HtpProgram(OwnProgram):
         wanted = _converted(
             _converted(self._example.args, self.input_encodings, _codes), self.input_encodings, self._declared
         )
-        leaves = flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
+        leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
         codes = _converted(leaves, self.input_encodings, lambda encoding, leaf: leaf.view(_type(encoding)))
         return _converted(self._execute(self._file.life, codes), self.output_encodings, self._declared)
 
@@ -130,10 +131,9 @@ class HtpProgram(OwnProgram):
         return self.trial_of([(self, call) for call in calls])
 
     def trial_of(self, calls: Sequence[tuple["HtpProgram", Inputs]]) -> list[Any]:
-        """Do what `trial` does, for calls to any methods of this file."""
         life, results = _Life(), []
         for method, call in calls:
-            leaves = flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
+            leaves = edge.flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
             returned = method._execute(life, _converted(leaves, method.input_encodings, _codes))
             results.append(_converted(returned, method.output_encodings, Encoding.dequantize))
         return results
@@ -142,32 +142,23 @@ class HtpProgram(OwnProgram):
         return codes.view(torch.float16) if self._file.for_java and codes.element_size() == 2 else codes
 
     def _execute(self, life: _Life, leaves: list[Any]) -> Any:
-        given, stored, specs = iter(leaves), self._first | life.written, self._signature.input_specs
-        inputs = [next(given) if spec.kind is InputKind.USER_INPUT else stored[spec.target] for spec in specs]
         for package in ("onnx", "onnxruntime_qnn"):
             toolchain.require(package, SimulatorError)
-        runner = _Runner(self._module, functools.partial(self._simulator, life))
-        with toolchain.activated(), toolchain.captured_output(), torch.no_grad():
-            outputs = runner.run(*inputs, enable_io_processing=False)
-        returned, contents = [], []
-        for spec, output in zip(self._signature.output_specs, outputs, strict=True):
-            if spec.kind is OutputKind.USER_OUTPUT:
-                returned.append(output)
-            elif spec.kind is OutputKind.BUFFER_MUTATION:
-                life.written[spec.target] = output.clone()  # it may be an input or a result too
-            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
-                contents.append(output)
-        write_back(leaves, written_positions(self._signature), contents)
-        return pytree.tree_unflatten(returned, self._out_spec)
+        with toolchain.activated(), toolchain.captured_output():
+            return self._emulator.call(leaves, life.written, functools.partial(self._simulate, life))
 
-    def _simulator(self, life: _Life, delegate: Node, lowered: Any) -> Callable[..., list[Tensor]]:
+    def _simulate(self, life: _Life, node: Node, delegate: Any, *operands: Tensor) -> list[Tensor]:
         from opquant.targets.htp.simulator import Simulator
 
-        if delegate not in self._simulators:
+        if node not in self._simulators:
             is_alone = len(self.edge.methods) == 1
-            binary = lowered.processed_bytes if is_alone else without_shared_weights(lowered)
-            self._simulators[delegate] = Simulator(binary, self._file.soc)
-        return functools.partial(self._simulators[delegate], life.kept.setdefault(delegate, {}))
+            binary = delegate.processed_bytes if is_alone else without_shared_weights(delegate)
+            self._simulators[node] = Simulator(binary, self._file.soc)
+        outputs = self._simulators[node](life.kept.setdefault(node, {}), *operands)
+        # The binary has no rank 0, so the graph's shapes are put back. They come from the readers: the node's own
+        # shapes also include the buffers that the delegate keeps.
+        shapes = {result_index(item): value(item).shape for item in node.users}
+        return [output.reshape(shapes.get(index, output.shape)) for index, output in enumerate(outputs)]
 
 
 def _converted(tree: Any, encodings: list[Encoding | None], convert: Callable[[Encoding, Tensor], Tensor]) -> Any:
@@ -191,28 +182,11 @@ def _missing_kernels(module: GraphModule) -> list[Diagnostic]:
     names = {node: getattr(node.target, "__name__", "") for node in module.graph.nodes if makes_tensors(node)}
     ops = {f"aten::{name.split('.')[1]}": node for node, name in names.items() if name.startswith("aten.")}
     return [
-        diagnostics.at(
+        diagnostic_at(
             ops[op],
             Kind.INVALID,
             f"ExecuTorch's runtime has no kernel for {op}, so the saved program does not load on a device",
             "Compute that with other ops or outside the model, or register a kernel",
         )
-        for op in (without_kernel(ops) if ops else ())
+        for op in (edge.without_kernel(ops) if ops else ())
     ]
-
-
-class _Runner(Interpreter):
-    def __init__(self, module: GraphModule, simulator: Callable[[Node, Any], Callable[..., list[Tensor]]]) -> None:
-        super().__init__(module)
-        self._simulator = simulator
-        self.extra_traceback = False
-
-    def run_node(self, n: Node) -> Any:
-        if n.target is not executorch_call_delegate:
-            return super().run_node(n)
-        (lowered, *inputs), _ = self.fetch_args_kwargs_from_env(n)
-        outputs = self._simulator(n, lowered)(*inputs)
-        # The binary has no rank 0, so the graph's shapes are put back. They come from the readers: the node's own
-        # shapes also include the buffers that the delegate keeps.
-        shapes = {result_index(item): value(item).shape for item in n.users}
-        return [output.reshape(shapes.get(index, output.shape)) for index, output in enumerate(outputs)]

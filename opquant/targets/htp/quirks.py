@@ -5,8 +5,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from opquant.core.torch_private import OpOverload
-from opquant.rewrites.specialize import lowered_ops
+from opquant.backend import OpOverload, lowered_ops
 
 
 def _overloads(names: str) -> frozenset[object]:

@@ -9,14 +9,34 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import graph as fx
-from opquant.core.formats import Granularity
-from opquant.core.provenance import origin
-from opquant.core.schemes import Scheme
-from opquant.rewrites import cleanup, elementwise, indexing, layers, movement, pooling, rank, reductions
-from opquant.rewrites.engine import Rewrite, pattern, replaces
-from opquant.rewrites.splice import Call
+from opquant.backend import (
+    Scheme,
+    arguments,
+    is_constant,
+    is_float,
+    origin,
+    per_axis,
+    result_index,
+    results,
+    stored,
+    value,
+)
+from opquant.rewrites import (
+    Call,
+    Rewrite,
+    cleanup,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    pattern,
+    pooling,
+    reductions,
+    replaces,
+    within_rank,
+)
 from opquant.targets.htp import clamps, integers, layouts, pads, rules, table
+from opquant.validators import Granularity
 
 aten = torch.ops.aten
 
@@ -30,14 +50,14 @@ def _pools_correctly(node: Node, scheme: Scheme) -> bool:
     return math.prod(pooling.windows(node, 2)["kernel_size"]) <= 9
 
 
-@replaces(aten.prelu.default, when=lambda node, _: fx.value(node).dim() > 2 and fx.value(node.args[1]).numel() > 1)
+@replaces(aten.prelu.default, when=lambda node, _: value(node).dim() > 2 and value(node.args[1]).numel() > 1)
 def _prelu_on_rows(x: Tensor, slopes: Tensor) -> Tensor:
     """Run a PReLU on a matrix with the channels last, since HTP applies the slopes along the last axis."""
     last = x.movedim(1, -1)
     return torch.prelu(last.reshape(-1, len(slopes)), slopes).reshape(last.shape).movedim(-1, 1)
 
 
-@replaces(aten.topk.default, when=lambda node, _: fx.is_float(node.args[0]) and not fx.arguments(node)["largest"])
+@replaces(aten.topk.default, when=lambda node, _: is_float(node.args[0]) and not arguments(node)["largest"])
 def _smallest_as_largest(x: Tensor, count: int, dim: int, *settings: Any) -> list[Tensor]:
     """Find the smallest values as the largest of `-x`, since HTP's `topk` ignores `largest=False`."""
     values, indices = (-x).topk(count, dim)
@@ -52,7 +72,7 @@ def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
     fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
     """
     op: Any = node.target
-    used = {fx.result_index(item): list(item.users) for item in fx.results(node) if item.users}
+    used = {result_index(item): list(item.users) for item in results(node) if item.users}
     if len(used) < 2 and all(reader.target is aten.to.dtype for reader in used.get(1, ())):
         return None
     return Call(lambda *args: [op(*args, **node.kwargs)[0], op(*args, **node.kwargs)[1].int().long()], *node.args)
@@ -63,7 +83,7 @@ def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int
     if groups > 1:
         in_group = torch.eye(groups, device=weight.device).repeat_interleave(len(weight) // groups, 0)
         weight = (in_group[:, :, None, None, None, None] * weight[:, None]).flatten(1, 2)
-    steps = fx.per_axis(dilation, 3)
+    steps = per_axis(dilation, 3)
     ends = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], steps, strict=True)]
     spread = weight.new_zeros(*weight.shape[:2], *map(operator.add, ends, spare))
     depth, height, width = map(slice, (0, 0, 0), ends, steps)
@@ -74,11 +94,11 @@ def _dense(weight: Tensor, groups: int, dilation: list[int], spare: Sequence[int
 @pattern(aten.conv3d.default)
 def _dense_conv3d(node: Node, scheme: Scheme) -> Call | None:
     """Rewrite a depthwise or dilated 3D conv, which HTP lacks, as a plain one with zeros in its weight."""
-    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
-    merged = groups if fx.value(weight).shape[1] == 1 else 1
-    if not fx.is_constant(weight) or max(merged, *dilation) == 1:
+    x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+    merged = groups if value(weight).shape[1] == 1 else 1
+    if not is_constant(weight) or max(merged, *dilation) == 1:
         return None
-    dense = _dense(fx.stored(weight), merged, dilation)
+    dense = _dense(stored(weight), merged, dilation)
     return Call(aten.conv3d.default, x, dense, bias, stride, padding, [1, 1, 1], groups // merged)
 
 
@@ -88,12 +108,12 @@ def _dense_on_few_channels(node: Node, scheme: Scheme) -> Call | None:
 
     At 8 bits, HTP gets such a conv wrong if it has up to four channels and its kernel is within 2x2.
     """
-    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
-    _, width, *kernel = fx.value(weight).shape
+    x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+    _, width, *kernel = value(weight).shape
     is_wrong = scheme.activation_bits == 8 and 1 < groups <= 4 and width == 1 and max(stride) > 1 and max(kernel) <= 2
-    if not is_wrong or not fx.is_constant(weight):
+    if not is_wrong or not is_constant(weight):
         return None
-    spread = _dense(fx.stored(weight).reshape(-1, 1, *[1] * (3 - len(kernel)), *kernel), groups, [1])
+    spread = _dense(stored(weight).reshape(-1, 1, *[1] * (3 - len(kernel)), *kernel), groups, [1])
     return Call(node.target, x, spread.reshape(-1, groups, *kernel), bias, stride, padding, dilation, 1)  # type: ignore[arg-type]
 
 
@@ -103,9 +123,9 @@ def _stride_apart_from_dilation(node: Node, scheme: Scheme) -> Call | None:
 
     HTP takes both together only on integers, and only with one stride for height and width.
     """
-    x, weight, bias, stride, padding, dilation, groups = fx.arguments(node).values()
-    op, (_, width, *kernel) = node.target, fx.value(weight).shape
-    steps = fx.per_axis(stride, len(kernel))
+    x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+    op, (_, width, *kernel) = node.target, value(weight).shape
+    steps = per_axis(stride, len(kernel))
     is_taken = scheme.activation_bits is not None and len(kernel) == 2 and len(set(steps)) == 1
     if is_taken or width > 1 or min(groups, max(steps), max(dilation)) == 1:
         return None
@@ -123,12 +143,12 @@ def _misread_rows(node: Node, bits: int | None) -> tuple[int, int] | None:
     At 16 bits, with many indices and rows of 4, 8 or 16 values, a lookup gets a table's last row wrong. Along an inner
     axis there are several tables, and it gets all but the first wrong.
     """
-    named = fx.arguments(node)
+    named = arguments(node)
     table, *rest = named.values()
-    if bits != 16 or not fx.is_float(table) or not fx.value(table).dim():
+    if bits != 16 or not is_float(table) or not value(table).dim():
         return None
-    dim = named.get("dim", 0) % fx.value(table).dim()
-    row, count = math.prod(fx.value(table).shape[dim + 1 :]), fx.value(named.get("index") or rest[0]).numel()
+    dim = named.get("dim", 0) % value(table).dim()
+    row, count = math.prod(value(table).shape[dim + 1 :]), value(named.get("index") or rest[0]).numel()
     is_safe = not isinstance(row, int) or row not in (4, 8, 16) or (isinstance(count, int) and count < 32)
     return None if is_safe else (dim, row)
 
@@ -143,11 +163,11 @@ def needs_spare_row(lookup: Node, bits: int) -> bool:
 
 @pattern(*_LOOKUPS)
 def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
-    op, (table, *rest) = node.target, fx.arguments(node).values()
+    op, (table, *rest) = node.target, arguments(node).values()
     if (misread := _misread_rows(node, scheme.activation_bits)) is None:
         return None
     dim, row = misread
-    if not dim and (fx.is_constant(table) or (origin(table) == origin(node) and table.target is aten.cat.default)):
+    if not dim and (is_constant(table) or (origin(table) == origin(node) and table.target is aten.cat.default)):
         return None
 
     def with_a_spare(table: Tensor, *rest: Any) -> Tensor:
@@ -163,7 +183,7 @@ def _lookup_with_a_spare_row(node: Node, scheme: Scheme) -> Call | None:
 
 
 def _has_scales_per_row(lookup: Node, scheme: Scheme) -> bool:
-    return scheme.activation_bits == 16 and (scheme.weight_bits or 16) < 16 and fx.is_constant(lookup.args[0])
+    return scheme.activation_bits == 16 and (scheme.weight_bits or 16) < 16 and is_constant(lookup.args[0])
 
 
 @replaces(
@@ -180,16 +200,16 @@ def _plain_transposed_conv3d(node: Node, scheme: Scheme) -> Call | None:
 
     With groups or padding, this op compiles but is wrong.
     """
-    x, weight, bias, stride, padding, spare, groups, dilation = fx.arguments(node).values()
-    if not fx.is_constant(weight) or (max(groups, *dilation) == 1 and not any((*padding, *spare))):
+    x, weight, bias, stride, padding, spare, groups, dilation = arguments(node).values()
+    if not is_constant(weight) or (max(groups, *dilation) == 1 and not any((*padding, *spare))):
         return None
 
     def cropped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         whole = torch.conv_transpose3d(x, weight, bias, stride)
-        depth, height, width = (slice(side, -side or None) for side in fx.per_axis(padding, 3))
+        depth, height, width = (slice(side, -side or None) for side in per_axis(padding, 3))
         return whole[..., depth, height, width]
 
-    return Call(cropped, x, _dense(fx.stored(weight), groups, dilation, fx.per_axis(spare, 3)), bias)
+    return Call(cropped, x, _dense(stored(weight), groups, dilation, per_axis(spare, 3)), bias)
 
 
 def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
@@ -199,15 +219,15 @@ def _between_transpose_and_rank_5(node: Node, scheme: Scheme) -> bool:
     """
     source = node.all_input_nodes[0]
     source = source.all_input_nodes[0] if source.target in cleanup.RESHAPES else source
-    results = [node, *(reader for reader in node.users if reader.target in cleanup.RESHAPES)]
-    return source.target in movement.PERMUTES and any(fx.value(result).dim() > 4 for result in results)
+    reshaped = [node, *(reader for reader in node.users if reader.target in cleanup.RESHAPES)]
+    return source.target in movement.PERMUTES and any(value(result).dim() > 4 for result in reshaped)
 
 
 def _has_several_planes(node: Node, scheme: Scheme) -> bool:
-    planes = math.prod(fx.value(node).shape[:-2])
+    planes = math.prod(value(node).shape[:-2])
     return (
         scheme.activation_bits == 8
-        and len(fx.arguments(node)["normalized_shape"]) == 1
+        and len(arguments(node)["normalized_shape"]) == 1
         and not (isinstance(planes, int) and planes == 1)
     )
 
@@ -246,7 +266,7 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         """
         if scheme.granularity is not Granularity.BLOCK or version < table.BLOCKS_SINCE:
             return False
-        _, width, *kernel = fx.value(fx.arguments(node)["weight"]).shape
+        _, width, *kernel = value(arguments(node)["weight"]).shape
         return kernel in ([], [1]) and any(width % size == 0 for size in table.BLOCK_SIZES)
 
     return (
@@ -268,5 +288,5 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         replaces(aten.linear.default, when=takes_blocks)(layers.linear_as_conv),
         replaces(aten.linear.default, when=_between_transpose_and_rank_5)(layers.linear_as_conv),
         replaces(aten.conv1d.default, when=takes_blocks)(layers.conv1d_as_conv2d),
-        rank.within(_max_rank),
+        within_rank(_max_rank),
     )

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from opquant.core.formats import Granularity
-from opquant.core.qdq import is_dequantize, read_encoding
+from opquant.backend import is_dequantize, read_encoding
 from opquant.rules import (
     Demand,
     binary,
@@ -21,6 +20,7 @@ from opquant.rules import (
     unary,
     weighted,
 )
+from opquant.validators import Granularity
 
 
 def _lookup(node: Node) -> Demand:

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.core.errors import QuantizationError, SimulatorError
-from opquant.core.formats import Encoding
-from opquant.runtimes.child import Worker
-from opquant.runtimes.instructions import Instructions, register_kernels
-from opquant.runtimes.pte import PteFile
-from opquant.runtimes.saved import TensorInput, checked_inputs, shapes_of
+from opquant.backend import Encoding, QuantizationError
+from opquant.runtimes import (
+    Instructions,
+    PteFile,
+    SimulatorError,
+    TensorInput,
+    Worker,
+    checked_inputs,
+    register_kernels,
+    shapes_of,
+)
 from opquant.targets.htp import toolchain
 
 

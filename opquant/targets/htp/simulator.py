@@ -13,9 +13,10 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
 from torch import Tensor
 
-from opquant.core.errors import SimulatorError, first_line
-from opquant.core.formats import Encoding, Format
+from opquant.backend import Encoding, first_line
+from opquant.runtimes import SimulatorError
 from opquant.targets.htp import provider
+from opquant.validators import Format
 
 _ONLY_FATAL = 4
 _STATE = "mutbuf_"  # ExecuTorch's mark on the ports of a buffer that the delegate keeps between calls

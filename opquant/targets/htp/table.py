@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opquant.core.graph import arguments, is_float, value
-from opquant.core.qdq import holds_constant
+from opquant.backend import arguments, holds_constant, is_float, value
 from opquant.rewrites.pooling import follows_from_sizes
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 

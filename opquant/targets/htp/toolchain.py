@@ -9,13 +9,12 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from opquant.core.errors import QuantizationError
-from opquant.core.turns import taking_turns
-from opquant.runtimes.edge import keeping_logging
-from opquant.runtimes.output import captured_output as captured_output
+from opquant.backend import QuantizationError, captured_output, edge, first_line, taking_turns
+from opquant.runtimes import SimulatorError
 
 _SDK_ROOT = "QNN_SDK_ROOT"
 _HOST = Path("lib", "x86_64-linux-clang")
@@ -59,7 +58,12 @@ def activated() -> Iterator[None]:
 
     The toolchain's own warnings are ignored, since they would stop it in a process that turns warnings into errors.
     """
-    with taking_turns(), keeping_logging(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
+    with (
+        taking_turns(),
+        edge.keeping_logging(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.ExitStack() as undo,
+    ):
         folder = library_folder()
         with captured_output():
             for library in _LIBRARIES:
@@ -71,3 +75,17 @@ def activated() -> Iterator[None]:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
         yield
+
+
+@contextlib.contextmanager
+def onnx_session(path: Path, soc: str, options: Any) -> Iterator[Any]:
+    """Yield a session of onnxruntime that runs an ONNX file on the simulator for `soc`, with these `SessionOptions`."""
+    require("onnxruntime_qnn", SimulatorError)
+    with activated(), captured_output():
+        from opquant.targets.htp import provider
+
+        try:
+            session = provider.session(path, soc, options)
+        except Exception as error:
+            raise QuantizationError(f"The QNN provider cannot load the file: {first_line(error)}.") from error
+        yield session

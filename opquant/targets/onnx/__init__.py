@@ -8,7 +8,7 @@ from opquant.backend import Scheme, Target
 from opquant.rewrites import PLAIN_LAYERS, replaces
 from opquant.rules import Registry
 from opquant.runtimes import FLOAT32_CPU
-from opquant.targets.htp.lowering import HtpLowering
+from opquant.targets.htp import HtpLowering
 from opquant.targets.onnx import table
 from opquant.targets.onnx.lowering import OnnxLowering
 from opquant.validators import Table

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from opquant import backend
 from opquant.backend import Inputs, QuantizationError, Trait
-from opquant.runtimes import Program
+from opquant.runtimes import Lowering, Program
 from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.table import WEIGHT_BITS
 
@@ -21,7 +21,7 @@ _OPTIONS = ("fixed_shapes", "external_data", "dynamic_shapes")
 
 
 @dataclass(frozen=True)
-class OnnxLowering:
+class OnnxLowering(Lowering):
     """The lowering to ONNX. It targets the QNN provider on the HTP of `soc`, or the CPU provider if `soc` is `None`."""
 
     soc: str | None = None

@@ -15,8 +15,7 @@ import onnxruntime
 import torch
 from torch.fx import Node
 
-from opquant.backend import Inputs, OwnProgram, QuantizationError, first_line, is_off_chip, module_path
-from opquant.core.files import drafting
+from opquant.backend import Inputs, OwnProgram, QuantizationError, drafting, first_line, is_off_chip, module_path
 from opquant.runtimes import Fallback, Lowering
 from opquant.targets.onnx.ports import Ports
 

@@ -1,16 +1,15 @@
 """An ONNX file under onnxruntime's QNN provider, with the HTP simulator in the chip's place."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from opquant.backend import QuantizationError, first_line, module_path
-from opquant.runtimes import Fallback, Lowering, SimulatorError
-from opquant.targets.htp import toolchain
+from opquant.backend import module_path
+from opquant.runtimes import Fallback, Lowering
+from opquant.targets.htp import onnx_session
 from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.program import OnnxFile, OnnxProgram, session_options
 
@@ -44,7 +43,7 @@ class QnnProgram(OnnxProgram):
 
     def _outputs(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         # No session is kept: a process forked later would wait for ever for the simulator's threads.
-        with self._simulating(self._compiled, session_options()) as session:
+        with onnx_session(self._compiled, self._soc, session_options()) as session:
             return session.run(self.output_names, {port.name: feed[port.name] for port in session.get_inputs()})
 
     @functools.cached_property
@@ -52,17 +51,5 @@ class QnnProgram(OnnxProgram):
         compiled, options = self._file.path.with_name("compiled.onnx"), session_options()
         options.add_session_config_entry("ep.context_enable", "1")
         options.add_session_config_entry("ep.context_file_path", str(compiled))
-        with self._simulating(self._file.path, options):
+        with onnx_session(self._file.path, self._soc, options):
             return compiled if compiled.exists() else self._file.path  # there is none if the provider takes no node
-
-    @contextlib.contextmanager
-    def _simulating(self, path: Path, options: Any) -> Iterator[Any]:
-        toolchain.require("onnxruntime_qnn", SimulatorError)
-        with toolchain.activated(), toolchain.captured_output():
-            from opquant.targets.htp import provider
-
-            try:
-                session = provider.session(path, self._soc, options)
-            except Exception as error:
-                raise QuantizationError(f"The QNN provider cannot load the file: {first_line(error)}.") from error
-            yield session

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.backend import Inputs, QuantizationError, first_line, placeholder_values, pytree
-from opquant.runtimes.saved import FileInput, FixedInput, TensorInput, checked_inputs, shapes_of
+from opquant.runtimes import FileInput, FixedInput, TensorInput, checked_inputs, shapes_of
 from opquant.targets.onnx.lowering import OnnxLowering
 from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.program import OnnxFile, OnnxProgram

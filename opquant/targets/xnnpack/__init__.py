@@ -6,12 +6,11 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from opquant.core.graph import arguments, is_tensor, per_axis, value
-from opquant.core.schemes import Scheme
-from opquant.planning.target import Target
+from opquant.backend import Scheme, Target, arguments, is_tensor, per_axis, value
 from opquant.rules import Registry, binary, by_name, concatenation, embedding, padding, shared, unary, weighted
 from opquant.runtimes import FLOAT32_CPU
 from opquant.targets.xnnpack import delegation, rewrites, tables
+from opquant.targets.xnnpack.language import XnnpackLanguage
 from opquant.targets.xnnpack.lowering import XnnpackLowering
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 
@@ -142,4 +141,5 @@ def target() -> Target:
         rewrites=rewrites.REWRITES,
         lowering=XnnpackLowering(),
         tolerance=FLOAT32_CPU,
+        language=XnnpackLanguage,
     )

@@ -10,8 +10,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.core import graph as fx
-from opquant.core.qdq import is_dequantize, read_encoding, round_trip
+from opquant.backend import (
+    add_constant,
+    arguments,
+    is_constant,
+    is_dequantize,
+    is_float,
+    read_encoding,
+    round_trip,
+    set_argument,
+    stored,
+    tidy,
+    value,
+)
 from opquant.rewrites.pooling import windows
 
 aten = torch.ops.aten
@@ -31,7 +42,7 @@ def is_portable(node: Node) -> bool:
 
     The partitioner also looks at shapes, so a program may differ.
     """
-    is_delegated = getattr(node.target, "overloadpacket", None) in _DELEGATED_OPS and fx.is_float(node)
+    is_delegated = getattr(node.target, "overloadpacket", None) in _DELEGATED_OPS and is_float(node)
     return not is_delegated and node.target is not operator.getitem
 
 
@@ -42,11 +53,11 @@ def keep_together(module: GraphModule) -> None:
     """
     spellings: dict[object, Callable[[GraphModule, Node], None]]
     spellings = {aten.rms_norm.default: _norm, aten.reshape.default: _reshape, aten.cat.default: _swapped_halves}
-    for node in [node for node in module.graph.nodes if node.target in spellings and fx.is_float(node)]:
-        if fx.value(node).dtype == torch.float32:
+    for node in [node for node in module.graph.nodes if node.target in spellings and is_float(node)]:
+        if value(node).dtype == torch.float32:
             with module.graph.inserting_before(node):
                 spellings[node.target](module, node)
-    fx.tidy(module)
+    tidy(module)
 
 
 def pad_for_ceil_mode(module: GraphModule) -> None:
@@ -56,7 +67,7 @@ def pad_for_ceil_mode(module: GraphModule) -> None:
     """
     for pool in module.graph.find_nodes(op="call_function", target=aten.max_pool2d.default):
         source = pool.all_input_nodes[0]
-        if not fx.arguments(pool)["ceil_mode"] or not is_dequantize(source) or read_encoding(source).bounds[0] < 0:
+        if not arguments(pool)["ceil_mode"] or not is_dequantize(source) or read_encoding(source).bounds[0] < 0:
             continue
         kernel, stride, padding, dilation = windows(pool, 2).values()
         if max(dilation) > 1 or any(size - pad < step for size, pad, step in zip(kernel, padding, stride, strict=True)):
@@ -65,19 +76,19 @@ def pad_for_ceil_mode(module: GraphModule) -> None:
             padded = module.graph.call_function(
                 aten.constant_pad_nd.default, (source, [0, stride[1] - 1, 0, stride[0] - 1], 0.0)
             )
-            padded.meta["val"] = fx.value(source)  # only its type counts, since the graph is exported next
+            padded.meta["val"] = value(source)  # only its type counts, since the graph is exported next
             pool.replace_input_with(source, round_trip(module, padded, read_encoding(source)))
-        fx.set_argument(pool, "ceil_mode", False)
+        set_argument(pool, "ceil_mode", False)
     module.recompile()
 
 
 def _norm(module: GraphModule, norm: Node) -> None:
     """Rewrite an RMS norm so that its mean is a matrix product, since XNNPACK has no mean over one axis."""
-    x, shape, gain, eps = fx.arguments(norm).values()
-    if len(shape) == 1 < fx.value(norm).dim():
-        shares = fx.add_constant(module, f"{norm.name}_shares", torch.full((1, *shape), 1 / shape[0]))
-        least = fx.add_constant(module, f"{norm.name}_eps", torch.tensor([torch.finfo().eps if eps is None else eps]))
-        is_idle = fx.is_constant(gain) and bool((fx.stored(gain) == 1).all())
+    x, shape, gain, eps = arguments(norm).values()
+    if len(shape) == 1 < value(norm).dim():
+        shares = add_constant(module, f"{norm.name}_shares", torch.full((1, *shape), 1 / shape[0]))
+        least = add_constant(module, f"{norm.name}_eps", torch.tensor([torch.finfo().eps if eps is None else eps]))
+        is_idle = is_constant(gain) and bool((stored(gain) == 1).all())
         norm.target, norm.args, norm.kwargs = _rms_norm, (x, shares, least, None if is_idle else gain), {}
 
 
@@ -88,9 +99,9 @@ def _rms_norm(x: Tensor, shares: Tensor, eps: Tensor, gain: Tensor | None) -> Te
 
 def _reshape(module: GraphModule, node: Node) -> None:
     """Write a reshape's only open size as -1, which is the form that XNNPACK takes."""
-    sizes = [size if isinstance(size, int) else -1 for size in fx.value(node).shape]
+    sizes = [size if isinstance(size, int) else -1 for size in value(node).shape]
     if sizes.count(-1) == 1 and 0 not in sizes:
-        fx.set_argument(node, "shape", sizes)
+        set_argument(node, "shape", sizes)
 
 
 def _swapped_halves(module: GraphModule, node: Node) -> None:
@@ -98,15 +109,15 @@ def _swapped_halves(module: GraphModule, node: Node) -> None:
 
     XNNPACK slices no tensor that has an open size.
     """
-    parts, axis = fx.arguments(node).values()
-    *lead, width = fx.value(node).shape or (0,)
+    parts, axis = arguments(node).values()
+    *lead, width = value(node).shape or (0,)
     is_open = not all(isinstance(size, int) for size in lead)
     if not is_open or not isinstance(width, int) or axis not in (-1, len(lead)) or len(parts) != 2:
         return
     back = _half(parts[0].args[0], width, width // 2) if parts[0].target is aten.neg.default else None
     if back is not None and back is _half(parts[1], width, 0) and not is_dequantize(back):
         front_rows, back_rows = torch.eye(width).chunk(2)
-        matrix = fx.add_constant(module, f"{node.name}_swap", torch.cat([-back_rows, front_rows]))
+        matrix = add_constant(module, f"{node.name}_swap", torch.cat([-back_rows, front_rows]))
         node.target, node.args, node.kwargs = aten.linear.default, (back, matrix), {}
 
 
@@ -117,7 +128,7 @@ def _half(part: Node, width: int, start: int) -> Node | None:
     """
     if part.target is not aten.slice.Tensor:
         return None
-    whole, axis, first, _, step = fx.arguments(part).values()
-    widths = (fx.value(whole).shape[-1], 2 * fx.value(part).shape[-1])
-    is_half = axis in (-1, fx.value(part).dim() - 1) and (first or 0, step) == (start, 1) and widths == (width, width)
+    whole, axis, first, _, step = arguments(part).values()
+    widths = (value(whole).shape[-1], 2 * value(part).shape[-1])
+    is_half = axis in (-1, value(part).dim() - 1) and (first or 0, step) == (start, 1) and widths == (width, width)
     return whole if is_half else None

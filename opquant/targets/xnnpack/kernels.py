@@ -1,4 +1,4 @@
-"""ExecuTorch's own kernels for language models, and running a saved file that needs them."""
+"""ExecuTorch's own kernels for language models."""
 
 import warnings
 from typing import Any
@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.core.errors import QuantizationError, first_line
-from opquant.core.torch_private import pytree
-from opquant.runtimes import edge
-from opquant.targets.xnnpack.program import dense
+from opquant.backend import edge
 
 
 def llm_ops() -> Any:
@@ -48,26 +45,3 @@ def cached_attention(
         mask = torch.ones(query[0].shape[1], keys[0].shape[1], dtype=torch.bool).tril(start)
     attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
     return attended.transpose(1, 2).contiguous()
-
-
-class SavedProgram:
-    """The contents of a `.pte` file. A method is loaded when it first runs."""
-
-    def __init__(self, buffer: bytes, origin: str) -> None:
-        llm_ops()
-        try:
-            self._program = edge.runtime().load_program(buffer)
-        except RuntimeError as error:
-            raise QuantizationError(
-                f"{origin} is not a whole .pte file: {first_line(error)}. Save it again."
-            ) from error
-        self.names: set[str] = self._program.method_names
-        self._origin = origin
-
-    def run(self, name: str, *inputs: Any) -> list[Any]:
-        try:
-            return self._program.load_method(name).execute(pytree.tree_map_only(Tensor, dense, list(inputs)))
-        except RuntimeError as error:
-            raise QuantizationError(
-                f"ExecuTorch's runtime cannot run {name!r} of {self._origin}: {first_line(error)}. Its log says why."
-            ) from error

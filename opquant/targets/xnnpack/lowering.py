@@ -10,13 +10,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from opquant.core.errors import QuantizationError, first_line, suggest
-from opquant.core.inputs import Inputs
-from opquant.rewrites.specialize import Specialized, specialized
-from opquant.runtimes import edge
-from opquant.runtimes.program import FORWARD, Method, Program
+from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest
+from opquant.runtimes import FORWARD, Lowering, Method, Program
 from opquant.targets.xnnpack import delegation, tables
-from opquant.targets.xnnpack.program import XnnpackProgram, dense, programs_of
+from opquant.targets.xnnpack.program import XnnpackProgram, programs_of
 
 # The partitioner takes any keyword and hands it to its configs, which read these.
 _CONFIG_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
@@ -24,7 +21,9 @@ _DEQUANTIZE = "dequantize_per_tensor.default"
 
 
 @dataclass(frozen=True)
-class XnnpackLowering:
+class XnnpackLowering(Lowering):
+    """The lowering for XNNPACK, through ExecuTorch's partitioner."""
+
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to a program. The options go to `XnnpackPartitioner`."""
         return self.compile_methods({FORWARD: Method(module, example)}, {}, options)[FORWARD]
@@ -62,7 +61,7 @@ class XnnpackLowering:
 
 def _exported(method: Method) -> Specialized:
     edit = _for_the_runtime if method.dynamic_shapes is None else _for_open_sizes
-    return specialized(method.module, method.example.map(dense), None, method.dynamic_shapes, edit)
+    return specialized(method.module, method.example.map(edge.dense), None, method.dynamic_shapes, edit)
 
 
 def _for_open_sizes(module: GraphModule) -> None:

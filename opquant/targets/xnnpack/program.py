@@ -7,20 +7,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
-from opquant.core.errors import QuantizationError, first_line
-from opquant.core.files import write_atomically
-from opquant.core.inputs import Inputs
-from opquant.core.torch_private import pytree
-from opquant.core.turns import taking_turns
-from opquant.rewrites.specialize import Specialized
-from opquant.runtimes import edge, shapes
-from opquant.runtimes.child import in_child
-from opquant.runtimes.program import OwnProgram
-from opquant.runtimes.writes import write_back, written_positions
+from opquant.backend import (
+    Inputs,
+    OwnProgram,
+    QuantizationError,
+    Specialized,
+    edge,
+    first_line,
+    in_child,
+    open_sizes,
+    pytree,
+    taking_turns,
+    write_atomically,
+    write_back,
+    written_positions,
+)
 from opquant.targets.xnnpack.tables import KERNELS
 
 
@@ -57,7 +61,7 @@ class XnnpackProgram(OwnProgram):
         self.delegates: int = sum(map(edge.is_delegate, program.graph.nodes))
         outside = edge.fallbacks(program.graph, "not accepted by XNNPACK's partitioner", program.graph_signature)
         self.fallbacks = [fallback for fallback in outside if not any(kernel in fallback.op for kernel in KERNELS)]
-        self.open_sizes = shapes.open_sizes(exported.program)
+        self.open_sizes = open_sizes(exported.program)
         self._name, self._names = name, exported.names
         self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
         self._written = written_positions(program.graph_signature)
@@ -78,7 +82,7 @@ class XnnpackProgram(OwnProgram):
         """Run on ExecuTorch's runtime, update the inputs that the model writes, and return the model's results."""
         leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, self._example, self.open_sizes)
         try:
-            outputs = self._file.methods[self._name].execute(pytree.tree_map_only(Tensor, dense, leaves))
+            outputs = self._file.methods[self._name].execute(pytree.tree_map_only(Tensor, edge.dense, leaves))
         except RuntimeError as error:
             raise QuantizationError(
                 f"ExecuTorch's runtime cannot run the program: {first_line(error)}. Its log names the operator."
@@ -92,9 +96,8 @@ class XnnpackProgram(OwnProgram):
         return self.trial_of([(self, call) for call in calls])
 
     def trial_of(self, calls: Sequence[tuple["XnnpackProgram", Inputs]]) -> list[Any]:
-        """Do what `trial` does, for calls to any methods of this file."""
         self._file.require_kernels()
-        fresh, calls = replace(self._file), [(copy.copy(method), call.map(dense)) for method, call in calls]
+        fresh, calls = replace(self._file), [(copy.copy(method), call.map(edge.dense)) for method, call in calls]
         for method, _ in calls:
             method._file = fresh
         results = in_child(
@@ -115,8 +118,3 @@ def programs_of(lowered: Any, exported: Mapping[str, Specialized]) -> dict[str, 
     for program in programs.values():
         program._file = file
     return programs
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """Return a contiguous copy of `tensor` on the CPU. The runtime reads memory in order, whatever the strides."""
-    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -7,12 +7,19 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core.graph import arguments, is_float, result_index, results, value
-from opquant.core.schemes import Scheme
-from opquant.rewrites import cleanup, elementwise, movement, pooling, reductions
-from opquant.rewrites.engine import Rewrite, pattern, replaces
-from opquant.rewrites.layers import PLAIN_LAYERS
-from opquant.rewrites.splice import Call
+from opquant.backend import Scheme, arguments, is_float, result_index, results, value
+from opquant.rewrites import (
+    PLAIN_LAYERS,
+    Call,
+    Rewrite,
+    cleanup,
+    elementwise,
+    movement,
+    pattern,
+    pooling,
+    reductions,
+    replaces,
+)
 
 aten = torch.ops.aten
 

@@ -3,10 +3,8 @@
 import functools
 from typing import Any
 
-from opquant.runtimes.child import Worker
-from opquant.runtimes.pte import PteFile
-from opquant.runtimes.saved import checked_inputs, shapes_of
-from opquant.targets.xnnpack.kernels import SavedProgram, llm_ops
+from opquant.runtimes import LoadedFile, PteFile, Worker, checked_inputs, shapes_of
+from opquant.targets.xnnpack.kernels import llm_ops
 
 
 class XnnpackFile:
@@ -17,7 +15,7 @@ class XnnpackFile:
         file.require_kernels()
         self.backend, self.input_shapes = "xnnpack", shapes_of(file.inputs)
         self._file = file
-        self._worker = Worker(functools.partial(SavedProgram, file.buffer, "it"), file.origin)
+        self._worker = Worker(functools.partial(LoadedFile, file.buffer, "it"), file.origin)
 
     def run(self, *flat_inputs: Any) -> list[Any]:
         """Return the model's flat outputs."""

@@ -6,24 +6,32 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.core import graph as fx
-from opquant.core.formats import Format, Granularity
-from opquant.core.provenance import inherit
-from opquant.core.qdq import holds_constant, is_dequantize, read_encoding
-from opquant.validators import Condition, Port, Row
+from opquant.backend import (
+    add_constant,
+    faking,
+    holds_constant,
+    inherit,
+    is_dequantize,
+    read_encoding,
+    replace,
+    stored,
+    tidy,
+    value,
+)
+from opquant.validators import Condition, Format, Granularity, Port, Row
 
 KERNELS = ("embedding_byte", "embedding_4bit")
 
 _GROUP = 32  # a lookup is never the slow part, so the groups are small
 _BFLOAT16 = 8  # significant bits of a group's scale
-_EVEN = Condition("rows of an even length at 4 bits", lambda node: fx.value(node).shape[-1] % 2 == 0)
+_EVEN = Condition("rows of an even length at 4 bits", lambda node: value(node).shape[-1] % 2 == 0)
 
 
 def rows(source: str) -> Iterator[Row]:
     for bits in (8, 4):
         per_row = Format(bits, True, True, Granularity.CHANNEL)
         groups = Format(bits, True, True, Granularity.BLOCK, block_size=_GROUP, scale_bits=_BFLOAT16)
-        whole = Condition(f"rows of whole groups of {_GROUP}", lambda node: fx.value(node).shape[-1] % _GROUP == 0)
+        whole = Condition(f"rows of whole groups of {_GROUP}", lambda node: value(node).shape[-1] % _GROUP == 0)
         for format, conditions in ((per_row, (_EVEN,) * (bits == 4)), (groups, (whole,))):
             ports = {"input": Port(None), "weight": Port(format, constant=True), "output": Port(None)}
             yield Row("Embedding", ports, source, conditions=conditions)
@@ -38,8 +46,8 @@ def fuse_lookups(module: GraphModule) -> None:
         table, ids = lookup.all_input_nodes
         if is_dequantize(table) and holds_constant(table) and _has_kernel(read_encoding(table).format):
             with module.graph.inserting_before(lookup):
-                fx.replace(lookup, _fused(module, lookup, table, ids))
-    fx.tidy(module)
+                replace(lookup, _fused(module, lookup, table, ids))
+    tidy(module)
 
 
 def _has_kernel(format: Format) -> bool:
@@ -52,17 +60,17 @@ def _fused(module: GraphModule, lookup: Node, table: Node, ids: Node) -> Node:
     encoding, codes, call = read_encoding(table), table.all_input_nodes[0], module.graph.call_function
     format, scales = encoding.format, encoding.scale
     if format.bits == 4:
-        codes = fx.add_constant(module, f"{codes.name}_packed", _packed(fx.stored(codes)))
+        codes = add_constant(module, f"{codes.name}_packed", _packed(stored(codes)))
     narrow = scales.bfloat16()
-    stored = fx.add_constant(module, f"{lookup.name}_scales", narrow if narrow.float().equal(scales) else scales)
-    if fx.value(ids).dtype != torch.int64:
-        ids, narrow_ids = call(torch.ops.aten.to.dtype, (ids, torch.int64)), fx.value(ids)
-        with fx.faking(module):
+    kept_scales = add_constant(module, f"{lookup.name}_scales", narrow if narrow.float().equal(scales) else scales)
+    if value(ids).dtype != torch.int64:
+        ids, narrow_ids = call(torch.ops.aten.to.dtype, (ids, torch.int64)), value(ids)
+        with faking(module):
             ids.meta["val"] = narrow_ids.long()
         inherit(ids, lookup)
     kernel = getattr(torch.ops.quantized_decomposed, KERNELS[format.bits == 4]).dtype
-    fused = call(kernel, (codes, stored, None, format.qmin, format.qmax, ids), {"dtype": torch.float32})
-    fused.meta["val"] = fx.value(lookup)
+    fused = call(kernel, (codes, kept_scales, None, format.qmin, format.qmax, ids), {"dtype": torch.float32})
+    fused.meta["val"] = value(lookup)
     inherit(fused, lookup)
     return fused
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opquant.core.errors import QuantizationError
+from opquant.backend import QuantizationError
 
 LIBRARY = torch.library.Library("opquant", "DEF")
 HALVES = (torch.float16, torch.bfloat16)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opquant.core.torch_private import int_mm
 from opquant.targets.ascend.ops import packing
 from opquant.targets.ascend.ops.library import HALVES, define, dtype_of, need, need_vector
 
@@ -17,7 +16,10 @@ _WORDS = (torch.int64, torch.uint64)
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Return the int32 matrix product of two int8 tensors. Batch axes broadcast."""
     if b.dim() == 2:
-        return int_mm(a.reshape(-1, a.shape[-1]).contiguous(), _plain(b)).view(*a.shape[:-1], b.shape[-1])
+        # No other product in torch accumulates int8 in int32.
+        return torch.ops.aten._int_mm(a.reshape(-1, a.shape[-1]).contiguous(), _plain(b)).view(
+            *a.shape[:-1], b.shape[-1]
+        )
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
     return torch.stack(list(map(product, a, b))).unflatten(0, batch)

@@ -5,12 +5,10 @@ No compiler for it is published, so no row is confirmed.
 
 from dataclasses import replace
 
-from opquant.core.formats import Granularity
-from opquant.planning.target import Target
+from opquant.backend import Target
 from opquant.rules import Registry
 from opquant.targets import htp
-from opquant.targets.htp import rewrites, rules, table
-from opquant.validators import Row, Table
+from opquant.validators import Granularity, Row, Table
 
 VERSIONS = {"SAR2230P": 6, "SM8850": 6}
 
@@ -23,7 +21,7 @@ _LACKING = """
     ElementWiseEqual ElementWiseNotEqual ElementWiseLess ElementWiseLessEqual ElementWiseGreater ElementWiseGreaterEqual
 """
 _HTP_ONLY = frozenset(_LACKING.split())
-_WITHOUT_BLOCKS = table.BLOCKS_SINCE - 1
+_LIKE = "SM8350"  # an SoC whose HTP, like LPAI, has no weights in blocks
 
 
 def _is_offered(row: Row) -> bool:
@@ -34,13 +32,17 @@ def _is_offered(row: Row) -> bool:
 
 
 def target(soc: str) -> Target:
+    """Return the target for the LPAI of one of the SoCs in `VERSIONS`."""
+    like = htp.target(_LIKE)
+    custom_rows = like.custom_rows
+    assert custom_rows is not None
     return Target(
         name=f"lpai:{soc}",
         version=VERSIONS[soc],
-        schemes=[scheme for scheme in htp.SCHEMES if scheme.name in ("8a8w", "8a4w", "16a16w", "16a8w", "16a4w")],
-        rules=Registry(rule for rule in rules.RULES if rule.backend_op not in _HTP_ONLY),
-        table=Table(replace(row, source=_SOURCE, since=0) for row in table.TABLE if _is_offered(row)),
-        custom_rows=lambda op: [replace(row, since=0) for row in table.custom_rows(op) if _is_offered(row)],
-        fusions=frozenset(pair for pair in table.FUSIONS if pair[0] not in _HTP_ONLY),
-        rewrites=rewrites.for_version(_WITHOUT_BLOCKS),
+        schemes=[scheme for scheme in like.schemes if scheme.name in ("8a8w", "8a4w", "16a16w", "16a8w", "16a4w")],
+        rules=Registry(rule for rule in dict.fromkeys(like.rules.values()) if rule.backend_op not in _HTP_ONLY),
+        table=Table(replace(row, source=_SOURCE, since=0) for row in like.table if _is_offered(row)),
+        custom_rows=lambda op: [replace(row, since=0) for row in custom_rows(op) if _is_offered(row)],
+        fusions=frozenset(pair for pair in like.fusions if pair[0] not in _HTP_ONLY),
+        rewrites=like.rewrites,
     )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from opquant.llm._decoder import Channels, Layer
+from opquant.language.decoder import Channels, Layer
 
 _DEVIATIONS = 5  # a normal value lies further out once in two million
-_WIDEST_SPREAD = 64  # between two channels' factors, which are 16-bit constants on HTP
+_WIDEST_SPREAD = 64  # between two channels' factors, which a backend may hold as 16-bit constants
 
 
 class Equalizer(nn.Module):

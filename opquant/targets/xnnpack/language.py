@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +12,46 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from opquant.api import Result
-from opquant.api.lowering import EXAMPLE, compiled
-from opquant.core import graph as fx
-from opquant.core.constants import copy_of
-from opquant.core.qdq import is_dequantize, is_quantize
-from opquant.core.schemes import Scheme
-from opquant.core.traits import Trait, has
-from opquant.llm._backend import Backend, FloatCache, Session, for_many_steps, unguarded
-from opquant.llm._decoder import Attend, Decoder, Layer, Shape, attention, visible
-from opquant.llm._equalizer import Equalizer
-from opquant.llm._texts import Window
+from opquant.backend import (
+    Trait,
+    add_constant,
+    arguments,
+    copy_of,
+    has,
+    is_dequantize,
+    is_quantize,
+    readers,
+    set_argument,
+    tidy,
+    value,
+)
+from opquant.language import (
+    Attend,
+    Decoder,
+    Equalizer,
+    FloatCache,
+    LanguageBackend,
+    Layer,
+    QuantizedDecoder,
+    SavedDecoder,
+    Session,
+    Sessions,
+    Shape,
+    Window,
+    attention,
+    for_many_steps,
+    unguarded,
+    visible,
+)
+from opquant.runtimes import FORWARD, LoadedFile
 from opquant.targets.xnnpack import kernels
 
 aten = torch.ops.aten
 
 _LONGEST_CALL = 512  # tokens of a prompt that torch takes at once, since it holds all their scores in memory
-_VERIFIED = 16  # tokens
+_VERIFIED = 16  # tokens in the example on which a program is verified
+_SIZES = ("get_max_seq_len", "get_max_context_len", "get_vocab_size")
+_NEEDED = {FORWARD, *_SIZES, "enable_dynamic_shape"}  # the methods by which a saved file is recognized
 
 
 class _Decoder(Decoder):
@@ -78,12 +102,10 @@ class _FloatCache:
 
 
 @dataclass(frozen=True)
-class Xnnpack(Backend):
-    SCHEME, CACHE_BITS = "8a4w_dynamic", (32, 8)
+class XnnpackLanguage(LanguageBackend):
+    """The language-model part for XNNPACK. The program keeps the cache in its buffers, in float or at 8 bits."""
 
-    @staticmethod
-    def table_scheme(scheme: Scheme) -> str:
-        return scheme.name
+    SCHEME, CACHE_BITS = "8a4w_dynamic", (32, 8)
 
     def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
         equalizers = [Equalizer(layer, rounds_queries=True) for layer in layers] if self.cache_bits == 8 else []
@@ -96,10 +118,12 @@ class Xnnpack(Backend):
     def batch(self, window: Window) -> tuple[Any, ...]:
         return tuple(window)
 
-    def settings(self, batch: tuple[Any, ...]) -> dict[str, Any]:
+    def dynamic_shapes(self) -> Any:
+        return {1: Dim.AUTO}, {1: Dim.AUTO}
+
+    def overrides(self) -> Mapping[Any, str | None]:
         # The cache rounds what an equalizer gives it, so a static scheme must not round that a second time.
-        overrides = {Equalizer: None} if self.cache_bits == 8 else {}
-        return {"target": self.target, "dynamic_shapes": ({1: Dim.AUTO}, {1: Dim.AUTO}), "overrides": overrides}
+        return {Equalizer: None} if self.cache_bits == 8 else {}
 
     def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
         if self.cache_bits != 8:
@@ -108,14 +132,14 @@ class Xnnpack(Backend):
         for node in [node for node in module.graph.nodes if has(node, Trait.ATTENTION)]:
             with module.graph.inserting_before(node):
                 for name in ("query", "key", "value"):
-                    fx.set_argument(node, name, module.graph.call_function(_rounded, (fx.arguments(node)[name],)))
+                    set_argument(node, name, module.graph.call_function(_rounded, (arguments(node)[name],)))
         module.recompile()
         return module
 
-    def sessions(self, converted: GraphModule) -> Callable[[], Session]:
-        return functools.partial(session, for_many_steps(self._cached(converted)), _LONGEST_CALL)
+    def sessions(self, converted: GraphModule) -> Sessions:
+        return functools.partial(_session, for_many_steps(self._cached(converted)), _LONGEST_CALL)
 
-    def lower(self, result: Result, tokens: Tensor, options: dict[str, Any]) -> tuple[Any, Callable[[], Session]]:
+    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> tuple[Any, Sessions]:
         shape = self.shape
         metadata = {
             # The runner takes anything less than the context for a ring cache, and runs past the end of this one.
@@ -127,19 +151,32 @@ class Xnnpack(Backend):
             **({"get_eos_ids": list(shape.end_ids)} if shape.end_ids else {}),
             **dict.fromkeys(("use_kv_cache", "use_sdpa_with_kv_cache", "enable_dynamic_shape"), True),
         }
-        program, _ = compiled(
-            self._cached(result.module),
-            (tokens[:, : min(_VERIFIED, shape.context // 2)], torch.tensor([0])),
-            self.target,
-            EXAMPLE,
+        program = decoder.compile(
+            self._cached(decoder.module),
+            (decoder.tokens[:, : min(_VERIFIED, shape.context // 2)], torch.tensor([0])),
             dynamic_shapes=({1: Dim("length", min=1, max=shape.context)}, None),
             constant_methods=metadata | (options.pop("constant_methods", None) or {}),
             **options,
         )
-        return program, functools.partial(session, program.run, _LONGEST_CALL)
+        return program, functools.partial(_session, program.run, _LONGEST_CALL)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> SavedDecoder | None:
+        file = LoadedFile.read(path)
+        if not file.names >= _NEEDED:
+            return None
+        kernels.llm_ops()
+
+        def run(tokens: Tensor, position: Tensor) -> Tensor:
+            return file.run(FORWARD, tokens, position)[0].view(1, 1, -1)
+
+        longest, context, vocabulary = (file.run(name)[0] for name in _SIZES)
+        end_ids = tuple(file.run("get_eos_ids")) if "get_eos_ids" in file.names else ()
+        return SavedDecoder(functools.partial(_session, run, longest), context, vocabulary, end_ids)
 
     @property
     def _windows(self) -> list[int | None]:
+        """Each layer's sliding window, or `None` if the layer sees the whole context."""
         return [window if window and window < self.shape.context else None for window in self.shape.windows]
 
     def _cached(self, converted: GraphModule) -> GraphModule:
@@ -150,24 +187,24 @@ class Xnnpack(Backend):
         module = unguarded(converted)
         graph, context = module.graph, self.shape.context
         tokens, first = graph.find_nodes(op="placeholder")
-        readers = list(first.users)
+        users = list(first.users)
         with graph.inserting_before(first.next):
             start = graph.call_function(_start, (tokens, first, context))
             positions = graph.call_function(_positions, (tokens, first))
-            positions.meta["val"] = fx.value(first)
-            masks = {each: graph.call_function(_mask, (positions, context, each)) for each in {*self._windows} if each}
-        for reader in readers:
-            reader.replace_input_with(first, positions)
+            positions.meta["val"] = value(first)
+            masks = {size: graph.call_function(_mask, (positions, context, size)) for size in {*self._windows} if size}
+        for user in users:
+            user.replace_input_with(first, positions)
         layers = [node for node in graph.nodes if has(node, Trait.ATTENTION)]
         for node, window in zip(layers, self._windows, strict=True):
             with graph.inserting_before(node):
                 _fuse(module, node, start, masks[window] if window else None, self.shape, self.cache_bits)
         _last_row_only(module, self.shape.vocabulary)
-        fx.tidy(module)
+        tidy(module)
         return module
 
 
-def session(run: Callable[[Tensor, Tensor], Tensor], longest: int) -> Session:
+def _session(run: Callable[[Tensor, Tensor], Tensor], longest: int) -> Session:
     """Start a session at position 0. The cache needs no clearing, as a step reads only rows that this session wrote."""
     position = 0
 
@@ -183,7 +220,7 @@ def session(run: Callable[[Tensor, Tensor], Tensor], longest: int) -> Session:
 
 def _fuse(module: GraphModule, node: Node, start: Node, mask: Node | None, shape: Shape, bits: int) -> None:
     """Replace an attention by ExecuTorch's ops. Their tensors have the tokens before the heads."""
-    call, named = module.graph.call_function, fx.arguments(node)
+    call, named = module.graph.call_function, arguments(node)
     kinds = (
         [(torch.int8, shape.width), (torch.int8, 1), (torch.float32, 1)]
         if bits == 8
@@ -197,7 +234,7 @@ def _fuse(module: GraphModule, node: Node, start: Node, mask: Node | None, shape
         return [call(operator.getitem, (parts, index)) for index in range(len(kinds))]
 
     def cached(rows: Node, dtype: torch.dtype, width: int) -> Node:
-        cache = fx.add_constant(module, "cache", torch.zeros(1, shape.context, shape.heads, width, dtype=dtype))
+        cache = add_constant(module, "cache", torch.zeros(1, shape.context, shape.heads, width, dtype=dtype))
         call(kernels.llm_ops().update_cache.default, (rows, cache, start))
         return cache
 
@@ -205,8 +242,8 @@ def _fuse(module: GraphModule, node: Node, start: Node, mask: Node | None, shape
     caches = ([cached(part, *kind) for part, kind in zip(parts, kinds, strict=True)] for parts in new)
     fused = call(kernels.cached_attention, (query, *caches, start, mask, named["scale"]))
     for reader in list(filter(_is_swap, node.users)):
-        fx.replace(reader, fused)
-    fx.replace(node, _swapped(fused))
+        reader.replace_all_uses_with(fused)
+    node.replace_all_uses_with(_swapped(fused))
 
 
 def _rounded(rows: Tensor) -> Tensor:
@@ -226,13 +263,13 @@ def _swapped(node: Node) -> Node:
 def _last_row_only(module: GraphModule, vocabulary: int) -> None:
     """Make the head compute only the last token's logits. It is the largest layer, and only that row is sampled."""
     layers = (node for node in reversed(module.graph.nodes) if has(node, Trait.LINEAR))
-    rows = next(node for node in layers if fx.value(node).shape[-1] == vocabulary).all_input_nodes[0]
+    rows = next(node for node in layers if value(node).shape[-1] == vocabulary).all_input_nodes[0]
     while is_quantize(rows) or is_dequantize(rows):
         rows = rows.all_input_nodes[0]
-    readers = fx.readers(rows)
+    later = readers(rows)
     with module.graph.inserting_before(rows.next):
         last = module.graph.call_function(aten.slice.Tensor, (rows, 1, -1))
-    for reader in readers:
+    for reader in later:
         reader.replace_input_with(rows, last)
 
 

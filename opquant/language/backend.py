@@ -1,0 +1,124 @@
+"""The interface between `opquant.llm` and a backend."""
+
+import abc
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from opquant.core.schemes import Scheme
+from opquant.language.decoder import Decoder, Layer, Shape, Window
+
+# Generates one text: it takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).
+Session = Callable[[Tensor], Tensor]
+# Starts a session with an empty cache.
+Sessions = Callable[[], Session]
+
+
+class FloatCache(Protocol):
+    """A float decoder with its cache. Before quantizing, it is compared with the model's own cached steps."""
+
+    def feed(self, ids: Tensor) -> Tensor:
+        """Take the next ids as (1, n), and return the last one's logits as (1, 1, vocabulary)."""
+
+    def repeat(self, rows: Tensor) -> None:
+        """Advance without computing, by appending a copy of each of these cached rows. The last one is -1."""
+
+
+@dataclass(frozen=True)
+class QuantizedDecoder:
+    """A converted decoder that is ready to be lowered.
+
+    Attributes:
+        module: the converted graph, on the CPU. It takes whole windows.
+        size: the bytes of its constants.
+        tokens: real token ids of the shape (1, n), on which to verify the program.
+        compile: compiles and verifies as `opquant.lower` does for this target, and takes the same arguments but for
+            `target`. It issues no warning, since `opquant.llm` does that once it has judged the program.
+    """
+
+    module: GraphModule
+    size: int
+    tokens: Tensor
+    compile: Callable[..., Any]
+
+
+class SavedDecoder(NamedTuple):
+    """A language model that was read from its file. `end_ids` are the tokens that end a text."""
+
+    sessions: Sessions
+    context: int
+    vocabulary: int
+    end_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LanguageBackend(abc.ABC):
+    """The part of `opquant.llm` that depends on the backend. A `Target` names a subclass as its `language`.
+
+    `opquant.llm.quantize` makes an instance for each model. The model is quantized on whole windows of text, and its
+    converted graph is then given the backend's own form of a cache.
+
+    Attributes:
+        SCHEME: the default scheme. `None` stands for the target's first.
+        CACHE_BITS: the widths that the cache may have, with the default first.
+        SPARE_BITS: the default `spare_bits` under a scheme with weights of fewer than 8 bits.
+        EXTRA_SCHEMES: schemes that the target lacks and `overrides` names.
+    """
+
+    SCHEME: ClassVar[str | None] = None
+    CACHE_BITS: ClassVar[tuple[int, ...]] = (32,)
+    # A small model's few sensitive layers gain far more from these bytes than its embedding table does.
+    SPARE_BITS: ClassVar[float] = 1.0
+    EXTRA_SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
+
+    shape: Shape
+    cache_bits: int
+
+    @classmethod
+    def table_scheme(cls, scheme: Scheme) -> str:
+        """Return the scheme of the embedding tables in a model of `scheme`, or raise if no model can have `scheme`."""
+        return scheme.name
+
+    @abc.abstractmethod
+    def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
+        """Return the module to quantize: `model` with the attention that this backend runs."""
+
+    @abc.abstractmethod
+    def float_cache(self, decoder: Decoder) -> FloatCache:
+        """Return an empty cache of the backend's own form, but in float, that runs this backend's `decoder`."""
+
+    @abc.abstractmethod
+    def batch(self, window: Window) -> tuple[Any, ...]:
+        """Return the decoder's arguments for a window."""
+
+    @abc.abstractmethod
+    def dynamic_shapes(self) -> Any:
+        """Return the open sizes of the decoder's arguments, as `torch.export.export` takes them."""
+
+    def overrides(self) -> Mapping[Any, str | None]:
+        """Return the `overrides` for `opquant.quantize` that the cache needs."""
+        return {}
+
+    def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
+        """Return a graph for whole windows that also rounds what the cache will, or `converted` if it does already."""
+        return converted
+
+    @abc.abstractmethod
+    def sessions(self, converted: GraphModule) -> Sessions:
+        """Return a function that starts a session of the converted graph with its cache, in torch."""
+
+    @abc.abstractmethod
+    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> tuple[Any, Sessions]:
+        """Return the program from `decoder.compile`, and a function that starts a session of it.
+
+        `options` are the user's, and may be changed.
+        """
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> SavedDecoder | None:
+        """Return the language model in a saved file, or `None` if this backend cannot load such a file."""
+        return None

@@ -1,0 +1,75 @@
+"""The ways in which a backend may differ from the usual accelerator."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from opquant.core.provenance import module_path
+from opquant.core.schemes import Scheme
+
+
+class Amendment(NamedTuple):
+    """The scheme that a node needs in place of the one requested, with `None` for float, and why."""
+
+    scheme: Scheme | None
+    reason: str
+
+    def override(self, node: Node) -> str:
+        """Return the `overrides=` argument that asks for this scheme at `node`, as source text."""
+        return f"overrides={{{module_path(node)!r}: {self.scheme and self.scheme.name!r}}}"
+
+
+def _as_requested(graph: Graph, scheme_of: Callable[[Node], Scheme | None]) -> Mapping[Node, Amendment]:
+    return {}
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def _no_advice(node: Node) -> str:
+    return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quirks:
+    """The fields of a `Target` that few backends set. The defaults fit an integer accelerator beside a CPU.
+
+    Attributes:
+        runs_float: whether the backend runs floats as well as integers. It then takes the ops that have no rule whole,
+            and loses nothing by that.
+        is_portable: tells whether a backend that `runs_float` leaves a float op to ExecuTorch's portable kernels.
+        float_type: the type of a port without a format. An op without a row runs in the CPU's float32.
+        marks_fused: whether q and dq nodes still stand inside a fusion.
+        finish: edits each converted graph in place, for a toolchain that needs marks or some ops taken apart.
+        keeps_requantizing: tells whether the compiler honours a bare `q, dq, q, dq` between a tensor and its reader.
+            Where it does not, a cast carries the requantization.
+        needs_spare_row: tells whether a lookup misreads the last row of a constant table of so many bits.
+        skip_advice: returns advice on keeping a float op off the chip, for scripts that lower by themselves.
+        amend: enforces the limits that no row can hold, such as those among layers that the backend's loader joins.
+        keeps_constants: tells whether the backend loads an op's constants from elsewhere, so no step may rotate them.
+        keeps_ops: whether the backend rebuilds the model from its own modules, so no step may fold or add their ops.
+        spare_activations: limits the tensors that tuning may add, as a share of the elements of all the others.
+    """
+
+    runs_float: bool = field(default=False, repr=False)
+    is_portable: Callable[[Node], bool] = field(default=_never, repr=False)
+    float_type: torch.dtype = field(default=torch.float32, repr=False)
+    marks_fused: bool = field(default=True, repr=False)
+    finish: Callable[[GraphModule], None] | None = field(default=None, repr=False)
+    keeps_requantizing: Callable[[Node, Node], bool] = field(default=_always, repr=False)
+    needs_spare_row: Callable[[Node, int], bool] = field(default=_never, repr=False)
+    skip_advice: Callable[[Node], str] = field(default=_no_advice, repr=False)
+    amend: Callable[[Graph, Callable[[Node], Scheme | None]], Mapping[Node, Amendment]] = field(
+        default=_as_requested, repr=False
+    )
+    keeps_constants: Callable[[Node], bool] = field(default=_never, repr=False)
+    keeps_ops: bool = field(default=False, repr=False)
+    spare_activations: float = field(default=1.0, repr=False)
