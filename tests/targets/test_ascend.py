@@ -1,6 +1,7 @@
 import runpy
 import sys
-import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_only_a_layer_that_no_operator_takes_is_a_fallback():
 def called(monkeypatch):
     """A stand-in for `torch_npu`, with its schemas on the reference operators. Holds the names of those called."""
     called = set()
-    monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
+    monkeypatch.setitem(sys.modules, "torch_npu", module_from_spec(ModuleSpec("torch_npu", None)))
     with torch.library._scoped_library("npu", "DEF") as library:
         for schema in PUBLISHED:
             name = library.define(schema)
