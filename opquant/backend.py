@@ -3,7 +3,6 @@
 The backends in `opquant.targets` may be read as examples of each name.
 """
 
-from opquant.algorithms.rotation import spreading as spreading_rotation
 from opquant.core import size_conditions
 from opquant.core.calling import positional_limit, takes_halves
 from opquant.core.constants import copy_of, held, rebind
@@ -56,7 +55,6 @@ from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, Signature, pytree
 from opquant.core.traits import Trait, has
 from opquant.core.turns import taking_turns
-from opquant.engine.executor import has_fast_bfloat16
 from opquant.export.pt2 import save as save_pt2
 from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
@@ -135,10 +133,8 @@ __all__ = [  # noqa: RUF022  (by topic)
     "set_mark",
     "splice",
     "tidy",
-    # The arithmetic of a backend's own steps
+    # Rounding in a backend's own steps
     "fake_quantize_dynamic",
-    "has_fast_bfloat16",
-    "spreading_rotation",
     # How a graph is called
     "Inputs",
     "Signature",

@@ -110,7 +110,7 @@ def costs_of(program: Any) -> Mapping[str, int]:
 
 
 class Compiler(Protocol):
-    """The least that a target's `lowering` can be. Such an object gets the defaults of `Lowering` for the rest."""
+    """The least that a target's `lowering` can be. Such an object gets the defaults of `Lowering` that it lacks."""
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""
@@ -145,16 +145,20 @@ class Lowering(abc.ABC):
         raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
 
 
-@dataclass(frozen=True)
-class _CompileOnly(Lowering):
-    """A `Lowering` that takes `compile` from a plain object, and has the default of each other method."""
+class _WithDefaults(Lowering):
+    """A `Lowering` that takes from a plain object the methods which that has, and keeps the defaults of the others."""
 
-    compiler: Compiler
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        vars(self).update({name: getattr(compiler, name) for name in dir(compiler) if name in _OPTIONAL})
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        return self.compiler.compile(module, example, options)
+        return self._compiler.compile(module, example, options)
+
+
+_OPTIONAL = (Lowering.compile_methods.__name__, Lowering.hand_over.__name__)
 
 
 def as_lowering(compiler: Compiler) -> Lowering:
     """Return a target's `lowering` with all the methods of `Lowering`."""
-    return compiler if isinstance(compiler, Lowering) else _CompileOnly(compiler)
+    return compiler if isinstance(compiler, Lowering) else _WithDefaults(compiler)

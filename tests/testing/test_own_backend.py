@@ -19,6 +19,7 @@ from opquant.core.scales import bias_encoding, bias_floor, bias_limit
 from opquant.rewrites import PLAIN_LAYERS
 from opquant.rules import OpQuantRule, Pattern, Registry, unary, weighted
 from opquant.runtimes import Lowering
+from opquant.runtimes.program import as_lowering
 from opquant.testing import check, conformance
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
 from tests.helpers import Net, aten, batches, decibels, incoming, only, outgoing, quantized, randomized, seq
@@ -239,3 +240,16 @@ def test_the_backend_of_the_docs_conforms_and_passes_a_sweep():
     exec("\n".join(re.findall(r"```py\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)), names)
     names["test_rows"]()
     names["test_in_context"]()
+
+
+def test_a_plain_lowering_keeps_the_optional_methods_that_it_has():
+    class Plain:
+        def compile(self, module, example, options):
+            return "one method"
+
+        def compile_methods(self, methods, constants, options):
+            return dict.fromkeys(methods, "one of several")
+
+    lowering = as_lowering(Plain())
+    assert lowering.compile_methods({"a": None, "b": None}, {}, {}) == {"a": "one of several", "b": "one of several"}
+    assert lowering.compile(None, None, {}) == "one method"

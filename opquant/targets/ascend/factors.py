@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opquant.backend import fake_quantize_dynamic, has_fast_bfloat16, spreading_rotation
+from opquant.backend import fake_quantize_dynamic
+from opquant.steps import has_fast_bfloat16, spreading
 from opquant.targets.ascend.ops.kronecker import transform
 from opquant.validators import Format
 
@@ -173,7 +174,7 @@ def _balanced(tokens: Tensor, weights: Tensor, generator: torch.Generator) -> tu
     for _ in range(_ALTERNATIONS):
         right = _root((left @ tokens).flatten(0, 1), (left.inverse() @ weights).flatten(0, 1))
         left = _root((tokens @ right).mT.flatten(0, 1), (weights @ right.inverse()).mT.flatten(0, 1))
-    spreads = [spreading_rotation(len(factor), generator).to(tokens) for factor in (left, right)]
+    spreads = [spreading(len(factor), generator).to(tokens) for factor in (left, right)]
     return spreads[0].T @ left, right @ spreads[1]
 
 
