@@ -1,12 +1,12 @@
 """The runner: it calls each step, checks the edit that the step proposes, and alone replaces the state."""
 
 import gc
-import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import pydantic
 import torch
 
 from opquant.analysis.metrics import decibels
@@ -19,6 +19,7 @@ from opquant.engine.edits import Edit, applied, settled
 from opquant.engine.executor import IN_FLOAT
 from opquant.engine.finishing import on_all_samples
 from opquant.engine.isolation import isolated
+from opquant.engine.journal import Journal
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step
@@ -36,16 +37,21 @@ class Kept(NamedTuple):
     nodes: Nodes
 
 
+@pydantic.with_config(ser_json_inf_nan="constants")
 @dataclass(frozen=True)
 class _Outcome:
-    """The outcome of trying a step, with the losses `before` and `after` it. A `work_dir` stores it as JSON."""
+    """The outcome of trying a step, with the losses `before` and `after` it. A `work_dir` stores it."""
 
-    kept: bool
     before: float
     after: float
     detail: str
-    nodes: Nodes
-    seconds: float
+    kept: bool = False
+    nodes: Nodes = field(default_factory=dict)
+    findings: tuple[Diagnostic, ...] = ()
+    seconds: float = 0.0
+
+
+_OUTCOME = pydantic.TypeAdapter(_Outcome)
 
 
 class Runner:
@@ -65,30 +71,23 @@ class Runner:
         """
         if not step.rough:
             self.use_all_samples()
-        context, key, graph = (
-            self.simulation.context,
-            f"{len(self.results):02}-{step.name}",
-            self.simulation.state.graph,
-        )
+        context, key = self.simulation.context, f"{len(self.results):02}-{step.name}"
         context.progress.stage(step.name, step.cost)
         with isolated(context.seed):
-            # A function among its fields, such as a metric, may be another one next time.
-            stored = None if any(map(callable, vars(step).values())) else context.journal.read(key)
-            if stored is None:
+            if (outcome := _stored(context.journal, key, step)) is None:
+                started = time.perf_counter()
                 outcome = self._try(step, key, asks, judged and step.judged, nodes)
-                context.journal.write(key, {"json": _to_tensor(asdict(outcome))})
-            elif (outcome := _Outcome(**_from_tensor(stored["json"]))).kept:
+                _store(context.journal, key, outcome := replace(outcome, seconds=time.perf_counter() - started))
+            elif outcome.kept:
                 recorded = outcome.nodes if step.invalidates is Invalidates.PLAN else None
                 self._keep(step, applied(self.simulation, self._proposal(step, key, recorded)[0]))
-            is_edited = graph is not self.simulation.state.graph
-            del graph
-            if context.policy.is_large and (outcome.kept or outcome.after != outcome.before):
-                gc.collect()  # a graph is a reference cycle, and the one that was replaced or dropped holds weights
-            if is_edited:
-                self.simulation = settled(self.simulation)
+            if step.invalidates is Invalidates.STATISTICS and (outcome.kept or outcome.after != outcome.before):
+                self._release_other_graph()
         memory.release()
+        self.simulation = replace(self.simulation, state=_with_notes(self.simulation.state, outcome.findings))
         self._loss = outcome.after if outcome.kept else outcome.before
-        self.kept += [Kept(step, outcome.nodes)] if outcome.kept else []
+        if outcome.kept:
+            self.kept.append(Kept(step, outcome.nodes))
         levels = decibels(outcome.before), decibels(outcome.after)
         self.results.append(StepResult(step.name, outcome.kept, *levels, outcome.seconds, outcome.detail))
         return self.results[-1]
@@ -107,30 +106,23 @@ class Runner:
             self._loss = None
 
     def _try(self, step: Step, key: str, asks: bool, judged: bool, nodes: Nodes | None) -> _Outcome:
-        sim, started = self.simulation, time.perf_counter()
-        before = self.loss
-
-        def dropped(detail: str, after: float = before) -> _Outcome:
-            return _Outcome(False, before, after, detail, {}, time.perf_counter() - started)
-
+        sim, before = self.simulation, self.loss
         if judged and step.learns and not sim.context.all_held_out:
-            return dropped("needs a second batch, to check the result on")
+            return _Outcome(before, before, "needs a second batch, to check the result on")
         if asks and (reason := step.why_not(sim, before)):
-            return dropped(reason)
+            return _Outcome(before, before, reason)
         edit, detail = self._proposal(step, key, nodes)
-        if edit.findings:
-            self.simulation = sim = replace(sim, state=_with_notes(sim.state, edit.findings))
+        dropped = _Outcome(before, before, detail or "nothing to do", findings=edit.findings)
         if detail is None:
-            return dropped("nothing to do")
+            return dropped
         candidate = applied(sim, edit)
         if nodes is None and (fault := checks.fault(sim, candidate)):  # a recipe's nodes are the user's own choice
-            return dropped(fault)
+            return replace(dropped, detail=fault)
         after = candidate.loss()
         if judged and not after < before * step.worthwhile:
-            return dropped(detail, after)
+            return replace(dropped, after=after)
         self._keep(step, candidate)
-        widened = _newly_widened(sim.state, candidate.state)
-        return _Outcome(True, before, after, detail, widened, time.perf_counter() - started)
+        return replace(dropped, after=after, kept=True, nodes=_newly_widened(sim.state, candidate.state))
 
     def _proposal(self, step: Step, key: str, nodes: Nodes | None) -> tuple[Edit, str | None]:
         """Return the edit that `step` proposes, or that a recipe's `nodes` stand for, and a few words on it."""
@@ -152,6 +144,12 @@ class Runner:
     def _keep(self, step: Step, candidate: Simulation) -> None:
         state = _with_notes(candidate.state, _notes(step, self.simulation.state, candidate.state))
         self.simulation = replace(candidate, state=replace(state, steps=(*state.steps, step.name)))
+
+    def _release_other_graph(self) -> None:
+        """Free the graph that was replaced or dropped, and only then store the weights that were scaled lazily."""
+        if self.simulation.context.policy.is_large:
+            gc.collect()  # a graph is a reference cycle
+        self.simulation = settled(self.simulation)
 
 
 def _require_declared(step: Step, edit: Edit) -> None:
@@ -196,9 +194,11 @@ def _with_notes(state: State, notes: Iterable[Diagnostic]) -> State:
     return replace(state, notes=tuple({(note.node, note.kind): note for note in (*state.notes, *notes)}.values()))
 
 
-def _to_tensor(facts: Mapping[str, Any]) -> torch.Tensor:
-    return torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
+def _stored(journal: Journal, key: str, step: Step) -> _Outcome | None:
+    """Return the outcome that an interrupted run stored, unless the step holds a function, which may differ."""
+    tensors = None if any(map(callable, vars(step).values())) else journal.read(key)
+    return None if tensors is None else _OUTCOME.validate_json(tensors["json"].numpy().tobytes())
 
 
-def _from_tensor(text: torch.Tensor) -> dict[str, Any]:
-    return json.loads(text.numpy().tobytes())
+def _store(journal: Journal, key: str, outcome: _Outcome) -> None:
+    journal.write(key, {"json": torch.frombuffer(bytearray(_OUTCOME.dump_json(outcome)), dtype=torch.uint8)})
