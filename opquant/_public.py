@@ -1,6 +1,7 @@
 """The names that `opquant` offers."""
 
 from opquant.api import Result, check, for_lowering, load, lower, prepare, quantize, quantize_together
+from opquant.api.converting import convert
 from opquant.api.distilling import distill
 from opquant.api.onnx import export_onnx
 from opquant.api.recipe import Recipe
@@ -35,6 +36,7 @@ __all__ = [
     "Tuner",
     "calibrate",
     "check",
+    "convert",
     "diagnose",
     "distill",
     "evaluate",

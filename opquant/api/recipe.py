@@ -10,6 +10,7 @@ import pydantic
 import tomlkit
 import torch
 from torch import nn
+from torch.fx import GraphModule
 
 from opquant.algorithms.weight_options import SPARE_BITS
 from opquant.api import recipe_migration
@@ -18,13 +19,14 @@ from opquant.core.documents import explained, validated
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.files import read_bytes, write_atomically
 from opquant.core.formats import Encoding
+from opquant.core.provenance import modules
 from opquant.core.schemes import FLOAT
 from opquant.engine import steps as registry
 from opquant.engine.outputs import ObjectiveSpec
 from opquant.engine.runner import Kept
 from opquant.engine.steps import Step
 from opquant.planning import selectors
-from opquant.quantizer.quantizer import OpQuantizer
+from opquant.quantizer.quantizer import OpQuantizer, method_of, planner_of
 from opquant.rules import OpQuantRule, Registry
 from opquant.steps import AllocateBits, Promote, RotateHead, RotateShortcuts
 from opquant.targets import Target, get_target
@@ -34,6 +36,12 @@ FORMAT_VERSION = 3
 OWN = "own"  # stands for a class or a function, which no file holds
 NODE = "node:"  # before a key of `overrides`, it says that the rest is a node's name
 _MOST_BYTES = 2**24
+_TABLES = {
+    selectors.Precedence.OP: "ops",
+    selectors.Precedence.MODULE_TYPE: "module_types",
+    selectors.Precedence.MODULE_NAME: "modules",
+    selectors.Precedence.NODE: "nodes",
+}
 
 Overrides = Mapping[Any, str | None]
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -179,6 +187,22 @@ def from_arguments(
     if callable(settings.get("objective")):
         settings["objective"] = OWN
     return with_settings(None, {"target": target, "scheme": str(scheme or FLOAT), **tables, **settings})
+
+
+def of_quantizer(quantizer: OpQuantizer, graph: GraphModule) -> Recipe:
+    """Return the recipe that calibrates `graph` with the quantizer's settings, and runs no step."""
+    selection = planner_of(quantizer).selection
+    tables: dict[str, dict[str, str]] = {table: {} for table in _TABLES.values()}
+    for selector in selection.selectors:
+        table, names = tables[_TABLES[selector.precedence]], [selector.key]
+        if selector.precedence is selectors.Precedence.MODULE_TYPE:  # a recipe has to name each subclass
+            depths = ((node, selector.match(node)) for node in graph.graph.nodes)
+            names = [modules(node)[depth][1] for node, depth in depths if depth is not None]
+        for name in names:
+            table.pop(name, None)  # the later one wins, so it must stand later
+            table[name] = str(selector.scheme or FLOAT)
+    scheme, settings = str(selection.default or FLOAT), {"strict": quantizer.strict, "effort": "low", "steps": []}
+    return from_arguments(graph, quantizer.target.name, scheme, None, method_of(quantizer), **tables, **settings)
 
 
 def with_settings(recipe: Recipe | None, settings: Mapping[str, Any]) -> Recipe:

@@ -31,7 +31,7 @@ from opquant.observers.observer import FINDINGS
 from opquant.planning.state import State
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.capture import READ_BUFFERS
-from opquant.quantizer.quantizer import planner_of
+from opquant.quantizer.quantizer import DROPOUT, planner_of
 from opquant.quantizer.reporting import renamed
 from opquant.report import Report
 from opquant.rules import OpQuantRule, Pattern, Registry
@@ -41,7 +41,7 @@ from opquant.targets import Target, get_target, module_to_import
 
 @dataclass(frozen=True)
 class Result:
-    """The result of `quantize`: an ordinary converted graph, its findings and report, and a recipe to repeat it."""
+    """The result of `quantize` or `convert`: an ordinary converted graph, its findings and report, and its recipe."""
 
     module: GraphModule
     diagnostics: list[Diagnostic]
@@ -208,6 +208,8 @@ def _read(
     converted = graphs.from_document(document.converted, tensors, patterns)
     graph = graphs.from_document(document.tuned, tensors, patterns, warns=False)
     constants.borrow(graph, document.stores_halves)
+    if any(map(fx.is_idle_dropout, graph.graph.nodes)):
+        quantizer.rules = quantizer.rules.extended([DROPOUT])
     for module in (converted, graph):
         module.meta[READ_BUFFERS] = set(document.read_buffers)
     widened = {name: None if scheme == FLOAT else target.scheme(scheme) for name, scheme in document.widened.items()}

@@ -1,11 +1,12 @@
 """Going on from a result: its float model, its state for further steps, and its graph for training."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import GraphModule, Node
 
-from opquant.api.result import Result, state_of
+from opquant.api.recipe import Recipe
+from opquant.api.result import Result, samples_of, state_of
 from opquant.calibration.blueprint import Bias, Weight
 from opquant.calibration.encodings import Encodings, Rounded
 from opquant.core import constants
@@ -13,6 +14,17 @@ from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
 from opquant.planning.state import State
 from opquant.quantizer.handover import HANDOVER, Handover
+
+BEGINNING = "opquant_beginning"  # in the meta of a model that is prepared from a result
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What is known of a model from before its training: its recipe, its name, and the rows that were calibrated on."""
+
+    recipe: Recipe
+    name: str
+    spent: frozenset[int] = frozenset()
 
 
 def float_model(result: Result) -> GraphModule:
@@ -46,6 +58,8 @@ def to_train(result: Result) -> GraphModule:
             reader.replace_input_with(old, replaced[name])
     fx.tidy(graph)
     graph.meta[HANDOVER] = Handover(state=replace(state_of(result), choices=choices))
+    name = result.report.run.model if result.report.run else ""
+    graph.meta[BEGINNING] = Beginning(result.recipe, name, samples_of(result).spent)
     return graph
 
 

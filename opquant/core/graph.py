@@ -122,6 +122,11 @@ def is_guard(node: Node) -> bool:
     return node.op == "call_module" and node.target == GUARD
 
 
+def is_idle_dropout(node: Node) -> bool:
+    """Tell whether `node` is a dropout that is turned off. Rewrites remove those, so only training leaves one."""
+    return node.target in DROPOUTS and not arguments(node)["train"]
+
+
 def other_float_type(node: Node) -> torch.dtype | None:
     """Return a float type other than float32 among an operator's operands and results, if there is one."""
     tensors = filter(is_float, (*node.all_input_nodes, *results(node)))

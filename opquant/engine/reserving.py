@@ -9,7 +9,7 @@ import torch
 from opquant.analysis.calls import Call, first_sightings, row_digests
 from opquant.analysis.outline import Outline
 from opquant.engine.samples import Sample, can_cut, rows_of
-from opquant.report.data import FEWEST_SAMPLES
+from opquant.report.data import FEWEST_SAMPLES, Source
 
 _FEWEST_IN_ALL = 3 * FEWEST_SAMPLES  # with fewer, the verdict would take more from calibration than it gives
 _MOST_OF_WHOLE_BATCHES = 1 / 4  # of all samples; a batch that would pass this share is cut
@@ -21,13 +21,14 @@ class Reserve:
     """The batches that are `left` to calibrate and tune on, and those that are `reserved`, each with its call.
 
     If it `is_whole`, the two together are the user's batches as they came. `spent` holds the digests of the rows that
-    are left.
+    are left. `source` says what the reserved ones are to the verdict.
     """
 
     left: list[Sample]
     reserved: list[tuple[Sample, Call]] = field(default_factory=list)
     is_whole: bool = True
     spent: frozenset[int] = frozenset()
+    source: Source = Source.HELD_OUT
 
 
 def call_of(sample: Sample, outline: Outline, seen: set[int]) -> Call:

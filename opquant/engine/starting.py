@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import torch
 from torch.fx import GraphModule
 
 from opquant.analysis.outline import Outline
@@ -17,7 +18,8 @@ from opquant.engine.batching import with_batching
 from opquant.engine.context import Context, Criterion, Policy, Setup
 from opquant.engine.executor import Executor
 from opquant.engine.float_model import FloatModel, executor_for, measure_sizes
-from opquant.engine.reserving import Reserve, reserve
+from opquant.engine.reading import source_of
+from opquant.engine.reserving import Reserve, call_of, reserve
 from opquant.engine.simulation import Simulation
 from opquant.engine.thresholds import LOW_BITS, ONE_CHECK_IN, USUAL_BITS
 from opquant.planning.planner import Planner
@@ -43,6 +45,20 @@ def resume(state: State, batches: Batches, setup: Setup) -> Simulation:
     sim = _with_shortcuts(_with_samples(state, batches, setup), is_quick=False)
     sim = sim.choosing(shifts.absorbed(sim.plan, sim.encodings, sim.layers, undo=True).choices)
     return _with_criterion(sim, setup.objective)
+
+
+def resume_to_judge(state: State, batches: Batches, setup: Setup) -> Simulation:
+    """Return a simulation of a final `state` in which the batches serve only the verdict.
+
+    It takes as many of them as there is room for their outputs.
+    """
+    sim = resume(state, batches, setup)
+    context, seen = sim.context, set[int]()
+    held, outline = list(context.all_samples), with_batching(context.outline, sim.executor, context.all_samples)
+    size = sum(sim.sizes.get(output, 0) for output in sim.outputs) * torch.float32.itemsize
+    judged = [(each, call_of(each, outline, seen)) for each in held[: max(context.budget.outputs // max(size, 1), 1)]]
+    reserved = Reserve(held, judged, spent=setup.spent, source=source_of(state.graph, outline, batches, setup.spent))
+    return replace(sim, context=replace(context, outline=outline, reserve=reserved))
 
 
 def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:

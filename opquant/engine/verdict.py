@@ -69,7 +69,7 @@ def judge(sim: Simulation, exported: GraphModule, levels: Mapping[str, float], m
             converted = finishing.converted(sim)
     del compared
 
-    source = Source.HELD_OUT if sim.context.reserve.reserved else Source.CALIBRATION
+    source = sim.context.reserve.source if sim.context.reserve.reserved else Source.CALIBRATION
     found, suggestions = (
         _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, levels)
     )

@@ -26,6 +26,7 @@ def emit(module: GraphModule, plan: Plan, encodings: Encodings) -> GraphModule:
     _mark_points(plan, twins)
     for node in [node for node in converted.graph.nodes if _POINT in node.meta]:
         apply(converted, node, node.meta[_POINT], encodings)
+    _remove_idle_dropouts(converted)
     _give_each_reader_a_dequantize(converted, {twins[node_of(slot)] for slot in _annotated(plan)})
     spell_out(converted)
     if plan.finish is not None:
@@ -106,6 +107,20 @@ def _saturate_padding(node: Node, low: float, high: float) -> None:
         and not low <= (fill := fx.arguments(node)["value"]) <= high
     ):
         fx.set_argument(node, "value", min(max(fill, low), high))
+
+
+def _remove_idle_dropouts(module: GraphModule) -> None:
+    """Remove each dropout that is turned off, and the rounding after it if that repeats the one before."""
+    for node in list(filter(fx.is_idle_dropout, module.graph.nodes)):
+        source = node.all_input_nodes[0]
+        for quantize in list(filter(qdq.is_quantize, node.users)):
+            if qdq.is_dequantize(source) and qdq.read_encoding(source).matches(qdq.read_encoding(quantize)):
+                for dequantize in list(quantize.users):
+                    dequantize.replace_all_uses_with(source)
+                    module.graph.erase_node(dequantize)
+                module.graph.erase_node(quantize)
+        node.replace_all_uses_with(source)
+        module.graph.erase_node(node)
 
 
 def _annotated(plan: Plan) -> list[Node | tuple[Node, Node]]:

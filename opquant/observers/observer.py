@@ -24,6 +24,7 @@ from opquant.core.process_group import ProcessGroup
 from opquant.export import emit
 
 FINDINGS = "opquant_findings"  # in the converted module's meta: the diagnostics that come from the statistics
+PLANNED = "opquant_planned"  # in the prepared module's meta: the graph that it was planned from, with its weights
 
 Value = TypeVar("Value", Statistics, Peaks)
 
@@ -214,6 +215,7 @@ class Session:
             self._settled, self.findings = encodings, findings(encodings, forecasts=True)
             follow_inputs(model)
             model.meta[FINDINGS] = self.findings
+            model.meta.pop(PLANNED, None)
             diagnostics.warn(self.findings, "opquant.validate")
         return self._settled
 

@@ -115,6 +115,7 @@ def annotate(
         annotations.write(plan, scaffold.standins, annotated.conclude)
         edges = spell_out(model)
         scaffold.points = {edges.get(slot, slot): point for slot, point in scaffold.points.items()}
+        scaffold.wholes = {part: whole for (_, whole), (_, part) in edges.items()}
         scaffold.erect(calibrated=tuned is not None)
     else:
         annotations.write(plan, session.observers, annotated.conclude)

@@ -1,6 +1,8 @@
 """The torchao quantizer."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Self
 
 from torch import nn
@@ -8,16 +10,18 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opquant.calibration import methods
-from opquant.core import diagnostics
+from opquant.core import constants, diagnostics
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding
 from opquant.core.graph import DROPOUTS
 from opquant.core.schemes import Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
+from opquant.observers.observer import PLANNED
 from opquant.planning import selectors
 from opquant.planning.planner import Planner
 from opquant.quantizer import adapter
+from opquant.quantizer.handover import HANDOVER, Handover
 from opquant.report import Report
 from opquant.rules import OpQuantRule, Registry, shared
 from opquant.targets import Target, get_target
@@ -114,7 +118,9 @@ class OpQuantizer(Quantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         if not adapter.is_body(model):
+            graph = constants.copy_of(model)
             self._annotated = adapter.annotate(model, planner_of(self), self._training, self._accept)
+            model.meta[PLANNED] = Planned(graph, graph.meta.pop(HANDOVER, Handover()), self._settings())
             self.diagnostics = self._annotated.diagnostics
         return model
 
@@ -130,6 +136,13 @@ class OpQuantizer(Quantizer):
     def _training(self) -> adapter.Training | None:
         return adapter.Training(self.learn_scales, self.distributed) if self.qat else None
 
+    def _settings(self) -> Self:
+        """Return a quantizer with the present settings, which later calls of this one do not change."""
+        twin = copy.copy(self)
+        twin._annotated, twin._selection = None, copy.copy(self._selection)
+        twin._selection.selectors = list(self._selection.selectors)
+        return twin
+
     def _accept(self, found: list[Diagnostic]) -> None:
         self.diagnostics = found
         if self.strict and (departures := diagnostics.departures(found)):
@@ -141,6 +154,24 @@ class OpQuantizer(Quantizer):
     def _select(self, selector: selectors.Selector) -> Self:
         self._selection.selectors.append(selector)
         return self
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What a prepared model was planned from: its rewritten `graph` without observers, and the quantizer's settings.
+
+    The graph's tensors may be out of date. Copies of the prepared model share this record, and pickles drop it.
+    """
+
+    graph: GraphModule
+    handover: Handover
+    quantizer: OpQuantizer
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Planned":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
 
 
 def planner_of(quantizer: OpQuantizer) -> Planner:

@@ -15,6 +15,7 @@ from opquant.calibration.ranges import NotCalibrated
 from opquant.core.demand import OUTPUT
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.files import without_folders
+from opquant.core.graph import is_idle_dropout
 from opquant.core.provenance import module_path
 from opquant.engine.profile import Measured
 from opquant.planning.plan import Plan
@@ -66,7 +67,7 @@ def report(
         for slot, group in plan.groups.items()
         if not isinstance(slot, Node) and (made := plan.groups.get(slot[0], group)) is not group
     )
-    constants, ops = tuple(sizes.constants(plan)), tuple(map(op_of, plan.requests))
+    constants, ops = tuple(sizes.constants(plan)), tuple(op_of(op) for op in plan.requests if not is_idle_dropout(op))
     before, after = sizes.float_bytes(plan), sum(constant.bytes for constant in constants)
     return Report(target.name, scheme, before, after, tuple(found), ops, requantizations, constants=constants)
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from opquant.calibration.ranges import NotCalibrated
 from opquant.calibration.statistics import Statistics
 from opquant.core import graph as fx
 from opquant.core.errors import QuantizationError
+from opquant.core.formats import Encoding
 from opquant.core.process_group import ProcessGroup
 from opquant.observers.observer import Session
 from opquant.training import losses, sharding, state
@@ -28,6 +29,13 @@ FORMAT_VERSION = 2
 _WARM_UP = 8  # steps that each range is averaged over, and after which a learned scale is left to the optimizer
 # The ranges are updated at each of the first `_DENSE_STEPS` steps, and then at one step in `_THEN_EVERY`.
 _DENSE_STEPS, _THEN_EVERY = 64, 8
+
+
+class Folded(NamedTuple):
+    """The name of a layer, and its weight and bias with its batch norm folded in, by the paths of the unfolded ones."""
+
+    layer: str
+    operands: dict[str, Tensor | None]
 
 
 class Control(FakeQuantizeBase):
@@ -153,20 +161,42 @@ class Control(FakeQuantizeBase):
         self._session.merge(processes, peaks_only=True)
         self.fit(int(self.steps) < _WARM_UP)
 
+    def _require_calibrated(self) -> None:
+        _read_switches(self)
+        if not self.mode.calibrated:
+            raise NotCalibrated("The model is not calibrated. Train it, or run it on some batches, before converting.")
+
+    def _encodings(self) -> dict[str, Encoding]:
+        return {grid.tie.name: grid.encoding() for grid in self.grids.values() if isinstance(grid, ActivationGrid)}
+
+    @torch.no_grad()
+    def outcome(self, model: GraphModule) -> tuple[dict[str, Choice], list[Folded]]:
+        """Return the ranges and codes, and the layers with batch norms, as `convert` would settle them now."""
+        self._require_calibrated()
+        choices, layers = {**self._session.choices, **self._encodings()}, []
+        was_training, self.mode.training = self.mode.training, False
+        try:
+            for call in model.graph.find_nodes(op="call_module"):
+                if isinstance(constants := fx.stored(call), Constants):
+                    settled = constants.settle(choices, *_operands(call))
+                    paths = (str(operand.target) for operand in call.all_input_nodes)
+                    layers += (
+                        [Folded(constants.layer, dict(zip(paths, settled, strict=False)))] if constants.folding else []
+                    )
+        finally:
+            self.mode.training = was_training
+        return choices, layers
+
     @torch.no_grad()
     def convert(self, model: GraphModule, node: Node) -> None:
         """Remove the training modules from the graph. torchao's `convert_pt2e` calls this hook.
 
         The result is a calibrated graph with constant weights, which the observers then convert.
         """
-        _read_switches(self)
-        if not self.mode.calibrated:
-            raise NotCalibrated(
-                "The model is not calibrated. Train it, or run it on some batches, before convert_pt2e."
-            )
+        self._require_calibrated()
         self.mode.training = False
         sharding.gather(model)
-        trained = {grid.tie.name: grid.encoding() for grid in self.grids.values() if isinstance(grid, ActivationGrid)}
+        trained = self._encodings()
         self._session.choices = choices = {**self._session.choices, **trained}
         # Do not ask torchao's own observers again: their buffers start as infinities, which spoil a model's average.
         self._session.foreign = {
@@ -204,14 +234,17 @@ class EndOfStep(nn.Module):
 
 def _settle(model: GraphModule, node: Node, constants: Constants, choices: dict[str, Choice]) -> None:
     """Replace the results of a `Constants` node by stored constants, and record its codes in `choices`."""
-    operands: Any = torch.fx.map_arg(node.args, lambda operand: fx.stored(operand).detach())
-    settled = constants.settle(choices, *operands)
+    settled = constants.settle(choices, *_operands(node))
     for item in [user for user in node.users if user.target is operator.getitem]:
         values = settled[fx.result_index(item)]
         assert values is not None
         with model.graph.inserting_before(node):
             fx.replace(item, fx.add_constant(model, f"{item.name}_trained", values))
         model.graph.erase_node(item)
+
+
+def _operands(node: Node) -> Any:
+    return torch.fx.map_arg(node.args, lambda operand: fx.stored(operand).detach())
 
 
 def version_of(checkpoint: Mapping[str, Tensor], prefix: str) -> int:

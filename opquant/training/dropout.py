@@ -2,7 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 
+from opquant.core import graph as fx
+from opquant.core.torch_private import OpOverload
 from opquant.training.grids import Mode
 
 
@@ -29,3 +32,18 @@ class InnerDropout(nn.Module):
 
     def forward(self) -> float | bool:
         return self.on if self.mode.training else self.off
+
+
+def inner_switch(node: Node) -> str | None:
+    """Return the name of the argument that turns on the dropout inside an attention or recurrent op, if it has one."""
+    named = fx.arguments(node) if isinstance(node.target, OpOverload) else {}
+    return "dropout_p" if named.get("dropout_p") else "train" if named.get("dropout") else None
+
+
+def switch_off(module: GraphModule) -> None:
+    """Turn off all dropout in a graph. The nodes stay, since without them it might be planned in another way."""
+    for node in module.graph.nodes:
+        if node.target in fx.DROPOUTS:
+            node.args, node.kwargs = (fx.arguments(node)["input"], 0.0, False), {}
+        elif name := inner_switch(node):
+            fx.set_argument(node, name, type(fx.arguments(node)[name])(0))

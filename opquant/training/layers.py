@@ -64,11 +64,14 @@ class Rounding:
 
 
 class Constants(nn.Module):
-    """A module that returns a layer's weight and bias, with the norm folded in and rounded."""
+    """A module that returns a layer's weight and bias, with the norm folded in and rounded.
 
-    def __init__(self, folding: Folding | None, rounding: Rounding | None) -> None:
+    `layer` is the name of the layer's node in the planned graph.
+    """
+
+    def __init__(self, layer: str, folding: Folding | None, rounding: Rounding | None) -> None:
         super().__init__()
-        self.folding, self.rounding = folding, rounding
+        self.layer, self.folding, self.rounding = layer, folding, rounding
 
     def forward(self, weight: Tensor, bias: Tensor | None, *statistics: Statistics) -> tuple[Tensor, Tensor | None]:
         weight, bias = self._folded(weight, bias, *statistics)

@@ -16,7 +16,7 @@ from opquant.core import graph as fx
 from opquant.core.graph import DROPOUTS
 from opquant.core.provenance import inherit, origin
 from opquant.core.scales import weight_encoding
-from opquant.core.torch_private import EXPORTED_MODE, OpOverload
+from opquant.core.torch_private import EXPORTED_MODE
 from opquant.observers.observer import Session
 from opquant.planning.plan import Slot
 from opquant.rewrites.norms import LAYERS
@@ -24,7 +24,7 @@ from opquant.rewrites.patterns import hand_over
 from opquant.training import norms, state
 from opquant.training.activations import ActivationStandin, Standin
 from opquant.training.control import CONTROL, Control, EndOfStep
-from opquant.training.dropout import Dropout, InnerDropout
+from opquant.training.dropout import Dropout, InnerDropout, inner_switch
 from opquant.training.grids import ActivationGrid, Mode, WeightGrid
 from opquant.training.layers import Constants, Folding, LiveNorm, Rounding
 from opquant.training.migration import Migration, key_of
@@ -46,6 +46,7 @@ class Scaffold:
     learn_scales: bool
     distributed: bool
     standins: dict[str, ObserverBase] = field(default_factory=dict)  # by point
+    wholes: Mapping[Node, Node] = field(default_factory=dict)  # for a layer of a pattern, the node that was planned
 
     def __post_init__(self) -> None:
         AverageableStore().take_over(self.session)
@@ -91,11 +92,11 @@ class Scaffold:
             dropout = Dropout(node.target.overloadpacket.__name__, rate, self._mode, shared_axes(node))
             self.module.add_module(f"_{node.name}", dropout)
             node.op, node.target, node.args, node.kwargs = "call_module", f"_{node.name}", (source,), {}
-        for node in [node for node in graph.nodes if isinstance(node.target, OpOverload)]:
-            named = fx.arguments(node)
-            if name := "dropout_p" if named.get("dropout_p") else "train" if named.get("dropout") else None:
+        for node in list(graph.nodes):
+            if name := inner_switch(node):
+                inner = InnerDropout(fx.arguments(node)[name], self._mode)
                 with graph.inserting_before(node):
-                    fx.set_argument(node, name, self._call(f"_{node.name}_mode", InnerDropout(named[name], self._mode)))
+                    fx.set_argument(node, name, self._call(f"_{node.name}_mode", inner))
         for write in [node for node in graph.nodes if fx.is_state_write(node)]:
             holder = write.all_input_nodes[0]
             with graph.inserting_before(next(node for node in graph.nodes if holder in node.all_input_nodes)):
@@ -125,7 +126,8 @@ class Scaffold:
             statistics = norms.read(self.module, lifted) if lifted else []
             count = norms.read_count(self.module, lifted) if lifted else None
             given = [weight, bias, *statistics]
-            constants = Constants(folding, self._rounding(node, given, folding, next(iter(operands.values()), None)))
+            rounding = self._rounding(node, given, folding, next(iter(operands.values()), None))
+            constants = Constants(self.wholes.get(node, node).name, folding, rounding)
             both = self._call(f"_{node.name}_constants", constants, *given)
             for index, old in enumerate((weight, bias)):
                 if old is not None:
