@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from tqdm.auto import tqdm
 
 import opquant
@@ -71,13 +70,8 @@ for ids, mask, labels in tqdm(batches(train, BATCH)[-args.steps :], "Training"):
     (functional.cross_entropy(logits, labels) + functional.mse_loss(logits, teacher)).backward()
     optimizer.step()
     schedule.step()
-converted = convert_pt2e(prepared)
-print(f"After training: {top1(converted, dev):.1f}", flush=True)
+trained = opquant.convert(prepared, batches(dev[:2], BATCH), reference=model)
+print(f"After training: {top1(trained.module, dev):.1f}", trained.report, sep="\n", flush=True)
 
 samples = batches(dev[:2], 1)[:8]
-program = opquant.lower(converted, samples[0], target=TARGET)
-with torch.no_grad():
-    exact, graph, chip = (torch.cat([run(*sample) for sample in samples]) for run in (model, converted, program.run))
-graph_db, chip_db = (float(20 * torch.log10(exact.norm() / (other - exact).norm())) for other in (graph, chip))
-print(f"{program.delegates} delegate(s), {len(program.fallbacks)} ops on the CPU")
-print(f"Against float: the graph {graph_db:.1f} dB, the simulator {chip_db:.1f} dB")
+print(trained.lower(samples[0], batches=samples).report)

@@ -80,7 +80,7 @@ def convert(
             setup = Setup(recipe.seed, device, progress=shown, objective=objective, spent=beginning.spent)
             runner = Runner(resume_to_judge(state, data, setup))
             result = tuning.finish(runner, exported, planned.quantizer, data, recipe, beginning.name, False)
-    notes = _on_the_verdict(state.graph, model, planned.quantizer.qat)
+    notes = [] if model is None else [_on_reference(state.graph, model)]
     # The suggestions are settings of `quantize`, which would not repeat the training.
     report = replace(result.report, diagnostics=(*notes, *result.report.diagnostics), suggestions=())
     warn(report.diagnostics, "result.report")
@@ -134,20 +134,10 @@ def _from_float(planned: Planned) -> Beginning:
     return Beginning(recipes.of_quantizer(planned.quantizer, planned.graph), next(roots, "").rpartition(".")[2])
 
 
-def _on_the_verdict(graph: GraphModule, reference: nn.Module | None, is_trained: bool) -> list[Diagnostic]:
-    """Return a note that says which float model the verdict compares with, unless there is only one."""
-    if reference is not None:
-        reason = (
-            f"the graph is judged against the reference {reporting.name_of(reference)}, so its error includes "
-            "whatever training has changed. A lowered program is judged against the trained weights without rounding"
-        )
-        remedy = "To compare a program with the reference, run opquant.evaluate"
-    elif is_trained:
-        reason = (
-            "the float model of the verdict is the trained model without rounding, so the verdict shows what rounding "
-            "changes, and not whether training has kept the accuracy"
-        )
-        remedy = "Score the model on labelled data, or pass the original model as reference="
-    else:
-        return []
-    return [at(graph.graph.output_node(), Kind.NOTE, reason, remedy)]
+def _on_reference(graph: GraphModule, reference: nn.Module) -> Diagnostic:
+    reason = (
+        f"convert has judged the graph against the reference {reporting.name_of(reference)}, so that error includes "
+        "whatever training has changed"
+    )
+    remedy = "To compare a lowered program with the reference too, run opquant.evaluate"
+    return at(graph.graph.output_node(), Kind.NOTE, reason, remedy)

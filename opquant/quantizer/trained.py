@@ -8,6 +8,7 @@ from opquant.calibration.blueprint import Activation, Blueprint
 from opquant.calibration.statistics import Calibration
 from opquant.core import constants
 from opquant.core import graph as fx
+from opquant.core.diagnostics import Kind, at
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import inherit
 from opquant.observers.observer import Session
@@ -16,6 +17,12 @@ from opquant.quantizer.quantizer import Planned, planner_of
 from opquant.training import dropout, losses
 from opquant.training.control import Control, Folded
 
+_ON_THE_FLOAT_MODEL = (
+    "the result's own float model is the trained one without rounding, and a verdict against that shows what rounding "
+    "changes, but not whether training has kept the accuracy",
+    "Score the model on labelled data, or judge it against the original with reference= or opquant.evaluate",
+)
+
 
 def state_of_prepared(prepared: GraphModule, planned: Planned, session: Session) -> State:
     """Return the state whose converted graph computes what `convert_pt2e` of `prepared` does.
@@ -23,13 +30,14 @@ def state_of_prepared(prepared: GraphModule, planned: Planned, session: Session)
     Its graph is the planned one with copies of the present constants, with the norms folded in, the dropouts off and
     the losses gone. `prepared` is not changed.
     """
-    graph = constants.copy_of(planned.graph)
+    graph, notes = constants.copy_of(planned.graph), planned.handover.notes
     _take_constants(graph, prepared)
     if control := next((part for part in prepared.children() if isinstance(part, Control)), None):
         choices, layers = control.outcome(prepared)
         _fold(graph, layers)
         dropout.switch_off(graph)
         losses.remove(graph)
+        notes = (at(graph.graph.output_node(), Kind.NOTE, *_ON_THE_FLOAT_MODEL), *notes)
     else:
         encodings = session.encodings()
         choices = {**session.choices, **{tie: encodings[tie] for tie in session.blueprint.ties}}
@@ -38,7 +46,7 @@ def state_of_prepared(prepared: GraphModule, planned: Planned, session: Session)
     plan = planner.plan(graph, start.widened if start else {})
     _require_same_points(session.blueprint, plan.blueprint)
     state = replace(start, graph=graph, planner=planner, plan=plan) if start else State(graph, planner, plan)
-    notes = (*planned.handover.notes, *state.notes)
+    notes = tuple(dict.fromkeys((*notes, *state.notes)))
     return replace(state, calibration=_of_activations(session), choices=choices, notes=notes)
 
 

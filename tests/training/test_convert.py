@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQ
 
 import opquant
 from opquant import QuantizationError
+from opquant.api.result import state_of
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import is_dequantize, read_encoding
 from opquant.core.torch_private import pytree
@@ -85,11 +86,11 @@ def roundings(graph):
         codes = graph.get_buffer(source.target).tolist() if source.op == "get_attr" else None
         return str((encoding.scale.tolist(), encoding.zero_points.tolist(), codes))
 
-    return sorted(described(node) for node in graph.graph.nodes if is_dequantize(node))
+    return {described(node) for node in graph.graph.nodes if is_dequantize(node)}
 
 
 def assert_same(graph, expected, batch):
-    assert roundings(graph) == roundings(expected) != []
+    assert roundings(graph) == roundings(expected) != set()
     torch.testing.assert_close(call(graph, batch), call(expected, batch), rtol=0, atol=0)
 
 
@@ -126,7 +127,7 @@ def test_the_result_is_what_torchao_converts_and_it_can_be_saved(name, tmp_path)
     assert_same(result.module, expected, batch)
     assert (result.report.evidence.source, loaded.report) == (Source.GIVEN, result.report)
     again = opquant.prepare(loaded, batch, target=loaded.recipe.target, qat=True)  # which checks the loaded plan
-    assert len(roundings(convert_pt2e(again))) == len(roundings(expected))
+    assert converted(again, lambda: batch).encodings.keys() == result.encodings.keys()
 
 
 def test_training_goes_on_as_if_nothing_had_happened():
@@ -134,14 +135,14 @@ def test_training_goes_on_as_if_nothing_had_happened():
     prepared = trained(opquant.prepare(model, images(), target=TARGET, qat=True, learn_scales=True), images)
     twin, random_state = copy.deepcopy(prepared), torch.get_rng_state()
     result = opquant.convert(prepared, data, progress=False)
-    before = roundings(result.module), copy.deepcopy(opquant.api.result.state_of(result).graph.state_dict())
+    before = roundings(result.module), copy.deepcopy(state_of(result).graph.state_dict())
     assert prepared.training and torch.is_grad_enabled() and torch.equal(torch.get_rng_state(), random_state)
     for each in (prepared, twin):
         torch.set_rng_state(random_state)
         trained(each, images)
     torch.testing.assert_close(prepared.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert roundings(result.module) == before[0]
-    torch.testing.assert_close(opquant.api.result.state_of(result).graph.state_dict(), before[1], rtol=0, atol=0)
+    torch.testing.assert_close(state_of(result).graph.state_dict(), before[1], rtol=0, atol=0)
     outliers = [(100 * x,) for (x,) in data]
     assert_same(opquant.convert(twin, outliers, progress=False).module, convert_pt2e(prepared), data[0])
 
@@ -158,7 +159,7 @@ def test_training_from_a_result_keeps_its_steps():
     start = opquant.quantize(model, data, recipe=recipe, progress=False)
     prepared = trained(opquant.prepare(start, data[0], target=TARGET, qat=True, learn_scales=True), draw, 3)
     result = opquant.convert(prepared, data, progress=False)
-    state = opquant.api.result.state_of(result)
+    state = state_of(result)
     assert state.widened and state.added and result.recipe == start.recipe
     assert result.report.evidence.source is Source.CALIBRATION
     assert_same(result.module, convert_pt2e(prepared), data[0])
@@ -200,7 +201,7 @@ def test_the_result_serves_the_other_calls():
     result = converted(trained(opquant.prepare(model, images(), target="xnnpack", qat=True), images, 2), images)
     program = result.lower()
     assert not program.fallbacks and program.report.evidence.of_program
-    assert opquant.diagnose(model.eval(), result.module, data, progress=False).layers
+    assert opquant.diagnose(model.eval(), result.module, data).layers
     distilled = opquant.distill(result, data, updates=4, progress=False)
     assert distilled.encodings.keys() == result.encodings.keys()
 
