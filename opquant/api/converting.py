@@ -78,7 +78,7 @@ def convert(
         with Progress(progress and not data.processes.rank) as shown:
             objective = None if recipe.objective == recipes.OWN else recipe.objective
             setup = Setup(recipe.seed, device, progress=shown, objective=objective, spent=beginning.spent)
-            runner = Runner(resume_to_judge(state, data, setup))
+            runner = Runner(resume_to_judge(state, data, setup, has_reference=model is not None))
             result = tuning.finish(runner, exported, planned.quantizer, data, recipe, beginning.name, False)
     notes = [] if model is None else [_on_reference(state.graph, model)]
     # The suggestions are settings of `quantize`, which would not repeat the training.

@@ -104,6 +104,7 @@ class Context:
     all_held_out: Sequence[Sample] = ()  # empty if there is only one sample
     policy: Policy = Policy()
     criterion: Criterion = Criterion()
+    has_reference: bool = False  # the verdict compares with another float model than the one that is quantized
 
     @property
     def held_out(self) -> Sequence[Sample]:

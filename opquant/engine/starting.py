@@ -47,7 +47,7 @@ def resume(state: State, batches: Batches, setup: Setup) -> Simulation:
     return _with_criterion(sim, setup.objective)
 
 
-def resume_to_judge(state: State, batches: Batches, setup: Setup) -> Simulation:
+def resume_to_judge(state: State, batches: Batches, setup: Setup, has_reference: bool) -> Simulation:
     """Return a simulation of a final `state` in which the batches serve only the verdict.
 
     It takes as many of them as there is room for their outputs.
@@ -58,7 +58,7 @@ def resume_to_judge(state: State, batches: Batches, setup: Setup) -> Simulation:
     size = sum(sim.sizes.get(output, 0) for output in sim.outputs) * torch.float32.itemsize
     judged = [(each, call_of(each, outline, seen)) for each in held[: max(context.budget.outputs // max(size, 1), 1)]]
     reserved = Reserve(held, judged, spent=setup.spent, source=source_of(state.graph, outline, batches, setup.spent))
-    return replace(sim, context=replace(context, outline=outline, reserve=reserved))
+    return replace(sim, context=replace(context, outline=outline, reserve=reserved, has_reference=has_reference))
 
 
 def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:

@@ -162,6 +162,8 @@ def _explained(
     sim: Simulation, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], levels: Mapping[str, float]
 ) -> tuple[list[Diagnostic], list[Suggestion]]:
     """Return a finding for each poor output, with the rounding that costs it most, and the settings that helped."""
+    if sim.context.has_reference:
+        return _far_from_reference(sim, outputs), []
     poor = sorted((index for index, output in enumerate(outputs) if output.poor), key=lambda at: outputs[at].urgency())
     causes = [Blame(sim, index, chosen).cause(levels) for index in poor[:_MOST_BLAMED]]
     found = []
@@ -177,6 +179,14 @@ def _explained(
             found.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))
     by_setting = {each.python: each for _, (_, each) in reversed(causes) if each}
     return found, list(by_setting.values())
+
+
+def _far_from_reference(sim: Simulation, outputs: Sequence[Output]) -> list[Diagnostic]:
+    """Return a finding for each poor output. No rounding is blamed, since the reference has other weights."""
+    cause = "It is judged against the reference, so training may be the cause as well as rounding"
+    remedy = "Leave reference= out to see what rounding alone does, and score the model on labelled data"
+    poor = ((node, output) for node, output in zip(sim.outputs, outputs, strict=True) if output.poor)
+    return [at(node, Kind.ACCURACY, f"{_complaint(output)}. {cause}", remedy) for node, output in poor]
 
 
 def _complaint(output: Output) -> str:

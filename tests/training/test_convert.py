@@ -192,8 +192,15 @@ def test_the_verdict_says_what_it_compares_with():
     assert own.report.evidence.samples == 64
     assert own.report.outputs[0].sqnr > 20 and "without rounding" in str(own.report)
     assert named.report.verdict.standing == "poor" and "the reference Sequential" in str(named.report)
+    assert "training may be the cause" in str(named.report) and "overrides=" not in str(named.report)
     evaluated = opquant.evaluate(model, own, data, progress=False)
     assert evaluated.outputs[0].sqnr == pytest.approx(named.report.outputs[0].sqnr, abs=1e-3)
+
+
+def test_poor_rounding_is_blamed():
+    prepared = opquant.prepare(convolutional().train(), images(), target=TARGET, scheme="16a2w", qat=True)
+    with pytest.warns(opquant.QuantizationWarning, match="Rounding the constant"):
+        assert converted(trained(prepared, images, 2), images).report.verdict.standing == "poor"
 
 
 def test_the_result_serves_the_other_calls():
