@@ -31,7 +31,10 @@ from opquant.planning.plan import Group, Slot, Solution, tensor_of
 
 
 class _Path(NamedTuple):
-    """The way from the writers of one encoding to one of its readers, such as a shortcut's add."""
+    """One reader of a group of tensors that share an encoding, known by the `other_readers`, which may keep 8 bits.
+
+    A residual add, for example, can get a 16-bit tensor while the layer beside it reads an 8-bit copy.
+    """
 
     group: Group
     other_readers: frozenset[Node]
@@ -50,96 +53,102 @@ def wide_share(sim: Simulation, plan: Solution) -> float:
 def activation_moves(sim: Simulation) -> list[Move]:
     """Return all moves, each of which widens the ops along one path.
 
-    They are in greedy order: the best gain per element comes first, given the moves before it. A move's
-    worth is the loss that it saves, over the share of all activation elements that it widens.
+    They are in greedy order: the best gain per element comes first, given the moves before it. A move's worth
+    is the loss that it saves, divided by the share of all activation elements that it widens.
     """
     plan = sim.plan
-    offers = {node: offer for node in plan.ops if (offer := _offer(sim, node))}
-    if not offers:
+    wide_schemes = {node: scheme for node in plan.ops if (scheme := _wide_scheme(sim, node))}
+    if not wide_schemes:
         return []
     errors, elements = _errors(sim), sum(sim.sizes.get(slot, 0) for slot in plan.groups if isinstance(slot, Node))
-    around: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read each group
-    touched: dict[Node, dict[Group, int]] = defaultdict(dict)  # by op and group, the elements it would widen
+    ops_at: dict[Group, set[Node]] = defaultdict(set)  # the ops that write or read each group
+    elements_at: dict[Node, dict[Group, int]] = defaultdict(dict)  # by op and group, the elements it would widen
     for slot, group in plan.groups.items():
-        node = (
-            slot[1]
-            if not isinstance(slot, Node)
-            else slot
-            if slot in plan.ops
-            else next(iter(slot.all_input_nodes), slot)
-        )
+        node = _owning_op(slot, plan)
         if node in plan.ops and group.format.bits <= USUAL_BITS and not fx.is_constant(tensor_of(slot)):
-            around[group].add(node)
+            ops_at[group].add(node)
             whole = sum(sim.sizes.get(member, 0) for member in group.slots if isinstance(member, Node))
-            touched[node][group] = whole if isinstance(slot, Node) else sim.sizes.get(slot[0], 0)
-    # `needs` has the ops that must be wide for a path's reader to get a wide tensor; `wanting`, those not yet wide.
-    teams = _teams(sim, offers, around)
-    needs = {
+            elements_at[node][group] = whole if isinstance(slot, Node) else sim.sizes.get(slot[0], 0)
+    coupled = _coupled_ops(sim, wide_schemes, ops_at)
+    # By path, the ops that must be wide for its reader to get a wide tensor.
+    required = {
         path: nodes
         for path, error in errors.items()
-        if error > 0 and (nodes := _with_teams(around[path.group] - path.other_readers, teams))
-        if nodes <= offers.keys()
+        if error > 0 and (nodes := _with_coupled(ops_at[path.group] - path.other_readers, coupled))
+        if nodes <= wide_schemes.keys()
     }
-    wanting = {path: set(nodes) for path, nodes in needs.items()}
+    still_narrow = {path: set(nodes) for path, nodes in required.items()}
     paths: dict[Group, list[_Path]] = defaultdict(list)
-    for path in needs:
+    for path in required:
         paths[path.group].append(path)
-    paid: dict[Group, int] = defaultdict(int)
+    widened_elements: dict[Group, int] = defaultdict(int)
 
     def open_paths(groups: Iterable[Group]) -> list[_Path]:
-        return [path for group in groups for path in paths[group] if path in wanting]
+        return [path for group in groups for path in paths[group] if path in still_narrow]
 
     def worth(path: _Path) -> float:
-        near = {other: None for node in wanting[path] for other in touched[node]}
-        gain = math.fsum(errors[other] for other in open_paths(near) if wanting[other] <= wanting[path])
-        sizes = (max(touched[node].get(other, 0) for node in wanting[path]) - paid[other] for other in near)
+        affected = {other: None for node in still_narrow[path] for other in elements_at[node]}
+        gain = math.fsum(errors[other] for other in open_paths(affected) if still_narrow[other] <= still_narrow[path])
+        sizes = (
+            max(elements_at[node].get(other, 0) for node in still_narrow[path]) - widened_elements[other]
+            for other in affected
+        )
         return gain / (1 + sum(max(size, 0) for size in sizes))
 
-    worths, moves = {path: worth(path) for path in wanting}, []
+    worths, moves = {path: worth(path) for path in still_narrow}, []
     while worths:
         best = max(worths, key=worths.__getitem__)
         # Each move stands alone, so that a later one can be taken without it.
-        taken = sorted(needs[best], key=sim.executor.position.__getitem__)
-        moves.append(Move({node: offers[node] for node in taken}, worths[best] * elements))
-        near = {group: None for node in taken for group in touched[node]}
-        for group in near:
-            paid[group] = max(paid[group], *(touched[node].get(group, 0) for node in taken))
-        for path in open_paths(near):
-            wanting[path] -= set(taken)
-            if not wanting[path]:
-                del wanting[path], worths[path]
-        for path in open_paths({other for group in near for node in around[group] for other in touched[node]}):
+        taken = sorted(required[best], key=sim.executor.position.__getitem__)
+        moves.append(Move({node: wide_schemes[node] for node in taken}, worths[best] * elements))
+        affected = {group: None for node in taken for group in elements_at[node]}
+        for group in affected:
+            widened_elements[group] = max(widened_elements[group], *(elements_at[node].get(group, 0) for node in taken))
+        for path in open_paths(affected):
+            still_narrow[path] -= set(taken)
+            if not still_narrow[path]:
+                del still_narrow[path], worths[path]
+        for path in open_paths({other for group in affected for node in ops_at[group] for other in elements_at[node]}):
             worths[path] = worth(path)
     return moves
 
 
-def _teams(sim: Simulation, offers: Mapping[Node, Scheme], around: Mapping[Group, set[Node]]) -> list[set[Node]]:
+def _owning_op(slot: Slot, plan: Solution) -> Node:
+    """Return the op whose scheme decides a slot's format: an edge's reader, or the op that made a result."""
+    if not isinstance(slot, Node):
+        return slot[1]
+    return slot if slot in plan.ops else next(iter(slot.all_input_nodes), slot)  # one of an op's several results
+
+
+def _coupled_ops(
+    sim: Simulation, wide_schemes: Mapping[Node, Scheme], ops_at: Mapping[Group, set[Node]]
+) -> list[set[Node]]:
     """Return the sets of ops that may only be widened together.
 
-    They are the readers of a shared weight whose format follows the activations', as a table's does, and the ops
-    around a tensor that passes between methods.
+    They are the readers of a shared embedding table, whose format follows that of its rows, and the ops around a tensor
+    that one method of a program returns and another takes.
     """
-    plan, teams = sim.plan, list[set[Node]]()
+    plan, coupled = sim.plan, list[set[Node]]()
     if shared := shared_weights(plan):
-        wide = sim.state.plan_with(offers)
+        wide = sim.state.plan_with(wide_schemes)
         for edges in shared:
             if any(stored_as(wide, edge) != stored_as(plan, edge) for edge in edges):
-                teams.append({reader for _, reader in edges})
+                coupled.append({reader for _, reader in edges})
     for tensors in passed_tensors(sim.state.graph):
-        teams.append(
-            {node for tensor in tensors if tensor in plan.groups for node in around.get(plan.groups[tensor], ())}
+        coupled.append(
+            {node for tensor in tensors if tensor in plan.groups for node in ops_at.get(plan.groups[tensor], ())}
         )
-    return teams
+    return coupled
 
 
-def _with_teams(nodes: set[Node], teams: list[set[Node]]) -> set[Node]:
-    """Return `nodes` together with every team that they overlap, directly or through another team."""
-    while joining := [team for team in teams if team & nodes and team - nodes]:
+def _with_coupled(nodes: set[Node], coupled: list[set[Node]]) -> set[Node]:
+    """Return `nodes` together with every set in `coupled` that they overlap, directly or through another set."""
+    while joining := [ops for ops in coupled if ops & nodes and ops - nodes]:
         nodes = nodes.union(*joining)
     return nodes
 
 
-def _offer(sim: Simulation, node: Node) -> Scheme | None:
+def _wide_scheme(sim: Simulation, node: Node) -> Scheme | None:
     """Return the node's scheme with 16-bit activations, if it has narrow ones and the target accepts that."""
     scheme = sim.state.scheme_of(node)
     if scheme is None or (scheme.activation_bits or WIDE_BITS) > USUAL_BITS:
@@ -152,7 +161,8 @@ def _offer(sim: Simulation, node: Node) -> Scheme | None:
 def _errors(sim: Simulation) -> dict[_Path, float]:
     """Return what the rounding and clipping under each narrow encoding adds to the outputs' error, by path."""
     plan, quantized = sim.plan, sim.quantized
-    entries = {
+    # The slots at which values are first rounded to each narrow encoding.
+    rounded_at = {
         slot: group
         for group in dict.fromkeys(plan.groups.values())
         if group.format.bits <= USUAL_BITS
@@ -163,8 +173,8 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
         )
         if plan.groups.get(slot) is group
     }
-
-    exits = {
+    # The edges at which an op computes with such values, and does not just move them.
+    read_at = {
         slot: group
         for slot, group in plan.groups.items()
         if not isinstance(slot, Node) and slot[1] in plan.ops and plan.groups.get(slot[0]) is group
@@ -172,23 +182,25 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
         if group.format.bits <= USUAL_BITS and not fx.is_constant(slot[0])
     }
 
-    def reduce(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
+    def weighed_error(slot: Slot, values: Tensor, sensitivities: Tensor) -> Tensor:
         point = plan.points[slot]
         assert isinstance(point, Activation)
         if (tie := plan.blueprint.ties[point.tie]).mask or any(sim.encodings.ranges.pooled(tie).beyond):
-            values = values.clamp(*sim.encodings[point.name].bounds)  # a mask is clipped on purpose
-        return ((fake_quantize(values, *quantized.grid(point.name)) - values).square().nan_to_num(0, 0) * weights).sum()
+            values = values.clamp(*sim.encodings[point.name].bounds)  # masks and infinities are clipped on purpose
+        return (
+            (fake_quantize(values, *quantized.grid(point.name)) - values).square().nan_to_num(0, 0) * sensitivities
+        ).sum()
 
     errors: dict[Group, float] = defaultdict(float)
     by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
-    for slot, error in fisher.summed(sim, entries | exits, reduce, LARGE_SHARE).items():
-        if slot in entries:
-            errors[entries[slot]] += float(error)
+    for slot, error in fisher.summed(sim, rounded_at | read_at, weighed_error, LARGE_SHARE).items():
+        if slot in rounded_at:
+            errors[rounded_at[slot]] += float(error)
         elif not isinstance(slot, Node):
-            by_reader[exits[slot]][slot[1]] += float(error)
-    measured = _measured(sim, sorted(errors, key=errors.__getitem__, reverse=True)[:SHORTLIST])
+            by_reader[read_at[slot]][slot[1]] += float(error)
+    measured = _measured(sim, sorted(errors, key=errors.__getitem__, reverse=True)[: 2 * SHORTLIST])
     if sim.head and (ratios := [measured[group] / errors[group] for group in measured if errors[group] > 0]):
-        # The gradients see the outputs alone, and the measurements the head too.
+        # The measured loss includes the inputs of the head and the estimates do not, so bring them to one scale.
         errors = {group: error * statistics.median(ratios) for group, error in errors.items()}
     errors |= measured
     by_path: dict[_Path, float] = {}

@@ -60,6 +60,8 @@ class Brecq(Step):
         )
         if Lapq.name in sim.state.steps or (is_free and FisherClipping.name in sim.state.steps):
             return None
+        if sim.context.policy.is_large and sim.head:  # in a few pooled scores, noise averages out and a bias remains
+            return None
         return "narrower ranges have not helped, so training them would not either"
 
     def apply(self, bench: Workbench) -> str | None:

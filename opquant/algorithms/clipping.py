@@ -32,7 +32,7 @@ _FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within s
 class FisherClipping(Step):
     """Give each range the least squared error, with each value weighed by its Fisher information."""
 
-    name, cost, worthwhile = "fisher_clipping", 1.5, CLEAR_GAIN
+    name, cost, max_loss_ratio = "fisher_clipping", 1.5, CLEAR_GAIN
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
@@ -62,7 +62,7 @@ class Lapq(Step):
     It searches one range at a time, where LAPQ moves all of them together by Powell's method.
     """
 
-    name, cost, worthwhile = "lapq", 2.5, CLEAR_GAIN
+    name, cost, max_loss_ratio = "lapq", 2.5, CLEAR_GAIN
 
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         is_cheap_and_promising = not sim.context.policy.is_large and FisherClipping.name in sim.state.steps

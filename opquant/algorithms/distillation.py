@@ -49,7 +49,7 @@ class Distill(Step):
         seed: decides the order of the samples.
     """
 
-    name, cost, worthwhile = "distill", 10.0, CLEAR_GAIN
+    name, cost, max_loss_ratio = "distill", 10.0, CLEAR_GAIN
     updates: int | None = None
     rate: float = 1.0
     seed: int = 0

@@ -1,7 +1,7 @@
 """Scaling channels between an op and the layers that read it, which leaves the float model's function as it is.
 
-One family of scales covers cross-layer equalisation, SmoothQuant and AWQ: each channel's magnitude in the activations
-to one power, over its magnitude in the readers' weights to another. The powers with the least predicted error win.
+One family of scales covers cross-layer equalization, SmoothQuant and AWQ: `activation**alpha / weight**beta`. Those
+are a channel's magnitudes in the activations and in the readers' weights. The step searches both exponents.
 """
 
 import functools
@@ -36,12 +36,13 @@ from opquant.engine.thresholds import (
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
 
-_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)  # the error is flat around the best, so finer steps gain nothing
+_EXPONENTS = (0.0, 0.25, 0.5, 0.75, 1.0)  # the error is flat around the best, so finer steps gain nothing
 # The least magnitude that a channel is taken to have, as a share of the median channel's. A channel that calibration
 # hardly saw must not be scaled up hugely.
-_QUIETEST = 1 / 32
-_CREST = 3  # a dynamic range is modelled as this many times the RMS, on each side, as for normal values
-_LOUDEST = 4  # caps a position's power, in upper quartiles; a model's first token may have a thousand times more
+_LEAST_MAGNITUDE = 1 / 32
+_CREST = 3  # under dynamic quantization, a token's range is taken as this many times the RMS, as for normal values
+# A position's squared norm is capped at this many times the upper quartile. A first token may have a thousand times it.
+_MOST_ENERGY = 4
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,10 @@ class _Spread:
 
     low: Tensor
     high: Tensor
-    power: Tensor
+    mean_square: Tensor
 
     @property
-    def reach(self) -> Tensor:
+    def absmax(self) -> Tensor:
         return torch.maximum(-self.low, self.high)
 
     def noise(self, scales: Tensor, format: Format | None) -> Tensor:
@@ -61,7 +62,9 @@ class _Spread:
         if format is None:
             return torch.zeros_like(scales)
         # A dynamic range has to hold a typical token, not the largest.
-        low, high = (_CREST * sign * self.power.sqrt() for sign in (-1, 1)) if format.dynamic else (self.low, self.high)
+        low, high = (
+            (_CREST * sign * self.mean_square.sqrt() for sign in (-1, 1)) if format.dynamic else (self.low, self.high)
+        )
         span = (high / scales).max().clamp_min(0) - (low / scales).min().clamp_max(0)
         return (scales * span / 2**format.bits).square() / 12
 
@@ -108,14 +111,16 @@ def _equalize(bench: Workbench, sim: Simulation) -> str | None:
     """Propose scales for the sites of `sim` that gain enough. Return how many in words, or `None` for none."""
     all_sites, known = sites(sim), sim.layers
     tensors = {layer.input: layer.channel_axis for site in all_sites for layer in site.readers}
-    tensors |= {_made(site): known[site.source].channel_axis if site.source in known else -1 for site in all_sites}
+    tensors |= {
+        _source_output(site): known[site.source].channel_axis if site.source in known else -1 for site in all_sites
+    }
     spreads = _spreads(sim, tensors) if all_sites else {}
     groups = [
         [all_sites[i] for i in group] for group in in_step(sim.plan, [_changes(site, known) for site in all_sites])
     ]
     best = [(group, *outcome) for group in groups if (outcome := _best(sim, group, known, spreads))]
     chosen = [(site, scales) for group, scales, before, after in best if after < CLEAR_GAIN * before for site in group]
-    # The trial is most of the cost where the weights are many.
+    # With streamed weights, judging the edit is slow, so a small total gain is not worth proposing.
     is_slight = sum(after for *_, after in best) > CLEAR_GAIN * sum(before for *_, before, _ in best)
     if not chosen or (is_slight and sim.executor.is_streaming):
         return None
@@ -141,30 +146,30 @@ def _changes(site: Site, known: Mapping[Node, Layer]) -> Changes:
     return changes
 
 
-def _made(site: Site) -> Node:
+def _source_output(site: Site) -> Node:
     """Return the site's source, or the ReLU after it if that is its only reader."""
     first, *others = fx.readers(site.source)
     return first if not others and first.target is torch.ops.aten.relu.default else site.source
 
 
 def _spreads(sim: Simulation, axes: dict[Node, int]) -> dict[Node, _Spread]:
-    def extremes_and_power(_: Sample, tensor: Node, value: Tensor) -> Tensor:
+    def extremes_and_mean_square(_: Sample, tensor: Node, value: Tensor) -> Tensor:
         rows = as_rows(value, axes[tensor])
         rows = rows if rows.numel() else rows.new_zeros(1, rows.shape[1])
-        return torch.stack((rows.amin(0), rows.amax(0), _usual_power(rows)))
+        return torch.stack((rows.amin(0), rows.amax(0), _capped_mean_square(rows)))
 
-    stacked = summaries(sim, axes, extremes_and_power, MEDIUM_SHARE)
+    stacked = summaries(sim, axes, extremes_and_mean_square, MEDIUM_SHARE)
     return {tensor: _Spread(x[:, 0].amin(0), x[:, 1].amax(0), x[:, 2].mean(0)) for tensor, x in stacked.items()}
 
 
-def _usual_power(rows: Tensor) -> Tensor:
-    """Return each channel's mean square, with the power of each position capped.
+def _capped_mean_square(rows: Tensor) -> Tensor:
+    """Return each channel's mean square, with each position's squared norm capped.
 
     So a few huge positions, such as a language model's first token, count no more than merely large ones.
     """
     squares = rows.square()
     powers = squares.sum(1)
-    cap = _LOUDEST * powers.kthvalue(len(powers) * 3 // 4 + 1).values
+    cap = _MOST_ENERGY * powers.kthvalue(len(powers) * 3 // 4 + 1).values
     return (cap / powers).nan_to_num(1).clamp_max(1) @ squares / len(powers)
 
 
@@ -174,33 +179,39 @@ def _best(
     """Return one set of scales for all sites of `group`, and the predicted error without and with them."""
     models = [_ErrorModel(sim, site, known.get(site.source), spreads) for site in group]
     weights_of = {layer: weights for model in models for layer, weights in model.weights.items()}
-    in_data, usual, in_weights = torch.zeros(3, len(group[0].free))
+    input_absmax, input_rms, weight_rms = torch.zeros(3, len(group[0].free))
     for layer, channels in (pair for site in group for pair in site.readers.items()):
         from_site = channels >= 0
         weights = weights_of[layer]
         columns = (weights / weights.amax(2, keepdim=True).clamp_min(1e-30)).square().mean(1).sqrt().flatten()
-        in_data.scatter_reduce_(0, channels[from_site], spreads[layer.input].reach[from_site], "amax")
-        usual.scatter_reduce_(0, channels[from_site], spreads[layer.input].power[from_site].sqrt(), "amax")
-        in_weights.scatter_reduce_(0, channels[from_site], columns[from_site], "amax")
-    at_source = torch.stack([spreads[_made(site)].reach for site in group]).amax(0)
-    free = torch.stack([site.free for site in group]).all(0) & (in_data > 0) & (in_weights > 0) & (at_source > 0)
+        input_absmax.scatter_reduce_(0, channels[from_site], spreads[layer.input].absmax[from_site], "amax")
+        input_rms.scatter_reduce_(0, channels[from_site], spreads[layer.input].mean_square[from_site].sqrt(), "amax")
+        weight_rms.scatter_reduce_(0, channels[from_site], columns[from_site], "amax")
+    source_absmax = torch.stack([spreads[_source_output(site)].absmax for site in group]).amax(0)
+    free = (
+        torch.stack([site.free for site in group]).all(0) & (input_absmax > 0) & (weight_rms > 0) & (source_absmax > 0)
+    )
     if not free.any():
         return None
-    sizes = (in_data, usual, at_source, in_weights)
-    data, usual, made, weights = (magnitudes.clamp_min(magnitudes[free].median() * _QUIETEST) for magnitudes in sizes)
+    sizes = (input_absmax, input_rms, source_absmax, weight_rms)
+    input_absmax, input_rms, source_absmax, weight_rms = (
+        magnitudes.clamp_min(magnitudes[free].median() * _LEAST_MAGNITUDE) for magnitudes in sizes
+    )
 
     def scales(size: Tensor, alpha: float, beta: float) -> Tensor:
-        raw = size**alpha / weights**beta
-        return torch.where(free, raw * (data / raw)[free].max() / data[free].max(), 1)
+        raw = size**alpha / weight_rms**beta
+        # Normalize them, so that the largest activation stays as it is.
+        return torch.where(free, raw * (input_absmax / raw)[free].max() / input_absmax[free].max(), 1)
 
-    error = functools.cache(lambda *powers: sum(model.error(scales(*powers)) for model in models))
-    # Every other power is tried, and then the neighbours of the best.
+    error = functools.cache(lambda *trial: sum(model.error(scales(*trial)) for model in models))
+    # The exponents 0, 0.5 and 1 are tried first, and then the neighbours of the best.
     size, *coarse = min(
-        itertools.product((data, usual, made), _POWERS[::2], _POWERS[::2]), key=lambda trial: error(*trial)
+        itertools.product((input_absmax, input_rms, source_absmax), _EXPONENTS[::2], _EXPONENTS[::2]),
+        key=lambda trial: error(*trial),
     )
-    near = ([other for other in _POWERS if abs(other - power) <= _POWERS[1]] for power in coarse)
+    near = ([other for other in _EXPONENTS if abs(other - exponent) <= _EXPONENTS[1]] for exponent in coarse)
     best = min(itertools.product([size], *near), key=lambda trial: error(*trial))
-    return scales(*best), error(data, 0.0, 0.0), error(*best)
+    return scales(*best), error(input_absmax, 0.0, 0.0), error(*best)
 
 
 class _ErrorModel:
@@ -212,10 +223,13 @@ class _ErrorModel:
         # A reader of pooled values, as in squeeze-excitation, counts for little beside one of the whole map.
         largest = max(sim.sizes[layer.input] for layer in site.readers) or 1
         self._shares = {layer: sim.sizes[layer.input] / largest for layer in site.readers}
-        self.weights, self._gains = {}, {}
+        self.weights, self._squared_norms = {}, {}
         for layer in site.readers:
             matrices = layer.some_rows(SAMPLED_ROWS).cpu()
-            self.weights[layer], self._gains[layer] = matrices.abs().amax(3), matrices.square().sum((1, 3)).flatten()
+            self.weights[layer], self._squared_norms[layer] = (
+                matrices.abs().amax(3),
+                matrices.square().sum((1, 3)).flatten(),
+            )
         # Where one scale serves all of the source's own weights, they are rounded more coarsely when spread apart.
         own = fx.arguments(site.source)["weight"]
         point = sim.plan.points.get((own, site.source))
@@ -228,32 +242,46 @@ class _ErrorModel:
             self._own_format, self._own = format, _Spread(rows.amin(1), rows.amax(1), rows.square().mean(1))
 
     def error(self, scales: Tensor) -> float:
-        made = self._spreads[_made(self._site)]
-        early = self._own.noise(scales, self._own_format) * made.power.sum() / self._own.power.sum().clamp_min(1e-30)
-        first, total = self._groups.get(self._site.source), 0.0
+        """Return the sum over the readers of noise over signal in their results, if the channels get these `scales`.
+
+        The noise comes from rounding the source's weights, its result, each reader's input and each reader's weights.
+        """
+        at_source = self._spreads[_source_output(self._site)]
+        source_weight_noise = (
+            self._own.noise(scales, self._own_format)
+            * at_source.mean_square.sum()
+            / self._own.mean_square.sum().clamp_min(1e-30)
+        )
+        source_group, total = self._groups.get(self._site.source), 0.0
         for layer, channels in self._site.readers.items():
-            read, factors, group = (
+            at_input, factors, group = (
                 self._spreads[layer.input],
                 _at(scales, channels),
                 self._groups.get((layer.input, layer.node)),
             )
-            before = early + made.noise(scales, first.format if first and first is not group else None)
-            noise = read.noise(factors, self._formats[layer])
-            noise += _at(before / made.power.clamp_min(1e-30), channels, 0) * read.power
-            error = noise @ self._gains[layer] + self._weight_error(layer, factors, read.power)
-            total += self._shares[layer] * float(error / (read.power @ self._gains[layer]).clamp_min(1e-30))
+            upstream_noise = source_weight_noise + at_source.noise(
+                scales, source_group.format if source_group and source_group is not group else None
+            )
+            noise = at_input.noise(factors, self._formats[layer])
+            noise += _at(upstream_noise / at_source.mean_square.clamp_min(1e-30), channels, 0) * at_input.mean_square
+            error = noise @ self._squared_norms[layer] + self._weight_error(layer, factors, at_input.mean_square)
+            total += self._shares[layer] * float(
+                error / (at_input.mean_square @ self._squared_norms[layer]).clamp_min(1e-30)
+            )
         return total
 
-    def _weight_error(self, layer: Layer, factors: Tensor, power: Tensor) -> Tensor:
+    def _weight_error(self, layer: Layer, factors: Tensor, mean_square: Tensor) -> Tensor:
         format, groups = layer.weight_point.format, layer.groups
-        reach = self.weights[layer] * factors.view(groups, 1, -1)
-        block = format.block_size or reach.shape[2]
-        steps = reach.unflatten(2, (-1, block)).amax(3) / format.qmax
+        absmax = self.weights[layer] * factors.view(groups, 1, -1)
+        block = format.block_size or absmax.shape[2]
+        steps = absmax.unflatten(2, (-1, block)).amax(3) / format.qmax
         steps = steps.max().expand_as(steps) if format.granularity is Granularity.TENSOR else steps
         if format.bits <= LOW_BITS:
             # GPTQ will make up for much of the error on large channels, since the others predict them well.
-            power = (power * power.median().clamp_min(power.mean() * _QUIETEST**2)).sqrt()
-        powers = (power / factors.square()).view(groups, 1, -1, block).sum(3)
+            mean_square = (
+                mean_square * mean_square.median().clamp_min(mean_square.mean() * _LEAST_MAGNITUDE**2)
+            ).sqrt()
+        powers = (mean_square / factors.square()).view(groups, 1, -1, block).sum(3)
         return (steps.square() * powers).sum() * layer.taps / 12
 
 

@@ -39,20 +39,23 @@ from opquant.engine.workbench import Workbench
 _ASYMMETRIC_BELOW = 20.0
 # GPTQ removes about half of the weights' error. If they cause less than this share of the loss, it gains under 0.2 dB.
 _LEAST_SHARE = 0.1
-# Feedback adds to the values that are rounded, so it may want a wider grid. A 4-bit linear layer gains 0.03 dB by that.
+# Factors on the scales to try, since error feedback enlarges the values that are rounded. The search is left out for a
+# 4-bit linear layer, which would gain only 0.03 dB.
 _STRETCHES = (1.0, 1.1, 1.2)
-_PEAK_STRESS = 0.3  # the extra importance of large weights under `_Weight.spares_peaks`, which keeps 70% of a peak
-_NEGLIGIBLE = 0.02  # of the mean sensitivity; such a position, like padding, would only take another's row
+# The extra importance of large weights under `_Weight.spares_peaks`. With it, an outlier keeps over 70% of its value.
+_PEAK_STRESS = 0.3
+# Positions with less than this share of the mean sensitivity, such as padding, are not drawn as rows of the Hessian.
+_NEGLIGIBLE = 0.02
 _OUTPUTS_AT_ONCE = 2048  # on a CPU, so that the columns in work stay in its cache
-# The cost grows with the cube of the columns, so a wider layer is rounded in independent parts. At 8 bits that loses
-# little. Below, parts are as large as the rows can fix, since a Hessian from fewer rows than columns is mostly chance.
+# The cost grows with the cube of the columns, so a wider layer gets a block-diagonal Hessian. At 8 bits, blocks of the
+# usual size lose little. At 4 bits they grow up to twice the number of rows, beyond which the Hessian is mostly noise.
 _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
 
 
 @register
 @dataclass(frozen=True)
 class Gptq(Step):
-    """Round the weights with error feedback, and take the mean error that is left out through each layer's bias.
+    """Round the weights with error feedback, and cancel each layer's remaining mean error in its bias.
 
     Attributes:
         asymmetric: whether each layer aims at the float model's result, as in GPTAQ, and so also makes up for the
@@ -149,30 +152,36 @@ class _Rounding:
         self._positions.prepare()
         sim = self._bench.simulation
         layer, layers = job.calls[0], [job.calls[0], *job.siblings]
-        centres, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
-        fit, check, origin = self._gathered(job, parts, centres)
+        # If the bias can take the mean error, the weights need only fit the inputs' deviations from their mean.
+        subtracts_mean, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
+        fit, check, origin = self._gathered(job, parts, subtracts_mean)
         if fit is None or not (moments := fit if check is None else fit + check).hessian.isfinite().all():
             return {}
-        if centres:
+        if subtracts_mean:
             fit, check = fit.centred(), check and check.centred()
         generator = sim.context.generator(f"probes {layer.node.name}")
         ridge, separation, damping = hessian.choose_damping(fit, check, layer.taps, generator)
         del fit, check
-        free = moments.centred() if centres else moments
-        change = None if ridge is None else hessian.refit(free, ridge).nan_to_num_(0, 0, 0)
+        centred = moments.centred() if subtracts_mean else moments
+        # The asymmetric form first changes the float weights, to make up for the errors in their input.
+        change = None if ridge is None else hessian.refit(centred, ridge).nan_to_num_(0, 0, 0)
         coherence = min(self._positions.coherence(call.node) for call in (*job.calls, *job.siblings))
-        steady = hessian.steadied(free.hessian, layer.taps, separation, damping, coherence)
+        regularized = hessian.regularized(centred.hessian, layer.taps, separation, damping, coherence)
         mean, missed = origin + moments.inputs / moments.count, moments.missed / moments.count
-        rounders = functools.cache(functools.partial(hessian.Rounder, steady))
+        rounders = functools.cache(functools.partial(hessian.Rounder, regularized))
         chosen: dict[str, Choice] = {}
         for member in layers:
-            barely_seen = member.node in self._logits and member.taps == 1 and moments.count < member.columns
+            is_undersampled_head = member.node in self._logits and member.taps == 1 and moments.count < member.columns
             format, floor = member.weight_point.format, sim.encodings.floor(member.weight_point)
             weight = _Weight(
-                member, rounders(format), steady.diagonal(0, 1, 2), barely_seen, sim.context.budget.weights
+                member,
+                rounders(format),
+                regularized.diagonal(0, 1, 2),
+                is_undersampled_head,
+                sim.context.budget.weights,
             )
             chosen[member.weight_point.name], shift = weight.rounded(floor, change, mean.view(member.groups, -1))
-            if centres and member.bias_point is not None:
+            if subtracts_mean and member.bias_point is not None:
                 chosen[member.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
         return chosen
 
@@ -181,15 +190,17 @@ class _Rounding:
         layer, sim = layers[0], self._bench.simulation
         rows = sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(self._samples)
         is_narrow = any(member.weight_point.format.bits <= LOW_BITS for member in layers)
-        most = _MOST_COLUMNS if self._exact else min(max(2 * rows * is_narrow, _USUAL_COLUMNS), _MOST_COLUMNS)
+        most = min(max(2 * rows, _USUAL_COLUMNS), _MOST_COLUMNS) if is_narrow else _USUAL_COLUMNS
+        if self._exact:  # the asymmetric fit needs the whole Hessian, and a layer that is still split gets none
+            most = _MOST_COLUMNS
         channels = layer.columns // layer.taps
         fitting = (parts for parts in range(1, channels + 1) if not channels % parts and layer.columns / parts <= most)
         return next(fitting, channels)
 
-    def _gathered(self, job: _Job, parts: int, centres: bool) -> tuple[Moments | None, Moments | None, Tensor]:
+    def _gathered(self, job: _Job, parts: int, subtracts_mean: bool) -> tuple[Moments | None, Moments | None, Tensor]:
         """Return the moments to fit on, the moments to check on, and the origin that both are taken about.
 
-        With `centres` the origin is near the inputs' mean, which avoids a cancellation in float32.
+        With `subtracts_mean` the origin is near the inputs' mean, which avoids a cancellation in float32.
         """
         layer, context = job.calls[0], self._bench.simulation.context
         wanted = hessian.ROWS_PER_COLUMN * max(
@@ -198,7 +209,9 @@ class _Rounding:
         most = math.ceil(wanted / (len(self._samples) * len(job.calls)))
         sums: list[Moments | None] = [None, None]
         waiting: list[list[_Rows]] = [[], []]
-        origin = None if centres else torch.zeros(layer.groups * parts, layer.columns // parts, device=layer.device)
+        origin = (
+            None if subtracts_mean else torch.zeros(layer.groups * parts, layer.columns // parts, device=layer.device)
+        )
 
         def add(side: int) -> None:
             inputs, missed, weights = (
@@ -269,10 +282,11 @@ def _drift(sim: Simulation, layer: Layer, exact: Values, rounded: Values, count:
 
 @dataclass(frozen=True)
 class _Weight:
-    """One weight and how it is rounded. `powers` is the Hessian's diagonal: the input power of each column.
+    """One weight and how it is rounded. `powers` is the Hessian's diagonal: each input's sum of squares.
 
-    `spares_peaks` is for logits under the KL divergence. There a class's row counts only where that class can win, and
-    so where the inputs resemble the row. Its large weights are then clipped less than the Hessian of all inputs says.
+    `spares_peaks` is for logits under the KL divergence. There a logit's error matters only while its class is likely.
+    Such inputs align with that class's row of weights, so the row's largest weights matter more than the Hessian of all
+    inputs says, and they are clipped less.
     """
 
     layer: Layer
@@ -326,8 +340,8 @@ class _Weight:
                 1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0)
             )
         encoding = weight_encoding(format, wanted.reshape(shape), floor, importance.reshape(shape))
-        is_tight = format.bits < LOW_BITS or (format.bits == LOW_BITS and self.layer.taps > 1)
-        stretches, per_tensor = _STRETCHES if is_tight else _STRETCHES[:1], not encoding.scale.dim()
+        searches_scales = format.bits < LOW_BITS or (format.bits == LOW_BITS and self.layer.taps > 1)
+        stretches, per_tensor = _STRETCHES if searches_scales else _STRETCHES[:1], not encoding.scale.dim()
 
         def spread(each: Tensor) -> Tensor:
             """Reshape scales or zero points so that they broadcast over the matrices in parts."""

@@ -54,7 +54,7 @@ class RotateHead(Step):
         factors = (powers / powers.mean()) ** _WHITENING
         forth, back = (((axes * diagonal) @ axes.T @ turn).float() for diagonal in (factors, 1 / factors))
         left = _error(head, rows @ back, forth.T @ inputs @ forth) / (_error(head, rows, inputs) or 1e-30)
-        if not left < self.worthwhile:
+        if not left < self.max_loss_ratio:
             return None
         _insert(bench, head, forth, back)
         return f"1 layer added; GPTQ should leave {left:.0%} of the head's error"

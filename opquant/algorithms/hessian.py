@@ -76,10 +76,10 @@ def damped(hessian: Tensor, damping: float, in_place: bool = False) -> Tensor:
     return result
 
 
-def steadied(hessian: Tensor, taps: int, separation: float, damping: float, coherence: float = 0.0) -> Tensor:
+def regularized(hessian: Tensor, taps: int, separation: float, damping: float, coherence: float = 0.0) -> Tensor:
     """Return the Hessian to round a layer by, regularized so that it also suits inputs that it was not summed over.
 
-    A conv's Hessian is near the Kronecker product of one over its channels and one over its taps, and a little data
+    A conv's Hessian is near the Kronecker product of a matrix for its channels and one for its taps, and a little data
     determines those two. `separation` moves it towards that product. `damping` weakens the correlations between
     channels, and those between taps by less the more channels there are. `coherence` stresses what all taps have in
     common, since that remains where the errors at neighbouring positions add up further down the graph.
@@ -116,11 +116,11 @@ def factor(hessian: Tensor) -> Tensor:
 
 
 class Damping(NamedTuple):
-    """How strongly a layer's moments are regularized. See `steadied` and `refit`."""
+    """How strongly a layer's moments are regularized. See `regularized` and `refit`."""
 
     ridge: float | None  # for refitting the weights, if that pays
-    separation: float
-    damping: float
+    separation: float  # how far a conv's Hessian is shrunk towards a Kronecker product, from 0 to 1
+    damping: float  # what is added to the diagonal, relative to it
 
 
 def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Damping:
@@ -136,7 +136,7 @@ def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: to
 
     @functools.cache
     def error(separation: float, index: int) -> float:
-        lower = factor(steadied(fit.hessian, taps, separation, DAMPINGS[index]))
+        lower = factor(regularized(fit.hessian, taps, separation, DAMPINGS[index]))
         # Feedback shapes white rounding noise into this.
         shaped = torch.linalg.solve_triangular(lower, noise * lower.diagonal(0, 1, 2)[:, None], upper=False, left=False)
         return float(((shaped @ check.hessian) * shaped).sum())

@@ -80,7 +80,7 @@ def _run_preset(runner: Runner, recipe: Recipe, may_promote: bool) -> None:
     entries = list(PRESETS[recipe.effort](runner.simulation.state.target, allowed))
     runner.simulation.context.progress.expect(sum(step.cost for step, _ in entries))
     for step, always in entries:
-        runner.run(step, asks=not always)
+        runner.run(step, may_decline=not always)
 
 
 def _repeat(runner: Runner, recipe: Recipe) -> None:

@@ -20,16 +20,18 @@ from opquant.engine.reserving import Reserve
 from opquant.engine.samples import Sample
 from opquant.engine.thresholds import MEDIUM_SHARE
 
-_FEWEST_QUICK = 4  # samples; on two windows of text, chance hides a gain of some tenths of a decibel
+_FEWEST_QUICK = 4  # batches; with two sequences of text, noise in the loss hides gains of tenths of a decibel
 
 
 @dataclass(frozen=True)
 class Setup:
     """The settings that a run starts from.
 
-    Without `fast`, the statistics are those that stock calibration gives, to the last bit. With `reserves`, some
-    samples are set aside for a verdict. `spent` holds the digests of the rows that an earlier run has used, which
-    cannot serve for the verdict.
+    Attributes:
+        fast: whether a large model may take the shortcuts of `Policy`. Without them, the statistics are to the last bit
+            those that calibrating through torchao gives.
+        reserves: whether some samples are set aside for a verdict.
+        spent: the hashes of the examples that an earlier run has used, which cannot serve for the verdict.
     """
 
     seed: int = 0
@@ -49,7 +51,8 @@ class Policy:
     """The shortcuts of a run. The defaults take none, as suits a model whose pass over all samples costs little.
 
     Attributes:
-        is_large: steps may be skipped on an estimate of their gain, and a CPU uses faster kernels with other roundoff.
+        is_large: a pass over all samples takes more than `Budget.free_work`. Steps may then decline on an estimate of
+            their gain, and a CPU uses faster kernels, whose float results differ slightly.
         is_quick: ranges and losses come from a few samples. This ends at the first step that needs the exact ranges.
         pack_size: the number of samples that run as one batch.
         skips_wide: 16-bit activations are not rounded, since the error of 4-bit weights hides theirs.
@@ -65,8 +68,8 @@ class Policy:
 class Criterion:
     """What the steps are judged by: one term of the loss for each output, and a `description` for the report.
 
-    If the outputs hold so few values that their error is mostly chance, the inputs of the layers named in `head` are
-    judged too.
+    With very few output values, as of two classes, the loss is noisy. Then `head` names the last layers, whose inputs
+    are compared too.
     """
 
     spec: ObjectiveSpec = None
@@ -84,8 +87,9 @@ class Criterion:
 class Context:
     """Everything that a run needs besides its state. No edit of the graph changes it.
 
-    `all_samples` holds the user's batches. Some are in the `reserve` for the verdict, and the others set the ranges.
-    Those others are split again: steps learn from `fit`, and are judged on `held_out`.
+    `all_samples` holds the user's batches, one `Sample` for each. `reserve` splits them into the verdict's test set
+    and the batches that are `left` to set the ranges. Those are split again: steps learn from `fit`, and `held_out` is
+    the validation set that they are judged on.
     """
 
     seed: int
@@ -135,7 +139,7 @@ class Context:
         return self.work_per_input * max(sum(sample.elements for sample in chosen), 1)
 
     def relative_size(self, chosen: Sequence[Sample]) -> float:
-        """Return the size of the `chosen` samples as a multiple of the first, for which `Simulation.sizes` holds."""
+        """Return the factor that scales `Simulation.sizes`, which are those of the first sample, to the `chosen`."""
         return sum(sample.elements for sample in chosen) / max(self.reserve.left[0].elements, 1)
 
     def generator(self, purpose: str) -> torch.Generator:

@@ -27,14 +27,14 @@ from opquant.engine.workbench import Workbench
 from opquant.planning.state import State
 from opquant.report.data import StepResult
 
-Nodes = Mapping[str, str]  # the name of a scheme for each of some nodes, as a recipe holds them
+SchemeNames = Mapping[str, str]  # the name of a scheme for each of some nodes, as a recipe holds them
 
 
 class Kept(NamedTuple):
     """A step that was kept, with the scheme of each node that it widened."""
 
     step: Step
-    nodes: Nodes
+    nodes: SchemeNames
 
 
 @pydantic.with_config(ser_json_inf_nan="constants")
@@ -46,7 +46,7 @@ class _Outcome:
     after: float
     detail: str
     kept: bool = False
-    nodes: Nodes = field(default_factory=dict)
+    nodes: SchemeNames = field(default_factory=dict)
     findings: tuple[Diagnostic, ...] = ()
     seconds: float = 0.0
 
@@ -63,10 +63,12 @@ class Runner:
         self.kept: list[Kept] = []
         self._loss: float | None = None
 
-    def run(self, step: Step, *, asks: bool = False, judged: bool = True, nodes: Nodes | None = None) -> StepResult:
+    def run(
+        self, step: Step, *, may_decline: bool = False, judged: bool = True, nodes: SchemeNames | None = None
+    ) -> StepResult:
         """Try `step`, and keep its edit if that passes the `checks` and lowers the loss, or is not `judged`.
 
-        If the runner `asks`, the step may decline through `why_not`. With `nodes`, which come from a recipe, the step
+        If the step `may_decline`, its `why_not` is asked first. With `nodes`, which come from a recipe, the step
         does not run, and those nodes get their schemes in its place.
         """
         if not step.rough:
@@ -76,12 +78,13 @@ class Runner:
         with isolated(context.seed):
             if (outcome := _stored(context.journal, key, step)) is None:
                 started = time.perf_counter()
-                outcome = self._try(step, key, asks, judged and step.judged, nodes)
+                outcome = self._try(step, key, may_decline, judged and step.judged, nodes)
                 _store(context.journal, key, outcome := replace(outcome, seconds=time.perf_counter() - started))
-            elif outcome.kept:
+            elif outcome.kept:  # the journal holds only the outcome, so the edit is made again
                 recorded = outcome.nodes if step.invalidates is Invalidates.PLAN else None
                 self._keep(step, applied(self.simulation, self._proposal(step, key, recorded)[0]))
-            if step.invalidates is Invalidates.STATISTICS and (outcome.kept or outcome.after != outcome.before):
+            had_candidate = outcome.kept or outcome.after != outcome.before
+            if had_candidate and step.invalidates is Invalidates.STATISTICS:
                 self._release_other_graph()
         memory.release()
         self.simulation = replace(self.simulation, state=_with_notes(self.simulation.state, outcome.findings))
@@ -105,11 +108,11 @@ class Runner:
         if self.simulation.floats is not quick.floats:
             self._loss = None
 
-    def _try(self, step: Step, key: str, asks: bool, judged: bool, nodes: Nodes | None) -> _Outcome:
+    def _try(self, step: Step, key: str, may_decline: bool, judged: bool, nodes: SchemeNames | None) -> _Outcome:
         sim, before = self.simulation, self.loss
         if judged and step.learns and not sim.context.all_held_out:
             return _Outcome(before, before, "needs a second batch, to check the result on")
-        if asks and (reason := step.why_not(sim, before)):
+        if may_decline and (reason := step.why_not(sim, before)):
             return _Outcome(before, before, reason)
         edit, detail = self._proposal(step, key, nodes)
         dropped = _Outcome(before, before, detail or "nothing to do", findings=edit.findings)
@@ -119,12 +122,12 @@ class Runner:
         if nodes is None and (fault := checks.fault(sim, candidate)):  # a recipe's nodes are the user's own choice
             return replace(dropped, detail=fault)
         after = candidate.loss()
-        if judged and not after < before * step.worthwhile:
+        if judged and not after < before * step.max_loss_ratio:
             return replace(dropped, after=after)
         self._keep(step, candidate)
         return replace(dropped, after=after, kept=True, nodes=_newly_widened(sim.state, candidate.state))
 
-    def _proposal(self, step: Step, key: str, nodes: Nodes | None) -> tuple[Edit, str | None]:
+    def _proposal(self, step: Step, key: str, nodes: SchemeNames | None) -> tuple[Edit, str | None]:
         """Return the edit that `step` proposes, or that a recipe's `nodes` stand for, and a few words on it."""
         sim = self.simulation
         if nodes is not None:
@@ -146,7 +149,7 @@ class Runner:
         self.simulation = replace(candidate, state=replace(state, steps=(*state.steps, step.name)))
 
     def _release_other_graph(self) -> None:
-        """Free the graph that was replaced or dropped, and only then store the weights that were scaled lazily."""
+        """Free the graph that was replaced or dropped, and then rescale the weights, so that none is held twice."""
         if self.simulation.context.policy.is_large:
             gc.collect()  # a graph is a reference cycle
         self.simulation = settled(self.simulation)
@@ -161,7 +164,7 @@ def _require_declared(step: Step, edit: Edit) -> None:
         )
 
 
-def _from_recipe(state: State, step: str, nodes: Nodes) -> Edit:
+def _from_recipe(state: State, step: str, nodes: SchemeNames) -> Edit:
     ops = {node.name: node for node in state.plan.ops}
     for missing in nodes.keys() - ops.keys():
         raise QuantizationError(
@@ -172,7 +175,7 @@ def _from_recipe(state: State, step: str, nodes: Nodes) -> Edit:
     return Edit(schemes={node: None if name == FLOAT else state.target.scheme(name) for node, name in free.items()})
 
 
-def _newly_widened(before: State, after: State) -> Nodes:
+def _newly_widened(before: State, after: State) -> SchemeNames:
     changed = (pair for pair in after.widened.items() if pair not in before.widened.items())
     return {node: str(scheme or FLOAT) for node, scheme in changed}
 
@@ -195,7 +198,7 @@ def _with_notes(state: State, notes: Iterable[Diagnostic]) -> State:
 
 
 def _stored(journal: Journal, key: str, step: Step) -> _Outcome | None:
-    """Return the outcome that an interrupted run stored, unless the step holds a function, which may differ."""
+    """Return the outcome that an interrupted run stored. A step with a function gets none, as that may have changed."""
     tensors = None if any(map(callable, vars(step).values())) else journal.read(key)
     return None if tensors is None else _OUTCOME.validate_json(tensors["json"].numpy().tobytes())
 

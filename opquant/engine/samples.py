@@ -28,10 +28,13 @@ from opquant.planning.plan import Slot
 
 
 class Sample(Values):
-    """The values at the start of the graph. `padding` marks the (batch, position) pairs that all attention ignores."""
+    """One of the user's batches, or a pack of several, as the values that a run of the graph starts with.
+
+    `padding` marks the (example, position) pairs that all attention ignores.
+    """
 
     padding: Tensor | None = None
-    key = 0  # random, but decided by the seed and the contents alone, so that the order of the batches does not matter
+    key = 0  # a hash of the seed and the contents, for random choices that do not depend on the batches' order
     origin: tuple[int, Inputs, Inputs] | None = None  # the batch's number, its shapes, and those of the first batch
     packed: Sequence["Sample"] = ()
     digests: list[int] | None = None  # of its rows, once they are needed

@@ -60,8 +60,8 @@ class Step(ABC):
         return False
 
     @property
-    def worthwhile(self) -> float:
-        """The share of the loss that a `judged` edit may leave at most."""
+    def max_loss_ratio(self) -> float:
+        """The largest ratio of the loss after a `judged` edit to the loss before it, at which the edit is kept."""
         return GAIN_FOR_OPS if self.adds_ops else GAIN
 
     @property

@@ -74,7 +74,7 @@ def test_a_dropped_step_leaves_no_trace(monkeypatch):
     data = batches((64, 16), count=6)
     model = seq(nn.LayerNorm(16), nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
     for kind in (steps.Step, steps.FisherClipping, steps.Lapq):
-        monkeypatch.setattr(kind, "worthwhile", 0)
+        monkeypatch.setattr(kind, "max_loss_ratio", 0)
     result = quantized(model, data, "8a4w", promote=0.3, spare_bits=2, effort="high")
     assert sum(step.gain != 0 for step in result.report.steps) > 5
     assert same_graph(result.module, quantized(model, data, "8a4w", effort="low").module)

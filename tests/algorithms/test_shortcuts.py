@@ -187,7 +187,7 @@ def test_under_narrow_weights_the_added_ones_have_8_bits_from_the_same_budget(mo
     model, data = with_outliers(), batches(TOKENS, count=5)
     graph, quantizer = export(model, data[0]), opquant.OpQuantizer(TARGET, "8a4w")
     tuner = opquant.Tuner(graph, quantizer, data, progress=False)
-    monkeypatch.setattr("opquant.steps.RotateShortcuts.worthwhile", math.inf)
+    monkeypatch.setattr("opquant.steps.RotateShortcuts.max_loss_ratio", math.inf)
     assert tuner.run(steps.RotateShortcuts(0.4)).kept
     assert tuner.run(steps.AllocateBits(0.4)).detail == "nothing to do"
     assert tuner.run(steps.AllocateBits(0.65)).detail == "1 of 8 weights"

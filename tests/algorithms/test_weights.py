@@ -136,7 +136,7 @@ def test_a_long_kernel_on_one_channel_is_not_fitted_to_chance():
 
 def test_a_tap_that_reads_only_padding_makes_up_for_no_other():
     inputs = torch.randn(1, 50, 4, 3) * torch.tensor([0.0, 1.0, 1.0])
-    gram = hessian.steadied(inputs.flatten(2).mT @ inputs.flatten(2), 3, 0.5, 0.1, coherence=1.0)[0]
+    gram = hessian.regularized(inputs.flatten(2).mT @ inputs.flatten(2), 3, 0.5, 0.1, coherence=1.0)[0]
     assert not gram.fill_diagonal_(0)[::3].any()
 
 
@@ -153,9 +153,9 @@ def test_a_shared_conv_is_rounded_alike_whichever_call_comes_first():
 
 
 @given(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
-def test_a_steadied_hessian_can_be_factored(channels, taps, rows, separation, coherence, seed):
+def test_a_regularized_hessian_can_be_factored(channels, taps, rows, separation, coherence, seed):
     inputs = torch.randn(2, rows, channels * taps, generator=torch.Generator().manual_seed(seed))
-    gram = hessian.steadied(inputs.mT @ inputs, taps, separation, 0.01, coherence)
+    gram = hessian.regularized(inputs.mT @ inputs, taps, separation, 0.01, coherence)
     lower = hessian.factor(gram)
     torch.testing.assert_close(lower @ lower.mT, gram, atol=1e-4, rtol=1e-4)
 
@@ -164,7 +164,7 @@ def test_a_steadied_hessian_can_be_factored(channels, taps, rows, separation, co
 def test_separation_leaves_a_product_of_channels_and_taps_as_it_is(channels, taps, separation, seed):
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.kron(*(torch.randn(12, size, generator=generator) for size in (channels, taps)))[None]
-    plain, separated = (hessian.steadied(inputs.mT @ inputs, taps, share, 0.1) for share in (0, separation))
+    plain, separated = (hessian.regularized(inputs.mT @ inputs, taps, share, 0.1) for share in (0, separation))
     torch.testing.assert_close(separated, plain, atol=1e-3, rtol=1e-4)
 
 
