@@ -23,22 +23,20 @@ from opquant.core.diagnostics import departures, place, summary
 from opquant.core.errors import QuantizationError
 from opquant.core.ownership import part_from
 from opquant.core.provenance import module_path
-from opquant.engine import profile, verdict
 from opquant.engine.context import Setup
 from opquant.engine.offers import size_of
 from opquant.engine.runner import Runner
-from opquant.engine.shares import shares
 from opquant.engine.simulation import Simulation
 from opquant.engine.starting import start
 from opquant.engine.steps import Invalidates
 from opquant.export.lineage import LINEAGE, Lineage
+from opquant.judging import attribution, profile, remedies, verdict
 from opquant.observers.observer import FINDINGS
 from opquant.planning.planner import Planner
 from opquant.quantizer import OpQuantizer, adapter, reporting
 from opquant.quantizer.handover import HANDOVER
 from opquant.quantizer.quantizer import planner_of
 from opquant.quantizer.validation import validate
-from opquant.report import suggestions
 
 
 def run(
@@ -129,14 +127,11 @@ def finish(
     sim, context, planner = runner.simulation, runner.simulation.context, runner.simulation.state.planner
     context.progress.stage("convert", 1)
     _free_weights(sim)
-    own_shares, no_shares = shares(sim)
+    costs, no_shares = attribution.measure(sim)
     _free_weights(sim)
     measured = profile.measure(sim)
     _free_weights(sim)
-    levels = {node: at_op.decibels for node, at_op in measured.items()}
-    converted, state, encodings, measurement, judged, poor, remedies = verdict.judge(
-        sim, exported, levels, may_recalibrate
-    )
+    converted, state, encodings, measurement, judged, poor, cures = verdict.judge(sim, exported, costs, may_recalibrate)
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
@@ -148,15 +143,15 @@ def finish(
         *poor,
         *no_shares,
     ]
-    untried = suggestions.untried(
+    untried = remedies.untried(
         state.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )
     report = replace(
-        reporting.report(planner, state.plan, found, encodings, measured, own_shares),
+        reporting.report(planner, state.plan, found, encodings, measured, attribution.shares(sim.plan, costs)),
         steps=tuple(runner.results),
         objective=context.criterion.description,
         run=reporting.run_of(name, context.batch_sizes, recipe.effort, recipe.seed),
-        suggestions=(*remedies, *untried),
+        suggestions=(*cures, *untried),
     ).with_measurement(measurement)
     example = data.first[0].map(lambda tensor: tensor.detach().to("cpu", copy=True))
     samples = Samples(example, False, sketches_of(state.graph, context.all_samples), judged, context.reserve.spent)

@@ -1,22 +1,26 @@
 """Measuring each op's own error, and what the op adds to the outputs' error."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.analysis.metrics import powers
+from opquant.analysis.metrics import powers, to_decibels
 from opquant.calibration.masks import MASK_THRESHOLD
 from opquant.core.graph import readers
+from opquant.core.provenance import module_path
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding
 from opquant.core.traits import Trait, has
 from opquant.diagnosis.channels import Channels
-from opquant.diagnosis.twin import Twin, is_float, is_op, source_of
-from opquant.engine.executor import Values, evaluate
+from opquant.diagnosis.result import Layer
+from opquant.diagnosis.twin import Twin, Unrounded, is_float, is_op, source_of
+from opquant.engine.executor import Hook, Values, evaluate
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
+from opquant.judging.attribution import rounding_costs
+from opquant.planning.plan import Edge, Slot
 
 
 def _pair() -> Tensor:
@@ -28,7 +32,7 @@ class Unit:
     """An op with the clamp after it, if any, and the points whose rounding is attributed to it.
 
     Those points are its constants, the inputs that no op has rounded for it, and its result. Each of the `sums` holds a
-    signal power and a noise power. `costs` holds what the weights and the activations add to the outputs' error.
+    signal power and a noise power. The two costs are what the weights and the activations add to the outputs' error.
     """
 
     ops: list[Node]
@@ -38,7 +42,8 @@ class Unit:
     sums: dict[str, Tensor] = field(
         default_factory=lambda: {k: _pair() for k in ("own", "total", "weights", "activations")}
     )
-    costs: Tensor = field(default_factory=_pair)
+    weight_cost: float = 0.0
+    activation_cost: float = 0.0
     clipped: Tensor = field(default_factory=_pair)  # the number of clipped values, and of all values
     channels: Channels = field(default_factory=Channels)  # of the result
 
@@ -46,8 +51,33 @@ class Unit:
     def activations(self) -> list[Node]:
         return [*self.inputs, *self.results]
 
+    @property
+    def cost(self) -> float:
+        return self.weight_cost + self.activation_cost
 
-def units(twin: Twin) -> list[Unit]:
+
+def ranked(twin: Twin, objective: Objective) -> list[tuple[Unit, Layer]]:
+    """Measure each op that causes rounding on the objective's samples, and return them, the costliest first."""
+    units = _units(twin)
+    for sample in objective.samples:
+        exact = twin.run(sample, twin.points)
+        _add_errors(twin, units, exact, twin.run(sample))
+        _add_costs(twin, units, exact, sample, objective)
+    total = sum(unit.cost for unit in units) or 1.0
+    return [(unit, _layer(unit, total)) for unit in sorted(units, key=lambda unit: -unit.cost)]
+
+
+def _layer(unit: Unit, total_cost: float) -> Layer:
+    own, weights, activations, accumulated = (
+        to_decibels(unit.sums[name]) for name in ("own", "weights", "activations", "total")
+    )
+    node, clipped, share = unit.ops[0], float(unit.clipped[0] / unit.clipped[1].clamp_min(1)), unit.cost / total_cost
+    return Layer(
+        node.name, module_path(node), own, weights, activations, accumulated, clipped, share, unit.channels.lost
+    )
+
+
+def _units(twin: Twin) -> list[Unit]:
     """Return a unit for each op that causes rounding, in the graph's order."""
     all_units, taken = [], set()
     for node in filter(is_op, twin.module.graph.nodes):
@@ -85,16 +115,11 @@ def _rounds_own(op: Node) -> bool:
     return any(map(is_dequantize, (*op.all_input_nodes, *operands)))
 
 
-def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Objective) -> None:
-    """Add one sample's errors, costs, clipped values and channel extremes to each unit in `found`."""
-    exact, rounded = twin.run(sample, twin.points, traced=True), twin.run(sample)
-    has_gradients = twin.executor.passed_all_gradients and objective.backward(sample, twin.outputs(exact))
-    alone = Objective([sample], objective.terms, objective.processes).measured(lambda _: [twin.outputs(exact)])
-    for unit in found:
+def _add_errors(twin: Twin, units: Sequence[Unit], exact: Values, rounded: Values) -> None:
+    """Add one sample's errors, clipped values and channel extremes to each unit, from that sample's two runs."""
+    for unit in units:
         last = unit.ops[-1]
-        wanted, gradient = exact[last].detach(), exact[last].grad if has_gradients else None
-        if not has_gradients:
-            unit.costs += torch.tensor([_cost(twin, alone, points) for points in (unit.weights, unit.activations)])
+        wanted = exact[last]
         # Clipping a mask is no error.
         counts = wanted.abs() < MASK_THRESHOLD if wanted.min() <= -MASK_THRESHOLD else None
 
@@ -108,10 +133,8 @@ def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Object
             if values.shape == wanted.shape:
                 pair = (wanted, values) if counts is None else (wanted.where(counts, 0), values.where(counts, 0))
                 unit.sums[name] += powers(*pair)
-                if name in ("weights", "activations") and gradient is not None:
-                    unit.costs[int(name == "activations")] += float(((pair[1] - pair[0]) * gradient).square().nansum())
         for point in [*unit.inputs, *rounded_as(last)[:1]]:
-            encoding, values = read_encoding(point), exact[source_of(point)].detach()
+            encoding, values = read_encoding(point), exact[source_of(point)]
             if not encoding.format.dynamic and not encoding.scale.dim():
                 low, high = (
                     bound + side * float(encoding.scale) for bound, side in zip(encoding.bounds, (-1, 1), strict=True)
@@ -123,12 +146,52 @@ def measure(twin: Twin, found: Sequence[Unit], sample: Sample, objective: Object
                 unit.clipped += torch.tensor([int(beyond.sum()), values.numel()])
 
 
-def _cost(twin: Twin, objective: Objective, points: list[Node]) -> float:
-    """Return what rounding at `points` alone adds to the outputs' error, measured by a run of the whole graph."""
-    exact = twin.points.keys() - points
-    return (
-        objective.loss(lambda samples: (twin.outputs(twin.run(sample, exact)) for sample in samples)) if points else 0.0
-    )
+def _add_costs(twin: Twin, units: Sequence[Unit], exact: Values, sample: Sample, objective: Objective) -> None:
+    """Add to each unit what its rounding adds to the outputs' error on one sample.
+
+    That is estimated from gradients. If the graph does not pass them, it takes two runs of the graph for each unit.
+    """
+    slots = {unit: _slots(unit) for unit in units}
+    points = {slot: point for own in slots.values() for slot, point in own.items()}
+    unrounded = Unrounded(twin, twin.points)
+    rounded = _Rounded(twin, points, unrounded.values)  # of the same run, since a model may draw random numbers
+    costs = rounding_costs(twin.executor, objective, sample, points, rounded, unrounded)
+    if costs and twin.executor.passed_all_gradients:
+        for unit, own in slots.items():
+            unit.weight_cost += sum(costs.get(slot, 0) for slot in own if own[slot] in unit.weights)
+            unit.activation_cost += sum(costs.get(slot, 0) for slot in own if own[slot] not in unit.weights)
+        return
+    alone = Objective([sample], objective.terms, objective.processes).measured(lambda _: [twin.outputs(exact)])
+
+    def measured(only: list[Node]) -> float:
+        return alone.loss(lambda _: [twin.outputs(twin.run(sample, twin.points.keys() - only))]) if only else 0.0
+
+    for unit in units:
+        unit.weight_cost += measured(unit.weights)
+        unit.activation_cost += measured(unit.activations)
+
+
+def _slots(unit: Unit) -> dict[Slot, Node]:
+    """Return the unit's points by the slot that each rounds. A result counts once for each grid that it is put on."""
+    slots: dict[Slot, Node] = {(point, unit.ops[0]): point for point in (*unit.weights, *unit.inputs)}
+    for point in unit.results:
+        if point is unit.results[0] or not read_encoding(point).matches(read_encoding(unit.results[0])):
+            slots.setdefault(source_of(point), point)
+    return slots
+
+
+class _Rounded(Hook):
+    """A hook that gives each slot what its point makes of the values of an `exact` run."""
+
+    def __init__(self, twin: Twin, points: Mapping[Slot, Node], exact: Values) -> None:
+        self._constants, self._points, self._exact = twin.constants, points, exact
+
+    def __call__(self, slot: Slot, value: Tensor) -> Tensor:
+        point = self._points[slot]
+        return self._constants[point] if point in self._constants else evaluate(point, self._exact)
+
+    def constant(self, edge: Edge) -> Tensor | None:
+        return self._constants.get(edge[0])
 
 
 def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:
@@ -152,4 +215,4 @@ def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:
         return values[node]
 
     last = unit.ops[-1]
-    return value_of(next((point for point in rounded_as(last) if point in points), last)).detach()
+    return value_of(next((point for point in rounded_as(last) if point in points), last))

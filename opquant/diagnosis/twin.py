@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
@@ -44,11 +43,9 @@ class Twin:
         sample.key = batch.digest()
         return sample
 
-    def run(self, sample: Sample, exact: Container[Node] = (), traced: bool = False) -> Values:
-        """Return every node's value, with no rounding at the `exact` points. If `traced`, results keep gradients."""
-        hook = _Unrounded(self, exact, traced)
-        with torch.set_grad_enabled(traced):
-            self.executor.run(sample, hook)
+    def run(self, sample: Sample, exact: Container[Node] = ()) -> Values:
+        """Return every node's value, with no rounding at the `exact` points."""
+        self.executor.run(sample, hook := Unrounded(self, exact))
         return hook.values
 
     def outputs(self, values: Values) -> list[Tensor]:
@@ -93,11 +90,11 @@ class Twin:
         return matched
 
 
-class _Unrounded(Hook):
+class Unrounded(Hook):
     """A hook that skips the rounding at the `exact` points, and records every node's value."""
 
-    def __init__(self, twin: Twin, exact: Container[Node], traced: bool) -> None:
-        self._twin, self._exact, self._traced = twin, exact, traced
+    def __init__(self, twin: Twin, exact: Container[Node]) -> None:
+        self._twin, self._exact = twin, exact
         plain = (node for node in twin.executor.constants if node not in twin.constants)
         self.values = Values({node: twin.executor.weights.load(node) for node in plain})
         self.values |= {
@@ -107,7 +104,8 @@ class _Unrounded(Hook):
 
     def __call__(self, slot: Slot, value: Any) -> Any:
         if not isinstance(slot, Node):
-            reader = slot[1]
+            operand, reader = slot
+            self.values[operand] = value  # a hook that is chained to this one may have replaced it
             chooses_scale = reader.op == "call_function" and "val" not in reader.meta
             rounds = chooses_scale or is_quantize(reader) or is_dequantize(reader)
             return value.detach() if rounds and is_float(value) else value
@@ -115,8 +113,6 @@ class _Unrounded(Hook):
             return self.values[slot]
         if slot in self._twin.points:
             value = self.values[source_of(slot)] if slot in self._exact else value
-        elif self._traced and slot.op == "call_function" and is_float(value):
-            value.retain_grad() if value.requires_grad else value.requires_grad_()
         self.values[slot] = value
         return value
 

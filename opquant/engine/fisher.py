@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from opquant.core.torch_private import pytree
 from opquant.engine.blocks import blocks
-from opquant.engine.executor import IN_FLOAT, ChainedHook, Values
+from opquant.engine.executor import IN_FLOAT, ChainedHook, Executor, Hook, Values
 from opquant.engine.layers import as_rows
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
@@ -44,15 +44,25 @@ class Emphasis(NamedTuple):
 Emphases = Mapping[str, Emphasis]  # by node, for the results of layers and of blocks
 
 
-def backward(
-    sim: Simulation, sample: Sample, slots: Container[Slot], note: Note, objective: Objective | None = None
-) -> None:
-    """Backpropagate a random projection of the float outputs, by the simulation's objective or by another.
+def backward(sim: Simulation, sample: Sample, slots: Container[Slot], note: Note) -> None:
+    """Backpropagate a random projection of the float outputs, by the simulation's objective.
 
     `note` is called with the values and the gradient at each of `slots`, last slot first. The expected square of that
     gradient is the Fisher information.
     """
-    executor, recomputes, objective = sim.executor, must_recompute(sim, sample), objective or sim.objective
+    backward_through(sim.executor, sim.objective, sample, slots, note, IN_FLOAT, must_recompute(sim, sample))
+
+
+def backward_through(
+    executor: Executor,
+    objective: Objective,
+    sample: Sample,
+    slots: Container[Slot],
+    note: Note,
+    hook: Hook,
+    recomputes: bool,
+) -> None:
+    """Do what `backward` does for any graph, run under `hook`. If it `recomputes`, it holds one block at a time."""
     anchor = torch.zeros((), requires_grad=True)
 
     def probing(slot: Slot, value: Any) -> Any:
@@ -66,7 +76,7 @@ def backward(
     cuts = executor.cuts if executor.is_streaming else [*range(0, count, 4 * math.isqrt(count)), count]
     with torch.enable_grad():
         for start, stop in itertools.pairwise(cuts) if recomputes else [(0, count)]:
-            stretch = (values, ChainedHook(IN_FLOAT, probing), start, stop)
+            stretch = (values, ChainedHook(hook, probing), start, stop)
             values = checkpoint(executor.run, *stretch, use_reentrant=False) if recomputes else executor.run(*stretch)
     objective.backward(sample, executor.outputs(values), [anchor])
 

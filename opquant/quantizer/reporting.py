@@ -17,7 +17,7 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.files import without_folders
 from opquant.core.graph import is_idle_dropout
 from opquant.core.provenance import module_path
-from opquant.engine.profile import Measured
+from opquant.judging.profile import Measured
 from opquant.planning.plan import Plan
 from opquant.planning.planner import Planner
 from opquant.report import Report, sizes

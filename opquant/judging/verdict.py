@@ -1,7 +1,7 @@
 """Judging the converted graph against the float model, and explaining an output that is poor."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,12 +16,13 @@ from opquant.calibration.findings import overflows
 from opquant.core import memory
 from opquant.core.diagnostics import Diagnostic, Kind, at
 from opquant.engine import finishing, samples
-from opquant.engine.blame import ALIKE, Blame
 from opquant.engine.executor import IN_FLOAT, Executor
 from opquant.engine.reserving import call_of
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.thresholds import MEDIUM_SHARE
+from opquant.judging.attribution import Costs
+from opquant.judging.blame import ALIKE, Blame
 from opquant.planning.plan import node_of, tensor_of
 from opquant.planning.state import State
 from opquant.report.data import Evidence, Measurement, Output, Source, Suggestion
@@ -42,12 +43,12 @@ class Judgement(NamedTuple):
     suggestions: list[Suggestion]
 
 
-def judge(sim: Simulation, exported: GraphModule, levels: Mapping[str, float], may_recalibrate: bool) -> Judgement:
+def judge(sim: Simulation, exported: GraphModule, costs: Costs, may_recalibrate: bool) -> Judgement:
     """Convert the graph, and compare it with `exported`, the model's graph from before any rewrite.
 
     Ranges that come from calibration alone then take the reserved samples in too, if that does no harm. After a step,
     a graph has biases and codes that fit its present ranges, so it ships as it was judged, unless those samples
-    mend a poor output. `levels` holds the SQNR of each node's result.
+    mend a poor output. `costs` help to explain a poor output.
     """
     chosen = _samples_to_judge(sim)
     compared = _comparer(sim, exported, chosen)
@@ -71,7 +72,7 @@ def judge(sim: Simulation, exported: GraphModule, levels: Mapping[str, float], m
 
     source = sim.context.reserve.source if sim.context.reserve.reserved else Source.CALIBRATION
     found, suggestions = (
-        _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, levels)
+        _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, costs)
     )
     encodings = finishing.finalized(sim).encodings
     for overflow in itertools.islice(overflows(encodings), 1):
@@ -159,13 +160,13 @@ def _uncovered(sim: Simulation, outputs: Sequence[Output]) -> tuple[list[Diagnos
 
 
 def _explained(
-    sim: Simulation, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], levels: Mapping[str, float]
+    sim: Simulation, chosen: Sequence[tuple[Sample, Call]], outputs: Sequence[Output], costs: Costs
 ) -> tuple[list[Diagnostic], list[Suggestion]]:
     """Return a finding for each poor output, with the rounding that costs it most, and the settings that helped."""
     if sim.context.has_reference:
         return _far_from_reference(sim, outputs), []
     poor = sorted((index for index, output in enumerate(outputs) if output.poor), key=lambda at: outputs[at].urgency())
-    causes = [Blame(sim, index, chosen).cause(levels) for index in poor[:_MOST_BLAMED]]
+    causes = [Blame(sim, index, chosen).cause(costs) for index in poor[:_MOST_BLAMED]]
     found = []
     for place, index in enumerate(poor):
         point, (remedy, _) = causes[min(place, len(causes) - 1)]

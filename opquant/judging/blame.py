@@ -1,7 +1,7 @@
 """Finding the cause of a poor output, and a setting that helps in a trial."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,8 +19,10 @@ from opquant.engine.executor import IN_FLOAT, Hook
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.thresholds import SMALL_SHARE
-from opquant.planning.plan import Slot, node_of
-from opquant.report import suggestions
+from opquant.judging import remedies
+from opquant.judging.attribution import Costs
+from opquant.judging.remedies import Width, best_trial, wider_schemes
+from opquant.planning.plan import node_of
 from opquant.report.data import Output, Standing, Suggestion
 
 ALIKE = 3.0  # decibels; on a few samples, two errors that are this close may differ by the chance of another grid
@@ -32,6 +34,11 @@ class Remedy(NamedTuple):
 
     text: str
     suggestion: Suggestion | None = None
+
+
+class _Trial(NamedTuple):
+    setting: Suggestion
+    output: Output
 
 
 _UNSURE = Remedy("Give more bits to the ops that opquant.diagnose names, or leave them in float")
@@ -47,10 +54,11 @@ class Blame:
         self._calls = [call for _, call in counted[: len(self._samples)]]
         self._wanted = self._run(IN_FLOAT)
 
-    def cause(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
-        """Return the point whose rounding alone costs most, found by bisection, and a setting that helps.
+    def cause(self, costs: Costs) -> tuple[Point | None, Remedy]:
+        """Return the point whose rounding alone costs most, and a setting that helps.
 
-        `levels` holds the SQNR at each op in decibels, by the node's name.
+        The point is found by bisection. The first-order `costs` are for all outputs at once, and fail under the large
+        errors that make an output poor, so they serve only for a model that is too large to search.
         """
         points, position = self.sim.points, self.sim.executor.position
         order = sorted(points, key=lambda slot: (position[node_of(slot)], isinstance(slot, Node)))
@@ -58,7 +66,7 @@ class Blame:
         if not suspects:
             return None, Remedy("Nothing is rounded, so check that the model gives the same result on each call")
         if self.sim.executor.is_streaming:
-            return self._estimate(levels)
+            return self._estimated(costs)
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
             early, late = (self._judged(self.sim.quantizing({point.name for point in half})) for half in halves)
@@ -66,56 +74,39 @@ class Blame:
             suspects = halves[0] if early.part_sqnr < late.part_sqnr + (ALIKE if early.poor else 0) else halves[1]
         return suspects[0], self._remedy(suspects[0])
 
-    def _estimate(self, levels: Mapping[str, float]) -> tuple[Point | None, Remedy]:
-        """Estimate the cause for a model that is too large to search.
-
-        This decides between the weights and the activations, and then picks the op at which the error grows most.
-        """
+    def _estimated(self, costs: Costs) -> tuple[Point | None, Remedy]:
+        """Decide by one run whether the weights or the activations are at fault, and return the costliest of those."""
         sim = self.sim
-        kinds = [
-            {slot: point for slot, point in sim.points.items() if isinstance(point, Weight) == side}
-            for side in (False, True)
-        ]
+        weights = {slot for slot, point in sim.points.items() if isinstance(point, Weight)}
+        activations = sim.points.keys() - weights
         # The weights are not rounded again, since the converted graph has taken the memory for that.
-        alone = self._judged(sim.quantizing({point.name for point in kinds[0].values()}))
-        side = int(bool(kinds[1]) and (not alone.poor or not kinds[0]))
-
-        def growth(slot: Slot) -> float:
-            own, *before = (
-                10 ** (-levels.get(node.name, math.inf) / 10)
-                for node in (node_of(slot), *node_of(slot).all_input_nodes)
-            )
-            return own - max(before, default=0.0)
-
-        slot = max(kinds[side], key=growth)
-        request = sim.plan.requests.get(node_of(slot))
-        present = (request and request.scheme) or next(
-            filter(None, (each.scheme for each in sim.plan.requests.values()))
-        )
-        wider = [
-            scheme
-            for scheme in sim.state.target.schemes
-            if _is_wider(scheme, present) and _bits(scheme)[side] > _bits(present)[side]
-        ]
-        if not wider:
-            return kinds[side][slot], _UNSURE
-        evidence = f": the activations alone leave {alone.sqnr:.0f} dB" if math.isfinite(alone.sqnr) else ""
-        reason = f"the {'weights' if side else 'activations'} cause most of the error"
-        suggestion = suggestions.setting("scheme", min(wider, key=_bits).name, reason)
-        return kinds[side][slot], Remedy(f"Pass {suggestion.python}{evidence}", suggestion)
+        alone = self._judged(sim.quantizing({sim.points[slot].name for slot in activations}))
+        kind, suspects = "activations", activations
+        if weights and not (activations and alone.poor):
+            kind, suspects = "weights", weights
+        slot = max((slot for slot in costs if slot in suspects), key=costs.__getitem__, default=None)
+        point, present = sim.points[slot] if slot else None, self._scheme_among([node_of(slot)] if slot else [])
+        for scheme in wider_schemes(sim.state.target, present):
+            if getattr(Width.of(scheme), kind) > getattr(Width.of(present), kind):
+                evidence = f": the activations alone leave {alone.sqnr:.0f} dB" if math.isfinite(alone.sqnr) else ""
+                suggestion = remedies.setting("scheme", scheme.name, f"the {kind} cause most of the error")
+                return point, Remedy(f"Pass {suggestion.python}{evidence}", suggestion)
+        return point, _UNSURE
 
     def _remedy(self, point: Point) -> Remedy:
-        best: tuple[Output, Suggestion] | None = None
-        for tried, schemes in self._settings(point):
-            widened = applied(self.sim, Edit(schemes=schemes))
-            output = self._judged(widened.quantizing(None))
-            if not output.poor and (best is None or output.part_sqnr > best[0].part_sqnr + 1):
-                best = output, tried
-                if output.standing is Standing.SOUND or output.part_sqnr >= _CURED:
-                    break
+        """Simulate wider schemes, and return the cheapest that cures the output, or else the one that helps most."""
+        trials = (
+            _Trial(setting, self._judged(applied(self.sim, Edit(schemes=schemes)).quantizing(None)))
+            for setting, schemes in self._settings(point)
+        )
+        best = best_trial(
+            (trial for trial in trials if not trial.output.poor),
+            decibels=lambda trial: trial.output.part_sqnr,
+            is_enough=lambda trial: trial.output.standing is Standing.SOUND or trial.output.part_sqnr >= _CURED,
+        )
         if best is None:
             return _UNSURE
-        output, setting = best
+        setting, output = best
         outcome = f"gives {output.level}" if math.isfinite(output.sqnr) else "shows no error"
         return Remedy(f"Pass {setting.python}, which {outcome}", replace(setting, reason=f"in a trial, it {outcome}"))
 
@@ -127,13 +118,16 @@ class Blame:
         sim = self.sim
         in_module = [node for node in sim.plan.ops if point.module and module_path(node) == point.module]
         free = [node for node in sim.plan.ops if sim.state.scheme_of(node)]
-        present = next(filter(None, (sim.plan.requests[node].scheme for node in (*in_module, *sim.plan.ops))))
-        wider = (each for each in sim.state.target.schemes if each != present and _is_wider(each, present))
-        for scheme in sorted(wider, key=lambda each: (_bits(each)[1], _bits(each)[0])):
+        for scheme in wider_schemes(sim.state.target, self._scheme_among(in_module)):
             if in_module and len(in_module) < len(sim.plan.ops):
-                yield suggestions.override(point.module, scheme.name), dict.fromkeys(in_module, scheme)
+                yield remedies.override(point.module, scheme.name), dict.fromkeys(in_module, scheme)
             if free:
-                yield suggestions.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
+                yield remedies.setting("scheme", scheme.name), dict.fromkeys(free, scheme)
+
+    def _scheme_among(self, nodes: Sequence[Node]) -> Scheme:
+        """Return the scheme of the first of `nodes` that has one, or else that of the first quantized op."""
+        plan = self.sim.plan
+        return next(filter(None, (plan.requests[node].scheme for node in (*nodes, *plan.ops) if node in plan.requests)))
 
     def _judged(self, hook: Hook) -> Output:
         outline, objective = self.sim.outline, self.sim.context.criterion.name
@@ -143,11 +137,3 @@ class Blame:
         executor = self.sim.executor.exact
         torch.default_generator.manual_seed(self.sim.context.seed)
         return list(map(executor.outputs, executor.run_all(self._samples, lambda _: hook)))
-
-
-def _bits(scheme: Scheme) -> tuple[int, int]:
-    return scheme.activation_bits or 32, scheme.weight_bits or 32
-
-
-def _is_wider(scheme: Scheme, than: Scheme) -> bool:
-    return all(ours >= theirs for ours, theirs in zip(_bits(scheme), _bits(than), strict=True))
