@@ -105,19 +105,24 @@ class Unrounded(Hook):
     def __call__(self, slot: Slot, value: Any) -> Any:
         if not isinstance(slot, Node):
             operand, reader = slot
-            self.values[operand] = value  # a hook that is chained to this one may have replaced it
+            if is_quantize(reader):  # a hook that is chained to this one may have replaced the recorded value
+                self.values[operand] = self._kept(value)
             chooses_scale = reader.op == "call_function" and "val" not in reader.meta
             rounds = chooses_scale or is_quantize(reader) or is_dequantize(reader)
             return value.detach() if rounds and is_float(value) else value
         if slot in self._twin.constants:
             return self.values[slot]
         if slot in self._twin.points:
-            value = self.values[source_of(slot)] if slot in self._exact else value
-        self.values[slot] = value
+            value = self._kept(self.values[source_of(slot)]) if slot in self._exact else value
+        self.values[slot] = self._kept(value)
         return value
 
     def constant(self, edge: Edge) -> Tensor | None:
         return self.values[edge[0]]
+
+    def _kept(self, value: Any) -> Any:
+        """Return `value`, or a copy if an in-place op could overwrite it."""
+        return value.clone() if self._twin.executor.writes_in_place and is_float(value) else value
 
 
 def source_of(point: Node) -> Node:

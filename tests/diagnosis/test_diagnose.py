@@ -56,6 +56,17 @@ def test_a_loud_channel_is_named_first_in_any_quantizers_graph(foreign):
     assert "module '5'" in str(found).splitlines()[2]
 
 
+def test_in_place_ops_change_no_figure():
+    found = []
+    for in_place in (False, True):
+        torch.manual_seed(0)
+        model, data = seq(nn.Hardswish(), nn.Linear(8, 8), nn.SiLU(in_place), nn.Linear(8, 8)), batches((64, 8))
+        quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True))
+        layers = opquant.diagnose(model, stock(model, data, quantizer), data).layers
+        found.append([figure for layer in layers for figure in (layer.own, layer.accumulated, layer.share)])
+    assert found[1] == pytest.approx(found[0])
+
+
 def test_clipping_is_counted():
     model, data = seq(nn.Linear(8, 8)), batches((256, 8))
     (layer,) = opquant.diagnose(model, stock(model, data), [x * 3 for (x,) in data]).layers
