@@ -1,6 +1,6 @@
 """Measuring each op's own error, and what the op adds to the outputs' error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,11 +16,11 @@ from opquant.core.traits import Trait, has
 from opquant.diagnosis.channels import Channels
 from opquant.diagnosis.result import Layer
 from opquant.diagnosis.twin import Twin, Unrounded, is_float, is_op, source_of
-from opquant.engine.executor import Hook, Values, evaluate
+from opquant.engine.executor import Values, evaluate
 from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
 from opquant.judging.attribution import rounding_costs
-from opquant.planning.plan import Edge, Slot
+from opquant.planning.plan import Slot
 
 
 def _pair() -> Tensor:
@@ -154,8 +154,12 @@ def _add_costs(twin: Twin, units: Sequence[Unit], exact: Values, sample: Sample,
     slots = {unit: _slots(unit) for unit in units}
     points = {slot: point for own in slots.values() for slot, point in own.items()}
     unrounded = Unrounded(twin, twin.points)
-    rounded = _Rounded(twin, points, unrounded.values)  # of the same run, since a model may draw random numbers
-    costs = rounding_costs(twin.executor, objective, sample, points, rounded, unrounded)
+
+    def rounded(slot: Slot, _: Tensor) -> Tensor:
+        point = points[slot]  # its codes are those of the same run, since a model may draw random numbers
+        return twin.constants[point] if point in twin.constants else evaluate(point, unrounded.values)
+
+    costs = rounding_costs(twin.executor, objective, sample, points, rounded, Unrounded(twin, ()), unrounded)
     if costs and twin.executor.passed_all_gradients:
         for unit, own in slots.items():
             unit.weight_cost += sum(costs.get(slot, 0) for slot in own if own[slot] in unit.weights)
@@ -178,20 +182,6 @@ def _slots(unit: Unit) -> dict[Slot, Node]:
         if point is unit.results[0] or not read_encoding(point).matches(read_encoding(unit.results[0])):
             slots.setdefault(source_of(point), point)
     return slots
-
-
-class _Rounded(Hook):
-    """A hook that gives each slot what its point makes of the values of an `exact` run."""
-
-    def __init__(self, twin: Twin, points: Mapping[Slot, Node], exact: Values) -> None:
-        self._constants, self._points, self._exact = twin.constants, points, exact
-
-    def __call__(self, slot: Slot, value: Tensor) -> Tensor:
-        point = self._points[slot]
-        return self._constants[point] if point in self._constants else evaluate(point, self._exact)
-
-    def constant(self, edge: Edge) -> Tensor | None:
-        return self._constants.get(edge[0])
 
 
 def _alone(twin: Twin, unit: Unit, exact: Values, points: list[Node]) -> Tensor:

@@ -5,7 +5,7 @@ that gradient times the error which the rounding makes from exact inputs.
 """
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
 from torch.fx import Node
@@ -18,7 +18,7 @@ from opquant.engine.objective import Objective
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.thresholds import SAMPLED_VALUES
-from opquant.planning.plan import Edge, Plan, Slot, node_of
+from opquant.planning.plan import Plan, Slot, node_of, tensor_of
 
 _REFUSED_AFTER_FORK = "fork-based multiprocessing"  # in autograd's message; torch has no class for this error
 
@@ -30,14 +30,16 @@ def rounding_costs(
     objective: Objective,
     sample: Sample,
     slots: Collection[Slot],
-    rounded: Hook,
+    rounded: Callable[[Slot, Tensor], Tensor],
+    with_constants: Hook,
     exact: Hook = IN_FLOAT,
     recomputes: bool = False,
 ) -> Costs:
     """Estimate what the rounding at each of `slots` adds to the loss on `sample`.
 
-    The graph runs under `exact`, and `rounded` gives the rounded value at a slot. The constants of one op are rounded
-    together, and their cost is listed under the first. A slot that no gradient reaches is left out.
+    The graph runs under the hook `exact`. `rounded` rounds the activation at a slot, and the hook `with_constants`
+    rounds only constants. Those of one op are rounded together, and their cost is listed under the first. A slot that
+    no gradient reaches is left out.
     """
     stored = {slot for slot in slots if not isinstance(slot, Node) and slot[0] in executor.constants}
     activations, layers = set(slots) - stored, {reader for _, reader in stored if not is_mutable(reader)}
@@ -53,8 +55,7 @@ def rounding_costs(
     fisher.backward_through(executor, objective, sample, activations | layers, note, exact, recomputes)
 
     # A constant's error is taken at its reader's result, which needs no gradient as large as the weights.
-    executor, with_constants = executor.exact, _RoundedConstants(rounded)
-    alive, start = Values(sample), 0
+    executor, alive, start = executor.exact, Values(sample), 0
     for layer in sorted(gradients, key=executor.position.__getitem__):
         position = executor.position[layer]
         alive = executor.run(alive, exact, start, position)
@@ -73,8 +74,10 @@ def measure(sim: Simulation) -> tuple[Costs, list[Diagnostic]]:
     """
     executor, sample = sim.executor, sim.context.held_out[0].members[0]
     objective, recomputes = sim.objective_on([sample]), fisher.must_recompute(sim, sample)
+    stored = {point.name for slot, point in sim.points.items() if tensor_of(slot) in executor.constants}
+    hooks = sim.quantizing(None), sim.quantizing(stored)
     try:
-        return rounding_costs(executor, objective, sample, sim.points, sim.quantizing(None), recomputes=recomputes), []
+        return rounding_costs(executor, objective, sample, sim.points, *hooks, recomputes=recomputes), []
     except RuntimeError as failure:
         if _REFUSED_AFTER_FORK not in str(failure):
             raise
@@ -95,16 +98,6 @@ def shares(plan: Plan, costs: Costs) -> dict[str, float]:
         sums[next(ops, node).name] += cost
     total = sum(sums.values())
     return {name: cost / total for name, cost in sums.items()} if total else {}
-
-
-class _RoundedConstants(Hook):
-    """A hook that takes the constants from another hook, and leaves the activations as they are."""
-
-    def __init__(self, rounded: Hook) -> None:
-        self._rounded = rounded
-
-    def constant(self, edge: Edge) -> Tensor | None:
-        return self._rounded.constant(edge)
 
 
 def _thinned(values: Tensor) -> Tensor:
