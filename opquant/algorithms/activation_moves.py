@@ -193,7 +193,7 @@ def _errors(sim: Simulation) -> dict[_Path, float]:
 
     errors: dict[Group, float] = defaultdict(float)
     by_reader: dict[Group, dict[Node, float]] = defaultdict(lambda: defaultdict(float))
-    for slot, error in fisher.summed(sim, rounded_at | read_at, weighed_error, LARGE_SHARE).items():
+    for slot, error in fisher.mean_over_samples(sim, rounded_at | read_at, weighed_error, LARGE_SHARE).items():
         if slot in rounded_at:
             errors[rounded_at[slot]] += float(error)
         elif not isinstance(slot, Node):

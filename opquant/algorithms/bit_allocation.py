@@ -133,7 +133,10 @@ class Promote(Step):
 
         To rank the two kinds together, doubling all activations is taken to cost as much as doubling all constants.
         """
-        offered, size = {stored: found for stored, found in offers(sim).items() if len(found) > 1}, size_of(sim.plan)
+        offered, size = (
+            {stored: choices for stored, choices in offers(sim).items() if len(choices) > 1},
+            size_of(sim.plan),
+        )
         room = math.inf if self.spare_bits is None else max(bits_left(sim, self.spare_bits), 0) / 8
         weights = (
             [Move(schemes, worth * size) for schemes, worth in ranked(priced(sim, offered), room)] if offered else []
@@ -178,7 +181,9 @@ def _fitted_to(sim: Simulation, limit: float, max_bytes: int) -> dict[Node, Sche
         chosen = smallest | schemes_after(moves)
         return {node: scheme for node, scheme in chosen.items() if scheme != sim.state.scheme_of(node)}
 
-    options = {stored: sorted(found, key=lambda option: option.cost) for stored, found in priced(sim, offered).items()}
+    options = {
+        stored: sorted(choices, key=lambda option: option.cost) for stored, choices in priced(sim, offered).items()
+    }
     moves = list(ranked(options, limit - require_reachable(sim, max_bytes)))
     # The whole size is checked too, since a tensor with two kinds of reader may now be stored twice.
     return changes(within(moves, lambda chosen: size_of(sim.state.plan_with(changes(chosen))) <= limit))

@@ -18,6 +18,7 @@ from opquant.algorithms.trainer import MOST_OFFSET, LearnedBias, LearnedConstant
 from opquant.analysis.losses import Cosine, as_if_pooled, without_padding
 from opquant.calibration.blueprint import Tie
 from opquant.calibration.encodings import Choices
+from opquant.core import memory
 from opquant.core.errors import require_number
 from opquant.engine import fisher
 from opquant.engine.blocks import Block, blocks
@@ -40,7 +41,7 @@ class Brecq(Step):
     """Train the ranges and biases block by block, and then those of all blocks together.
 
     Attributes:
-        updates: for each block. The default is 50, or half of that if the whole model is trained afterwards.
+        updates: for each block. The default is 50, or 20 if the whole model is trained afterwards.
         whole_updates: for the whole model. The default is as many as the budget pays for, from 50 to 200, or else none.
         weights: whether the weights' codes and scales are trained too, which takes several times as long.
     """
@@ -74,7 +75,8 @@ class Brecq(Step):
         whole_updates = _affordable_updates(sim, whole) if self.whole_updates is None else self.whole_updates
         if fisher.must_recompute(sim, sim.context.reserve.left[0]):
             whole_updates = 0
-        updates = FEW_UPDATES // (2 if whole_updates else 1) if self.updates is None else self.updates
+        usual = FEW_UPDATES * 2 // 5 if whole_updates else FEW_UPDATES
+        updates = usual if self.updates is None else self.updates
         done = []
         if improved := self._train(bench, "block", parts, updates, share=0.3 if whole_updates else 1):
             done.append(f"{improved} of {len(parts)} blocks")
@@ -87,6 +89,7 @@ class Brecq(Step):
         parts = [part for part in parts if updates and (self.weights or _ties_within(bench.simulation, part))]
         if not parts:
             return 0
+        memory.release()  # the samples that an earlier stage has cached
         reconstruction = _Reconstruction(bench, parts, updates, self.weights)
         return sum(
             bool(bench.decide(f"{stage}-{part.layers[0].node.name}", functools.partial(reconstruction.trained, part)))
@@ -138,15 +141,15 @@ class _Reconstruction:
         """Return a function that gives the block's weighted squared error, for the sample at an index under a hook."""
         sim = self._bench.simulation
         pooled = {sim.outputs[term.output] for term in sim.objective.terms if isinstance(term.loss, Cosine)}
-        emphases = [] if pooled.issuperset(block.results) else fisher.emphases(sim, self._samples)
+        importances = [] if pooled.issuperset(block.results) else fisher.importances(sim, self._samples)
 
         def weighted(index: int, result: Node, errors: Tensor) -> Tensor:
             if result in pooled:
                 return as_if_pooled(self._samples[index], errors).square().sum()
-            if (emphasis := emphases[index].get(result.name)) is None:
+            if (importance := importances[index].get(result.name)) is None:
                 return without_padding(self._samples[index], errors).square().sum()
             squares = as_rows(errors.square(), block.axes[result])
-            return emphasis.positions.to(errors) @ squares @ emphasis.channels.to(errors)
+            return importance.positions.to(errors) @ squares @ importance.channels.to(errors)
 
         def loss(index: int, hook: Hook) -> Tensor:
             got = sim.executor.run(self._inputs.at(index, block.start), hook, block.start, block.stop)

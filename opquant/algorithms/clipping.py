@@ -103,7 +103,9 @@ def _weighted_histograms(sim: Simulation) -> dict[str, Tensor]:
 
     def measure() -> dict[str, Tensor]:
         sums = dict[str, Tensor]()
-        for slot, counts in fisher.summed(sim, ties, lambda _, x, w: histogram.count(x, w), LARGE_SHARE).items():
+        for slot, counts in fisher.mean_over_samples(
+            sim, ties, lambda _, x, w: histogram.count(x, w), LARGE_SHARE
+        ).items():
             sums[ties[slot].name] = counts.double() + sums.get(ties[slot].name, 0)
         return sums
 

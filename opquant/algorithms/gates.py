@@ -69,11 +69,11 @@ def _worthwhile(sim: Simulation, gates: list[_Gate], share: float) -> list[_Gate
     A gate's gain is the rounding error that would go if each channel had the whole range to itself.
     """
 
-    def errors(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
-        reach, weights = as_rows(values, 1).abs().amax(0).square(), as_rows(weights, 1).sum(0)
-        return torch.stack([reach.max() * weights.sum(), reach @ weights])
+    def errors(slot: Slot, values: Tensor, sensitivities: Tensor) -> Tensor:
+        peaks, sensitivities = as_rows(values, 1).abs().amax(0).square(), as_rows(sensitivities, 1).sum(0)
+        return torch.stack([peaks.max() * sensitivities.sum(), peaks @ sensitivities])
 
-    sums = fisher.summed(sim, {tensor for gate in gates for tensor in gate[:2]}, errors, MEDIUM_SHARE)
+    sums = fisher.mean_over_samples(sim, {tensor for gate in gates for tensor in gate[:2]}, errors, MEDIUM_SHARE)
     both = {
         gate: sum((sums[tensor] for tensor in gate[:2] if tensor in sums), torch.zeros(2)).tolist() for gate in gates
     }

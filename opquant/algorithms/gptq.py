@@ -343,11 +343,13 @@ class _Weight:
         searches_scales = format.bits < LOW_BITS or (format.bits == LOW_BITS and self.layer.taps > 1)
         stretches, per_tensor = _STRETCHES if searches_scales else _STRETCHES[:1], not encoding.scale.dim()
 
-        def spread(each: Tensor) -> Tensor:
+        def spread(values: Tensor) -> Tensor:
             """Reshape scales or zero points so that they broadcast over the matrices in parts."""
             if format.block_size is None:
-                return each.to(wanted).expand(groups * outputs).view(groups, outputs, 1).repeat_interleave(parts, 0)
-            return _in_parts(each.to(wanted).repeat_interleave(columns // each.shape[1], 1).view(wanted.shape), parts)
+                return values.to(wanted).expand(groups * outputs).view(groups, outputs, 1).repeat_interleave(parts, 0)
+            return _in_parts(
+                values.to(wanted).repeat_interleave(columns // values.shape[1], 1).view(wanted.shape), parts
+            )
 
         def best(costs: Tensor) -> Tensor:
             costs = costs.unflatten(0, (groups, parts)).sum(1)

@@ -59,7 +59,7 @@ class QuaRot(Step):
         ]
         generator = sim.context.generator("rotations")
         groups = [[residuals[index] for index in group] for group in in_step(sim.plan, list(map(_changes, residuals)))]
-        for group in sim.context.progress.track(groups, share=0.3 * bool(groups)):
+        for group in sim.context.progress.track(groups, share=0.3 if groups else 0):
             rotation = orthogonal(group[0].width, generator)
             for stream in group:
                 turn(bench, stream, rotation)

@@ -150,10 +150,10 @@ class Trainer:
         """Make one update of all parameters."""
         values = [constant.values().requires_grad_() for constant in self._constants]
         stretches = [learned.stretch for learned in self._ranges]
-        found = [gradient.nan_to_num_(0, 0, 0) for gradient in gradients(self._hook(values), [*values, *stretches])]
-        for constant, rounded, gradient in zip(self._constants, values, found, strict=False):
+        finite = [gradient.nan_to_num_(0, 0, 0) for gradient in gradients(self._hook(values), [*values, *stretches])]
+        for constant, rounded, gradient in zip(self._constants, values, finite, strict=False):
             constant.take_gradient(rounded, gradient)
-        for stretch, gradient in zip(stretches, found[len(values) :], strict=True):
+        for stretch, gradient in zip(stretches, finite[len(values) :], strict=True):
             stretch.grad = gradient
         self._optimizer.step()
         self._schedule.step()

@@ -62,7 +62,11 @@ def priced(sim: Simulation, offered: Mapping[Stored, Sequence[Offer]]) -> dict[S
     readers = {node for stored in offered for node in stored.readers}
     at_layers = _rounding_errors(sim, {node: layer for node, layer in sim.layers.items() if node in readers})
     lookups = readers - sim.layers.keys()
-    at_lookups = fisher.summed(sim, lookups, lambda _, __, weights: weights.sum(), SMALL_SHARE) if lookups else {}
+    at_lookups = (
+        fisher.mean_over_samples(sim, lookups, lambda _, __, sensitivities: sensitivities.sum(), SMALL_SHARE)
+        if lookups
+        else {}
+    )
     options = {}
     for stored, offers in offered.items():
         rows = fx.stored(stored.tensor, slice(None, None, len(fx.value(stored.tensor)) // SAMPLED_ROWS or 1)).detach()
@@ -93,17 +97,17 @@ def _rounding_errors(sim: Simulation, layers: Mapping[Node, Layer]) -> dict[Node
     """Return what the rounding of each layer's weight adds to the loss, beyond what a bias can absorb."""
     quantized, of_results = sim.quantized, dict[Node, Tensor]()
 
-    def weighed_error(slot: Slot, values: Tensor, weights: Tensor) -> Tensor:
+    def weighed_error(slot: Slot, values: Tensor, sensitivities: Tensor) -> Tensor:
         if isinstance(slot, Node):  # the backward pass reaches a layer's result before its input
-            of_results[slot] = weights
-            return weights.new_zeros(())
+            of_results[slot] = sensitivities
+            return sensitivities.new_zeros(())
         layer = layers[slot[1]]
         error = layer.apply(values, quantized.rounded_constant(layer.weight_point) - layer.values())
-        error, weights = (as_rows(x, layer.channel_axis) for x in (error, of_results.pop(layer.node)))
+        error, sensitivities = (as_rows(x, layer.channel_axis) for x in (error, of_results.pop(layer.node)))
         if layer.bias and len(error) >= _FEWEST_ROWS:
             error = error - error.mean(0)
-        return (error.square() * weights).sum()
+        return (error.square() * sensitivities).sum()
 
     slots: set[Slot] = {*layers, *((layer.input, node) for node, layer in layers.items())}
-    sums = fisher.summed(sim, slots, weighed_error, SMALL_SHARE)
+    sums = fisher.mean_over_samples(sim, slots, weighed_error, SMALL_SHARE)
     return {slot[1]: float(error) for slot, error in sums.items() if not isinstance(slot, Node)}

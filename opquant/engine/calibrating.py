@@ -92,8 +92,8 @@ class Collector:
     def collect(self, executor: Executor, samples: Sequence[Sample], progress: Progress | None = None) -> None:
         """Run the float graph on `samples`, and add their values to the statistics."""
         last = [executor.position[node] for node in (*self._wanted, *(edge[1] for edge in self._softmaxes))]
-        samples = [member for each in samples for member in each.members] if self._foreign else samples
-        ordered = sorted(samples, key=lambda each: each.origin[0] if self._foreign and each.origin else 0)
+        samples = [member for sample in samples for member in sample.members] if self._foreign else samples
+        ordered = sorted(samples, key=lambda sample: sample.origin[0] if self._foreign and sample.origin else 0)
         stop = max(last, default=-1) + 1
 
         def watching(sample: Sample) -> ChainedHook:

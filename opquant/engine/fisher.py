@@ -27,13 +27,13 @@ from opquant.planning.plan import Slot
 
 _HEAVIEST = 2.0  # caps a position's weight, relative to the mean, so that a few positions do not dominate
 
-Note = Callable[[Slot, Tensor, Tensor], None]
+OnGradient = Callable[[Slot, Tensor, Tensor], None]
 
 
-class Emphasis(NamedTuple):
+class Importance(NamedTuple):
     """How much each position and each channel of a tensor matters in one sample. Both have a mean of 1.
 
-    `coherence` is how alike the effects of errors at neighbouring places of a feature map are: 1 before a global mean.
+    `coherence` is the correlation of the gradient between adjacent pixels. It is 1 if a global average pool follows.
     """
 
     positions: Tensor
@@ -41,16 +41,16 @@ class Emphasis(NamedTuple):
     coherence: float
 
 
-Emphases = Mapping[str, Emphasis]  # by node, for the results of layers and of blocks
+Importances = Mapping[str, Importance]  # by node, for the results of layers and of blocks
 
 
-def backward(sim: Simulation, sample: Sample, slots: Container[Slot], note: Note) -> None:
+def backward(sim: Simulation, sample: Sample, slots: Container[Slot], on_gradient: OnGradient) -> None:
     """Backpropagate a random projection of the float outputs, by the simulation's objective.
 
-    `note` is called with the values and the gradient at each of `slots`, last slot first. The expected square of that
-    gradient is the Fisher information.
+    `on_gradient` is called with the values and the gradient at each of `slots`, last slot first. A slot is a node's
+    result, or one reader's view of it. The expected square of the gradient is the Fisher information.
     """
-    backward_through(sim.executor, sim.objective, sample, slots, note, IN_FLOAT, must_recompute(sim, sample))
+    backward_through(sim.executor, sim.objective, sample, slots, on_gradient, IN_FLOAT, must_recompute(sim, sample))
 
 
 def backward_through(
@@ -58,7 +58,7 @@ def backward_through(
     objective: Objective,
     sample: Sample,
     slots: Container[Slot],
-    note: Note,
+    on_gradient: OnGradient,
     hook: Hook,
     recomputes: bool,
 ) -> None:
@@ -68,7 +68,7 @@ def backward_through(
     def probing(slot: Slot, value: Any) -> Any:
         if slot not in slots or not value.is_floating_point():
             return value
-        probed = _Probe.apply(value, anchor, lambda *pair: note(slot, *pair))
+        probed = _Probe.apply(value, anchor, lambda *pair: on_gradient(slot, *pair))
         return probed.clone() if executor.writes_in_place else probed
 
     count, values = len(executor.nodes), Values(sample)
@@ -87,21 +87,22 @@ def must_recompute(sim: Simulation, sample: Sample) -> bool:
     return held > sim.context.budget.backward or sim.executor.is_streaming
 
 
-def summed(
+def mean_over_samples(
     sim: Simulation, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
 ) -> dict[Slot, Tensor]:
-    """Return, for each slot, the mean of `reduce(slot, values, weights)` over a `share` of the samples.
+    """Return, for each slot, the mean of `reduce(slot, values, sensitivities)` over a `share` of the samples.
 
-    The weights are squared gradients: a value's weight times its squared error is what that error adds to the loss.
+    A sensitivity is a squared gradient. Times the value's squared error, it is what that error adds to the loss.
     """
     samples, executor, sums = sim.context.fit_subset(share), sim.executor, dict[Slot, Tensor]()
-    passes = sim.context.processes.map(lambda sample: _weighed(sim, sample, slots, reduce), samples)
-    for sample, (outcomes, sample_emphases) in zip(
-        samples, sim.context.progress.track(passes, len(samples), 0.6), strict=True
+    passes = sim.context.processes.map(lambda sample: _run_backward(sim, sample, slots, reduce), samples)
+    for sample, (outcomes, by_node) in zip(
+        samples, sim.context.progress.track(passes, len(samples), share=0.6), strict=True
     ):
-        # A probe on an operand changes the order in which gradients add up, and a recipe may skip this pass.
+        # Cache the importances only if no edge was probed. That would change the order in which gradients add up, so a
+        # recipe that skips this pass would get slightly other values.
         if all(len(places) == 1 for places in outcomes):
-            sim.floats.cache[Emphasis, sample.key] = sample_emphases
+            sim.floats.cache[Importance, sample.key] = by_node
         for places, outcome in outcomes.items():
             nodes = [executor.nodes[place] for place in places]
             slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
@@ -109,22 +110,24 @@ def summed(
     return sums
 
 
-def emphases(sim: Simulation, samples: Sequence[Sample]) -> list[Emphases]:
-    """Return the emphases of each sample. They are cached until the constants change."""
-    missing = [sample for sample in samples if (Emphasis, sample.key) not in sim.floats.cache]
-    passes = sim.context.processes.map(lambda sample: _weighed(sim, sample, (), lambda *_: torch.zeros(()))[1], missing)
-    for sample, sample_emphases in zip(
-        missing, sim.context.progress.track(passes, len(missing), 0.2 * bool(missing)), strict=True
+def importances(sim: Simulation, samples: Sequence[Sample]) -> list[Importances]:
+    """Return the importances of each sample. They are cached until the constants change."""
+    missing = [sample for sample in samples if (Importance, sample.key) not in sim.floats.cache]
+    passes = sim.context.processes.map(
+        lambda sample: _run_backward(sim, sample, (), lambda *_: torch.zeros(()))[1], missing
+    )
+    for sample, by_node in zip(
+        missing, sim.context.progress.track(passes, len(missing), share=0.2 if missing else 0), strict=True
     ):
-        sim.floats.cache[Emphasis, sample.key] = sample_emphases
-    return [sim.floats.cache[Emphasis, sample.key] for sample in samples]
+        sim.floats.cache[Importance, sample.key] = by_node
+    return [sim.floats.cache[Importance, sample.key] for sample in samples]
 
 
 class Positions:
     """The weights of a tensor's positions in a layer's statistics.
 
-    Padding, or a token that a norm scales down, must not steer those statistics. The weights are measured on only some
-    samples. The other samples take the mean of those weights, position by position.
+    Errors matter little at padding, or at a token whose huge activations a later norm shrinks, so neither must steer
+    those statistics. The weights are measured on only some samples. The others take their mean, position by position.
     """
 
     def __init__(self, sim: Simulation) -> None:
@@ -132,18 +135,20 @@ class Positions:
 
     def prepare(self) -> None:
         """Measure the weights. All processes must call this together."""
-        emphases(self._sim, self._samples)
+        importances(self._sim, self._samples)
 
     def coherence(self, tensor: Node) -> float:
-        """Return the mean `Emphasis.coherence` of `tensor` over the measured samples, and at least 0."""
-        coherences = [by_name[tensor.name].coherence if tensor.name in by_name else 0.0 for by_name in self._emphases()]
+        """Return the mean `Importance.coherence` of `tensor` over the measured samples, and at least 0."""
+        coherences = [
+            by_name[tensor.name].coherence if tensor.name in by_name else 0.0 for by_name in self._importances()
+        ]
         return max(sum(coherences) / len(coherences), 0.0)
 
     def of(self, sample: Sample, tensor: Node, positions: torch.Size) -> Tensor:
         """Return the weights of the `positions` of `tensor` in `sample`, flattened."""
         known = [
             (other, by_name[tensor.name].positions)
-            for other, by_name in zip(self._samples, self._emphases(), strict=True)
+            for other, by_name in zip(self._samples, self._importances(), strict=True)
             if tensor.name in by_name
         ]
         for other, measured in known:
@@ -157,35 +162,33 @@ class Positions:
         weights, padding = mean.repeat(sample.count), sample.padding_in(positions)
         return (weights if padding is None else weights * ~padding.flatten()).to(self._sim.context.device)
 
-    def _emphases(self) -> list[Emphases]:
-        return [self._sim.floats.cache[Emphasis, sample.key] for sample in self._samples]
+    def _importances(self) -> list[Importances]:
+        return [self._sim.floats.cache[Importance, sample.key] for sample in self._samples]
 
 
-def _weighed(
+def _run_backward(
     sim: Simulation, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
-) -> tuple[dict[tuple[int, ...], Tensor], Emphases]:
-    """Run one backward pass, and return the results of `reduce` and the sample's emphases.
+) -> tuple[dict[tuple[int, ...], Tensor], Importances]:
+    """Run one backward pass, and return the results of `reduce` and the sample's importances.
 
     The results are keyed by the graph positions of their slots, since a node cannot be sent to another process.
     """
-    axes, outcomes, sample_emphases = sim.floats.cached(_channel_axes, lambda: _channel_axes(sim)), {}, {}
+    axes, outcomes, by_node = sim.floats.cached(_channel_axes, lambda: _channel_axes(sim)), {}, {}
 
-    def note(slot: Slot, values: Tensor, gradient: Tensor) -> None:
-        weights = gradient.square().nan_to_num_(0, 0)
+    def on_gradient(slot: Slot, values: Tensor, gradient: Tensor) -> None:
+        sensitivities = gradient.square().nan_to_num_(0, 0)
         if slot in slots:
             outcomes[tuple(map(sim.executor.position.__getitem__, pytree.tree_leaves(slot)))] = reduce(
-                slot, values, weights
+                slot, values, sensitivities
             ).cpu()
         if isinstance(slot, Node) and slot in axes:
-            rows = as_rows(weights, axes[slot])
+            rows = as_rows(sensitivities, axes[slot])
             positions, channels = ((sums / sums.mean()).nan_to_num_(1.0).cpu() for sums in (rows.sum(1), rows.sum(0)))
             has_taps = slot in sim.layers and sim.layers[slot].taps > 1
-            sample_emphases[slot.name] = Emphasis(
-                positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0
-            )
+            by_node[slot.name] = Importance(positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0)
 
-    backward(sim, sample, _Either(slots, axes), note)
-    return outcomes, sample_emphases
+    backward(sim, sample, _Either(slots, axes), on_gradient)
+    return outcomes, by_node
 
 
 def _channel_axes(sim: Simulation) -> dict[Node, int]:
@@ -211,14 +214,14 @@ class _Probe(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, anchor: Tensor, note: Callable[[Tensor, Tensor], None]) -> Tensor:
+    def forward(ctx: Any, values: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor, Tensor], None]) -> Tensor:
         ctx.save_for_backward(values)
-        ctx.note = note
+        ctx.on_gradient = on_gradient
         return values.view_as(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.note(*ctx.saved_tensors, gradient)
+        ctx.on_gradient(*ctx.saved_tensors, gradient)
         return gradient, None, None
 
 

@@ -165,10 +165,10 @@ def is_coarse(layer: Layer, plan: Plan) -> bool:
     return is_linear and (weight.bits <= 4 or (data is not None and max(data.bits, weight.bits) <= 8))
 
 
-def by_weight(found: Mapping[Node, Layer]) -> list[list[Layer]]:
+def by_weight(by_node: Mapping[Node, Layer]) -> list[list[Layer]]:
     """Group the layers by their weight, in the order of each weight's first call."""
     calls: dict[str, list[Layer]] = {}
-    for layer in found.values():
+    for layer in by_node.values():
         calls.setdefault(layer.weight_point.name, []).append(layer)
     return list(calls.values())
 

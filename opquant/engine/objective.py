@@ -121,9 +121,9 @@ class OwnObjective(Objective):
     wanted: Sequence[Sequence[Tensor]] = ()
 
     def measured(self, run: Run, keep: int = 0) -> Self:
-        wanted = self._each(lambda _, outputs: [each.to("cpu", copy=True) for each in outputs], run)
+        wanted = self._each(lambda _, outputs: [output.to("cpu", copy=True) for output in outputs], run)
         by_sample = dict(zip(map(id, self.samples), wanted, strict=True))
-        return replace(super().measured(lambda own: (by_sample[id(each)] for each in own)), wanted=wanted)
+        return replace(super().measured(lambda own: (by_sample[id(sample)] for sample in own)), wanted=wanted)
 
     def probe(self, sample: Sample, outputs: Sequence[Tensor]) -> list[Tensor | None]:
         """Return a random direction for each float output, scaled by the curvature of the function.
@@ -157,12 +157,12 @@ class OwnObjective(Objective):
             raise QuantizationError(
                 f"The objective is {float(least)} for the float outputs themselves. Make it finite."
             )
-        excess = self._value(wanted, [each.cpu() for each in outputs]) - least
+        excess = self._value(wanted, [output.cpu() for output in outputs]) - least
         return abs(float(excess)) / len(self.samples)
 
     def _value(self, wanted: Sequence[Tensor], got: Sequence[Tensor]) -> Tensor:
         try:
-            return torch.as_tensor(self.function(*([x.clone() for x in each] for each in (wanted, got)))).reshape(())
+            return torch.as_tensor(self.function(*([x.clone() for x in side] for side in (wanted, got)))).reshape(())
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise QuantizationError(
                 f"The objective failed: {first_line(error)}. It gets the float model's outputs and then the quantized "

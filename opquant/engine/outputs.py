@@ -67,7 +67,7 @@ def terms(
             chosen.append(Term(index, plain, SAFEGUARD))
         said.setdefault((name, reason), []).append(spec.name)
     parts = (
-        f"{name} for {', '.join(labels[:3])}{', ...' * (len(labels) > 3)} ({reason})"
+        f"{name} for {', '.join(labels[:3])}{', ...' if len(labels) > 3 else ''} ({reason})"
         for (name, reason), labels in said.items()
     )
     return chosen, "; ".join(parts)
@@ -120,5 +120,7 @@ def _temperature(rows: Tensor) -> float:
     A confident classifier is softened, since otherwise a few doubtful samples would decide everything.
     """
     wanted = min(math.log(rows.shape[1]) / 2, _MOST_ENTROPY)
-    soft = (each for each in _TEMPERATURES if torch.special.entr((rows / each).softmax(1)).sum(1).nanmean() >= wanted)
-    return next(soft, _TEMPERATURES[-1])
+    for temperature in _TEMPERATURES:
+        if torch.special.entr((rows / temperature).softmax(1)).sum(1).nanmean() >= wanted:
+            return temperature
+    return _TEMPERATURES[-1]

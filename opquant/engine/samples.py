@@ -126,7 +126,7 @@ def drawn(samples: Iterable[Sample], most_bytes: int, dropped: Callable[[Sample]
     held: list[Sample] = []
     size = 0
     for sample in samples:
-        bisect.insort(held, sample, key=lambda each: each.key)
+        bisect.insort(held, sample, key=lambda other: other.key)
         size += size_of(sample)
         while size > most_bytes and len(held) > 2:
             size -= size_of(held[-1])

@@ -47,15 +47,15 @@ def measure(sim: Simulation) -> dict[str, Measured]:
     def quantized(slot: Slot, value: Any) -> Any:
         if isinstance(slot, Node) and slot in wanted and value.shape == (exact := latest.pop(slot)).shape:
             if isinstance(point := plan.points.get(slot), Activation):
-                exact, value = (each.clamp(*plan.blueprint.ties[point.tie].matters) for each in (exact, value))
+                exact, value = (side.clamp(*plan.blueprint.ties[point.tie].matters) for side in (exact, value))
             every = slice(None, None, value.numel() // SAMPLED_VALUES | 1)
             sums[slot] = powers(exact := exact.flatten()[every], value.flatten()[every]) + sums.get(slot, 0)
             counts[slot] = histogram.count(exact).int().cpu() + counts.get(slot, 0)
         return value
 
     hooks = ChainedHook(IN_FLOAT, in_float), ChainedHook(sim.quantizing(None), quantized)
-    for sample in sim.context.fit_subset(0, [member for each in sim.context.held_out for member in each.members]):
+    for sample in sim.context.fit_subset(0, [member for pack in sim.context.held_out for member in pack.members]):
         both: list[Values] = [sample, sample]
         for position in range(len(executor.nodes)):
-            both = [executor.run(each, hook, position, position + 1) for each, hook in zip(both, hooks, strict=True)]
+            both = [executor.run(side, hook, position, position + 1) for side, hook in zip(both, hooks, strict=True)]
     return {node.name: Measured(to_decibels(sums[node]), counts[node]) for node in sums}

@@ -71,20 +71,20 @@ def judge(sim: Simulation, exported: GraphModule, costs: Costs, may_recalibrate:
     del compared
 
     source = sim.context.reserve.source if sim.context.reserve.reserved else Source.CALIBRATION
-    found, suggestions = (
+    findings, suggestions = (
         _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, costs)
     )
     encodings = finishing.finalized(sim).encodings
     for overflow in itertools.islice(overflows(encodings), 1):
         reason = f"the program will compute with infinities at {overflow.node!r}, which the graph does not show"
-        found.append(replace(overflow, kind=Kind.ACCURACY, reason=reason))
+        findings.append(replace(overflow, kind=Kind.ACCURACY, reason=reason))
     return Judgement(
         converted,
         finishing.final_state(sim),
         encodings,
         Measurement(outputs, Evidence(comparison.samples, source, recalibrated=recalibrated)),
         SampleSet(sim.outline, [call.to("cpu") for _, call in chosen], source, sim.context.criterion.name),
-        found,
+        findings,
         suggestions,
     )
 
@@ -167,19 +167,19 @@ def _explained(
         return _far_from_reference(sim, outputs), []
     poor = sorted((index for index, output in enumerate(outputs) if output.poor), key=lambda at: outputs[at].urgency())
     causes = [Blame(sim, index, chosen).cause(costs) for index in poor[:_MOST_BLAMED]]
-    found = []
+    findings = []
     for place, index in enumerate(poor):
         point, (remedy, _) = causes[min(place, len(causes) - 1)]
         if point is None or place >= len(causes):
-            found.append(at(sim.outputs[index], Kind.ACCURACY, _complaint(outputs[index]), remedy))
+            findings.append(at(sim.outputs[index], Kind.ACCURACY, _complaint(outputs[index]), remedy))
         else:
-            slot = next(slot for slot, each in sim.points.items() if each is point)
+            slot = next(slot for slot, other in sim.points.items() if other is point)
             is_stored = point.name in sim.plan.constant_nodes
             what = f"the constant {point.name!r}" if is_stored else "this tensor"
             cause = f"{_complaint(outputs[index])}. Rounding {what} to {point.format} costs most"
-            found.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))
-    by_setting = {each.python: each for _, (_, each) in reversed(causes) if each}
-    return found, list(by_setting.values())
+            findings.append(at(node_of(slot) if is_stored else tensor_of(slot), Kind.ACCURACY, cause, remedy))
+    by_setting = {setting.python: setting for _, (_, setting) in reversed(causes) if setting}
+    return findings, list(by_setting.values())
 
 
 def _far_from_reference(sim: Simulation, outputs: Sequence[Output]) -> list[Diagnostic]:
