@@ -18,7 +18,7 @@ from opquant.analysis.measures.classes import Decisions, Divergence, Flags, Labe
 from opquant.analysis.measures.detections import Detections, detector_layout
 from opquant.analysis.measures.embeddings import Embeddings
 from opquant.analysis.measures.selections import Selection
-from opquant.analysis.measures.values import ExplainedVariance, Noise, QuietParts
+from opquant.analysis.measures.values import ExplainedVariance, Noise, SmallParts
 from opquant.analysis.metrics import decibels
 from opquant.analysis.outline import Outline, OutputSpec
 from opquant.analysis.tasks import FEW_CLASSES, ROWS_TO_TELL, Task, identify
@@ -32,7 +32,7 @@ from opquant.runtimes.reference import MASK
 _WHOLE = {"dB": "", "%": "about its mean"}  # what a figure without a part is of, by its unit
 _MOST_PIECES = 32  # into which one call is cut; more would take time and hardly change an interval
 _MOST_WAITING = 2**22  # values that are held back to tell the tasks from
-_FILL_SPREAD = 0.01  # of a fill's size, which is the most that such scores add
+_FILL_SPREAD = 0.01  # scores that are added to a mask's fill change it by at most this share
 
 
 def tensors_of(returned: Any) -> list[Tensor]:
@@ -175,9 +175,9 @@ class _Tally:
         parts = [(figure.sqnr, figure.part or _WHOLE[figure.unit]) for figure in own if figure.sqnr is not None]
         # A ruined part says more than the worst column in it.
         ruined = [
-            (each.value, each.part)
-            for each in own
-            if each.unit == "dB" and each.part and each.standing is Standing.POOR
+            (figure.value, figure.part)
+            for figure in own
+            if figure.unit == "dB" and figure.part and figure.standing is Standing.POOR
         ]
         part_sqnr, part = min(ruined or [(sqnr, ""), *parts])
         is_poor = any(figure.standing is Standing.POOR for figure in figures)
@@ -256,7 +256,7 @@ def _measures(
     has_columns = example.dim() > int(is_batched) and not example.is_complex()
     is_head = bool(spec.source & (Trait.LAYER | Trait.PRODUCT))
     variance = ExplainedVariance(columns_axis if has_columns else None, thresholds.VARIANCE, True, is_head)
-    return noise, [variance, noise, QuietParts(spec.join, int(is_batched))]
+    return noise, [variance, noise, SmallParts(spec.join, int(is_batched))]
 
 
 def _are_sound(figures: Sequence[Figure]) -> bool:

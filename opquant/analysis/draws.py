@@ -15,8 +15,8 @@ from opquant.core.torch_private import OpOverload, pytree
 from opquant.runtimes.reference import MASK, Reference
 from opquant.runtimes.tolerance import Tolerance
 
-_ON_GRID = 1e-3  # of a step; float32 leaves less on a value that was only moved
-_TIE_BREAK = 2**-20  # of a tensor's mean magnitude, which is enough to show in float32
+_ON_GRID = 1e-3  # a value within this many step sizes of a grid value was only copied, and is not rounded again
+_TIE_BREAK = 2**-20  # the noise that breaks ties, as a share of a value's size; float32 still resolves it
 _ORDERING = "argmax argmin argsort cummax cummin kthvalue max median min mode sort topk"
 
 
@@ -64,7 +64,7 @@ class BackendDraw(_Draw):
         readers = (user for user in quantize.users if is_dequantize(user) and known.issuperset(user.all_input_nodes))
         if (dequantize := next(readers, None)) is None:
             return codes
-        values, rounded, step = live[source], _applied(dequantize, codes, live), _step(dequantize, codes, live)
+        values, rounded, step = live[source], _applied(dequantize, codes, live), _step_size(dequantize, codes, live)
         is_wide = codes.element_size() > 1
         # A runtime chooses a dynamic scale by its own rule, and so rounds on another grid.
         reach = step * (1.0 if len(quantize.all_input_nodes) > 1 else self._tolerance.steps)
@@ -77,19 +77,19 @@ class BackendDraw(_Draw):
 
 
 class ShiftedDraw(_Draw):
-    """Rounds each activation on a grid that is shifted at random: the graph's own noise, by another chance."""
+    """Rounds each activation on a grid that is shifted at random: another sample of the graph's own noise."""
 
     def __init__(self, module: GraphModule, tolerance: Tolerance, generator: torch.Generator) -> None:
         super().__init__(module, tolerance, generator)
         self._unrounded: dict[Node, Tensor] = {}
-        self._shifts: dict[float, float] = {}  # by step, so that a value which is only moved is not rounded again
+        self._shifts: dict[float, float] = {}  # by step size, so that a value which is only moved is not rounded again
 
     def compute(self, node: Node, live: dict[Node, Any]) -> Any:
         result = super().compute(node, live)
         if _rounds_activation(node):
             self._unrounded[node] = live[node.all_input_nodes[0]]
         elif is_dequantize(node) and (quantize := node.all_input_nodes[0]) in self._unrounded:
-            values, step = self._unrounded[quantize].to(result.dtype), _step(node, live[quantize], live)
+            values, step = self._unrounded[quantize].to(result.dtype), _step_size(node, live[quantize], live)
             if node is max(quantize.users):
                 del self._unrounded[quantize]
             distance = (values - result).abs()
@@ -112,7 +112,7 @@ class FloatGuess(ShiftedDraw):
     def compute(self, node: Node, live: dict[Node, Any]) -> Any:
         result = super().compute(node, live)
         if is_dequantize(node) and node.all_input_nodes[0].op == "get_attr" and result.dim() > 1 and result.numel():
-            step, sizes = _step(node, live[node.all_input_nodes[0]], live), result.abs()
+            step, sizes = _step_size(node, live[node.all_input_nodes[0]], live), result.abs()
             is_rounded = (sizes > 0) & (sizes < sizes.flatten(1).amax(1).view(-1, *[1] * (result.dim() - 1)))
             return step.mul_(self._uniform(result)).mul_(is_rounded).div_(2).add_(result)
         return result
@@ -126,7 +126,7 @@ def _applied(node: Node, first: Tensor, live: dict[Node, Any]) -> Tensor:
     return execution.evaluate(node, ChainMap({node.all_input_nodes[0]: first}, live))
 
 
-def _step(dequantize: Node, codes: Tensor, live: dict[Node, Any]) -> Tensor:
+def _step_size(dequantize: Node, codes: Tensor, live: dict[Node, Any]) -> Tensor:
     """Return the scale that a dequantize node applies to each of `codes`."""
     return _applied(dequantize, torch.ones_like(codes), live) - _applied(dequantize, torch.zeros_like(codes), live)
 

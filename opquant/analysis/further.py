@@ -13,9 +13,10 @@ from opquant.analysis.outline import Outline
 
 Outputs = Sequence[Sequence[Tensor]]  # of each call
 
-_MARGIN = 1.6  # on the RMS error, which is 4 dB; the benchmarks' programs lie at most 1.5 dB below their graphs
-_SMALL_OUTPUT_MARGIN = 3.0  # more, over the root of the number of values, since few say little about their noise
-_FEWEST_FLIPS = 4  # among indices or flags; fewer may be near ties
+# The program's RMS error may be this many times the graph's, or 4 dB more. In the benchmarks it is at most 1.5 dB more.
+_MARGIN = 1.6
+_SMALL_OUTPUT_MARGIN = 3.0  # for n values the margin grows by this over sqrt(n), since few measure noise poorly
+_FEWEST_FLIPS = 4  # fewer wrong indices or flags may come from near-ties
 
 
 def further_from_float(
@@ -27,28 +28,30 @@ def further_from_float(
     draws: Iterable[Outputs],
     negligible: Sequence[float],
 ) -> Iterator[tuple[int, float, float]]:
-    """Give the index of each such output, with the program's and the graph's SQNR against the `exact` outputs.
+    """Yield each output that is clearly worse in the program: its index, the program's SQNR and the graph's.
 
-    On a few samples the graph's own noise varies by chance, so the noisiest of the `draws` counts as the graph's. They
-    are made only while an output is in doubt. `negligible` holds the relative RMS error that each output may add.
+    The SQNRs are against the `exact` outputs. `draws` are runs of the graph with other roundings. On a few samples its
+    noise varies by chance, so the noisiest run counts. They are made only while an output is in doubt. `negligible`
+    holds the relative RMS error that each output may add.
     """
 
     def noises(got: Outputs) -> list[Noise]:
         return Comparison.of(outline, calls, exact, got, only_noise=True).noises()
 
-    own, theirs = noises(graph), noises(program)
+    graph_noise, program_noise = noises(graph), noises(program)
     suspects = [
         index
-        for index, noise in enumerate(theirs)
-        if noise.relative().value - own[index].relative().value > _floor(noise, exact[0][index], negligible[index])
-        and _exceeds(noise, own[index])
+        for index, noise in enumerate(program_noise)
+        if noise.relative().value - graph_noise[index].relative().value
+        > _floor(noise, exact[0][index], negligible[index])
+        and _exceeds(noise, graph_noise[index])
     ]
     remaining = iter(draws)
     while suspects and (drawn := next(remaining, None)) is not None:
         other = noises(drawn)
-        suspects = [index for index in suspects if _exceeds(theirs[index], other[index])]
+        suspects = [index for index in suspects if _exceeds(program_noise[index], other[index])]
     for index in suspects:
-        yield index, decibels(theirs[index].relative().value), decibels(own[index].relative().value)
+        yield index, decibels(program_noise[index].relative().value), decibels(graph_noise[index].relative().value)
 
 
 def _floor(noise: Noise, example: Tensor, negligible: float) -> float:

@@ -1,8 +1,8 @@
 """The losses that the steps minimize. Each compares one output with the float model's.
 
-Each loss gives a noise power and a signal power, whose ratio can be read as an SQNR. It also gives a random direction:
-the expected square of an error projected on it is that error's noise power. The gradient along that direction estimates
-the Fisher information.
+Each loss gives a noise power and a signal power, whose ratio can be read as an SQNR. A power is a sum or mean of
+squares. A loss also gives a random direction: the expected square of an error projected on it is that error's noise
+power. The gradient along that direction estimates the Fisher information.
 """
 
 import math

@@ -26,5 +26,5 @@ def to_decibels(sums: Tensor) -> float:
 
 
 def sqnr(reference: Tensor, other: Tensor) -> float:
-    """Return the power of `reference` over that of the difference, in decibels. Equal tensors give infinity."""
+    """Return the mean square of `reference` over that of the difference, in decibels. Equal tensors give infinity."""
     return to_decibels(powers(reference, other))

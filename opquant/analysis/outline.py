@@ -88,12 +88,12 @@ def as_returned(graph: GraphModule, tensors: Sequence[Any]) -> Any:
 
 def names(graph: GraphModule) -> list[str]:
     """Return a name for each output, such as "logits", "hidden_states[2]", "output[0]" or just "output"."""
-    found = []
+    names = []
     for path, leaf in pytree.tree_leaves_with_path(as_returned(graph, nodes_of(graph.graph.output_node()))):
         if isinstance(leaf, Node):
             head = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
-            found.append(head + pytree.keystr(path[1:]) if isinstance(head, str) else "output" + pytree.keystr(path))
-    return found
+            names.append(head + pytree.keystr(path[1:]) if isinstance(head, str) else "output" + pytree.keystr(path))
+    return names
 
 
 def source_of(output: Node) -> Node:
@@ -202,23 +202,23 @@ def _join(output: Node) -> tuple[int, tuple[int, ...]] | None:
 
 def _behind(graph: Graph, is_start: Callable[[Node], bool]) -> set[Node]:
     """Return the nodes that are a start, and all that depend on one."""
-    found: set[Node] = set()
+    reached: set[Node] = set()
     for node in graph.nodes:
-        if is_start(node) or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
+        if is_start(node) or not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return reached
 
 
 def _vocabularies(graph: Graph) -> dict[int, int]:
-    found, inputs = {}, list(graph.find_nodes(op="placeholder"))
+    vocabularies, inputs = {}, list(graph.find_nodes(op="placeholder"))
     for lookup in graph.find_nodes(op="call_function", target=aten.embedding.default):
         table, ids = lookup.all_input_nodes
         while _passes(ids):
             ids = ids.all_input_nodes[0]
         count, width = fx.value(table).shape
         if ids.op == "placeholder" and fx.is_constant(table) and count > width:
-            found[count] = inputs.index(ids)  # in an encoder-decoder, the decoder's lookup comes last
-    return found
+            vocabularies[count] = inputs.index(ids)  # in an encoder-decoder, the decoder's lookup comes last
+    return vocabularies
 
 
 def _is_batched(inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> bool:

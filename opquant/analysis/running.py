@@ -14,7 +14,7 @@ from opquant.runtimes.shapes import Shapes
 
 TIME_LIMIT = 60.0  # seconds; the HTP simulator then runs ResNet-18 on the 16 samples that 128 photos hold out
 
-_MOST_BYTES_AT_ONCE = 2**27  # of the inputs and outputs that one trial holds
+_MOST_BYTES_AT_ONCE = 2**27  # the most that the inputs and outputs of one trial may take
 
 
 def fitted(call: Call, shapes: Shapes, is_batched: bool, may_resize: bool = False) -> list[Call]:
@@ -48,7 +48,7 @@ def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 def within(
     seconds: float, run: Callable[[Sequence[Call]], Sequence[Sequence[Tensor]]], calls: Iterable[Call], has_state: bool
 ) -> Iterator[tuple[Call, Sequence[Tensor]]]:
-    """Give each call with its outputs, for at least one call and as many as fit into so many `seconds`.
+    """Yield each call with its outputs, for at least one call and as many as fit into `seconds`.
 
     `run` starts a program afresh and makes several calls in a row. Starting takes time, so each trial makes as many
     calls as all before it. A program that `has_state` must make all calls in one trial, after one to time it.

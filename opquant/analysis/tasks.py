@@ -11,7 +11,7 @@ from torch import Tensor
 from opquant.analysis.outline import OutputSpec
 from opquant.core.traits import Trait
 
-ROWS_TO_TELL = 16  # of an output; with fewer, logits may not show two different winners
+ROWS_TO_TELL = 16  # with fewer rows of an output, logits may not show two different winners
 FEW_CLASSES = 16  # below this, the highest and the lowest logit say too little about the shape of a row
 
 _MOST_ROWS = 128  # more would not change the answer
@@ -44,8 +44,10 @@ class Identified(NamedTuple):
     reason: str
 
 
-def identify(spec: OutputSpec, seen: Sequence[Tensor], vocabularies: Container[int], wish: str | None) -> Identified:
-    """Tell an output's task from the float values `seen`. `wish` is the user's `objective=`, if that is a name."""
+def identify(
+    spec: OutputSpec, seen: Sequence[Tensor], vocabularies: Container[int], objective: str | None
+) -> Identified:
+    """Tell an output's task from the float values `seen`. `objective` is the user's, if it is a name."""
     first = seen[0]
     if spec.is_state:
         return Identified(Task.STATE, "the model goes on with it")
@@ -53,19 +55,19 @@ def identify(spec: OutputSpec, seen: Sequence[Tensor], vocabularies: Container[i
         return Identified(Task.SELECTION, "its size depends on the values")
     if not (first.is_floating_point() or first.is_complex() or spec.is_amount):
         return Identified(Task.RANKING if spec.is_ranking else Task.LABELS, "it holds indices or flags")
-    if wish == "mse":
+    if objective == "mse":
         return Identified(Task.VALUES, "as asked")
     if not first.is_floating_point() or not first.dim() or first.shape[spec.axis] < 2 or not first.numel():
         return Identified(Task.VALUES, "it has no axis of classes or features")
-    if wish == "cosine":
+    if objective == "cosine":
         return Identified(Task.EMBEDDINGS, "as asked")
-    if wish is None and spec.source & Trait.NORM:
+    if objective is None and spec.source & Trait.NORM:
         return Identified(Task.EMBEDDINGS, "it comes from a norm, as embeddings do")
     if spec.source & Trait.SOFTMAX:
         return Identified(Task.PROBABILITIES, "it holds probabilities, not logits")
     rows, is_scored = sampled_rows(spec, seen), spec.source & (Trait.LAYER | Trait.PRODUCT)
     scores_tokens = is_scored and rows.shape[1] in vocabularies
-    if wish == "kl":
+    if objective == "kl":
         return Identified(Task.TOKENS if scores_tokens else Task.LOGITS, "as asked")
     if spec.source & Trait.LOG_SOFTMAX:
         return Identified(Task.LOGITS, "it holds log-probabilities")

@@ -1,4 +1,4 @@
-"""Where each figure stops being sound, and where it is poor. docs/benchmarks.md has the measurements behind these."""
+"""Where each figure stops being sound, and where it is poor. docs/benchmarks.md has the measurements for these."""
 
 import enum
 import math

@@ -55,10 +55,10 @@ class Trial:
             cause = f"the graph itself fails on the example: {first_line(error)}"
             return [self._unverified(cause, "Pass an example with real values, such as a calibration batch")]
         try:
-            found = self.departures(expectation)
+            departures = self.departures(expectation)
         except SimulatorError as error:
             return [self._unverified(first_line(error), "Compare its outputs on a device with the graph's")]
-        return _findings(found, expectation.reference, remedy)
+        return _findings(departures, expectation.reference, remedy)
 
     def departures(self, expectation: Expectation) -> list[Departure]:
         """Raises `SimulatorError` if only a device can run the program, and `QuantizationError` if nothing can."""
@@ -85,19 +85,19 @@ class Trial:
         if not any(any(call.counted) for call in calls):  # a run with state has ended before its first held-out sample
             calls, source = [replace(call, counted=[True] * len(call.counted)) for call in calls], Source.CALIBRATION
         inputs = [arguments_for(self.module, call.inputs) for call in calls]
-        float_life, graph_life = Reference(on_cpu(float_graph)), Reference(self.module)
-        exact, rounded = ([tensors_of(life(own)) for own in inputs] for life in (float_life, graph_life))
+        run_float, run_graph = Reference(on_cpu(float_graph)), Reference(self.module)
+        exact, rounded = ([tensors_of(run(own)) for own in inputs] for run in (run_float, run_graph))
         comparison = Comparison.of(outline, calls, exact, got, samples.objective)
         evidence = Evidence(comparison.samples, source, of_program=True, was_cut_short=len(done) < len(offered))
 
         nodes = nodes_of(self.module.graph.output_node())
         drawn = (list(map(tensors_of, results)) for results in draws(ShiftedDraw, self.module, self.tolerance, inputs))
         negligible = [negligible_error(node, self.tolerance) for node in nodes]
-        found = [
+        departures = [
             Departure(nodes[index], departure_from_float(outline.outputs[index].name, program, graph))
             for index, program, graph in further_from_float(outline, calls, exact, rounded, got, drawn, negligible)
         ]
-        return Measurement(comparison.outputs(), evidence), _findings(found, graph_life, remedy)
+        return Measurement(comparison.outputs(), evidence), _findings(departures, run_graph, remedy)
 
     def _results(self, calls: Sequence[Inputs], has_state: bool, subject: str) -> Sequence[Any]:
         """Return what `calls` in a row give from the program's first state."""
@@ -130,9 +130,9 @@ class Trial:
         return diagnostics.at(self.module.graph.output_node(), Kind.NOTE, f"{_UNVERIFIED}: {cause}", remedy)
 
 
-def has_run(found: Sequence[Diagnostic]) -> bool:
+def has_run(findings: Sequence[Diagnostic]) -> bool:
     """Tell whether `Trial.verify` could run the program for which it found these."""
-    return not any(finding.reason.startswith(_UNVERIFIED) for finding in found)
+    return not any(finding.reason.startswith(_UNVERIFIED) for finding in findings)
 
 
 def findings_on(
@@ -176,10 +176,12 @@ def producer(node: Node) -> Node:
     return node
 
 
-def _findings(found: Sequence[Departure], life: Reference, remedy: str) -> list[Diagnostic]:
-    if (loud := life.beyond_float16) is not None:
+def _findings(departures: Sequence[Departure], reference: Reference, remedy: str) -> list[Diagnostic]:
+    if (overflowing := reference.beyond_float16) is not None:
         remedy = (
-            f"The result of {diagnostics.place(loud.name, module_path(loud))} passes 65504, so if the backend holds it "
-            f"in float16, scale it down or give it another format. {remedy}"
+            f"The result of {diagnostics.place(overflowing.name, module_path(overflowing))} exceeds 65504, "
+            f"so if the backend holds it in float16, scale it down or give it another format. {remedy}"
         )
-    return [diagnostics.at(producer(departure.node), Kind.DEPARTURE, departure.reason, remedy) for departure in found]
+    return [
+        diagnostics.at(producer(departure.node), Kind.DEPARTURE, departure.reason, remedy) for departure in departures
+    ]

@@ -88,7 +88,7 @@ def test_float16_overflow_is_a_departure():
     assert opquant.lower(module, data[0], target="ascend:910B", dtype=torch.bfloat16).diagnostics == []
     for each, target in ((module, "ascend:910B"), (model, TARGET)):
         (found,) = opquant.lower(each, data[0], target=target).diagnostics
-        assert found.kind == "departure" and "module '0' passes 65504" in found.remedy
+        assert found.kind == "departure" and "module '0' exceeds 65504" in found.remedy
     program = opquant.lower(model, data[0], target=TARGET)
     assert opquant.diagnose(model, model, data, target=TARGET, program=program).departure == ("linear", "0")
 

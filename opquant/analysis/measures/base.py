@@ -45,4 +45,4 @@ class Measure(Protocol):
         """Take one sample, which has at least one valid value."""
 
     def figures(self) -> Iterator[Figure]:
-        """Give the figures for all samples so far. A figure for which they hold too little is left out."""
+        """Yield the figures for all samples so far. A figure for which they hold too little is left out."""

@@ -14,8 +14,8 @@ from opquant.analysis.measures.base import Pair
 from opquant.analysis.thresholds import Scale
 from opquant.report.data import Figure, Standing
 
-_MOST_CLASSES = 256  # of a mask; larger integers are tokens or positions, and each is too rare for an overlap
-_FEWEST_MEMBERS = 8  # of a class, in either model; the overlap of fewer is chance
+_MOST_CLASSES = 256  # larger integers are tokens or positions, not a segmentation's classes
+_FEWEST_MEMBERS = 8  # a class's overlap is mostly chance if the two models together give it fewer positions
 _TRIALS_PER_SAMPLE = 4  # the pixels of one region flip together, so a class must be lost in several samples to be poor
 _MOST_PLACES = 32  # by which an item of a ranking may move
 _LARGEST_EXPONENT = 700.0  # float64 overflows just above
@@ -128,7 +128,7 @@ class Ranking:
 
 
 def _worst_overlap(scale: Scale, sums: Sums, name: Callable[[int], str]) -> Iterator[Figure]:
-    """Give the figure of the worst class. `sums` holds each one's intersection, union and size in the float model."""
+    """Yield the figure of the worst class. `sums` holds each one's intersection, union and size in the float model."""
     both, either, in_float = sums.parts()
     # One flip among many classes is a near tie. Between two, it may be all that the samples show of the rare one.
     fewest_lost = 1 if either.any(0).sum() <= 2 else 2

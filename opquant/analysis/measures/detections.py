@@ -15,9 +15,9 @@ from opquant.report.data import Figure, Standing
 _CORNERS = 4
 _SURE = 0.5  # the score from which a box is a detection
 _SAME_PLACE = 0.5  # the intersection over union of two boxes of one object, as in PASCAL VOC
-_NEARLY_ALL = 0.99  # of the boxes have their corners in order, if they are given by corners
-_MOST_DETECTIONS = 512  # of an image, the surest; their overlaps with all other boxes are held at once
-_FEWEST_DETECTIONS = 8  # in all samples; fewer prove nothing
+_NEARLY_ALL = 0.99  # boxes are taken to be given by corners if this share has its corners in order
+_MOST_DETECTIONS = 512  # only an image's most confident detections count, since all their overlaps are held at once
+_FEWEST_DETECTIONS = 8  # fewer detections in all samples together prove nothing
 
 
 class Boxes(NamedTuple):
@@ -79,7 +79,7 @@ def detector_layout(specs: Sequence[OutputSpec], seen: Sequence[Sequence[Tensor]
         is_alike = len({part.scores.shape[-1] for part in parts}) == 1
         if not is_alike or (layout.boxes == layout.scores and not are_probabilities):
             continue
-        places, scores, labels = (torch.cat([each.flatten(0, 1) for each in own]) for own in zip(*parts, strict=True))
+        places, scores, labels = (torch.cat([part.flatten(0, 1) for part in own]) for own in zip(*parts, strict=True))
         if not scores.numel() or places[:, 2:].min() < 0 or not labels.equal(labels.round()):
             continue
         has_corners = (places[:, 2:] >= places[:, :2]).all(1).float().mean() >= _NEARLY_ALL
@@ -90,7 +90,7 @@ def detector_layout(specs: Sequence[OutputSpec], seen: Sequence[Sequence[Tensor]
 
 
 def _candidates(specs: Sequence[OutputSpec], outputs: Sequence[Tensor]) -> Iterator[DetectorLayout]:
-    """Give the layouts that fit the shapes. A batch of four numbers per sample is no list of boxes."""
+    """Yield the layouts that fit the shapes. A batch of four numbers per sample is no list of boxes."""
     floats = [index for index, output in enumerate(outputs) if output.is_floating_point() and output.dim()]
     for index in floats:
         spec, shape = specs[index], outputs[index].shape
@@ -117,35 +117,35 @@ class Detections:
 
     def __init__(self, layout: DetectorLayout) -> None:
         self.layout = layout
-        self._found, self._confirmed, self._misplaced = Sums(), Sums(), Sums()
+        self._recalled, self._confirmed, self._misplaced = Sums(), Sums(), Sums()
         self._boxes = 0
 
     @property
     def are_few(self) -> bool:
         """Whether most boxes are no detections. A trained detector's other boxes are arbitrary, and must not count."""
-        return bool(self._found) and 2 * float(self._found.parts()[1].sum()) < self._boxes
+        return bool(self._recalled) and 2 * float(self._recalled.parts()[1].sum()) < self._boxes
 
     def add(self, wanted: Sequence[Tensor], got: Sequence[Tensor], counted: Sequence[bool]) -> None:
         """Take all outputs of one call of each model."""
-        ours, theirs = self.layout.decoded(wanted), self.layout.decoded(got)
-        if len(counted) != len(ours):
-            counted = [any(counted)] * len(ours)
-        for own, other, is_counted in zip(ours, theirs, counted, strict=False):
+        references, candidates = self.layout.decoded(wanted), self.layout.decoded(got)
+        if len(counted) != len(references):
+            counted = [any(counted)] * len(references)
+        for reference, candidate, is_counted in zip(references, candidates, counted, strict=False):
             if is_counted:
-                forward, backward = _best_overlaps(own, other), _best_overlaps(other, own)
-                found = forward[forward > _SAME_PLACE]
-                self._found.add(len(found), len(forward))
+                forward, backward = _best_overlaps(reference, candidate), _best_overlaps(candidate, reference)
+                overlaps = forward[forward > _SAME_PLACE]
+                self._recalled.add(len(overlaps), len(forward))
                 self._confirmed.add((backward > _SAME_PLACE).sum(), len(backward))
-                self._misplaced.add((1 - found).sum(), len(found))
-                self._boxes += len(own.places)
+                self._misplaced.add((1 - overlaps).sum(), len(overlaps))
+                self._boxes += len(reference.places)
 
     def figures(self) -> Iterator[Figure]:
-        """Give the figures, or none if the float model has detected nothing."""
-        if not self._found or not (count := self._found.parts()[1].sum()):
+        """Yield the figures, or none if the float model has detected nothing."""
+        if not self._recalled or not (count := self._recalled.parts()[1].sum()):
             return
-        found = thresholds.FOUND_AGAIN.figure(intervals.proportion(*self._found.parts()))
-        is_doubtful = count < _FEWEST_DETECTIONS and found.standing is not Standing.POOR
-        yield replace(found, standing=Standing.UNVERIFIED) if is_doubtful else found
+        recall = thresholds.FOUND_AGAIN.figure(intervals.proportion(*self._recalled.parts()))
+        is_doubtful = count < _FEWEST_DETECTIONS and recall.standing is not Standing.POOR
+        yield replace(recall, standing=Standing.UNVERIFIED) if is_doubtful else recall
         if self._misplaced.parts()[1].any():
             yield thresholds.BOX_OVERLAP.figure(intervals.error_ratio(*self._misplaced.parts()).map(lambda x: 1 - x))
         if self._confirmed.parts()[1].any():
@@ -165,5 +165,5 @@ def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
     """Return the intersection over union of each box with each other one. Equal boxes of no area have 1."""
     first, second = boxes[:, None], others[None]
     shared = (first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])).clamp_min(0).prod(-1)
-    areas = [(each[..., 2:] - each[..., :2]).clamp_min(0).prod(-1) for each in (first, second)]
+    areas = [(boxes[..., 2:] - boxes[..., :2]).clamp_min(0).prod(-1) for boxes in (first, second)]
     return (shared / (areas[0] + areas[1] - shared)).where((first != second).any(-1), 1.0)

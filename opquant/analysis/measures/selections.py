@@ -31,8 +31,8 @@ class Selection:
         axis = next((axis for axis, (own, other) in enumerate(sizes) if own != other), 0)
         wanted, got = (torch.atleast_1d(items).movedim(axis, 0)[..., None].flatten(1) for items in pair[:2])
         if not wanted.is_floating_point():
-            ours, theirs = (Counter(map(tuple, items.tolist())) for items in (wanted, got))
-            self._kept.add((ours & theirs).total(), (ours | theirs).total())
+            wanted_items, got_items = (Counter(map(tuple, items.tolist())) for items in (wanted, got))
+            self._kept.add((wanted_items & got_items).total(), (wanted_items | got_items).total())
             return
         fewer, more = sorted((len(wanted), len(got)))
         self._kept.add(fewer, more)

@@ -13,21 +13,21 @@ from opquant.analysis.metrics import decibels
 from opquant.analysis.thresholds import Scale
 from opquant.report.data import Figure
 
-_FEWEST_VALUES = 8  # of a part or a column; the error of fewer is mostly chance
-_FEWEST_FOR_MEAN = 4  # values of a column; with fewer, its own mean would take most of its variance
-_GAP = 8.0  # between the quiet entries of an axis and the next louder one, which costs them 3 bits
-_CHANCE = 200.0  # one entry in so many lies that far below its neighbours by chance, and k of them its k-th root
-_LEAST_SHARE = 0.05  # of the values that are not zero; fewer are the rare firings of a sparse feature
-_CONSTANT = 1e-12  # of a column's power; float32's own rounding leaves a variance of 1e-14
+_FEWEST_VALUES = 8  # the error of a part or a column with fewer values is mostly chance
+_FEWEST_FOR_MEAN = 4  # in a column with fewer values, subtracting its own mean would remove most of its variance
+_GAP = 8.0  # entries count as small if the next entry's RMS value is this many times theirs, which costs them 3 bits
+_CHANCE = 200.0  # a few entries may be small by chance, so k of them need a gap of the k-th root of this
+_LEAST_SHARE = 0.05  # small entries with a lower share of the nonzero values are only a sparse feature
+_CONSTANT = 1e-12  # a column is constant if its variance over its mean square is lower; float32 alone leaves 1e-14
 _NEGLIGIBLE = 0.1  # a column of probabilities whose RMS value is lower decides nothing
-_LIKELY = 0.5  # unless it ever passes this, as a small foreground does
-_MOST_NAMED = 64  # columns; more are features, unless a layer returns them as they are
+_LIKELY = 0.5  # such a column still counts if a value exceeds this, as in a small foreground
+_MOST_NAMED = 64  # more columns than this are features, unless a layer returns them as they are
 _FEATURE_SHARE = 16  # one feature in so many may be lost, since real networks have nearly dead channels
 _VALUES_PER_SAMPLE = 8  # the most of one column that count as independent, since neighbouring pixels are not
 
 
 class Noise:
-    """The SQNR of a whole output. For indices and flags, each value has the power 1, and so has each difference."""
+    """The SQNR of a whole output. For indices and flags, the noise is the share of values that differ."""
 
     def __init__(self, scale: Scale) -> None:
         self._scale, self._sums = scale, Sums()
@@ -39,7 +39,7 @@ class Noise:
             self._sums.add(((pair.wanted != pair.got) & pair.valid).sum(), pair.valid.sum(), pair.valid.sum())
 
     def relative(self) -> Estimate:
-        """Return the power of the noise over that of the signal."""
+        """Return the mean squared error divided by the signal's mean square."""
         return intervals.error_ratio(*self._sums.parts()[:2]) if self._sums else Estimate(0.0, 0.0, 0.0)
 
     @property
@@ -52,10 +52,10 @@ class Noise:
             yield self._scale.figure(self.relative().map(decibels))
 
 
-class QuietParts:
-    """The SQNR of the worst part that a loud remainder would hide.
+class SmallParts:
+    """The SQNR of the worst part of an output whose error the larger values elsewhere would hide.
 
-    The parts are the pieces that a final `cat` has joined, and the entries along an axis that are far quieter than all
+    The parts are the pieces that a final `cat` has joined, and the entries along an axis that are far smaller than all
     others.
     """
 
@@ -72,26 +72,26 @@ class QuietParts:
             self._sums.setdefault((axis, values.shape[axis]), Sums()).add(*(_by_index(part, axis) for part in parts))
 
     def figures(self) -> Iterator[Figure]:
-        found = []
+        figures = []
         axes = [axis for axis, _ in self._sums]
         for (axis, length), sums in self._sums.items():
             if axes.count(axis) > 1:  # its length varies, so an index means nothing
                 continue
             noise, signal, count, nonzero = sums.parts()
-            for indices in (*self._pieces(axis, length), *self._quiet(signal.sum(0), nonzero.sum(0))):
+            for indices in (*self._pieces(axis, length), *self._small_entries(signal.sum(0), nonzero.sum(0))):
                 if signal[:, indices].any() and count[:, indices].sum() >= _FEWEST_VALUES:
                     ratio = intervals.error_ratio(noise[:, indices].sum(1), signal[:, indices].sum(1))
-                    found.append(thresholds.SQNR.figure(ratio.map(decibels), f"at {_listed(indices)} of axis {axis}"))
-        if found:
-            yield min(found, key=lambda figure: figure.value)
+                    figures.append(thresholds.SQNR.figure(ratio.map(decibels), f"at {_listed(indices)} of axis {axis}"))
+        if figures:
+            yield min(figures, key=lambda figure: figure.value)
 
     def _pieces(self, axis: int, length: int) -> list[list[int]]:
         if self._join is None or self._join[0] != axis or sum(self._join[1]) != length:
             return []
         return [piece.tolist() for piece in torch.arange(length).split(list(self._join[1]))]
 
-    def _quiet(self, signal: Tensor, nonzero: Tensor) -> Iterator[list[int]]:
-        """Give the entries below each gap in loudness. Small probabilities are meant to be negligible."""
+    def _small_entries(self, signal: Tensor, nonzero: Tensor) -> Iterator[list[int]]:
+        """Yield the entries below each gap in RMS value. Small probabilities are meant to be negligible."""
         if self._are_probabilities:
             return
         levels, order = (signal / nonzero).sqrt().sort()  # those that are always zero come last, as NaN
@@ -139,8 +139,8 @@ class ExplainedVariance:
         if others or sums.parts()[1].sum(0).max() < _FEWEST_FOR_MEAN:
             sums = self._as_one
         errors, counts, totals, squares, got, got_squares, nonzero, negative, likely, large = sums.parts()
-        variances, power = _deviations(counts, totals, squares), squares.sum(0)
-        varies = variances.sum(0) > _CONSTANT * power
+        variances, energy = _deviations(counts, totals, squares), squares.sum(0)
+        varies = variances.sum(0) > _CONSTANT * energy
         if counts[:, varies].sum() < _FEWEST_VALUES:
             return
         pooled = intervals.error_ratio(errors[:, varies].sum(1), variances[:, varies].sum(1))
@@ -149,8 +149,8 @@ class ExplainedVariance:
 
         judged = varies & (nonzero.sum(0) >= _FEWEST_VALUES)
         if not self._is_head:
-            judged &= negative.any(0) | likely.any(0) | (power >= _NEGLIGIBLE**2 * counts.sum(0))
-        if self._by_column and len(power) > 1 and judged.any():
+            judged &= negative.any(0) | likely.any(0) | (energy >= _NEGLIGIBLE**2 * counts.sum(0))
+        if self._by_column and len(energy) > 1 and judged.any():
             is_stuck = _deviations(counts, got, got_squares).sum(0) <= _CONSTANT * got_squares.sum(0)
             columns, are_probabilities = judged.nonzero().flatten(), not (negative.any() or large.any())
             are_features = len(columns) > _MOST_NAMED and not (self._is_head or are_probabilities)
