@@ -18,7 +18,9 @@ def checked(calls: Any, methods: Sequence[str]) -> list[list[str]]:
     if not isinstance(calls, list | tuple):
         raise QuantizationError(f"{_USAGE} It is a {type(calls).__name__} here.")
     sequences = [calls] if all(isinstance(name, str) for name in calls) else calls
-    if not all(isinstance(each, list | tuple) and all(isinstance(name, str) for name in each) for each in sequences):
+    if not all(
+        isinstance(sequence, list | tuple) and all(isinstance(name, str) for name in sequence) for sequence in sequences
+    ):
         raise QuantizationError(_USAGE)
     named = {name for sequence in sequences for name in sequence}
     if unknown := sorted(named.difference(methods)):

@@ -64,7 +64,7 @@ class Candidate:
         return [[tensor.clone() for tensor in tensors_of(result)] for result in results]
 
     def for_any_batch_size(self, graph: GraphModule, outline: Outline) -> nn.Module:
-        """Return `module` behind a wrapper that cuts or fills each batch to the size that it takes."""
+        """Return `module` in a wrapper that cuts or fills each batch to the size that it takes."""
         layout = Layout(graph, Inputs((), {}))
 
         def call(given: Inputs) -> Any:

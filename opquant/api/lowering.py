@@ -95,21 +95,23 @@ def compiled(
         # Another team's lowering may edit what it is given.
         originals = {name: replace(method, module=copy_of(method.module)) for name, method in methods.items()}
         compile = functools.partial(_compiled, lowering, constants, options)
-        programs, found = compile(methods), dict[str, list[Diagnostic]]()
+        programs, findings = compile(methods), dict[str, list[Diagnostic]]()
         for name, method in originals.items():
             trial = _trial(programs[name], name, method, compile, chip)
             examples = [method.example, *_other_examples(programs[name], method)]
-            found[name] = [finding for inputs in examples for finding in broken_assumptions(method.module, inputs)]
-            found[name] += _undelegated(programs[name], method.module)
+            findings[name] = [finding for inputs in examples for finding in broken_assumptions(method.module, inputs)]
+            findings[name] += _undelegated(programs[name], method.module)
             for inputs in examples if verify else ():
-                found[name] += trial.verify(inputs, remedy_for(method.module, target))
-        if verify and shared and not departures([finding for own in found.values() for finding in own]):
+                findings[name] += trial.verify(inputs, remedy_for(method.module, target))
+        if verify and shared and not departures([finding for own in findings.values() for finding in own]):
             graph = in_a_row({name: method.module for name, method in originals.items()}, shared)
             in_order: Any = InARow(programs, originals)
             together = _trial(in_order, name, Method(graph, in_order.example), compile, chip)
-            found[name] += together.verify(in_order.example, remedy_for(graph, target))
+            findings[name] += together.verify(in_order.example, remedy_for(graph, target))
         lowered = {
-            name: _finished(programs[name], originals[name], found[name], Checks(chip.name, options, verify, tried_on))
+            name: _finished(
+                programs[name], originals[name], findings[name], Checks(chip.name, options, verify, tried_on)
+            )
             for name in methods
         }
         first = next(iter(lowered.values()))
@@ -195,7 +197,7 @@ def _to_lower(
     """Return the target's lowering, the methods prepared for it, and the paths of the buffers that they share."""
     if target.lowering is None:
         raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
-    graphs = {name: _graph(*each) for name, each in given.items()}
+    graphs = {name: _graph(*pair) for name, pair in given.items()}
     shared, methods = _shared_state(graphs), {}
     rows = [*target.table, *(row for rule in target.rules.values() for row in target.rows(rule.backend_op))]
     for name, graph in graphs.items():
@@ -231,7 +233,7 @@ def _shared_state(graphs: Mapping[str, GraphModule]) -> set[str]:
 def _compiled(
     lowering: Lowering, constants: Mapping[str, Any], options: Mapping[str, Any], methods: Mapping[str, Method]
 ) -> Mapping[str, Program]:
-    methods = {name: replace(each, example=each.example.map(torch.clone)) for name, each in methods.items()}
+    methods = {name: replace(method, example=method.example.map(torch.clone)) for name, method in methods.items()}
     return lowering.compile_methods(methods, constants, dict(options))
 
 
@@ -247,7 +249,7 @@ def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
 
 
 def _other_examples(program: Program, method: Method) -> list[Inputs]:
-    """Return the further inputs to verify on: for a program with open sizes, the example at its smallest."""
+    """Return the further inputs to verify on: for a program with dynamic sizes, the example at its smallest."""
     if not isinstance(program, OwnProgram) or not program.open_sizes:
         return []
     named = inspect.signature(method.module.forward).bind(*method.example.args, **method.example.kwargs).arguments
@@ -264,12 +266,12 @@ def _trial(
     return Trial(program, method.module, again, target.tolerance)
 
 
-def _finished(program: Program, method: Method, found: list[Diagnostic], checks: Checks) -> LoweredProgram:
+def _finished(program: Program, method: Method, findings: list[Diagnostic], checks: Checks) -> LoweredProgram:
     """Return the program with its findings, taking its arguments as the graph does."""
     graph, sizes = method.module, program.open_sizes if isinstance(program, OwnProgram) else ()
     accepted = shapes.accepted(placeholder_values(graph, method.example), sizes)
-    checks = replace(checks, verified=checks.verified and has_run(found), shapes=accepted)
-    lowered = with_checks(program, list(dict.fromkeys(found)), checks)
+    checks = replace(checks, verified=checks.verified and has_run(findings), shapes=accepted)
+    lowered = with_checks(program, list(dict.fromkeys(findings)), checks)
     if positional_limit(graph) is not None:
         vars(lowered)["run"] = guarded(program.run, graph)
     if takes_halves(graph):

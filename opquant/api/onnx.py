@@ -33,7 +33,7 @@ def export_onnx(
         target: with an HTP target, sizes are fixed and the program runs under onnxruntime's QNN provider, on the
             simulator. Otherwise it runs on the CPU provider.
         dynamic_shapes: sizes that must be open, as in `torch.export.export`. Those that the graph has open always are.
-        fixed_shapes: give the sizes that the graph leaves open those of `example`.
+        fixed_shapes: give the sizes that the graph leaves dynamic those of `example`.
         external_data: put the constants into a second file, `path` plus ".data". Past 2 GB they always go there.
         verify, strict: as for `lower`. After an error, no file is written.
         judging: if `module` is a result, the file is also judged against the float model, and this takes the `batches`,

@@ -73,7 +73,7 @@ def prepare(
     name or an operator to a scheme, or to `None` for float. The result's `meta["diagnostics"]` holds the plan's
     diagnostics. The other arguments are those of `OpQuantizer` and `torch.export.export`.
 
-    With `qat` and no `dynamic_shapes`, the batch size stays open, and for a dict the length too. `model` may be the
+    With `qat` and no `dynamic_shapes`, the batch size stays dynamic, and for a dict the length too. `model` may be the
     result of `quantize`, whose weights, ranges and precisions training starts from. Then another `scheme`, or any
     `dynamic_shapes`, is ignored with a warning; other `overrides`, `rules` or another `observer` are an error.
     """
@@ -132,7 +132,7 @@ def quantize(
     """Calibrate on `batches`, keep each step that helps, convert, and measure the result. `model` stays as it is.
 
     A batch is a tuple of inputs, one tensor or a dict; `inputs` maps anything else, such as `(image, label)`, to one
-    of those. Without `dynamic_shapes`, the batch size stays open, and so does any size that differs among the first
+    of those. Without `dynamic_shapes`, the batch size stays dynamic, and so does any size that differs among the first
     batches. The arguments not named here are those of `prepare`.
 
     Args:
@@ -215,7 +215,7 @@ def check(
 ) -> Report:
     """Plan the model without data. It will run whole on the target if the report has no `fallbacks`.
 
-    The model is exported as `quantize` would for the one batch `example`, so a batch size above 1 stays open.
+    The model is exported as `quantize` would for the one batch `example`, so a batch size above 1 stays dynamic.
     """
     module = capture.eval_module(model)
     recipe, quantizer = settled(module, recipe, target, overrides, rules, scheme=scheme)

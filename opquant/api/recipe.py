@@ -119,10 +119,14 @@ _ADAPTER = pydantic.TypeAdapter(Recipe)
 
 
 def spare_bits_of(recipe: Recipe) -> float:
-    return SPARE_BITS * (not recipe.strict) if recipe.spare_bits is None else recipe.spare_bits
+    """Return the bits per weight that steps may add. By default a strict recipe allows none."""
+    if recipe.spare_bits is not None:
+        return recipe.spare_bits
+    return 0.0 if recipe.strict else SPARE_BITS
 
 
 def objective_of(recipe: Recipe, given: ObjectiveSpec) -> ObjectiveSpec:
+    """Return the recipe's objective, or `given` if the recipe was made with a function."""
     if recipe.objective == OWN and not callable(given):
         raise QuantizationError("The recipe was made with a function, which no file holds. Pass it as objective=.")
     return given if recipe.objective == OWN else recipe.objective
@@ -154,6 +158,7 @@ def _implied_parameters(recipe: Recipe, step: Decision) -> dict[str, Any]:
 
 
 def with_steps(recipe: Recipe, kept: Iterable[Kept]) -> Recipe:
+    """Return a copy of `recipe` that records the steps that a run has kept."""
     steps = [Decision(name=step.name, parameters=step.parameters, nodes=dict(nodes)) for step, nodes in kept]
     return recipe.model_copy(update={"format_version": FORMAT_VERSION, "steps": steps})
 
@@ -166,6 +171,7 @@ def from_arguments(
     method: methods.Method,
     **settings: Any,
 ) -> Recipe:
+    """Return the recipe that the arguments of `quantize` amount to."""
     tables: dict[str, dict[str, str]] = {"modules": {}, "module_types": {}, "ops": {}, "nodes": {}}
     for key, chosen in (overrides or {}).items():
         if isinstance(key, type):
@@ -225,6 +231,7 @@ def quantizer_for(
     own_observer: methods.Method,
     encodings: Mapping[str, Encoding] | None = None,
 ) -> OpQuantizer:
+    """Build the quantizer that `recipe` describes. `own_observer` is used if it was made with an observer class."""
     if recipe.observer == OWN and isinstance(own_observer, str):
         raise QuantizationError(
             "The recipe was made with an observer class, which no file holds. Pass it as observer=."
@@ -261,6 +268,7 @@ def _without_table_scales(given: Target | str) -> Target:
 
 
 def scheme_or_float(name: str | None) -> str | None:
+    """Return `name`, or `None` if it asks for float."""
     return None if isinstance(name, str) and name.lower() == FLOAT else name
 
 
@@ -269,7 +277,7 @@ def _operator(name: str) -> Any:
     try:
         return operator.attrgetter(name)(torch.ops)
     except (AttributeError, RuntimeError):
-        known = (f"aten.{each}" for each in dir(torch.ops.aten) if not each.startswith("_"))
+        known = (f"aten.{op_name}" for op_name in dir(torch.ops.aten) if not op_name.startswith("_"))
         raise QuantizationError(
             f"The recipe's ops name {name!r}, which is no operator. {suggest(name, known)}"
         ) from None

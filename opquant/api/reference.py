@@ -56,11 +56,11 @@ def exported_like(model: nn.Module, batches: Unlabelled, first: Sequence[Inputs]
         losses.mark(exported)
         losses.remove(exported)
         fx.tidy(exported)
-    theirs, ours = map(_interface, (exported, batches.graph))
-    if theirs != ours:
+    of_reference, of_prepared = map(_interface, (exported, batches.graph))
+    if of_reference != of_prepared:
         raise QuantizationError(
-            f"The reference has {theirs}, and the prepared model {ours}. Pass a model that takes and returns the "
-            "same as the one that was prepared, or leave reference= out."
+            f"The reference has {of_reference}, and the prepared model {of_prepared}. Pass a model that takes and "
+            "returns the same as the one that was prepared, or leave reference= out."
         )
     return exported
 
@@ -78,7 +78,7 @@ class _OnLeaves(nn.Module):
 
 
 def _exported(model: nn.Module, graph: GraphModule, batches: Sequence[Inputs]) -> GraphModule:
-    """Export `model` with the placeholders of `graph`, and with the sizes open that are open there."""
+    """Export `model` with the placeholders of `graph`, and with the same dynamic sizes."""
     device = next((parameter.device for parameter in model.parameters()), None)
     examples = [Inputs((placeholder_values(graph, batch.map(lambda x: x.to(device))),), {}) for batch in batches]
     open_sizes = [

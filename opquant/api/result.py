@@ -104,7 +104,7 @@ class Result:
             read_buffers=sorted(self.module.meta.get(READ_BUFFERS, ())),
         )
         parts = {"encodings": self._encodings, "given": state.planner.given, "choices": state.choices}
-        stored = {name: storage.from_choices(each) for name, each in parts.items()}
+        stored = {name: storage.from_choices(choices) for name, choices in parts.items()}
         tensors |= storage.flat(stored | {"calibration": storage.from_calibration(state.calibration)})
         folders.write(folder, document.model_dump(mode="json"), tensors)
 

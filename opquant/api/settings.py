@@ -81,11 +81,11 @@ def settled(
         *(key for key in ("target", "modules", "module_types", "ops", "nodes") if getattr(given, key)),
     ]
     for key in [*stated, "percentile"] if given.observer == "percentile" else stated:
-        ours, theirs = getattr(given, key), getattr(recipe, key)
-        if ours != theirs and not (key in ("target", "scheme") and ours.lower() == theirs.lower()):
+        from_call, from_recipe = getattr(given, key), getattr(recipe, key)
+        if from_call != from_recipe and not (key in ("target", "scheme") and from_call.lower() == from_recipe.lower()):
             raise QuantizationError(
-                f"The call and the recipe differ in {f'overrides ({key})' if isinstance(ours, dict) else key}: "
-                f"{ours!r} against {theirs!r}. Set it in the recipe alone."
+                f"The call and the recipe differ in {f'overrides ({key})' if isinstance(from_call, dict) else key}: "
+                f"{from_call!r} against {from_recipe!r}. Set it in the recipe alone."
             )
     return recipe, recipes.quantizer_for(recipe, target, rules, method, encodings)
 
@@ -158,6 +158,7 @@ def with_nodes_marked(overrides: Overrides | None, model: nn.Module) -> Override
 
 
 def overridden(quantizer: OpQuantizer, overrides: Overrides | None) -> OpQuantizer:
+    """Add a selector to `quantizer` for each of the `overrides`, and return the quantizer."""
     for key, scheme in (overrides or {}).items():
         scheme = recipes.scheme_or_float(scheme)
         if isinstance(key, str) and key.startswith(NODE):
