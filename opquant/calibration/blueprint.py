@@ -65,7 +65,7 @@ class Dynamic(Point):
 class Weight(Point):
     """A layer's weight, which all calls of that layer share.
 
-    Each call has a bias of its own. `biases` names the ones that are integers in steps of the accumulator.
+    Each call has a bias of its own. `biases` names the ones that are integers at the accumulator's scale.
     """
 
     format: Format
@@ -135,6 +135,8 @@ class Tie:
 
 @dataclass(frozen=True, eq=False)
 class Blueprint:
+    """The points and ties of a plan, by name. It holds no nodes, so all copies of a graph share it."""
+
     points: Mapping[str, Point]
     ties: Mapping[str, Tie]
     softmaxes: Mapping[str, Softmax]

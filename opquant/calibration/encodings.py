@@ -114,7 +114,7 @@ class Encodings:
         return chosen if isinstance(chosen, float) else 1.0
 
     def floor(self, weight: Weight) -> Tensor | None:
-        """Return each channel's smallest accumulator step at which all biases of `weight` fit their formats."""
+        """Return each channel's smallest accumulator scale at which all biases of `weight` fit their formats."""
         biases = (self.blueprint.points[name] for name in weight.biases)
         floors = [
             bias_floor(self.bias(bias.name), float(self[bias.input].scale), bias_limit(bias.format))

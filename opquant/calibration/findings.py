@@ -11,9 +11,10 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.formats import Encoding
 
 _FEWEST_STEPS = 16  # a tensor that shares its range with a wider one should keep 4 bits
-_FEWEST_USUAL_STEPS = 4  # across the non-outliers; with fewer, rounding noise is about a tenth of their power
+# If the values that are no outliers span fewer step sizes, rounding noise is about a tenth of their mean square.
+_FEWEST_USUAL_STEPS = 4
 _USUAL = 99  # the percentile beyond which a value counts as an outlier
-_COARSEST_ANGLE = 0.5  # radians per step, at which a sine has 17 dB
+_COARSEST_ANGLE = 0.5  # a step size in radians at which a sine has 17 dB
 
 
 def findings(encodings: Encodings, *, forecasts: bool) -> list[Diagnostic]:
@@ -61,7 +62,7 @@ def _of_floating(point: Floating, seen: Statistics) -> Iterator[Diagnostic]:
 
 
 def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
-    """Return a finding if the range of `point` clips its values, is a guess, or leaves it too few steps."""
+    """Return a finding if the range of `point` clips its values, is a guess, or leaves it too few codes."""
     seen, encoding = encodings.ranges.statistics(point.name), encodings[point.name]
     (low, high), step = encoding.bounds, float(encoding.scale)
     if tie.fixed is not None:
@@ -82,7 +83,7 @@ def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic |
         return None
     if seen.span == 0 and not any(seen.beyond) and len(tie.sources) == 1:
         if isinstance(encodings.choices.get(tie.name), Encoding) and encoding != encodings.ranges.encoding(tie):
-            return None  # it takes the range of another place, as the state behind a reset does
+            return None  # it takes the range of another place, as the state after a reset does
         return point.finding(
             Kind.NOTE if tie.mask else Kind.RANGE,
             "it was zero in every calibration batch, so its range is a guess",
@@ -100,7 +101,7 @@ def _of_range(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic |
 
 
 def _forecast(encodings: Encodings, point: Activation, tie: Tie) -> Diagnostic | None:
-    """Return a finding if the step of `point` is too coarse for an angle, or for all but its outliers."""
+    """Return a finding if the step size of `point` is too coarse for an angle, or for all but its outliers."""
     seen, step = encodings.ranges.statistics(point.name), float(encodings[point.name].scale)
     finding = functools.partial(point.finding, Kind.RANGE)
     if tie.is_angle and step > _COARSEST_ANGLE and not point.is_constant and tie.fixed is None:

@@ -52,7 +52,7 @@ def least_error_range(
 ) -> tuple[float, float]:
     """Return the range with the least expected squared error from clipping and rounding `total` new values.
 
-    New data is taken to be like the old, plus one value on each side that passes the extreme by an exponential
+    New data is taken to be like the old, plus one value on each side that exceeds the extreme by an exponential
     amount with the mean in `tails`. Without `counts`, nothing that was seen is clipped.
     """
     low, high = extremes

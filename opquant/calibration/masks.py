@@ -42,7 +42,7 @@ class Peaks:
         return Peaks(lowest, self.saw_empty_row or other.saw_empty_row, width)
 
     def floor(self, bits: int) -> float:
-        """Return the score at which a whole row of masked entries weighs less than one step of the output."""
+        """Return the score at which a whole row of masked entries weighs less than the output's step size."""
         return min(self.lowest_peak, MASK_THRESHOLD) - math.log(self.width * 2**bits)
 
 

@@ -18,7 +18,7 @@ from opquant.core.scales import range_encoding
 
 Range = tuple[float, float]
 
-_WIDEST_CUT = 8  # scores of more bits are not clipped early: they have steps to spare for values that a softmax ignores
+_WIDEST_CUT = 8  # scores of more bits are not clipped early: they have codes to spare for values that a softmax ignores
 _LARGEST = torch.finfo(torch.float16).max  # stands for an infinity that has no finite neighbour
 
 
@@ -127,7 +127,7 @@ class Ranges:
         needs = [math.log(2**tie.format.bits)]
         for name, gain, is_sum in tie.fill.onward if tie.fill and tie.name not in before else ():
             following = self.blueprint.ties[name]
-            span = self.pooled(following).span * is_sum
+            span = self.pooled(following).span if is_sum else 0.0
             needs.append((span + self._depth(following, (*before, tie.name))) / abs(gain))
         if tie.fill is None or self.pooled(tie).span:
             return max(needs)

@@ -50,7 +50,7 @@ class Statistics:
         return max(self.high, 0.0) - min(self.low, 0.0)
 
     def tails(self) -> tuple[float, float]:
-        """Return by how much new data tends to pass the lowest and the highest value seen.
+        """Return by how much new data tends to go beyond the lowest and the highest value seen.
 
         With an exponential tail, the largest of n batch maxima lies ln(n) such amounts above their mean.
         """
@@ -109,7 +109,7 @@ class Calibration:
 
     def __or__(self, other: "Calibration") -> "Calibration":
         """Return a calibration in which the entries of `other` replace those with the same keys."""
-        return Calibration(*({**mine, **theirs} for mine, theirs in zip(*map(_parts, (self, other)), strict=True)))
+        return Calibration(*({**own, **added} for own, added in zip(*map(_parts, (self, other)), strict=True)))
 
 
 def _parts(calibration: Calibration) -> list[Mapping[str, Any]]:

@@ -34,14 +34,18 @@ def nested(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
 
 
 def from_choices(choices: Choices) -> Tensors:
+    """Flatten `choices` into named tensors, for saving."""
     return flat({name: _parts(choice) for name, choice in choices.items()})
 
 
 def to_choices(tensors: Mapping[str, Tensor]) -> dict[str, Choice]:
+    """Read back what `from_choices` gave."""
     return {name: _choice(parts) for name, parts in nested(tensors).items()}
 
 
 def from_calibration(calibration: Calibration) -> Tensors:
+    """Flatten `calibration` into named tensors, for saving."""
+
     def parts(value: Statistics | Peaks) -> Tensors:
         entries = {field.name: getattr(value, field.name) for field in fields(value)}
         return {name: _tensor(entry) for name, entry in entries.items() if entry is not None}
@@ -56,6 +60,8 @@ def from_calibration(calibration: Calibration) -> Tensors:
 
 
 def to_calibration(tensors: Mapping[str, Tensor]) -> Calibration:
+    """Read back what `from_calibration` gave."""
+
     def entries(parts: Tensors) -> dict[str, Any]:
         return {name: tensor if name == "counts" else _plain(tensor) for name, tensor in parts.items()}
 
