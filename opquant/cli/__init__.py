@@ -174,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Parse the command line. argparse misses an optional path behind an option, so such paths are filled in here."""
+    """Parse the command line. argparse misses an optional path after an option, so such paths are filled in here."""
     parser = _parser()
     args, left = parser.parse_known_args(argv)
     for name in ("quantized", "data"):
@@ -186,6 +186,7 @@ def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `opquant` command, and return its exit status."""
     args = _parsed(argv)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that files in the making are removed
     logging.disable(logging.WARNING)

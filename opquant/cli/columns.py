@@ -90,7 +90,7 @@ def is_likely_header(first: list[str], rest: Sequence[Row]) -> bool:
             continue
         if cell in below or _NUMBER.fullmatch(cell):
             return False
-        is_word_above_sentences = " " not in cell and _share([" " in each for each in below]) >= _NEARLY_ALL
+        is_word_above_sentences = " " not in cell and _share([" " in entry for entry in below]) >= _NEARLY_ALL
         is_new_among_labels = _are_labels(below) and min(Counter(below).values()) > 1
         is_unlike |= is_word_above_sentences or is_new_among_labels or bool(_TEXT_NAME.fullmatch(cell))
     return is_unlike

@@ -226,7 +226,7 @@ def _judged(report: Report, args: Namespace, written: list[Path], signature: str
     sizes = (
         f"\nWrote {path}" + (f", {path.stat().st_size / 1e6:.2f} MB" if path.is_file() else "") for path in written
     )
-    text = _shown(report, args) + "".join([*sizes, signature]) * (not args.json)
+    text = _shown(report, args) + ("" if args.json else "".join([*sizes, signature]))
     return text, _STRICT_STATUS.get(report.verdict.standing, 0) if args.strict else 0
 
 

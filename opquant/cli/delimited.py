@@ -17,7 +17,7 @@ SUFFIXES = (".csv", ".tsv", ".tab")
 _DELIMITERS = "\t;|,"  # in a tie the earlier one wins, since it is less likely to be part of a sentence or a number
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_MOST_TITLE_ROWS = 10  # above a header; an export's title, date and comments take a few
+_MOST_TITLE_ROWS = 10  # rows that may precede a header; an export's title, date and comments take a few
 
 
 def delimiter_of(text: str) -> str | None:

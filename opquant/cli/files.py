@@ -34,6 +34,7 @@ def import_all(modules: Sequence[str]) -> None:
 
 
 def read_model(path: Path, imports: Sequence[str] = ()) -> GraphModule:
+    """Load a .pt2 file, after importing the modules in `imports`, which define its custom ops and types."""
     import_all(imports)
     require_intact(path, MOST_MODEL_BYTES)
     try:
@@ -81,7 +82,7 @@ def nested(model: GraphModule, flat: list[Any]) -> Inputs:
 
 
 def usual_size(size: Any) -> int:
-    """Return a fixed size as it is, and an open size as it was in the example of the export."""
+    """Return a fixed size as it is, and a dynamic size as it was in the example of the export."""
     return size if isinstance(size, int) else size.node.hint or 2
 
 

@@ -40,6 +40,7 @@ def evaluated(args: Namespace, **settings: Any) -> Report:
 
 
 def generated(args: Namespace) -> str:
+    """Run `opquant generate`, and return the text to print."""
     program, tokenizer = llm.load(args.program), tokenizer_of(args.tokenizer)
     if tokenizer.vocab_size > program.vocabulary:
         raise QuantizationError(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-_USUAL_BITS = (8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 31, 32)  # of sensors; then what fills an int32 or a uint32
+_USUAL_BITS = (8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 31, 32)  # sensors' depths, then int32 and uint32
 _FLOAT_WHITES = (1, 255)
 _OVERSHOOT = 0.25  # resampling and sharpening leave floats up to this share outside their range
 _DARK = 1 / 16  # an image whose brightest value is at most this share of white looks black

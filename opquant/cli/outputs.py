@@ -28,20 +28,22 @@ def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[P
 
     `outputs` maps each path to its allowed suffixes. Call this before the work, so that none is lost to a typo.
     """
-    taken = [each.resolve() for each in inputs if each]
+    taken = [source.resolve() for source in inputs if source]
     for path, suffixes in outputs.items():
         whole = path.resolve()
         if (suffix := _suffix(path)) not in suffixes:
-            folder = ", or be a folder with no dot in its name" * (FOLDER in suffixes)
+            folder = ", or be a folder with no dot in its name" if FOLDER in suffixes else ""
             raise QuantizationError(f"{path} must end in {' or '.join(filter(None, suffixes))}{folder}.")
         if whole in taken:
             raise QuantizationError(f"{path} is an input, and would be lost. Name another output.")
-        holder = next(each for each in (whole, *whole.parents)[suffix != FOLDER :] if each.exists())
+        ancestors = (whole, *whole.parents) if suffix == FOLDER else whole.parents
+        holder = next(ancestor for ancestor in ancestors if ancestor.exists())
         if (suffix != FOLDER and whole.is_dir()) or not holder.is_dir() or not os.access(holder, os.W_OK):
             raise QuantizationError(f"{path} cannot be written. Name a place in a folder that you may write to.")
 
 
 def require_forms(paths: Sequence[Path], target: Target) -> None:
+    """Raise if `paths` name several programs, or a file type that cannot be written for `target`."""
     programs = [suffix for suffix in map(_suffix, paths) if suffix in PROGRAMS]
     if len(programs) > 1:
         raise QuantizationError("A report is about one program. Save the result, and run opquant lower for the others.")
@@ -57,7 +59,7 @@ def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] =
     The program comes last, so that its failure loses nothing else.
     """
     report, target, strict = result.report, state_of(result).target, result.recipe.strict
-    for path in sorted(paths, key=lambda each: _suffix(each) in PROGRAMS):
+    for path in sorted(paths, key=lambda output: _suffix(output) in PROGRAMS):
         if _suffix(path) == ".onnx":
             report = export_onnx(result, None, path, target=target, strict=strict, **judging).report
         elif _suffix(path) == ".pte":

@@ -120,7 +120,7 @@ class _Transformer(Pretrained):
 
     def from_lines(self, lines: Sequence[str] | Sequence[tuple[str, ...]], length: int | None) -> Batch:
         tokenizer, config = tokenizer_of(self.name), cast(Any, self.model.config)
-        # RoBERTa's positions begin behind its padding id.
+        # RoBERTa's positions begin after its padding id.
         table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
         unused = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
         most = min(tokenizer.model_max_length, (getattr(config, "max_position_embeddings", None) or 2**31) - unused)
@@ -138,7 +138,7 @@ class _Transformer(Pretrained):
 
     def _accepted(self, inputs: Mapping[str, Any]) -> Batch:
         names = self.input_names
-        return {name: each for name, each in inputs.items() if name in names and isinstance(each, Tensor)}
+        return {name: value for name, value in inputs.items() if name in names and isinstance(value, Tensor)}
 
     @functools.cached_property
     def _image_processor(self) -> Any:
@@ -154,7 +154,7 @@ class _Transformer(Pretrained):
 def _only_tensors(model: nn.Module, inputs: Any, outputs: Any) -> Any:
     """Reduce a mapping of outputs to a plain dict of its tensors, so that a saved graph opens without transformers."""
     return (
-        {name: each for name, each in outputs.items() if isinstance(each, Tensor)}
+        {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
         if isinstance(outputs, Mapping)
         else outputs
     )

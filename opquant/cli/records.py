@@ -28,7 +28,7 @@ def table_of(path: Path, text: str) -> Table:
     """Return a table with a row for each record. A nested key is a column such as `meta.title`."""
     records = list(_values(path, text))
     if len(records) == 1 and isinstance(records[0][1], list):
-        records = [(records[0][0], each) for each in records[0][1]]
+        records = [(records[0][0], item) for item in records[0][1]]
     flat = [(line, dict(_cells(record))) for line, record in records]
     names = list(dict.fromkeys(name for _, cells in flat for name in cells))
     if not names:
@@ -61,13 +61,13 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def _cells(record: Any) -> Iterator[tuple[str, str]]:
     """Yield a record's values with their columns' names. The items of a list are numbered from 1."""
     if not isinstance(record, dict):
-        is_row = isinstance(record, list) and not any(isinstance(each, dict) for each in record)
-        record = {str(number): each for number, each in enumerate(record if is_row else [record], 1)}
+        is_row = isinstance(record, list) and not any(isinstance(item, dict) for item in record)
+        record = {str(number): item for number, item in enumerate(record if is_row else [record], 1)}
     waiting = list(reversed(record.items()))
     while waiting:
         name, value = waiting.pop()
         if isinstance(value, dict):
-            waiting.extend((f"{name}.{key}", each) for key, each in reversed(value.items()))
+            waiting.extend((f"{name}.{key}", item) for key, item in reversed(value.items()))
         else:
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
             yield name, _text(value).replace("\r\n", "\n").strip().encode(errors="replace").decode()

@@ -34,6 +34,7 @@ class Sampling(NamedTuple):
 
 
 def batches_of(path: Path, model: Pretrained, sampling: Sampling) -> list[Inputs]:
+    """Read the file or folder `path` as batches of inputs for `model`."""
     require_number("--samples", sampling.most, 1, 2**20, whole=True)
     require_number("--batch-size", sampling.batch_size, 1, sampling.most, whole=True)
     if not path.exists():
@@ -68,15 +69,15 @@ def blank(model: Pretrained, sampling: Sampling) -> Inputs:
     """Return a batch of the right shapes, for planning without data."""
     require_number("--batch-size", sampling.batch_size, 1, 2**20, whole=True)
     if model.takes == "text":
-        one = model.from_lines(["a"], sampling.length)
+        sample = model.from_lines(["a"], sampling.length)
     elif model.takes == "images":
         _require_image_packages()
         from PIL import Image
 
-        one = model.from_image(Image.new("RGB", _BLANK))
+        sample = model.from_image(Image.new("RGB", _BLANK))
     else:
         raise QuantizationError(f"The shape of {model.takes} is not known for {model.name}. Export it as a .pt2 file.")
-    return _inputs({name: tensor[:1].repeat_interleave(sampling.batch_size, 0) for name, tensor in one.items()})
+    return _inputs({name: tensor[:1].repeat_interleave(sampling.batch_size, 0) for name, tensor in sample.items()})
 
 
 def _inputs(batch: Batch) -> Inputs:

@@ -17,6 +17,7 @@ from opquant.export.folder import MANIFEST
 
 
 def is_result(name: str | Path) -> bool:
+    """Tell whether `name` is a folder that `Result.save` wrote."""
     return (expanded(name) / MANIFEST).is_file()
 
 

@@ -36,7 +36,7 @@ def read_batches(path: Path, model: GraphModule) -> list[Inputs]:
     fakes = dict(zip(keys, wanted.values(), strict=True))
     tensors = _by_input(path, _read(path), fakes)
     parts = [_split(path, key, _converted(path, key, tensors[key], fake.dtype), fake) for key, fake in fakes.items()]
-    if len({len(each) for each in parts}) > 1:
+    if len({len(part) for part in parts}) > 1:
         counts = ", ".join(f"{key!r} has {len(tensors[key])}" for key in fakes)
         raise QuantizationError(f"The tensors in {path} differ in their number of samples: {counts}.")
     batches = (dict(zip(wanted, batch, strict=True)) for batch in zip(*parts, strict=True))
@@ -118,7 +118,7 @@ def _by_input(path: Path, held: Any, fakes: Mapping[str, Tensor]) -> dict[str, T
     if isinstance(held, Mapping) and "arr_0" in held and not held.keys() >= fakes.keys():
         held = [held[key] for key in itertools.takewhile(held.__contains__, map("arr_{}".format, itertools.count()))]
     if not isinstance(held, Mapping):
-        parts = [each for each in (held if isinstance(held, list | tuple) else [held]) if isinstance(each, Tensor)]
+        parts = [item for item in (held if isinstance(held, list | tuple) else [held]) if isinstance(item, Tensor)]
         if len(parts) != len(fakes):
             raise QuantizationError(
                 f"{path} holds {len(parts)} tensors, and the model takes {', '.join(fakes)}. Stack the samples."
@@ -126,7 +126,7 @@ def _by_input(path: Path, held: Any, fakes: Mapping[str, Tensor]) -> dict[str, T
         held = dict(zip(fakes, parts, strict=True))
     if len(fakes) == 1 and not held.keys() & fakes.keys():
         ((name, fake),) = fakes.items()
-        keys = [key for key, each in held.items() if isinstance(each, Tensor)]
+        keys = [key for key, item in held.items() if isinstance(item, Tensor)]
         fitting = keys if len(keys) == 1 else [key for key in keys if _fits(held[key], fake)]
         if len(fitting) == 1:
             tell(f"{fitting[0]!r} in {path} is taken for the model's input {name!r}")
@@ -153,7 +153,9 @@ def _converted(path: Path, name: str, tensor: Tensor, dtype: torch.dtype) -> Ten
         return tensor.to(dtype)
     converted = tensor.to(dtype)
     is_rounded = tensor.is_floating_point() and dtype.is_floating_point
-    for before, after in zip(*(each.flatten().split(_CHECKED_AT_ONCE) for each in (tensor, converted)), strict=True):
+    for before, after in zip(
+        *(version.flatten().split(_CHECKED_AT_ONCE) for version in (tensor, converted)), strict=True
+    ):
         lost = after.isinf() & before.isfinite() if is_rounded else after.double() != before.double()
         if lost.any():
             raise QuantizationError(
@@ -189,7 +191,7 @@ def _split(path: Path, name: str, tensor: Tensor, fake: Tensor) -> list[Tensor]:
         )
     if is_stacked:
         return list(tensor)
-    if fixed is None:  # export takes an open size to be 2 or more
+    if fixed is None:  # export takes a dynamic size to be 2 or more
         return list(tensor.tensor_split(max(len(tensor) // min(_OPEN_BATCH, max(usual_size(fake.shape[0]), 2)), 1)))
     if spare := len(tensor) % fixed:
         tell(f"the last {spare} samples of {name!r} do not fill a batch, and are left out")
