@@ -109,9 +109,8 @@ def _centred(observer: Observer) -> Observer:
     class Centred(observer):
         def calculate_qparams(self) -> tuple[Tensor, Tensor]:
             scale, zero_point = super().calculate_qparams()
-            return scale, zero_point + 2**15 * (
-                self.qscheme is torch.per_tensor_symmetric and self.dtype is torch.int32
-            )
+            is_symmetric_uint16 = self.qscheme is torch.per_tensor_symmetric and self.dtype is torch.int32
+            return scale, zero_point + (2**15 if is_symmetric_uint16 else 0)
 
     return Centred
 

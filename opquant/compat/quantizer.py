@@ -8,8 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from opquant.compat import callbacks, wishes
+from opquant.compat import callbacks
 from opquant.compat.config import ModuleQConfig, QuantDtype
+from opquant.compat.selection import ConfigSelection
 from opquant.core.diagnostics import Diagnostic, Kind, summary
 from opquant.core.errors import QuantizationError
 from opquant.core.provenance import origin
@@ -166,27 +167,27 @@ class _Run:
     """A `QnnQuantizer`'s settings, resolved for one graph."""
 
     def __init__(self, settings: QnnQuantizer, model: GraphModule) -> None:
-        self._wishes = wishes.Wishes(settings, model.graph, settings._linear_as_conv, settings._discarded())
+        self._selection = ConfigSelection(settings, model.graph, settings._linear_as_conv, settings._discarded())
         target = _with_convs(settings._target) if settings._linear_as_conv else settings._target
-        rules = target.rules.extended([DROPOUT] if self._wishes.trains else [])
-        self.planner = Planner(target, rules, self._wishes, self._wishes.method, losses.is_part)
+        rules = target.rules.extended([DROPOUT] if self._selection.trains else [])
+        self.planner = Planner(target, rules, self._selection, self._selection.method, losses.is_part)
         self._strict, self._edits = settings.strict, (settings.recipe or settings).custom_quant_annotations
         # Callbacks expect the norms to be folded into their layers, so with callbacks the norms do not learn.
-        self.training = adapter.Training(norms_learn=not self._edits) if self._wishes.trains else None
+        self.training = adapter.Training(norms_learn=not self._edits) if self._selection.trains else None
 
     def annotate(self, model: GraphModule) -> adapter.Annotated:
         if self._edits:
             in_blocks = callbacks.claim(model, lambda: annotations.write(self.planner.plan(model), {}), self._edits)
             for node, config in in_blocks.items():
-                self._wishes.add(node, config, "a callback")
-        notes = [*self._wishes.unmatched, *self._wishes.differences(self.planner.solve(model))]
+                self._selection.add(node, config, "a callback")
+        notes = [*self._selection.unmatched, *self._selection.differences(self.planner.solve(model))]
         # A table that is wider than asked is as accurate and runs as well, so it is no reason to stop.
         tables = {node.name for node in model.graph.nodes if origin(node).target is torch.ops.aten.embedding.default}
 
-        def accept(found: list[Diagnostic]) -> None:
+        def accept(findings: list[Diagnostic]) -> None:
             changed = [
                 finding
-                for finding in found
+                for finding in findings
                 if finding.kind is Kind.CHANGED and finding not in notes and finding.node not in tables
             ]
             if changed and self._strict:

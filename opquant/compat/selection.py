@@ -1,4 +1,4 @@
-"""What a script's configs or recipe ask for at each node, in opquant's terms, and where the plan differs from that."""
+"""Translating a script's configs or recipe into a scheme for each node, and reporting where the plan differs."""
 
 import copy
 import types
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 _WIDEST = 16  # a spec of int32 with no limits stands for uint16
 
 
-class Wishes(Selection):
+class ConfigSelection(Selection):
     """The scheme and the calibration method that a script asks for at each node.
 
     They are resolved on the exported graph and stored by name, so they hold for whatever a node is rewritten to.
@@ -51,7 +51,7 @@ class Wishes(Selection):
             else:
                 block = next(filter(None, map(settings.block_size_map.get, names)), None)
                 self._add_configured(node, settings, block, node.name in aliases)
-            ops = [node.target, *[aten.linear.default] * (node.name in aliases)]
+            ops = [node.target, aten.linear.default] if node.name in aliases else [node.target]
             if settings.discard_nodes.intersection(names) or any(op in discarded for op in ops):
                 self._requests[node.name] = Request(None, "a discard list")
         self.trains = any(self._training[node.name] for node in from_recipe or seen.nodes)
