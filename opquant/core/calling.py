@@ -42,11 +42,11 @@ class _ByName(PyTreeCodeGen):
 
     def gen_fn_def(self, *args: Any, **kwargs: Any) -> str:
         decorator = "" if self.positional is None else f"@by_position_at_most({self.positional})\n"
-        return "@widening\n" * self.widens + decorator + super().gen_fn_def(*args, **kwargs)
+        return ("@widening\n" if self.widens else "") + decorator + super().gen_fn_def(*args, **kwargs)
 
     def additional_globals(self) -> list[tuple[str, Any]]:
         limits = [] if self.positional is None else [("by_position_at_most", by_position_at_most)]
-        return [*limits, *[("widening", widening)] * self.widens]
+        return [*limits, ("widening", widening)] if self.widens else limits
 
 
 def take_arguments_as(model: nn.Module, graph: GraphModule, positional: int, widens: bool = False) -> None:
@@ -92,6 +92,7 @@ def takes_halves(module: nn.Module) -> bool:
 
 
 def in_float32(values: Any) -> Any:
+    """Return `values` with each bfloat16 or float16 tensor cast to float32."""
     return pytree.tree_map_only(
         torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, values
     )

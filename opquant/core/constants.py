@@ -39,6 +39,7 @@ def borrow(module: GraphModule, halves: bool) -> None:
 
 
 def is_borrowing(module: GraphModule) -> bool:
+    """Tell whether `module` may share storage with the user's model."""
     return _BORROWS in module.meta
 
 

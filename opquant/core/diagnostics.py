@@ -39,7 +39,7 @@ class Diagnostic:
     kind: Kind
 
     def __post_init__(self) -> None:
-        # A finding may quote another library's error, and goes into reports that are passed on.
+        # A finding may quote another library's error, and goes into reports that are shared.
         object.__setattr__(self, "reason", without_paths(self.reason))
         object.__setattr__(self, "remedy", without_paths(self.remedy))
 
@@ -48,10 +48,12 @@ class Diagnostic:
 
 
 def place(node: str, module: str) -> str:
+    """Return the words by which a message names a node and its module."""
     return f"node '{node}'" + (f" in module '{module}'" if module else "")
 
 
 def at(node: Node, kind: Kind, reason: str, remedy: str) -> Diagnostic:
+    """Return a diagnostic about `node`, with its name and its module's path."""
     return Diagnostic(node.name, module_path(node), reason, remedy, kind)
 
 

@@ -23,6 +23,7 @@ def first_line(error: Exception) -> str:
 
 
 def require_number(name: str, given: object, low: float, high: float, *, whole: bool = False) -> float:
+    """Return `given` if it is a number from `low` to `high`, and otherwise raise an error that calls it `name`."""
     is_number = isinstance(given, numbers.Integral if whole else numbers.Real) and not isinstance(given, bool)
     if not is_number or not low <= given <= high:  # type: ignore[operator]
         kind = "a whole number" if whole else "a number"

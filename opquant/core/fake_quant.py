@@ -41,7 +41,7 @@ def fake_quantize(
 
 
 def fake_quantize_within(values: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Clip `values` to the learned range [low, high], and round them to a grid that cuts it into so many `steps`.
+    """Clip `values` to the learned range [low, high], and round them to a grid that cuts it into `steps` intervals.
 
     Each bound gets the gradient of the values that it clips, and its part of the gradient of the scale.
     """

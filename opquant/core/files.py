@@ -94,5 +94,6 @@ def require_size(path: str | os.PathLike[str], most: int) -> None:
 
 
 def read_bytes(path: str | os.PathLike[str], most: int) -> bytes:
+    """Return a file's contents, or raise if it has more than `most` bytes."""
     require_size(path, most)
     return expanded(path).read_bytes()

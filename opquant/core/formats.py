@@ -112,6 +112,7 @@ class Float:
 class Encoding:
     """A format with its scales: `value = (code - zero_point) * scale`.
 
+    The values that it can hold are its *grid*. The distance between two neighbours, the scale, is its *step size*.
     `scale` is float32, of shape (), (channels,) or (channels, blocks). It is rounded up to one that the format holds.
     `zero_point` is one number for all scales, or a tensor with one for each.
     """
@@ -154,7 +155,7 @@ class Encoding:
 
     @property
     def channel_scale(self) -> Tensor:
-        """The step of each output channel's accumulator, per unit of input."""
+        """The scale of each output channel's accumulator, per unit of input."""
         if self.format.granularity is Granularity.BLOCK:
             return self.scale.amax(1) / (self.format.block_steps or 1)
         return self.scale
@@ -199,13 +200,13 @@ class Encoding:
     def _grouped(self, values: Tensor) -> Tensor:
         return values if self.format.block_size is None else values.unflatten(1, (-1, self.format.block_size))
 
-    def _spread(self, each: Tensor | int, values: Tensor) -> Tensor | int:
+    def _spread(self, parameters: Tensor | int, values: Tensor) -> Tensor | int:
         """Reshape scales or zero points so that they broadcast over the `_grouped` values."""
-        if isinstance(each, int):
-            return each
-        each = each.to(values.device)
+        if isinstance(parameters, int):
+            return parameters
+        parameters = parameters.to(values.device)
         if self.format.granularity is Granularity.TENSOR:
-            return each
+            return parameters
         if self.format.block_size is not None:
-            return each.reshape(*each.shape, *[1] * (values.dim() - 1))
-        return each.reshape(-1, *[1] * (values.dim() - 1 - self.format.axis))
+            return parameters.reshape(*parameters.shape, *[1] * (values.dim() - 1))
+        return parameters.reshape(-1, *[1] * (values.dim() - 1 - self.format.axis))

@@ -73,10 +73,12 @@ def value(node: Argument) -> Any:
 
 
 def is_tensor(operand: object) -> TypeGuard[Node]:
+    """Tell whether `operand` is a node whose value is one tensor."""
     return isinstance(operand, Node) and isinstance(value(operand), Tensor)
 
 
 def is_float(operand: object) -> TypeGuard[Node]:
+    """Tell whether `operand` is a node whose value is one floating-point tensor."""
     return is_tensor(operand) and value(operand).is_floating_point()
 
 
@@ -119,6 +121,7 @@ def float_sources(node: Node) -> list[Node]:
 
 
 def is_guard(node: Node) -> bool:
+    """Tell whether `node` is the call by which an exported graph checks its inputs."""
     return node.op == "call_module" and node.target == GUARD
 
 
@@ -134,6 +137,7 @@ def other_float_type(node: Node) -> torch.dtype | None:
 
 
 def is_mutable(node: Node) -> bool:
+    """Tell whether `node` calls an operator that writes to an operand."""
     return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
@@ -181,6 +185,7 @@ def clamp_bounds(node: Node) -> tuple[float, float]:
 
 
 def fake_mode(module: GraphModule) -> FakeTensorMode:
+    """Return the mode that the graph's fake values belong to, or a new one if it has none."""
     for node in module.graph.nodes:
         if isinstance(value(node), FakeTensor):
             return value(node).fake_mode
@@ -233,6 +238,7 @@ def replace(old: Node, new: Node) -> None:
 
 
 def replace_operand(user: Node, old: Node, new: Node) -> None:
+    """Make `user` read `new` in place of `old`, and update its annotation to match."""
     user.replace_input_with(old, new)
     specs = getattr(user.meta.get(ANNOTATION), "input_qspec_map", {})
     if old in specs:

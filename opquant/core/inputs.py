@@ -14,6 +14,8 @@ from opquant.core.torch_private import flat_arguments, pytree
 
 
 class Inputs(NamedTuple):
+    """The positional and keyword arguments of one call of a model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -43,7 +45,7 @@ class Inputs(NamedTuple):
         return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
     def open_axes(self, module: nn.Module) -> dict[Tensor, list[int]]:
-        """Return, for each tensor, its axes longer than 1 whose size the exported graph `module` leaves open."""
+        """Return, for each tensor, its axes longer than 1 whose size the exported graph `module` leaves dynamic."""
         if not isinstance(module, GraphModule) or not hasattr(module, "_in_spec"):
             return {}
         given = inspect.signature(module.forward).bind(*self.args, **self.kwargs).arguments.values()

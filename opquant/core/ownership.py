@@ -29,10 +29,12 @@ def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Modu
 
 def part_from(model: nn.Module, graph: GraphModule) -> None:
     """Give `graph` copies of the constants that still lie in the model's storage."""
-    theirs = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(model) if tensor.layout == torch.strided}
+    model_storages = {
+        tensor.untyped_storage().data_ptr() for tensor in tensors_of(model) if tensor.layout == torch.strided
+    }
     copies: dict[int, Tensor] = {}
     for node, tensor in [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]:
-        if isinstance(tensor, Tensor) and tensor.untyped_storage().data_ptr() in theirs:
+        if isinstance(tensor, Tensor) and tensor.untyped_storage().data_ptr() in model_storages:
             if id(tensor) not in copies:
                 copies[id(tensor)] = tensor.detach().clone()
             constants.rebind(node, copies[id(tensor)])

@@ -33,8 +33,11 @@ class Progress:
 
     def stage(self, name: str, cost: float) -> None:
         """Begin the next stage. If the last one tracked nothing, its cost is taken off the total work."""
-        self._done += self._cost * bool(self._share)
-        self._work = max(self._work - self._cost * (not self._share), self._done + cost)
+        if self._share:
+            self._done += self._cost
+        else:
+            self._work -= self._cost
+        self._work = max(self._work, self._done + cost)
         self._name, self._cost, self._share = name, cost, 0.0
 
     def expect(self, cost: float) -> None:

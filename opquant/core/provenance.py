@@ -20,6 +20,7 @@ class Origin(NamedTuple):
 
 
 def origin(node: Node) -> Origin:
+    """Return the name and operator that `node` had in the exported graph, before any rewrite."""
     return node.meta.get(_ORIGIN) or Origin(node.name, node.target)
 
 
@@ -62,6 +63,7 @@ def to_json(node: Node) -> dict[str, Any]:
 
 
 def from_json(node: Node, entry: dict[str, Any]) -> None:
+    """Restore a node's saved provenance from `entry`."""
     if "modules" in entry:
         node.meta["nn_module_stack"] = {path: (path, kind) for path, kind in entry["modules"]}
     if "origin" in entry:
@@ -75,6 +77,7 @@ def from_json(node: Node, entry: dict[str, Any]) -> None:
 
 
 def mark_changed(constant: Node) -> None:
+    """Record that an algorithm has given `constant` other values than it has in the model."""
     constant.meta[_CHANGED] = True
 
 
@@ -90,13 +93,16 @@ def set_mark(node: Node, key: str, mark: Any) -> None:
 
 
 def keep_off_chip(node: Node) -> None:
+    """Mark `node` as left in float on purpose. Lowering for an accelerator then leaves it to the CPU."""
     node.meta[_CUSTOM] = {**node.meta.get(_CUSTOM, {}), _OFF_CHIP: True}
 
 
 def allow_on_chip(node: Node) -> None:
+    """Remove the mark that `keep_off_chip` sets."""
     if is_off_chip(node):
         node.meta[_CUSTOM] = {key: entry for key, entry in node.meta[_CUSTOM].items() if key != _OFF_CHIP}
 
 
 def is_off_chip(node: Node) -> bool:
+    """Tell whether `node` is marked as left in float on purpose."""
     return _OFF_CHIP in node.meta.get(_CUSTOM, {})

@@ -30,10 +30,12 @@ def _overload(node: Node) -> Any:
 
 
 def is_quantize(node: object) -> TypeGuard[Node]:
+    """Tell whether `node` is one of PT2E's quantize ops."""
     return isinstance(node, Node) and _overload(node) in _QUANTIZERS
 
 
 def is_dequantize(node: object) -> TypeGuard[Node]:
+    """Tell whether `node` is one of PT2E's dequantize ops."""
     return isinstance(node, Node) and _overload(node) in _DEQUANTIZERS
 
 
@@ -57,7 +59,7 @@ def round_trip(module: GraphModule, source: Node, encoding: Encoding) -> Node:
 
 
 def through_cast(module: GraphModule, dequantized: Node) -> Node:
-    """Return a node with the values of `dequantized`, behind a cast that lowering keeps as a conversion."""
+    """Return a node with the values of `dequantized`, after a cast that lowering keeps as a conversion."""
     wide = module.graph.call_function(DEQUANTIZE, dequantized.args, {"out_dtype": torch.float64})
     cast = module.graph.call_function(torch.ops.aten.to.dtype, (_like(wide, dequantized), torch.float32))
     return _like(cast, dequantized)

@@ -29,13 +29,13 @@ def range_encoding(format: Format, low: float, high: float) -> Encoding:
     steps = format.qmax - format.qmin
     below = round(steps * -low / (high - low))
     # Rounding the zero point shifts the range, so the scale is fitted afterwards. A side that is
-    # narrower than half a step needs no code of its own.
+    # narrower than half a step size needs no code of its own.
     scale = max(-low / below if below else 0.0, high / (steps - below) if below < steps else 0.0)
     return _per_tensor(format, scale, format.qmin + below)
 
 
 def fixed_encoding(format: Format, low: float, high: float) -> Encoding:
-    """Return the encoding that cuts a known range into `2**bits` steps, as lookup tables do."""
+    """Return the encoding that cuts a known range into `2**bits` intervals, as lookup tables do."""
     if format.symmetric or not low <= 0 < high:
         return range_encoding(format, low, high)
     scale = (high - low) / 2**format.bits
@@ -48,7 +48,7 @@ def bias_limit(format: Format) -> int:
 
 
 def bias_floor(bias: Tensor, input_scale: Tensor | float, limit: int = BIAS_CODE_LIMIT) -> Tensor:
-    """Return the smallest accumulator step, per output channel, at which no code of `bias` passes `limit`."""
+    """Return the smallest accumulator scale, per output channel, at which no code of `bias` exceeds `limit`."""
     return (bias.double().abs() / (input_scale * limit)).float()
 
 
@@ -62,7 +62,7 @@ def bias_encoding(format: Format, bias: Tensor) -> Encoding:
 def weight_encoding(
     format: Format, weight: Tensor, floor: Tensor | None = None, importance: Tensor | None = None
 ) -> Encoding:
-    """Return an encoding for `weight`, with no channel's accumulator step below `floor`.
+    """Return an encoding for `weight`, with no channel's accumulator scale below `floor`.
 
     `importance`, which broadcasts to the weight's shape, multiplies each value's squared error.
     """
@@ -103,7 +103,7 @@ def weight_encoding(
 def weight_codes(encoding: Encoding, weight: Tensor) -> Tensor:
     """Round `weight` to nearest, except that each kernel's errors are made to cancel.
 
-    A kernel's inputs are neighbours and so much alike, which lets its errors add up. Where their sum passes half a
+    A kernel's inputs are neighbours and so much alike, which lets its errors add up. Where their sum exceeds half a
     step, the weights closest to a tie are rounded the other way.
     """
     codes = encoding.quantize(weight)
@@ -161,5 +161,5 @@ def _on_block_grid(steps: int, scale: Tensor, least: Tensor, least_error: Callab
     unit = torch.maximum(largest / steps, least)
     multiples = [(scale / unit).floor().clamp(1, steps), (scale / unit).ceil().clamp(1, steps)]
     chosen = least_error([multiple * unit for multiple in multiples])
-    # The backend recovers the unit from the largest scale, so one block must sit on the top step.
+    # The backend recovers the unit from the largest scale, so one block must have the largest multiple.
     return chosen.scatter(1, where, unit * steps)

@@ -1,4 +1,4 @@
-"""The conditions that export puts on open sizes, such as `length <= 32`: reading them and computing them on tensors."""
+"""Reading the conditions that export puts on dynamic sizes, such as `length <= 32`, and computing them on tensors."""
 
 import functools
 import math
@@ -74,7 +74,7 @@ def evaluate(expression: Any, sizes: Mapping[Any, Tensor]) -> Tensor:
 
 
 def input_sizes(program: ExportedProgram) -> dict[Axis, torch.SymInt]:
-    """Return the symbolic size of each open axis of the program's inputs."""
+    """Return the symbolic size of each dynamic axis of the program's inputs."""
     return {
         (node.name, axis): size
         for node in filter(fx.is_tensor, program.graph.find_nodes(op="placeholder"))
@@ -108,7 +108,7 @@ def discharge(program: ExportedProgram) -> None:
 
 
 def _range(size: Any) -> range:
-    """Return the values of an open size. Without an upper bound, a program takes sizes up to its example's."""
+    """Return the values of a dynamic size. Without an upper bound, a program takes sizes up to its example's."""
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return range(int(bounds.lower), (int(bounds.upper) if bounds.upper.is_Integer else size.node.hint) + 1)
 

@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 # Without the Python dispatcher, some C++ shape functions fix every dynamic size that they meet.
 from torch._dispatch.python import enable_python_dispatcher
 
-# Export raises this when an open size cannot take all values of its range.
+# Export raises this when a dynamic size cannot take all values of its range.
 from torch._dynamo.exc import UserError, UserErrorType
 
 # Export notes where each input came from as one of Dynamo's sources.

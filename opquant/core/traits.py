@@ -9,6 +9,8 @@ from torch.fx import Node
 
 
 class Trait(enum.Flag):
+    """A kind of computation that an ATen operator does. `has` tests a node for one, or for a union of them."""
+
     RESHAPE = enum.auto()  # keeps all values in their order
     PERMUTE = enum.auto()
     REARRANGE = enum.auto()  # slices, joins or repeats, in a way that the shapes alone decide
