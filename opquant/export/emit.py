@@ -39,6 +39,7 @@ def emit(module: GraphModule, plan: Plan, encodings: Encodings) -> GraphModule:
 
 
 def mark_off_chip(nodes: list[Node]) -> None:
+    """Mark `nodes`, and the nodes that pick their results, as left in float on purpose."""
     for node in nodes:
         for part in (node, *fx.results(node)):
             keep_off_chip(part)

@@ -78,8 +78,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     """
     folder = expanded(path)
     if not (folder / MANIFEST).is_file():
-        what = f"it has no {MANIFEST}" if folder.is_dir() else "it is no folder"
-        raise QuantizationError(f"{str(path)!r} is no saved result: {what}. Pass the folder that result.save wrote.")
+        reason = f"it has no {MANIFEST}" if folder.is_dir() else "it is no folder"
+        raise QuantizationError(f"{str(path)!r} is no saved result: {reason}. Pass the folder that result.save wrote.")
     while True:
         stamp = _stamp(folder / MANIFEST)
         try:

@@ -136,10 +136,16 @@ def _attribute(entry: Mapping[str, Any], tensors: Mapping[str, Tensor], patterns
 
 
 def _from_value(value: Any) -> dict[str, Any]:
-    """Describe a fake value as JSON. An open size is saved as its name and the size that it had in the example."""
+    """Describe a fake value as JSON. A dynamic size is saved as its name and the size that it had in the example."""
 
-    def size(each: int | torch.SymInt) -> Any:
-        return each if isinstance(each, int) else int(each) if str(each).isdigit() else [str(each), each.node.hint or 2]
+    def size(length: int | torch.SymInt) -> Any:
+        return (
+            length
+            if isinstance(length, int)
+            else int(length)
+            if str(length).isdigit()
+            else [str(length), length.node.hint or 2]
+        )
 
     if isinstance(value, Tensor):
         return {"shape": list(map(size, value.shape)), "dtype": values.to_json(value.dtype)}

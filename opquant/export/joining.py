@@ -77,7 +77,7 @@ class Joined:
 
     @property
     def open_sizes(self) -> tuple[Any, ...]:
-        """The open axes of the joined graph's inputs, in the form that `dynamic_shapes` takes."""
+        """The dynamic axes of the joined graph's inputs, in the form that `dynamic_shapes` takes."""
         return tuple(
             {axis: Dim.AUTO for axis, size in enumerate(fx.value(node).shape) if not isinstance(size, int)} or None
             if fx.is_tensor(node)
@@ -225,7 +225,8 @@ def _as_function(method: GraphModule, paths: Sequence[str], written: set[str]) -
         given.meta["val"] = fx.value(holders[path])
         holders[path].replace_all_uses_with(given)
         graph.erase_node(holders[path])
-        states += [given] * (path in written)
+        if path in written:
+            states.append(given)
     graph.output_node().args = ((*flat, *states),)
     names = [node.name for node in graph.find_nodes(op="placeholder")]
     taken, returned = map(pytree.tree_structure, ((tuple(names), {}), (results, states) if states else results))

@@ -92,6 +92,7 @@ def to_json(argument: Any) -> Any:
 
 
 def from_json(entry: Any, nodes: Mapping[str, Node]) -> Any:
+    """Rebuild a node's argument from its saved form. `nodes` resolves the names of other nodes."""
     match entry:
         case list():
             return [from_json(item, nodes) for item in entry]
