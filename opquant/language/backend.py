@@ -97,7 +97,7 @@ class LanguageBackend(abc.ABC):
 
     @abc.abstractmethod
     def dynamic_shapes(self) -> Any:
-        """Return the open sizes of the decoder's arguments, as `torch.export.export` takes them."""
+        """Return the dynamic sizes of the decoder's arguments, as `torch.export.export` takes them."""
 
     def overrides(self) -> Mapping[Any, str | None]:
         """Return the `overrides` for `opquant.quantize` that the cache needs."""

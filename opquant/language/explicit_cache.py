@@ -54,7 +54,7 @@ class CacheProduct(nn.Module):
 
 
 class _Attention(nn.Module):
-    """Attends to the past keys and values that the app passes, and to the new ones behind them."""
+    """Attends to the past keys and values that the app passes, and to the new ones after them."""
 
     def __init__(self, layer: Layer, equalizes: bool) -> None:
         super().__init__()
