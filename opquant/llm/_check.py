@@ -78,14 +78,14 @@ def require_same_logits(source: Any, decoder: Decoder, backend: LanguageBackend,
         except MODEL_ERRORS as error:
             reason = f"it does not run in cached steps with another attention function ({first_line(error)})"
             raise unsupported(source.config, reason) from error
-        for call, theirs, ours in zip(calls, wanted, got, strict=True):
-            if not theirs.isfinite().all():
+        for call, expected, actual in zip(calls, wanted, got, strict=True):
+            if not expected.isfinite().all():
                 raise QuantizationError(
                     f"The float model's logits at position {call.start + call.length - 1} are not finite. "
                     "Check its weights, and that transformers generates text with it."
                 )
-            # The softmax ignores what a row's logits share, and in some models that is most of their power.
-            decibels = sqnr(theirs - theirs.mean(), ours - ours.mean())
+            # The softmax ignores what a row's logits share, and in some models that is most of their mean square.
+            decibels = sqnr(expected - expected.mean(), actual - actual.mean())
             if decibels < _LEAST_DECIBELS:
                 kind = "a cached step" if call.length == 1 else "a prefill"
                 raise unsupported(
@@ -159,12 +159,12 @@ class _WeightsInFloat32(AllInFloat32):
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(each: Any) -> Any:
-            return each.float() if isinstance(each, Tensor) and each.dtype in HALVES else each
+        def widened(argument: Any) -> Any:
+            return argument.float() if isinstance(argument, Tensor) and argument.dtype in HALVES else argument
 
         if function.__name__ == "__get__":  # an attribute, such as a weight's device, needs none of its values
             return function(*args)
         if function is nn.functional.embedding:  # the table is the largest weight, and few of its rows are read
             return widened(function(*args, **kwargs or {}))
-        kwargs = {name: widened(each) for name, each in (kwargs or {}).items()}
+        kwargs = {name: widened(argument) for name, argument in (kwargs or {}).items()}
         return super().__torch_function__(function, types, tuple(map(widened, args)), kwargs)

@@ -41,12 +41,12 @@ class Passage(NamedTuple):
 
 
 def whole(window: Tensor) -> Passage:
-    """Return all of a window behind the shortest prompt."""
+    """Return all of a window after the shortest prompt."""
     return Passage(window, _SHORTEST_PROMPT - 1, window.shape[1])
 
 
 def spread(windows: Sequence[Tensor]) -> list[Passage]:
-    """Return some passages that do not overlap, behind prompts from the shortest to the longest."""
+    """Return some passages that do not overlap, after prompts from the shortest to the longest."""
     passages = [
         Passage(window, max(start, _SHORTEST_PROMPT - 1), min(start + _PASSAGE, window.shape[1]))
         for window in windows
@@ -136,8 +136,8 @@ def departure(
         return None
     outline, calls = _outline(exact[0].shape[-1]), [passage.call for passage in passages]
     outputs = (list(map(_centred, rows)) for rows in (exact, graph, program))
-    found = further_from_float(outline, calls, next(outputs), next(outputs), next(outputs), (), [negligible])
-    return next(((own, theirs) for _, own, theirs in found), None)
+    worse = further_from_float(outline, calls, next(outputs), next(outputs), next(outputs), (), [negligible])
+    return next(((of_program, of_graph) for _, of_program, of_graph in worse), None)
 
 
 def _outline(vocabulary: int) -> Outline:
@@ -145,5 +145,5 @@ def _outline(vocabulary: int) -> Outline:
 
 
 def _centred(logits: Tensor) -> list[Tensor]:
-    """Return the one output without what each row shares. The softmax ignores that, and it may be most of the power."""
+    """Return the logits minus each row's mean, as a list. The softmax ignores the mean, which may dominate the SQNR."""
     return [logits - logits.nan_to_num(0, 0, 0).mean(-1, keepdim=True)]

@@ -15,6 +15,7 @@ Source = str | os.PathLike[str] | nn.Module
 
 
 def transformers() -> ModuleType:
+    """Import transformers, or raise an error that says how to install it."""
     try:
         return importlib.import_module("transformers")
     except ImportError as error:
@@ -25,6 +26,7 @@ def transformers() -> ModuleType:
 
 
 def config_of(source: Source) -> Any:
+    """Return the transformers config of a model or a model's name. Raise if it is no language model."""
     if not isinstance(source, nn.Module):
         config = _loaded("AutoConfig", source, "a model")
         if type(config) not in transformers().MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
@@ -72,7 +74,7 @@ def tokenizer_of(source: Any) -> Any:
     return tokenizer
 
 
-def _loaded(loader: str, source: Any, what: str, **options: Any) -> Any:
+def _loaded(loader: str, source: Any, description: str, **options: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         raise QuantizationError(f"The model must be a name, a folder or a model, not {type(source).__name__}.")
     try:
@@ -83,6 +85,6 @@ def _loaded(loader: str, source: Any, what: str, **options: Any) -> Any:
         raise
     except Exception as error:  # each reader of its files has errors of its own
         raise QuantizationError(
-            f"{str(source)!r} cannot be loaded as {what}: {first_line(error)}. Name a model on Hugging Face, or a "
-            "folder that save_pretrained wrote."
+            f"{str(source)!r} cannot be loaded as {description}: {first_line(error)}. Name a model on Hugging Face, "
+            "or a folder that save_pretrained wrote."
         ) from error

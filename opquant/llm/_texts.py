@@ -15,7 +15,7 @@ from opquant.language import Window
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 1024  # fewer than a layer has inputs cannot fix its Hessian
 _MOST_TOKENS = 8192  # the steps would not use more
-_LONGEST = 512  # of a window; attention's cost grows with its square, and the statistics gain nothing
+_LONGEST = 512  # tokens in a window; attention's cost grows with the square, and the statistics do not improve
 _SHORTEST = 16
 _FEWEST_WINDOWS = 5  # so that one is held out
 # A tokenizer takes about 200 bytes of memory for each character. Texts up to this size are tokenized whole, and longer
@@ -26,6 +26,7 @@ _EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word get
 
 
 def listed(texts: Iterable[Any]) -> list[Any]:
+    """Return `texts` as a list. A single string or tensor counts as one text."""
     if isinstance(texts, str | Tensor):
         return [texts]
     if not isinstance(texts, Iterable):
@@ -64,9 +65,9 @@ def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> 
     return result
 
 
-def shortage(found: list[Window]) -> list[Diagnostic]:
+def shortage(windows: list[Window]) -> list[Diagnostic]:
     """Return a finding if the windows hold too few tokens to calibrate well."""
-    count = sum(window.tokens.numel() for window in found)
+    count = sum(window.tokens.numel() for window in windows)
     reason = f"calibration saw only {count} tokens, which costs accuracy"
     remedy = f"Pass more text, of at least {_ENOUGH_TOKENS} tokens"
     return [Diagnostic("tokens", "", reason, remedy, Kind.RANGE)] if count < _ENOUGH_TOKENS else []

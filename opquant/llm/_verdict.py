@@ -29,7 +29,7 @@ def with_cache(result: Result, backend: LanguageBackend) -> tuple[Measurement, l
     if graph is result.module or earlier is None:
         return None
     passages = [_judging.Passage(window, 0, window.shape[1]) for window in _windows(result)]
-    rows = (_judging.at_once(_logits(each, backend), passages) for each in (state_of(result).graph, graph))
+    rows = (_judging.at_once(_logits(module, backend), passages) for module in (state_of(result).graph, graph))
     outputs = _judging.compared(backend.shape.vocabulary, zip(passages, *rows, strict=True)).outputs()
     remedy = f"Pass cache_bits={backend.CACHE_BITS[0]}"
     return Measurement(outputs, earlier), _newly_poor(
