@@ -143,7 +143,7 @@ class Observer(ObserverBase):
 
 
 class Session:
-    """The observers of one prepared graph. `choices` are those of a `Tuner` or of training."""
+    """The observers of one prepared graph. `choices` are those of the accuracy algorithms or of training."""
 
     def __init__(
         self,
@@ -235,6 +235,7 @@ class Session:
 
 
 def sessions(prepared: nn.Module) -> list[Session]:
+    """Return each distinct session that the observers in `prepared` belong to."""
     return list(dict.fromkeys(module.session for module in prepared.modules() if isinstance(module, Observer)))
 
 
