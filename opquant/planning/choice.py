@@ -1,4 +1,4 @@
-"""Choosing the row of the table that comes closest to the requested scheme."""
+"""Choosing the supported combination of formats, a `Row` of the target's table, that is closest to the scheme."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -35,7 +35,7 @@ def exact_tensors(graph: Graph) -> dict[Node, Node]:
 
 
 def not_to_rewrite(graph: Graph) -> set[str]:
-    """Return the original names of the ops behind exact tensors that a target's rewrites must leave as they are.
+    """Return the original names of the ops that compute exact tensors, which a target's rewrites must leave alone.
 
     A rewrite may move a float's last bit, as a product with 1/41 does in place of a division, and so shift an index.
     The rewrites of sums and products only align the operands, and so are allowed.
@@ -76,8 +76,8 @@ def branch_off_other_readers(module: GraphModule) -> None:
         module.recompile()
 
 
-def is_branch(node: Node) -> bool:
-    """Return whether `node` is a copy that `branch_off_other_readers` has added."""
+def is_shielding_copy(node: Node) -> bool:
+    """Return whether `node` is a copy from `branch_off_other_readers`, which is quantized in place of its source."""
     return _BRANCH in node.meta.get("custom", {})
 
 
@@ -106,7 +106,7 @@ def _feeding(graph: Graph, casts: list[Node], inexact: set[Node]) -> dict[Node, 
 def _inexact_ops(graph: Graph) -> set[Node]:
     """Return the layers of the network. A product with whole numbers only counts or selects, and is no such layer."""
     layers: set[Node] = set()
-    behind: set[Node] = set()  # the floats that are computed from a layer's result
+    after_layers: set[Node] = set()  # the floats that are computed from a layer's result
     constants: dict[Node, set[Node]] = {}  # for each node that depends on no input, the stored tensors that it reads
     for node in graph.nodes:
         operands = node.all_input_nodes
@@ -116,12 +116,12 @@ def _inexact_ops(graph: Graph) -> set[Node]:
             constants[node] = set().union(*(constants[operand] for operand in operands))
         elif has(node, Trait.LAYER | Trait.PRODUCT):
             weights = (weight for operand in operands for weight in constants.get(operand, ()))
-            if not behind.isdisjoint(operands) or any(map(_has_fractions, weights)):
+            if not after_layers.isdisjoint(operands) or any(map(_has_fractions, weights)):
                 layers.add(node)
         elif has(node, Trait.ATTENTION | Trait.NORM | Trait.SOFTMAX | Trait.LOG_SOFTMAX) or _is_foreign(node):
             layers.add(node)
-        if node in layers or not behind.isdisjoint(fx.float_sources(node)):
-            behind.add(node)
+        if node in layers or not after_layers.isdisjoint(fx.float_sources(node)):
+            after_layers.add(node)
     return layers
 
 

@@ -1,4 +1,4 @@
-"""How a mask moves through a graph: which constants hold one, which ops pass it on, and which softmaxes it reaches.
+"""How a mask moves through a graph: which constants hold one, which ops preserve it, and which softmaxes it reaches.
 
 A mask is a number of `MASK_THRESHOLD` or more in magnitude that stands for an infinity.
 """
@@ -45,7 +45,7 @@ def is_all_huge(constant: Node) -> bool:
 
 
 def gain(tensor: Node, reader: Node) -> float:
-    """Return the factor by which `reader` multiplies a mask in `tensor`, or 0 if it does not pass one on."""
+    """Return the factor by which `reader` multiplies a mask in `tensor`, or 0 if the mask ends there."""
     op, is_first = packet(reader), bool(reader.args) and reader.args[0] is tensor
     keeps_values = passes_values(reader) or has(reader, Trait.CAST)
     if keeps_values or op in (aten.add, aten.maximum, aten.minimum, *WRITERS, *CLAMPS):

@@ -1,4 +1,9 @@
-"""The plan: which tensors are quantized, in which formats, and which of them are tied to one encoding."""
+"""The plan: which tensors are quantized, in which formats, and which of them are tied to one encoding.
+
+The solver works on graph nodes, and gives a `Solution` of `Slot`s and `Group`s. Naming these makes a `Point` of each
+quantized slot and a `Tie` of each group. Points and ties hold no nodes, so they survive a copy of the graph. A `Plan`
+is the solution together with them.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,25 +33,28 @@ def node_of(slot: Slot) -> Node:
 
 @dataclass(eq=False)
 class Group:
-    """The slots of one tie. Its range is that of the `sources`; the other slots repeat their values."""
+    """The slots that share one encoding, which become a `Tie`.
+
+    The range covers the values of the `sources`. The other slots only repeat those values.
+    """
 
     format: Format
     slots: list[Slot] = field(default_factory=list)
     sources: set[Slot] = field(default_factory=set)
     fixed: Encoding | None = None
     min_scale: float = 0.0
-    exact: bool = False
+    exact: bool = False  # no observed value may be clipped
     floors: list[tuple["Group", float]] = field(default_factory=list)  # its scale is at least theirs times the factor
-    steps_of: "Group | None" = None  # the group whose scale it takes
+    steps_of: "Group | None" = None  # its scale is at least that group's
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The formats of the ops, and the groups of their activations."""
+    """A `Plan` before its points and ties are named: the formats of the ops, and the groups of their activations."""
 
     ops: Mapping[Node, PlannedOp]
     groups: Mapping[Slot, Group]
-    off_chip: list[Node]
+    off_chip: list[Node]  # the ops that stay in float, whether the CPU or the target itself runs them
     diagnostics: list[Diagnostic]
     requests: Mapping[Node, Request]  # the request for each op, quantized or not, in the graph's order
     constants: list[Edge]  # each stored tensor that one of those ops reads, with that op

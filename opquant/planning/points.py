@@ -29,6 +29,7 @@ _AS_FINE_AS_FLOAT = Format(32, signed=True, symmetric=True, stays_float=True)
 
 
 def edge_name(tensor: Node, reader: Node) -> str:
+    """Return the name of the point at which `reader` reads `tensor`."""
     return f"{tensor.name}->{reader.name}"
 
 

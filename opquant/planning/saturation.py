@@ -12,7 +12,7 @@ from opquant.planning.plan import Group
 aten = torch.ops.aten
 
 _ALL = (-math.inf, math.inf)
-# Each op is flat beyond these inputs. The smooth ops change there by less than a quarter of an 8-bit step.
+# Each op is flat beyond these inputs. The smooth ops change there by less than a quarter of an 8-bit step size.
 _FLAT_BEYOND: dict[object, tuple[float, float]] = {
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),

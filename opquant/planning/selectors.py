@@ -18,6 +18,8 @@ from opquant.core.torch_private import OpOverload, OpOverloadPacket
 
 
 class Precedence(enum.IntEnum):
+    """The kinds of selector. Where several match a node, the kind listed last wins."""
+
     OP = enum.auto()
     MODULE_TYPE = enum.auto()
     MODULE_NAME = enum.auto()
@@ -45,6 +47,7 @@ class Selector:
 
 
 def by_node(pattern: str, scheme: Scheme | None) -> Selector:
+    """Select the nodes whose names in the exported graph match the glob `pattern`."""
     _expect(pattern, str, "set_node takes a node's name")
 
     def match(node: Node) -> int | None:
@@ -54,6 +57,7 @@ def by_node(pattern: str, scheme: Scheme | None) -> Selector:
 
 
 def by_module_name(pattern: str, scheme: Scheme | None) -> Selector:
+    """Select the nodes inside any module whose path matches the glob `pattern`."""
     _expect(pattern, str, "set_module_name takes a module's path")
 
     def paths(node: Node) -> list[str]:
@@ -73,6 +77,7 @@ def class_name(kind: type) -> str:
 
 
 def by_module_type(kind: type[nn.Module] | str, scheme: Scheme | None) -> Selector:
+    """Select the nodes inside modules of a class or its subclasses, or of a class with the name `kind`."""
     _expect(kind, type | str, "set_module_type takes a module's class")
     family = [] if isinstance(kind, str) else [kind]
     for member in family:
@@ -97,6 +102,7 @@ def by_module_type(kind: type[nn.Module] | str, scheme: Scheme | None) -> Select
 
 
 def by_op(op: OpOverload | OpOverloadPacket, scheme: Scheme | None) -> Selector:
+    """Select the calls of an operator, including its in-place form."""
     _expect(op, OpOverload | OpOverloadPacket, "set_op takes an operator such as torch.ops.aten.add.Tensor")
 
     def family(target: Any) -> tuple[str, ...]:
@@ -121,7 +127,10 @@ def _expect(key: object, kind: Any, usage: str) -> None:
 
 @dataclass(frozen=True)
 class Request:
-    """The scheme for one node, and the user's setting that chose it unless it is the default."""
+    """The scheme for one node, or `None` for float.
+
+    `setting` names the selector that chose the scheme, for messages. It is `None` if the default scheme applies.
+    """
 
     scheme: Scheme | None
     setting: str | None = None
@@ -148,7 +157,7 @@ class Selection:
     def _default_for(self, node: Node) -> Scheme | None:
         """Return the default scheme for `node`.
 
-        An embedding table has as many bits as the activations, unless a selector or a step gives it fewer.
+        An embedding table has as many bits as the activations, unless a selector or an algorithm gives it fewer.
         """
         if self.default is None or node.target is not torch.ops.aten.embedding.default:
             return self.default

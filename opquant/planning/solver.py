@@ -1,4 +1,8 @@
-"""The solver, which turns the rules' demands into a row for each op and the ties among their tensors."""
+"""Choose a supported combination of formats for each op, and group the tensors that must share an encoding.
+
+An op's rule gives a `Demand`, which lists the tensors to quantize. Each `Row` of the target's table is one combination
+of formats that the backend supports.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -36,10 +40,12 @@ _AS_INTEGERS = "Pass indices as an integer input of their own"
 
 @dataclass
 class _Entry:
+    """An op that is to be quantized, before its formats are chosen."""
+
     rule: OpQuantRule
     demand: Demand
     scheme: Scheme
-    follows: bool = False  # it only passes values on and no selector names it, so it takes its neighbours' width
+    follows: bool = False  # it takes its neighbours' bit width: no selector names it, and it is a move or fused clamp
 
 
 def solve(
@@ -52,12 +58,12 @@ def solve(
     """Plan the nodes that no other quantizer has claimed and that `skip` does not exclude, in linear time."""
     entries: dict[Node, _Entry] = {}
     findings: dict[Node, Diagnostic] = {}
-    off_chip: list[Node] = []
+    in_float: list[Node] = []
     requests: dict[Node, Request] = {}
-    exact = indices.exact_tensors(graph)
+    cast_of = indices.exact_tensors(graph)  # each tensor that must stay unrounded, with the cast that needs it so
 
     def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
-        off_chip.append(node)
+        in_float.append(node)
         findings[node] = diagnostics.at(node, kind, reason, f"{remedy}. {target.skip_advice(node)}".rstrip(". "))
 
     for node in graph.nodes:
@@ -68,13 +74,14 @@ def solve(
         if request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
-        elif indices.is_branch(node):
-            leave_in_float(node, Kind.NOTE, "it keeps rounding away from values that become indices", NOTHING_TO_DO)
-        elif node in exact and request.setting is None:
-            reason = f"'{exact[node].name}' turns its values into integers, which any rounding error would shift"
+        elif indices.is_shielding_copy(node):
+            reason = "it copies a tensor that becomes indices, so that only the copy is quantized"
+            leave_in_float(node, Kind.NOTE, reason, NOTHING_TO_DO)
+        elif node in cast_of and request.setting is None:  # a selector that names it overrules this
+            reason = f"'{cast_of[node].name}' turns its values into integers, which any rounding error would shift"
             kind, remedy = (Kind.NOTE, NOTHING_TO_DO) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
             leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
-        elif rule is None and target.runs_float and not _hides_layers(node):
+        elif rule is None and target.runs_float and not _may_hold_layers(node):
             leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", NOTHING_TO_DO)
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
@@ -122,12 +129,12 @@ def solve(
         findings[graph.output_node()] = diagnostics.at(graph.output_node(), Kind.NOTE, reason, NOTHING_TO_DO)
     constants = [(operand, node) for node in requests for operand in node.all_input_nodes if operand.op == "get_attr"]
     return Solution(
-        ops, groups, off_chip, [findings[node] for node in graph.nodes if node in findings], requests, constants
+        ops, groups, in_float, [findings[node] for node in graph.nodes if node in findings], requests, constants
     )
 
 
 def _without_effect(
-    requests: Mapping[Node, Request], ops: Mapping[Node, PlannedOp], found: Mapping[Node, Diagnostic]
+    requests: Mapping[Node, Request], ops: Mapping[Node, PlannedOp], findings: Mapping[Node, Diagnostic]
 ) -> list[tuple[Node, str]]:
     """Return the first node and the setting of each selector that quantizes nothing.
 
@@ -140,7 +147,7 @@ def _without_effect(
     return [
         (nodes[0], setting)
         for setting, nodes in chosen.items()
-        if all(node not in ops and found[node].kind is Kind.NOTE for node in nodes)
+        if all(node not in ops and findings[node].kind is Kind.NOTE for node in nodes)
     ]
 
 
@@ -160,14 +167,14 @@ def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _
     return _Entry(rule, demand, scheme, follows=demand.shared and request.setting is None)
 
 
-def _hides_layers(node: Node) -> bool:
-    """Tell whether `node` is control flow or a product with a weight, and so may hold layers.
+def _may_hold_layers(node: Node) -> bool:
+    """Tell whether `node` is control flow or a product with a weight, which a user expects to be quantized.
 
-    The weight may have been picked from a stack, as an expert's is.
+    The weight may be a slice of a larger constant, as in a mixture of experts that stores all experts in one tensor.
     """
 
     def is_weight(operand: Node) -> bool:
-        while (passes_values(operand) or has(operand, Trait.CAST)) and not _looks_up_vectors(operand):
+        while (passes_values(operand) or has(operand, Trait.CAST)) and not _makes_activation(operand):
             operand = operand.all_input_nodes[0]
         return operand.op == "get_attr" and is_constant(operand) and is_float(operand) and value(operand).dim() > 1
 
@@ -180,14 +187,19 @@ def _hides_layers(node: Node) -> bool:
     return has_body or is_mixture or (has(node, Trait.LAYER | Trait.PRODUCT) and bool(weights))
 
 
-def _looks_up_vectors(node: Node) -> bool:
+def _makes_activation(node: Node) -> bool:
+    """Tell whether `node` gives an activation even if its first operand is a constant.
+
+    An embedding does, and so does a `cat` that puts a stored vector, such as a class token, before the data.
+    """
     return node.target is torch.ops.aten.embedding.default or node.target is torch.ops.aten.cat.default
 
 
 def _overflowing_constant(op: PlannedOp, target: Target) -> Diagnostic | None:
     """Return a finding if a constant of `op` overflows the backend's own floating point.
 
-    In a `where`, a sum or an op that only moves values, a very negative constant is a mask and may overflow.
+    In a `where`, a sum or an op that only moves values, a very negative constant is taken for a mask. It is not
+    reported, since it still masks as minus infinity.
     """
     limit, name = torch.finfo(target.float_type).max, Float(target.float_type)
     may_mask = op.node.target in (torch.ops.aten.where.self, torch.ops.aten.add.Tensor) or op.demand.shared
@@ -215,7 +227,7 @@ def _unknown(node: Node, target: Target) -> tuple[str, str]:
 
 
 def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callable[[Node], Request]) -> dict[Node, Node]:
-    """Return, by op, the clamp that the chip applies to its accumulator, where nothing else reads the raw result."""
+    """Map each op to the clamp that the backend fuses into it. The clamp must be the op's only reader."""
     fused = {}
     for node, entry in entries.items():
         match readers(node):
@@ -229,7 +241,7 @@ def _fusions(entries: Mapping[Node, _Entry], target: Target, request_of: Callabl
 def _spread_widths(entries: Mapping[Node, _Entry]) -> None:
     """Give each op that `follows` the widest activation bits among its producers, or else among its readers."""
     producers = {output: entry for entry in entries.values() for output in entry.demand.outputs}
-    open_ended: dict[Node, _Entry] = {}
+    without_producer: dict[Node, _Entry] = {}
 
     def adopt(entry: _Entry, neighbours: list[_Entry]) -> None:
         widths = [other.scheme.activation_bits for other in neighbours if other.scheme.activation_bits]
@@ -242,9 +254,9 @@ def _spread_widths(entries: Mapping[Node, _Entry]) -> None:
             if known := [producers[source] for source in sources if source in producers]:
                 adopt(entry, known)
             else:
-                open_ended[node] = entry
+                without_producer[node] = entry
                 for output in entry.demand.outputs:
                     del producers[output]
-    for entry in reversed(open_ended.values()):
+    for entry in reversed(without_producer.values()):
         users = (user for output in entry.demand.outputs for user in readers(output))
         adopt(entry, [entries[user] for user in users if user in entries])

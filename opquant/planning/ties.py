@@ -1,4 +1,4 @@
-"""Settling which slots share an encoding. Each step depends on the graph's shape alone, not on the order of nodes."""
+"""Settling which slots share an encoding. The result depends on the graph's shape alone, not on the order of nodes."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
