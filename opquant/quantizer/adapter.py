@@ -33,6 +33,8 @@ _IS_BODY = "opquant_is_body"
 
 @dataclass(frozen=True)
 class Training:
+    """The settings of quantization-aware training."""
+
     learn_scales: bool = False
     distributed: bool = True
     norms_learn: bool = True
@@ -143,7 +145,7 @@ def require_float32_graph(model: GraphModule) -> None:
         )
     for node in filter(fx.is_float, model.graph.find_nodes(op="get_attr")):
         if isinstance(held := constants.held(node), nn.Parameter) and fx.value(node).dtype != torch.float32:
-            other = ", or pass the model itself to opquant.quantize" * (held.dtype in constants.HALVES)
+            other = ", or pass the model itself to opquant.quantize" if held.dtype in constants.HALVES else ""
             raise QuantizationError(
                 f"The parameter '{node.target}' is {held.dtype}, and only float32 graphs are quantized. "
                 f"Call model.float() before exporting{other}."

@@ -48,6 +48,7 @@ def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
 
 
 def eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
+    """Return `model` as a module, or raise if any part of it is in train mode."""
     module = as_module(model)
     require_eval(module)
     return module
@@ -74,11 +75,11 @@ class AllInFloat32(TorchFunctionMode):
     """A mode that substitutes float32 wherever a model's own code names bfloat16 or float16."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(each: Any) -> Any:
-            return torch.float32 if isinstance(each, torch.dtype) and each in constants.HALVES else each
+        def widened(argument: Any) -> Any:
+            return torch.float32 if isinstance(argument, torch.dtype) and argument in constants.HALVES else argument
 
         function = torch.Tensor.float if function in (torch.Tensor.half, torch.Tensor.bfloat16) else function
-        return function(*map(widened, args), **{name: widened(each) for name, each in (kwargs or {}).items()})
+        return function(*map(widened, args), **{name: widened(argument) for name, argument in (kwargs or {}).items()})
 
 
 def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool = False) -> GraphModule:
@@ -165,7 +166,7 @@ def varying_shapes(
 ) -> tuple[Inputs, Any]:
     """Return an example batch and the `dynamic_shapes` to export it with.
 
-    They leave open the axes that `always` returns, those whose size differs among `batches`, and those that were open.
+    An axis is dynamic if `always` returns it, if its size differs among `batches`, or if it was dynamic before.
     """
     # Export fixes any size that is 1 in the example.
     example = max(batches, key=lambda batch: sum(size > 1 for tensor in batch.tensors() for size in tensor.shape))
@@ -188,13 +189,13 @@ def varying_shapes(
 
 
 def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
-    """Export `model` for `batches`. Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay open."""
+    """Export `model` for `batches`. Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay dynamic."""
     example, open_sizes = varying_shapes(model, batches)
     return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes, borrows)
 
 
 def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any, padded: bool = False) -> GraphModule:
-    """Export `model` for training. Without `dynamic_shapes`, the batch size stays open if the model allows it.
+    """Export `model` for training. Without `dynamic_shapes`, the batch size stays dynamic if the model allows it.
 
     So does the length, if batches are `padded`. A recurrent layer is unrolled, and its length is always fixed.
     """
@@ -203,7 +204,9 @@ def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any, padd
     is_single = {len(tensor) for tensor in example.tensors() if tensor.dim()} == {1}
     wider = example.map(lambda tensor: torch.cat([tensor] * 2) if tensor.dim() and is_single else tensor)
     # In the last attempt, the first axis is time, as recurrent layers have it by default.
-    attempts = [(wider, _batch_and_length)] * padded + [(wider, lambda _: [0]), (example, lambda _: [1])]
+    attempts: list[tuple[Inputs, Callable[..., Iterable[int]]]] = [(wider, lambda _: [0]), (example, lambda _: [1])]
+    if padded:
+        attempts.insert(0, (wider, _batch_and_length))
     for given, axes in attempts:
         with contextlib.suppress(QuantizationError):
             graph = export(model, *varying_shapes(model, [given], axes))

@@ -1,4 +1,4 @@
-"""What export has assumed of the sizes that it left open.
+"""What export has assumed of the dynamic sizes, which it left open.
 
 Export takes each to be 2 or more, and keeps no guard for that. So the graph holds only one branch of `if len(x) > 1`.
 """

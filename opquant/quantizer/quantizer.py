@@ -143,9 +143,9 @@ class OpQuantizer(Quantizer):
         twin._selection.selectors = list(self._selection.selectors)
         return twin
 
-    def _accept(self, found: list[Diagnostic]) -> None:
-        self.diagnostics = found
-        if self.strict and (departures := diagnostics.departures(found)):
+    def _accept(self, findings: list[Diagnostic]) -> None:
+        self.diagnostics = findings
+        if self.strict and (departures := diagnostics.departures(findings)):
             raise QuantizationError(f"With strict=True, {diagnostics.summary(departures, 'quantizer.diagnostics')}")
 
     def _scheme(self, name: str | None) -> Scheme | None:

@@ -30,14 +30,15 @@ _PACKAGES = ("opquant", "torch", "torchao", "executorch")
 def report(
     planner: Planner,
     plan: Plan,
-    found: Sequence[Diagnostic],
+    findings: Sequence[Diagnostic],
     encodings: Encodings | None = None,
     measured: Mapping[str, Measured] = MappingProxyType({}),
     shares: Mapping[str, float] = MappingProxyType({}),
 ) -> Report:
+    """Build the report of `plan`, with its encodings and measurements if they are given."""
     target, scheme = planner.target, str(planner.selection.default or "float")
     explained = {
-        finding.node: finding for finding in reversed(found) if finding.kind not in (Kind.RANGE, Kind.ACCURACY)
+        finding.node: finding for finding in reversed(findings) if finding.kind not in (Kind.RANGE, Kind.ACCURACY)
     }
 
     def op_of(node: Node) -> Op:
@@ -69,10 +70,11 @@ def report(
     )
     constants, ops = tuple(sizes.constants(plan)), tuple(op_of(op) for op in plan.requests if not is_idle_dropout(op))
     before, after = sizes.float_bytes(plan), sum(constant.bytes for constant in constants)
-    return Report(target.name, scheme, before, after, tuple(found), ops, requantizations, constants=constants)
+    return Report(target.name, scheme, before, after, tuple(findings), ops, requantizations, constants=constants)
 
 
 def run_of(model: str, batch_sizes: Sequence[int], effort: str, seed: int) -> Run:
+    """Describe a run for its report: the model, the amount of data, the settings and the packages' versions."""
     versions = {name: package.version for name in _PACKAGES for package in importlib.metadata.distributions(name=name)}
     return Run(without_folders(model), len(batch_sizes), sum(batch_sizes), effort, seed, versions)
 

@@ -76,13 +76,13 @@ def _of_activations(session: Session) -> Calibration:
     """Return the statistics that the observers have collected, except those of constants, which may have changed."""
     seen, blueprint = session.calibration, session.blueprint
     stale = {key for name, key in blueprint.watched.items() if session.observers[name].constant is not None}
-    return seen.only({key for key, each in seen.tensors.items() if each.batches} - stale, seen.peaks)
+    return seen.only({key for key, statistics in seen.tensors.items() if statistics.batches} - stale, seen.peaks)
 
 
 def _require_same_points(trained: Blueprint, planned: Blueprint) -> None:
     def described(blueprint: Blueprint) -> set[tuple[str, object, str | None]]:
         points = blueprint.points.items()
-        return {(name, each.format, each.tie if isinstance(each, Activation) else None) for name, each in points}
+        return {(name, point.format, point.tie if isinstance(point, Activation) else None) for name, point in points}
 
     if differing := described(trained) ^ described(planned):
         raise QuantizationError(

@@ -57,7 +57,7 @@ def _fill_values(converted: GraphModule) -> None:
 
 
 def _concerned(node: Node) -> Node:
-    """Return the user's op behind a quantize or dequantize node: its producer, or else its first reader."""
+    """Return the user's op that a quantize or dequantize node belongs to: its producer, or else its first reader."""
     source = node
     while is_quantize(source) or is_dequantize(source):
         source = source.all_input_nodes[0]
