@@ -54,7 +54,7 @@ class Run:
 
     def __str__(self) -> str:
         data = f", {self.samples} samples in {self.batches} batches, effort {self.effort}, seed {self.seed}"
-        return f"{self.model}{data * bool(self.batches)}"
+        return self.model + data if self.batches else self.model
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,9 @@ def _advice(report: "Report") -> Iterator[str]:
     yield verdict.headline
     yield from (f"  - {step}" for step in verdict.next_steps)
     if verdict.standing in (Standing.POOR, Standing.FAIR):
-        untried = (each for each in report.suggestions if each.python not in " ".join(verdict.next_steps))
+        untried = (
+            suggestion for suggestion in report.suggestions if suggestion.python not in " ".join(verdict.next_steps)
+        )
         yield from (f"  - Try {suggestion.python}: {suggestion.reason}" for suggestion in untried)
 
 
@@ -109,17 +111,17 @@ def _sizes(report: "Report") -> Iterator[str]:
         f"{report.target} at {report.scheme}: {quantized} of {len(report.ops)} ops quantized, {outside}, "
         f"{len(report.requantizations)} requantizations"
     )
-    largest = "".join(f"; the largest is {each.name}, {_size(each.bytes)}" for each in report.constants[:1])
+    largest = "".join(f"; the largest is {constant.name}, {_size(constant.bytes)}" for constant in report.constants[:1])
     yield f"Constants: {_size(report.float_bytes)} in float, {_size(report.quantized_bytes)} now{largest}"
 
 
 def _findings(report: "Report") -> Iterator[str]:
     """Yield the worst findings. Notes with one remedy share a line, and those with none are only counted."""
-    found, by_remedy = departures(report.diagnostics), dict[str, list[Diagnostic]]()
-    yield from (f"{finding.kind:<9}{finding}" for finding in found[:_FINDINGS_SHOWN])
-    if len(found) > _FINDINGS_SHOWN:
-        yield f"... and {len(found) - _FINDINGS_SHOWN} more, none worse than these"
-    for note in report.diagnostics[len(found) :]:
+    serious, by_remedy = departures(report.diagnostics), dict[str, list[Diagnostic]]()
+    yield from (f"{finding.kind:<9}{finding}" for finding in serious[:_FINDINGS_SHOWN])
+    if len(serious) > _FINDINGS_SHOWN:
+        yield f"... and {len(serious) - _FINDINGS_SHOWN} more, none worse than these"
+    for note in report.diagnostics[len(serious) :]:
         by_remedy.setdefault(note.remedy, []).append(note)
     folded = len(by_remedy.pop(NOTHING_TO_DO, []))
     groups = list(by_remedy.values())

@@ -24,13 +24,17 @@ class Verdict:
 
 
 def verdict_on(
-    measured: Measurement, graph: Measurement | None, found: Sequence[Diagnostic], on_cpu: int, program: Lowered | None
+    measured: Measurement,
+    graph: Measurement | None,
+    findings: Sequence[Diagnostic],
+    on_cpu: int,
+    program: Lowered | None,
 ) -> Verdict:
     """Return the verdict on a report's measurements and findings. `on_cpu` counts its fallbacks.
 
     `measured` holds the program's figures if `graph` is given, and otherwise the graph's.
     """
-    standing, headline, steps = _worst(measured, graph, found, program)
+    standing, headline, steps = _worst(measured, graph, findings, program)
     if on_cpu:
         steps.append(f"{on_cpu} op(s) will run on the CPU, which is slow. Each has a finding with its cause.")
     is_of_result = measured.evidence is None or measured.evidence.source is not Source.GIVEN
@@ -40,10 +44,10 @@ def verdict_on(
 
 
 def _worst(
-    measured: Measurement, graph: Measurement | None, found: Sequence[Diagnostic], program: Lowered | None
+    measured: Measurement, graph: Measurement | None, findings: Sequence[Diagnostic], program: Lowered | None
 ) -> tuple[Standing, str, list[str]]:
     def advice(kind: Kind) -> list[str]:
-        return [f"{finding.remedy}." for finding in found if finding.kind is kind][:1]
+        return [f"{finding.remedy}." for finding in findings if finding.kind is kind][:1]
 
     if steps := advice(Kind.DEPARTURE):
         return Standing.WRONG, "Do not ship it: the program does not compute what its graph does.", steps
@@ -57,14 +61,14 @@ def _worst(
         # The program may have run on fewer samples, or on some that helped to set its ranges. Only the user's own test
         # data can settle what the graph's samples left open.
         is_settled = evidence is not None and evidence.source is Source.GIVEN
-        outputs += [each for each in graph.outputs if not (is_settled and each.standing is Standing.UNVERIFIED)]
+        outputs += [output for output in graph.outputs if not (is_settled and output.standing is Standing.UNVERIFIED)]
     worst = min(outputs, key=Output.urgency)
     whose = "the" if worst in measured.outputs else "the graph's"
     named = f"{whose} output {worst.name!r}, with {worst.deciding_figure},"
     if worst.standing is Standing.POOR:
         steps = [*advice(Kind.ACCURACY), "Run diagnose, which ranks the layers by the error that they cause."]
         return Standing.POOR, f"Do not ship it: {named} is far from the float model's.", steps
-    if reasons := [finding.reason for finding in found if finding.kind is Kind.ACCURACY]:
+    if reasons := [finding.reason for finding in findings if finding.kind is Kind.ACCURACY]:
         return Standing.POOR, f"Do not ship it: {reasons[0]}.", advice(Kind.ACCURACY)
     if doubt := _doubt(evidence, worst):
         return Standing.UNVERIFIED, doubt[0], [doubt[1]]
