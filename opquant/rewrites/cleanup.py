@@ -43,12 +43,14 @@ def copies(node: Node, scheme: Scheme) -> Node | None:
 
 @pattern(*DROPOUTS)
 def idle_dropout(node: Node, scheme: Scheme) -> Node | None:
+    """Remove a dropout that is in eval mode or has a rate of zero."""
     source, rate, training = fx.arguments(node).values()
     return None if training and rate else source
 
 
 @pattern(*CASTS)
 def idle_cast(node: Node, scheme: Scheme) -> Node | None:
+    """Remove a cast that changes neither type nor device."""
     source = node.all_input_nodes[0]
     before, after = fx.value(source), fx.value(node)
     return source if (before.dtype, before.device) == (after.dtype, after.device) else None
@@ -56,6 +58,7 @@ def idle_cast(node: Node, scheme: Scheme) -> Node | None:
 
 @pattern(*RESHAPES, aten.slice.Tensor, aten.expand.default, aten.repeat.default)
 def idle_move(node: Node, scheme: Scheme) -> Node | None:
+    """Remove a reshape, slice, expand or repeat that leaves the shape as it is."""
     source = node.all_input_nodes[0]
     return source if same_shape(fx.value(source), fx.value(node)) else None
 

@@ -83,9 +83,10 @@ def zero_operand(node: Node, scheme: Scheme) -> Node | None:
 
 @pattern(aten.div.Tensor, aten.div.Scalar)
 def division_by_constant(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite a division by a constant as a product with its reciprocal."""
     dividend, divisor = node.args
     if any(reader.target in (aten.floor.default, aten.sign.default) for reader in node.users):
-        return None  # the reciprocal's last bit would move exact multiples across a step
+        return None  # the reciprocal's last bit would move exact multiples across a jump of floor or sign
     if isinstance(divisor, int | float) and divisor != 0:
         return Call(aten.mul.Tensor, dividend, 1 / divisor)
     if fx.is_constant(divisor) and fx.is_float(divisor) and fx.stored(divisor).all():
@@ -95,6 +96,7 @@ def division_by_constant(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 def simple_power(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite `x ** c` as products if `c` is a small integer, or as a square root if it is 0.5 or -0.5."""
     base, exponent = node.args[0], fx.scalar(node.args[1])
     if exponent is None or not fx.is_float(base) or fx.value(base).dim() != fx.value(node).dim():
         return None
@@ -113,6 +115,7 @@ def simple_power(node: Node, scheme: Scheme) -> Call | None:
 
 @replaces(aten.pow.Scalar, when=_on_floats)
 def power_of_number(base: float, x: Tensor) -> Tensor:
+    """Rewrite `base ** x` as an exponential."""
     return torch.exp(x * math.log(base)) if base > 0 else NotImplemented
 
 
@@ -157,11 +160,13 @@ def one_cast(node: Node, scheme: Scheme) -> Call | None:
 
 @replaces(aten.to.dtype, when=lambda node, _: fx.value(node).dtype == torch.bool)
 def cast_to_flags(x: Tensor, *settings: Any) -> Tensor:
+    """Rewrite a cast to bool as a comparison with zero."""
     return x != 0
 
 
 @replaces(aten.to.dtype, when=lambda node, _: fx.is_float(node) and fx.value(node.args[0]).dtype == torch.bool)
 def cast_from_flags(flags: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
+    """Rewrite a cast from bool as a choice between one and zero."""
     one = torch.ones((), dtype=dtype, device=flags.device)
     return torch.where(flags, one, one * 0)
 
@@ -179,6 +184,7 @@ def leaky_relu(x: Tensor, slope: float) -> Tensor:
 
 @replaces(aten.elu.default, when=lambda node, _: tuple(fx.arguments(node).values())[2:] != (1, 1))
 def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    """Rewrite an ELU that scales its input or result, such as SELU, as a plain ELU between two products."""
     if input_scale <= 0:
         return NotImplemented
     return aten.elu.default(x * input_scale, alpha * input_scale) * (scale / input_scale)

@@ -96,6 +96,7 @@ def index_as_select(node: Node, scheme: Scheme) -> Call | None:
     aten.index_select.default, when=lambda node, _: fx.arguments(node)["dim"] < 0 or fx.value(node.args[2]).dim() == 0
 )
 def plain_index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Give an `index_select` a non-negative axis and a one-dimensional index."""
     return x.index_select(dim % x.dim(), index.reshape(-1))
 
 
@@ -119,6 +120,7 @@ def masked_put(node: Node, scheme: Scheme) -> Call | None:
 
 @replaces(aten.index_put.default, when=lambda node, _: len(fx.arguments(node)["indices"]) > _MOST_PUT_INDICES)
 def put_with_one_index(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
+    """Rewrite an `index_put` with several indices as one with a single index into the flattened axes."""
     if any(index is None or index.dtype in (torch.bool, torch.uint8) for index in indices):
         return NotImplemented
     rows = x.flatten(0, len(indices) - 1)

@@ -37,6 +37,7 @@ _SAME_ORDER = (
 
 
 def remove_writes(module: GraphModule) -> None:
+    """Replace in-place ops by pure ones, and store each changed buffer or input once, at the end of the graph."""
     if any(map(_destination, module.graph.nodes)):
         _Functionalizer(module).run()
 

@@ -35,6 +35,7 @@ def product_with_constant(x: Tensor, matrix: Tensor) -> Tensor:
 
 @pattern(aten.addmm.default)
 def addmm(node: Node, scheme: Scheme) -> Call:
+    """Rewrite `addmm` as a linear layer if its weight and bias are constants, or else as a matmul and a sum."""
     addend, first, second, beta, alpha = fx.arguments(node).values()
     if _is_matrix(second) and fx.is_constant(addend) and fx.value(addend).shape == fx.value(second).shape[1:]:
         return Call(lambda b, x, w: functional.linear(x, w.T * alpha, b * beta), addend, first, second)
@@ -43,6 +44,7 @@ def addmm(node: Node, scheme: Scheme) -> Call:
 
 @replaces(aten.bmm.default, aten.mm.default)
 def one_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Rewrite `mm` and `bmm` as `matmul`."""
     return a @ b
 
 
@@ -84,6 +86,7 @@ def plain_linear(node: Node, scheme: Scheme) -> Call | None:
 
 
 def linear_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute a linear layer as a 1x1 conv."""
     return conv_over_rows(x, weight[..., None, None], bias)
 
 
@@ -99,6 +102,7 @@ def conv_over_rows(x: Tensor, kernel: Tensor, bias: Tensor | None, groups: int =
 def conv1d_as_conv2d(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
+    """Compute a 1D conv as a 2D conv on an image of height 1."""
     settings = ([1, *stride], [0, *padding], [1, *dilation], groups)
     return torch.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings).squeeze(2)
 
@@ -110,7 +114,8 @@ def named_padding(
     """Rewrite a conv whose padding is "same" or "valid" as one whose padding is given in numbers."""
     rank = weight.dim() - 2
     reach = [
-        step * (size - 1) * (padding == "same") for step, size in zip(dilation * rank, weight.shape[2:], strict=False)
+        spacing * (size - 1) if padding == "same" else 0
+        for spacing, size in zip(dilation * rank, weight.shape[2:], strict=False)
     ]
     if any(total % 2 for total in reach):
         x = aten.constant_pad_nd.default(x, [side for total in reversed(reach) for side in (0, total % 2)])
@@ -141,6 +146,7 @@ def plain_conv(node: Node, scheme: Scheme) -> Call | None:
 
 @replaces(aten.scaled_dot_product_attention.default)
 def attention(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+    """Compute scaled dot-product attention as two matmuls and a softmax."""
     dropout, causal, scale, grouped = settings
     if grouped:
         key, values = (_repeat_heads(x, query.shape[-3]) for x in (key, values))
@@ -160,6 +166,7 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 @pattern(aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(node: Node, scheme: Scheme) -> Call | None:
+    """Unroll a GRU or a plain RNN over a sequence of fixed length."""
     op: Any = node.target
     named, unrolled = fx.arguments(node), decomposition_table[op]
     if not has_static_length(node):

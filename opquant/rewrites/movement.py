@@ -34,6 +34,7 @@ _EDGE_PADS: dict[object, str] = {
 
 
 def is_static(*sizes: Any) -> bool:
+    """Tell whether all `sizes` are plain integers, and none is symbolic."""
     return all(isinstance(size, int) for size in sizes)
 
 
@@ -65,11 +66,13 @@ def filled(node: Node, scheme: Scheme) -> Call | None:
 
 @replaces(aten.copy.default, aten.fill.Tensor)
 def overwritten(x: Tensor, source: Tensor, *settings: Any) -> Tensor:
+    """Rewrite a `copy` or `fill` of all of `x` as a cast and a broadcast of `source`."""
     return source.to(x.dtype).expand(x.shape)
 
 
 @pattern(aten.expand.default, aten.repeat.default)
 def tiling_of_equal_rank(node: Node, scheme: Scheme) -> Call | None:
+    """Reshape the operand of an `expand` or `repeat` to the rank of its result first."""
     x, sizes = node.args[:2]
     op: Any = node.target
     missing = fx.value(node).dim() - fx.value(node.all_input_nodes[0]).dim()
@@ -172,6 +175,7 @@ def select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
 
 @pattern(aten.pad.default, *_EDGE_PADS)
 def padding(node: Node, scheme: Scheme) -> Call:
+    """Rewrite a constant `pad` as `constant_pad_nd`, and spell out the other modes axis by axis."""
     x, amounts, *rest = fx.arguments(node).values()
     mode, fill = rest or (_EDGE_PADS[node.target], None)
     if mode == "constant":
@@ -226,7 +230,7 @@ def by_lookup(node: Node, scheme: Scheme) -> Call | None:
     op: Any = node.target
     source = fx.value(node.all_input_nodes[0])
     result = fx.value(node)
-    # An open batch axis that the operator leaves alone stays out of the lookup.
+    # A dynamic batch axis that the operator leaves alone stays out of the lookup.
     outer = int(not is_static(*source.shape[:1]) and op is not aten.as_strided.default)
     if len(node.all_input_nodes) > 1 or not is_static(*source.shape[outer:], *result.shape[outer:]):
         return None
@@ -261,6 +265,7 @@ def overlap_add(x: Tensor, size: list[int], kernel: list[int], dilation: Any, pa
 
 @pattern(aten.triu.default, aten.tril.default)
 def triangle(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite `triu` or `tril` as a selection with a constant mask."""
     x, diagonal = fx.arguments(node).values()
     op: Any = node.target
     source = fx.value(x)

@@ -148,6 +148,7 @@ def scaled(weight: Tensor, factor: Tensor, transposed_groups: int | None) -> Ten
 
 
 def as_depthwise_conv(x: Tensor, *settings: Any) -> list[Tensor]:
+    """Compute a batch norm with fixed statistics as a depthwise 1x1 conv."""
     factor, offset = affine(*settings)
     image = x if x.dim() == 4 else x.reshape(x.shape[0], x.shape[1], 1, -1)
     result = torch.conv2d(image, factor.reshape(-1, 1, 1, 1), offset, groups=len(factor))

@@ -59,32 +59,32 @@ def _name_convs(module: GraphModule) -> None:
             splice(module, node, call)
 
 
-def _matched(pattern: Pattern, own: Any, found: Any, match: Match) -> Match | None:
+def _matched(pattern: Pattern, own: Any, candidate: Any, match: Match) -> Match | None:
     """Return `match`, extended so that `own` maps to `found`, or `None` if the two do not match.
 
     `own` is a node or another argument in the pattern, and `found` is its counterpart in the graph.
     """
     if isinstance(own, list | tuple):
-        is_alike = isinstance(found, list | tuple) and len(found) == len(own)
+        is_alike = isinstance(candidate, list | tuple) and len(candidate) == len(own)
         extended: Match | None = match if is_alike else None
-        for pair in zip(own, found, strict=True) if is_alike else ():
+        for pair in zip(own, candidate, strict=True) if is_alike else ():
             extended = None if extended is None else _matched(pattern, *pair, extended)
         return extended
     if not isinstance(own, Node):
-        return match if not isinstance(found, Node) and own == found else None
+        return match if not isinstance(candidate, Node) and own == candidate else None
     if own in match:
-        return match if _are_one_tensor(match[own], found) else None
+        return match if _are_one_tensor(match[own], candidate) else None
     if own.op == "placeholder":
         is_bias = all(user in pattern.layers and fx.arguments(user)["bias"] is own for user in own.users)
-        return match | {own: found} if fx.is_tensor(found) or (found is None and is_bias) else None
+        return match | {own: candidate} if fx.is_tensor(candidate) or (candidate is None and is_bias) else None
     if own.op == "get_attr":
-        return match if fx.is_constant(found) and torch.equal(fx.stored(own), fx.stored(found).cpu()) else None
-    if not isinstance(found, Node) or found.target != own.target:
+        return match if fx.is_constant(candidate) and torch.equal(fx.stored(own), fx.stored(candidate).cpu()) else None
+    if not isinstance(candidate, Node) or candidate.target != own.target:
         return None
     left_open = pattern.open_settings(own) if own in pattern.layers else {}
-    wanted, given = ([arg for name, arg in _named(node).items() if name not in left_open] for node in (own, found))
+    wanted, given = ([arg for name, arg in _named(node).items() if name not in left_open] for node in (own, candidate))
     orders = [given, [*given[1::-1], *given[2:]]] if own.target in _COMMUTATIVE and given[2:] in ([], [1]) else [given]
-    tries = (_matched(pattern, wanted, order, match | {own: found}) for order in orders)
+    tries = (_matched(pattern, wanted, order, match | {own: candidate}) for order in orders)
     return next((attempt for attempt in tries if attempt is not None), None)
 
 

@@ -135,6 +135,7 @@ def _even_kernel(node: Node, rank: int) -> list[int] | None:
 
 @pattern(*ADAPTIVE_AVERAGE)
 def adaptive_average_pool(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite an adaptive average pool as a mean, a plain pool, or products with constant matrices."""
     rank, (x, sizes) = ADAPTIVE_AVERAGE[node.target], fx.arguments(node).values()
     if all(size == 1 for size in sizes):
         is_image = node.target is aten.adaptive_avg_pool2d.default and fx.value(x).dim() == 4

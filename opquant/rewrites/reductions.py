@@ -50,11 +50,13 @@ def explicit_axes(node: Node, scheme: Scheme) -> Call | Node | None:
 
 @pattern(*_WITH_AXES)
 def over_all(node: Node, scheme: Scheme) -> Call:
+    """Rewrite a reduction of a whole tensor as the overload that takes a list of axes."""
     return Call(_WITH_AXES[node.target], node.args[0], [], **node.kwargs)
 
 
 @replaces(aten.max.dim, when=lambda node, _: fx.value(node.args[0]).dtype != torch.bool)
 def max_with_index(x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+    """Rewrite `max` along an axis as `amax` and `argmax`."""
     return [x.amax(dim, keep), x.argmax(dim, keep)]
 
 
@@ -65,11 +67,12 @@ def min_with_index(x: Tensor, dim: int, keep: bool) -> list[Tensor]:
 
 @pattern(aten.argmax.default, aten.argmin.default)
 def index_over_all(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite an `argmax` or `argmin` that has no axis, or a scalar result, as one along a matrix's only row."""
     x, dim, keep = fx.arguments(node).values()
     op: Any = node.target
     if dim is not None and fx.value(node).dim():
         return None
-    return Call(lambda x: op(x.reshape(1, -1), 1, True).reshape([1] * x.dim() * keep), x)
+    return Call(lambda x: op(x.reshape(1, -1), 1, True).reshape([1] * x.dim() if keep else []), x)
 
 
 @replaces(aten.kthvalue.default)
@@ -113,6 +116,7 @@ def _norm(x: Tensor, order: float, dims: list[int], keep: bool = False) -> Tenso
 
 @replaces(aten.cdist.default, aten._cdist_forward.default)
 def distances(a: Tensor, b: Tensor, order: float, mode: Any) -> Tensor:
+    """Rewrite `cdist` as the norm of broadcast differences."""
     return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, [-1])
 
 
@@ -131,6 +135,7 @@ def softmax_on_last_axis(node: Node, scheme: Scheme) -> Call | None:
 
 @pattern(aten.topk.default, aten.sort.default)
 def ranking_on_last_axis(node: Node, scheme: Scheme) -> Call | None:
+    """Transpose around an op that ranks values, such as `topk`, so that it works on the last axis."""
     named = fx.arguments(node)
     x, dim = named.pop("self"), named["dim"]
     op: Any = node.target
@@ -183,6 +188,7 @@ def instance_norm(
 
 @pattern(aten.group_norm.default)
 def group_norm_on_images(node: Node, scheme: Scheme) -> Call | None:
+    """Give a group norm a 4D input and an explicit gain and shift."""
     x, groups, gain, shift, eps, _ = fx.arguments(node).values()
     if fx.value(x).dim() == 4 and gain is not None and shift is not None:
         return None

@@ -1,4 +1,4 @@
-"""Reading open sizes from tensors that are computed anyway.
+"""Reading dynamic sizes from tensors that are computed anyway.
 
 A rewrite reads its operand's shape. When the next rewrite merges that operand away, the read of its shape would keep it
 in the graph, perhaps at a rank that the backend refuses.

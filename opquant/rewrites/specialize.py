@@ -42,7 +42,7 @@ def specialized(
     dynamic_shapes: Any = None,
     edit: Callable[[GraphModule], None] = lambda _: None,
 ) -> Specialized:
-    """Export `module` with the sizes of `example`, except for those that `dynamic_shapes` leaves open.
+    """Export `module` with the sizes of `example`, except for those that `dynamic_shapes` leaves dynamic.
 
     `edit` is called on a copy of the module just before the export.
 
@@ -74,7 +74,7 @@ def specialized(
 
 
 def _exported(module: GraphModule, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
-    """Export `module`, and accept conditions on its open sizes that always hold although export cannot prove it.
+    """Export `module`, and accept conditions on its dynamic sizes that always hold although export cannot prove it.
 
     A pool with `ceil_mode` has such a condition: `2 * ((height - 1) // 2) < height`.
     """
