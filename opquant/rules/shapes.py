@@ -1,4 +1,4 @@
-"""The annotation shapes. Each takes a node and describes its float tensors; scalars and integers are passed over."""
+"""The annotation shapes. Each takes a node and describes its float tensors; scalars and integers are ignored."""
 
 from collections.abc import Callable
 from dataclasses import replace
