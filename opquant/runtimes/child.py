@@ -68,14 +68,14 @@ class _Child:
     def __init__(self, load: Callable[[], Any]) -> None:
         self.parent = os.getpid()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (`end` closes it)
-        self._pipe, theirs = Pipe()
+        self._pipe, child_end = Pipe()
         # `multiprocessing` would refuse inside a pool's worker, and a fresh interpreter takes seconds to import torch.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork()
         if not child:
             self._pipe.close()
-            _serve(load, theirs, self._log)
-        theirs.close()
+            _serve(load, child_end, self._log)
+        child_end.close()
         self.end = weakref.finalize(self, _end, self.parent, child, self._pipe, self._log)
 
     def ask(self, method: str, arguments: tuple[Any, ...]) -> tuple[type[QuantizationError] | None, Any]:

@@ -164,7 +164,7 @@ def serialized(lowered: Any, passes: Sequence[Any] = (), plans_ports: bool = Tru
         alloc_graph_output=plans_ports,
         share_mutable_buffers=has_state and len(lowered.methods) > 1,
     )
-    passes = [*passes, *[keeping_first_values()] * has_state]
+    passes = [*passes, keeping_first_values()] if has_state else list(passes)
     with torch.no_grad():  # or a buffer that is given a float layer's result counts as a parameter
         return lowered.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=planning))
 

@@ -42,13 +42,13 @@ class Checks:
     measurement: Any = None
 
 
-def with_checks(program: Any, found: list[Diagnostic], checks: Checks) -> LoweredProgram:
+def with_checks(program: Any, findings: list[Diagnostic], checks: Checks) -> LoweredProgram:
     """Return `program` with more diagnostics and these checks, or a proxy if it has no room for them."""
     own = getattr(program, "diagnostics", [])
     is_free = hasattr(program, "__dict__") and not any(hasattr(program, name) for name in ("diagnostics", "report"))
     is_ours = isinstance(program, Reporting) or hasattr(program, _CHECKS)
     holder = program if is_free or is_ours else _Proxy(program)
-    vars(holder).update({"diagnostics": [*(own if isinstance(own, list) else ()), *found], _CHECKS: checks})
+    vars(holder).update({"diagnostics": [*(own if isinstance(own, list) else ()), *findings], _CHECKS: checks})
     return cast(LoweredProgram, holder)
 
 

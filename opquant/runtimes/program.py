@@ -31,7 +31,7 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Method:
-    """A graph to compile for the shapes of `example`, but for the sizes that `dynamic_shapes` leaves open."""
+    """A graph to compile for the shapes of `example`, but for the sizes that `dynamic_shapes` leaves dynamic."""
 
     module: GraphModule
     example: Inputs
@@ -75,7 +75,7 @@ class OwnProgram(Reporting, abc.ABC):
 
     Attributes:
         diagnostics: the findings of the backend. `opquant.lower` adds its own.
-        open_sizes: the sizes that the program leaves open. It is also verified at the least of them.
+        open_sizes: the sizes that the program leaves dynamic. It is also verified at the least of them.
         lowering: the lowering that made the program, if that may be another than its target's.
         constant_methods: the methods that return a constant, by name. `opquant.lower` sets them.
     """

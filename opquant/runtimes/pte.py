@@ -14,7 +14,7 @@ from opquant.runtimes import edge
 from opquant.runtimes.program import FORWARD
 from opquant.runtimes.saved import FileInput, FixedInput, TensorInput
 
-MOST_BYTES = 2**36  # of a program's file; far more than any device holds
+MOST_BYTES = 2**36  # the size limit for a program's file, far more than any device holds
 
 _SCALARS = {"Int": "int_val", "Bool": "bool_val", "String": "string_val"}
 
@@ -136,7 +136,7 @@ def _input(value: Any) -> FileInput:
     dtype, sizes = get_scalar_type(value.scalar_type), tuple(map(int, value.sizes))
     if value.shape_dynamism == schema.TensorShapeDynamism.STATIC:
         return TensorInput(dtype, sizes)
-    # The file holds the largest shape of such a tensor, and does not say which of its sizes are open.
+    # The file holds the largest shape of such a tensor, and does not say which of its sizes are dynamic.
     return TensorInput(dtype, tuple(1 if size == 1 else None for size in sizes), sizes)
 
 

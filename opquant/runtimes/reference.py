@@ -14,7 +14,7 @@ from opquant.core.inputs import Inputs
 from opquant.core.torch_private import Signature, flat_arguments, pytree
 
 # A value at or below this is a mask in any tensor, and a backend may replace it by its own lowest value. One between
-# this and `MASK_THRESHOLD` may be a real number, unless the graph or the other values show that it is a mask.
+# this and `-MASK_THRESHOLD` may be a real number, unless the graph or the other values show that it is a mask.
 MASK = -1e9
 
 

@@ -16,7 +16,7 @@ class ProgramFile(Protocol):
     """A saved program that is ready to run on this machine.
 
     `backend` names what runs it, such as "xnnpack", "htp:SM8650" or "onnxruntime". `input_shapes` has one entry for
-    each flat input: its shape with `None` for an open size, or `None` for an input that is no tensor.
+    each flat input: its shape with `None` for a dynamic size, or `None` for an input that is no tensor.
     """
 
     backend: str
@@ -32,7 +32,7 @@ class ProgramFile(Protocol):
 
 @dataclass(frozen=True)
 class TensorInput:
-    """A tensor that a file takes. Where the file limits its open sizes, `largest` is the largest shape."""
+    """A tensor that a file takes. Where the file limits its dynamic sizes, `largest` is the largest shape."""
 
     dtype: torch.dtype
     shape: Shape

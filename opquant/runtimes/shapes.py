@@ -1,4 +1,4 @@
-"""The inputs that a program takes, if some of their sizes are open."""
+"""The inputs that a program takes, if some of their sizes are dynamic. Names and messages call such a size *open*."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ SIZE_BOUNDS = "opquant_open_sizes"  # rows of a placeholder's name, an axis, and
 
 @dataclass(frozen=True)
 class OpenSize:
-    """An open size: one axis of one flat input. Sizes with the same `formula` must be equal."""
+    """A dynamic size: one axis of one flat input. Sizes with the same `formula` must be equal."""
 
     leaf: int
     axis: int
@@ -40,21 +40,21 @@ class SizeBound:
     most: int | None
 
     def admits(self, tensor: Tensor) -> bool:
-        """Return whether `tensor` is within the bound. One of too few axes passes, since other checks refuse it."""
+        """Tell whether `tensor` is within the bound. A tensor with too few axes is left to other checks."""
         if self.axis >= tensor.dim():
             return True
         return self.least <= tensor.shape[self.axis] and (self.most is None or tensor.shape[self.axis] <= self.most)
 
 
 def size_bounds(module: GraphModule) -> list[SizeBound]:
-    """Return the bounds on open sizes that were noted in the graph's meta when its model was exported."""
+    """Return the bounds on dynamic sizes that were noted in the graph's meta when its model was exported."""
     positions = {node.name: index for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     rows = module.meta.get("custom", {}).get(SIZE_BOUNDS, ())
     return [SizeBound(positions[name], *limits) for name, *limits in rows if name in positions]
 
 
 def open_sizes(program: ExportedProgram) -> list[OpenSize]:
-    """Return the open sizes of the program's inputs, with their bounds.
+    """Return the dynamic sizes of the program's inputs, with their bounds.
 
     ExecuTorch plans memory for the greatest size. Where no upper bound is given, the example's size is the greatest.
     """
@@ -80,6 +80,7 @@ def accepted(example: Sequence[Any], sizes: Sequence[OpenSize]) -> Shapes:
 
 
 def require_within(sizes: Sequence[OpenSize], leaves: Sequence[Any]) -> None:
+    """Raise if a dynamic size of the flat inputs `leaves` is out of bounds, or differs from one that it must equal."""
     seen: dict[str, tuple[OpenSize, int]] = {}
     for size in sizes:
         given = leaves[size.leaf].shape[size.axis]
@@ -93,7 +94,7 @@ def require_within(sizes: Sequence[OpenSize], leaves: Sequence[Any]) -> None:
 
 
 def smallest(sizes: Sequence[OpenSize], example: Inputs) -> Inputs | None:
-    """Return the positional `example` cut to the least open sizes.
+    """Return the positional `example` cut to the least dynamic sizes.
 
     Return `None` if that changes nothing, or if any size is derived from another.
     """

@@ -1,4 +1,4 @@
-"""The buffers and inputs that a graph writes in place, and passing such writes on to the caller's tensors."""
+"""The buffers and inputs that a graph writes in place, and copying such writes back to the caller's tensors."""
 
 import operator
 from collections.abc import Sequence
