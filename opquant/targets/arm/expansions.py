@@ -22,12 +22,12 @@ from opquant.targets.arm.table import is_box_mean
 
 aten = torch.ops.aten
 
-_LONGEST_OPEN_ROW = 2**14  # assumed for a softmax over an open size
+_LONGEST_OPEN_ROW = 2**14  # assumed for a softmax over a dynamic size
 _LONGEST_PLAIN_ROW = 128  # beyond this, the terms that an 8-bit exponential drops add up to a share of the sum
 _CLIPPED_BY = 8  # the largest factor by which a softmax's results are assumed to exceed their calibrated range
 _FEWEST_TURNED_ROWS = 8  # transposing fewer rows does not pay: most lanes of the NPU would stay idle
-_EXPONENT_REACH = math.log(2 * WIDE_MAX)  # below minus this, an exponential is less than half a step
-_VARIANCE_RATIO = 2**13  # a norm's largest variance over its least, which is that of one or two steps
+_EXPONENT_REACH = math.log(2 * WIDE_MAX)  # below minus this, an exponential is less than half a step size
+_VARIANCE_RATIO = 2**13  # a norm's largest variance over its least, which is that of one or two step sizes
 _PEAK_RATIO, _PEAK_SLACK = 128, 1.0625  # a 16-bit table of 1/x overshoots by 4% at a 128th of its range
 # A 16-bit table interpolates between 513 points. Beyond these arguments a function is flat, or equals its argument.
 _FLAT_FROM = {aten.sigmoid.default: 12, aten.tanh.default: 6, aten.hardsigmoid.default: 3, aten.erf.default: 3.5}
@@ -72,7 +72,7 @@ def _matmul(site: Site) -> Call:
 def _mean(site: Site) -> Call | None:
     """Expand a mean into a sum and a product, or into a depthwise conv.
 
-    Return `None` for a mean over an open size. Lowering fixes the size, and then calls this again.
+    Return `None` for a mean over a dynamic size. Lowering fixes the size, and then calls this again.
     """
     x, axes, keep, _ = arguments(site.node).values()
     count = math.prod(value(x).shape[axis] for axis in axes)
@@ -243,7 +243,7 @@ def _logarithm(site: Site) -> Call:
 
 
 def _rounding(site: Site) -> Call | None:
-    """Expand floor, ceil or round into a rescale to a step of 1, which rounds to nearest.
+    """Expand floor, ceil or round into a rescale to a step size of 1, which rounds to nearest.
 
     A lookup table would interpolate across the function's jumps.
     """
@@ -323,7 +323,7 @@ def _is_plain(node: Node) -> bool:
 
 
 def _cast(node: Node) -> Call | None:
-    """Expand a cast from integers to float into a dequantize with a step of 1.
+    """Expand a cast from integers to float into a dequantize with a step size of 1.
 
     TOSA's own cast would cut the integers to the result's bits, and not saturate.
     """

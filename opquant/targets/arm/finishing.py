@@ -26,7 +26,7 @@ _MARK = "_arm_annotation_info"  # the partitioner skips each float op that this 
 
 
 def finish(module: GraphModule) -> None:
-    """Expand and mark the ops that have no mark yet. A mean over an open size is left for a later call."""
+    """Expand and mark the ops that have no mark yet. A mean over a dynamic size is left for a later call."""
     for node in [node for node in module.graph.nodes if is_unfinished(node)]:
         is_quantized = not is_off_chip(node) and _is_between_codes(node)
         call = expansion(node) if is_quantized else None
@@ -42,6 +42,7 @@ def finish(module: GraphModule) -> None:
 
 
 def is_unfinished(node: Node) -> bool:
+    """Tell whether `node` is an op that still lacks the mark that Arm's partitioner reads."""
     is_op = makes_tensors(node) and not is_quantize(node) and not is_dequantize(node)
     return is_op and _MARK not in node.meta.get("custom", {})
 

@@ -79,6 +79,7 @@ def up_to(high: float, bits: int) -> Grid:
 
 
 def around_zero(reach: float, bits: int) -> Grid:
+    """Return the symmetric grid of 8 or 16 bits from `-reach` to `reach`."""
     return Grid(8, reach / 127) if bits == 8 else wide(reach)
 
 
@@ -105,14 +106,14 @@ class Arithmetic:
         `x` lies between `least` and `most`. One table cannot follow these functions over a wide range. So each stage
         looks up a rough factor and brings x nearer to 1 with it, and the next stage corrects what is left.
         """
-        lookup, power = (torch.rsqrt, -0.5) if root else (torch.reciprocal, -1.0)
-        while (least / most) ** power > _LAST_STAGE_RATIO:
+        lookup, exponent = (torch.rsqrt, -0.5) if root else (torch.reciprocal, -1.0)
+        while (least / most) ** exponent > _LAST_STAGE_RATIO:
             floor = max(least, most / _STAGE_RATIO)
-            factor = up_to(floor**power, self.bits)(lookup(up_to(most, self.bits)(x)))
-            yield factor, floor**power
+            factor = up_to(floor**exponent, self.bits)(lookup(up_to(most, self.bits)(x)))
+            yield factor, floor**exponent
             x = wide(_STAGE_SLACK * math.sqrt(most))(x * factor) if root else x
             x, least, most = wide(_STAGE_SLACK)(x * factor), least / floor / _STAGE_SLACK, _STAGE_SLACK
-        yield up_to(least**power, self.bits)(lookup(up_to(most, self.bits)(x))), least**power
+        yield up_to(least**exponent, self.bits)(lookup(up_to(most, self.bits)(x))), least**exponent
 
     def inverse(self, x: Tensor, least: float, most: float, *, root: bool = False) -> Tensor:
         """Return 1/x, or 1/sqrt(x) with `root`, as one tensor. It saturates a little above its value at `least`."""

@@ -206,6 +206,7 @@ _WITH_FLAGS = (
 
 
 def for_family(family: Family) -> tuple[Rewrite, ...]:
+    """Return the rewrites for one family of Arm targets."""
     is_u55, lacking = family is Family.U55, table.LACKS.get(family, set())
     apart = (aten.to.dtype, aten.argmax.default)
     return (

@@ -127,9 +127,9 @@ def _has_short_axes(node: Node) -> bool:
 
 
 def _has_short_sums(node: Node) -> bool:
-    """Return whether each summed axis, all axes before it together and all behind it fit one axis of U55.
+    """Return whether each summed axis, all axes before it together and all after it fit one axis of U55.
 
-    A softmax and a norm sum over the last axis. An open size counts as 1, since a program may be lowered for that.
+    A softmax and a norm sum over the last axis. A dynamic size counts as 1, since a program may be lowered for that.
     """
     sizes = [size if isinstance(size, int) else 1 for size in value(node.args[0]).shape]
     is_reduction = node.target in (torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
@@ -167,7 +167,7 @@ _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node
 _TENSORS = Condition("two tensors", lambda node: all(map(is_tensor, node.args[:2])))
 _RESIZABLE = Condition("a ratio of sizes above 1/16 and up to 256, with a numerator up to 1024", fits_resize)
 _SHORT_AXES = Condition("at most 65536 elements on each axis", _has_short_axes)
-_FEW_ELEMENTS = "at most 65536 elements before, on and behind each axis that it sums"
+_FEW_ELEMENTS = "at most 65536 elements before, on and after each axis that it sums"
 _SHORT_SUMS = Condition(_FEW_ELEMENTS, _has_short_sums)
 _CONDITIONS = {
     "TRANSPOSE_CONV2D": (
@@ -226,11 +226,11 @@ def _plain(ops: str, *conditions: Condition, equal: bool = False) -> Iterator[Ro
 def _layer(op: str) -> Iterator[Row]:
     is_transposed = op == "TRANSPOSE_CONV2D"
     for data, bits in ((INT8, 8), (INT16, 8), (INT8, 4)):
-        for scales in (Granularity.CHANNEL, Granularity.TENSOR)[: 1 + is_transposed]:
-            by_channel = scales is Granularity.CHANNEL
-            weight = Format(bits, True, True, scales, axis=int(is_transposed and by_channel))
+        for scales in (Granularity.CHANNEL, Granularity.TENSOR) if is_transposed else (Granularity.CHANNEL,):
+            on_second_axis = is_transposed and scales is Granularity.CHANNEL
+            weight = Format(bits, True, True, scales, axis=1 if on_second_axis else 0)
             ports = {"input": data, "weight": weight, "bias": Format(32, True, True, scales), "output": data}
-            yield _row(op, ports, *[_UNGROUPED] * (is_transposed and by_channel))
+            yield _row(op, ports, _UNGROUPED) if on_second_axis else _row(op, ports)
 
 
 def _all_rows(family: Family) -> Iterator[Row]:

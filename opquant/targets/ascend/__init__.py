@@ -67,6 +67,7 @@ RULES = Registry(by_name({"QuantMatmul": (weighted, "linear.default"), "QuantCon
 
 
 def target(chip: str) -> Target:
+    """Return the target for an Ascend `chip`."""
     as_conv2d = replaces(torch.ops.aten.conv1d.default)(layers.conv1d_as_conv2d)
     # As one op, a norm shows the accuracy algorithms where its gain is.
     norms = (elementwise.simple_power, reductions.spelled_out_rms_norm, reductions.gain_into_norm)
@@ -83,5 +84,5 @@ def target(chip: str) -> Target:
         amend=serving.amend,
         keeps_constants=serving.keeps_constants,
         lowering=AscendLowering(RULES, TABLE),
-        tolerance=Tolerance(steps=0.5),  # its operators round to the nearest step, between floats of 16 bits
+        tolerance=Tolerance(steps=0.5),  # its operators round to the nearest code, between floats of 16 bits
     )

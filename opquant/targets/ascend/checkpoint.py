@@ -176,7 +176,7 @@ def _in_integers(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]
     tensors |= {} if layer.bias is None else {"bias": layer.bias.to(dtype)}
     if _scheme(layer) == serving.STATIC:
         if layer.source.target is TRANSFORM:
-            raise _unfit(layer.node, "has a static input behind a transform")
+            raise _unfit(layer.node, "has a static input after a transform")
         step = layer.accumulator_step
         tensors |= {
             "input_scale": layer.input.scale.reshape(1).to(dtype),

@@ -69,10 +69,12 @@ def start(
     """
     data, weights = (rows.draw(_FIRST_ROWS, generator) for rows in (tokens, readers))
     has_scale = channels >= 0
-    powers = [
+    mean_squares = [
         data.new_zeros(count).index_add(0, channels[has_scale], x.square().mean(0)[has_scale]) for x in (data, weights)
     ]
-    ratios = (powers[0] + _DAMPING * powers[0].mean()).log() - (powers[1] + _DAMPING * powers[1].mean()).log()
+    ratios = (mean_squares[0] + _DAMPING * mean_squares[0].mean()).log() - (
+        mean_squares[1] + _DAMPING * mean_squares[1].mean()
+    ).log()
     log_scales = ((ratios - ratios.mean()) / 4).nan_to_num(0, 0, 0)
     scales = spread(log_scales, channels)
     pair = (data / scales).unflatten(1, sizes), (weights * scales).unflatten(1, sizes)
@@ -114,15 +116,16 @@ def descend(
         return changed()
 
 
-def best_clip(found: Transform, tokens: Rows, channels: Tensor, format: Format, generator: torch.Generator) -> float:
+def best_clip(fitted: Transform, tokens: Rows, channels: Tensor, format: Format, generator: torch.Generator) -> float:
+    """Return the clipping ratio that quantizes a sample of the transformed tokens with the least error."""
     values = transform(
-        tokens.draw(_FIRST_ROWS, generator) / spread(found.log_scales, channels), found.left, found.right
+        tokens.draw(_FIRST_ROWS, generator) / spread(fitted.log_scales, channels), fitted.left, fitted.right
     )
     return min(_CLIPS, key=lambda clip: float((fake_quantize_dynamic(values, format, clip) - values).norm()))
 
 
 def noise(
-    found: Transform,
+    fitted: Transform,
     tokens: Rows,
     readers: Rows,
     channels: Tensor,
@@ -132,11 +135,11 @@ def noise(
 ) -> float:
     """Estimate how much rounding the transformed tokens adds to the loss."""
     scales, (data, slopes) = (
-        spread(found.log_scales, channels),
+        spread(fitted.log_scales, channels),
         (rows.draw(_FIRST_ROWS, generator) for rows in (tokens, readers)),
     )
-    values = transform(data / scales, found.left, found.right)
-    gains = transform(slopes * scales, found.left.inverse().T, found.right.inverse().T)
+    values = transform(data / scales, fitted.left, fitted.right)
+    gains = transform(slopes * scales, fitted.left.inverse().T, fitted.right.inverse().T)
     errors = fake_quantize_dynamic(values, format, clip) - values
     return float(tokens.weights.sum()) * float(errors.square().sum(1).mean() * gains.square().mean())
 

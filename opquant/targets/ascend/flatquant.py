@@ -28,9 +28,9 @@ from opquant.validators import Format, Granularity
 
 _WIDEST = 4
 _WIDE = Format(8, True, True, Granularity.TOKEN, dynamic=True)
-_STANDS_OUT = 2.0  # times the mean saving; a typical tensor gains too little from 8 bits to leave the scheme
+_STANDS_OUT = 2.0  # a tensor gets 8 bits only if that saves this many times the mean; a typical one saves too little
 _MOST_TOKENS, _MOST_GRADIENTS = 8192, 1024  # rows per transform, which has only a few thousand numbers to fit
-_GRADIENTS_SHARE = 1 / 4  # of the budget for activations
+_GRADIENTS_SHARE = 1 / 4  # the share of the activations' budget that the gradients may take
 
 
 @steps.register
@@ -164,7 +164,7 @@ class _Fitting:
             lambda index: self._tokens(index, first, measured[index].tokens), range(len(measured))
         )
         tokens = Rows.of(*map(torch.cat, zip(*picks, strict=True)))
-        # The noise of the input passes along the gradients, and that of each weight row along its own output.
+        # The noise of the input propagates along the gradients, and that of each weight row along its own output.
         outputs = torch.stack([sample.outputs for sample in measured]).mean(0).to(sim.context.device)
         weights = torch.cat([call.values() for call in flat.calls]) * (outputs + (not outputs.any())).sqrt()[:, None]
         gradients = torch.cat([sample.gradients for sample in measured]).to(weights)

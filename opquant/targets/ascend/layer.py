@@ -64,7 +64,7 @@ class QuantizedLayer:
 
     @property
     def integer_bias(self) -> Tensor:
-        """The bias in accumulator steps.
+        """The bias as integers at the accumulator's scale.
 
         The operators know no zero point, so the input zero point's share of the accumulator is subtracted here.
         """

@@ -124,7 +124,7 @@ def _dynamic(layer: QuantizedLayer, dtype: torch.dtype) -> Call:
 
 
 class AscendProgram(OwnProgram):
-    """The result of `opquant.lower` for Ascend. `module` calls `torch.ops.opquant`; open sizes stay open."""
+    """The result of `opquant.lower` for Ascend. `module` calls `torch.ops.opquant`; dynamic sizes stay dynamic."""
 
     delegates = 1
 
@@ -140,7 +140,7 @@ class AscendProgram(OwnProgram):
         outputs = self._runnable(*args, **kwargs)
         if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)):
             raise QuantizationError(
-                "The result holds NaN. If the float model's does not, a layer has passed float16's limit of 65504: "
+                "The result holds NaN. If the float model's does not, a layer has exceeded float16's limit of 65504: "
                 "lower a dynamic scheme with dtype=torch.bfloat16, or leave that layer in float."
             )
         return outputs

@@ -17,7 +17,7 @@ from opquant.backend import QuantizationError
 from opquant.targets.ascend.ops import kronecker
 
 _PER_OUTPUT = ("weight_scale", "weight_offset", "deq_scale", "quant_bias")
-_ALIGNMENT = 64  # of the padded width, so that the attention heads still divide it
+_ALIGNMENT = 64  # the padded width is a multiple of this, so that the attention heads still divide it
 
 
 @dataclass(frozen=True)

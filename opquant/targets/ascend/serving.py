@@ -42,7 +42,7 @@ def amend(graph: Graph, scheme_of: SchemeOf) -> dict[Node, Amendment]:
 
 
 def keeps_constants(node: Node) -> bool:
-    """Tell whether no step may rotate the constants of `node`, because a checkpoint could not store the result.
+    """Tell whether no algorithm may rotate the constants of `node`, because a checkpoint could not store the result.
 
     That holds for every op of a language model but an embedding. A checkpoint has a name for a table, but none for the
     rows that were looked up in advance for fixed positions.
@@ -122,5 +122,5 @@ def _family(node: Node) -> str | None:
 def _is_in_language_model(node: Node) -> bool:
     """Tell whether `node` lies in a causal language model, or in the language part of a multimodal one."""
     is_part = re.search(r"\b(language_model|lm_head)\b", module_path(node))
-    endings = ("ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * bool(is_part))
+    endings = ("ForCausalLM", "LMHeadModel") + (("ForConditionalGeneration",) if is_part else ())
     return any(kind.endswith(endings) for kind in _classes(node))

@@ -143,7 +143,7 @@ def _arguments(module: GraphModule) -> Iterator[str]:
             leaf, example = name + pytree.keystr(path), value(node)
             if isinstance(example, Tensor):
                 sizes = [size if isinstance(size, int) else None for size in example.shape]
-                widening = ".float()" * (takes_halves(module) and example.dtype is torch.float32)
+                widening = ".float()" if takes_halves(module) and example.dtype is torch.float32 else ""
                 yield f"checked({leaf!r}, {leaf}, {sizes}){widening}"
             else:
                 yield f"fixed({leaf!r}, {leaf}, {example!r})" if isinstance(example, int | float | str) else leaf

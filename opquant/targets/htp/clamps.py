@@ -1,9 +1,10 @@
 """Rewrites for clamps on HTP.
 
-After a layer, sum or product, the compiler drops a clamp and relies on the result's grid to saturate. That is right
-only while the grid ends at the clamp's bounds. A plain ReLU is right on any grid.
+A tensor's *grid* is the set of values that its encoding can hold. After a layer, sum or product, the compiler drops a
+clamp, and relies on quantization to saturate at the ends of the result's grid. That is right only while the grid ends
+at the clamp's bounds. A plain ReLU is right on any grid.
 
-An 8-bit softmax is treated like a clamp, since it is wrong on a grid that starts below zero.
+An 8-bit softmax is treated like a clamp to [0, 1], since HTP gets it wrong if its result's grid starts below zero.
 """
 
 import operator
@@ -21,7 +22,7 @@ from opquant.targets.htp import rules
 
 aten = torch.ops.aten
 
-_GRID = "opquant_htp_grid"  # in a node's meta
+_SOURCE = "opquant_htp_grid"  # in a node's meta
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.index_put.default, aten.scatter.src)
 _SHARING = {
@@ -45,7 +46,7 @@ def _hardtanh_up_to_one(x: Tensor, low: float, high: float) -> Tensor:
 def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     """Split a clamp whose range excludes zero into a clamp that includes zero, and a maximum or minimum.
 
-    Every grid holds zero, so a grid cannot do the work of such a bound.
+    Every grid includes zero, so saturation cannot enforce a lower bound above zero or an upper bound below it.
     """
     x, low, high = arguments(node).values()
     if not is_float(x) or scheme.activation_bits is None or len(node.all_input_nodes) > 1:
@@ -64,47 +65,49 @@ def _bounds_around_zero(node: Node, scheme: Scheme) -> Call | None:
     return Call(in_two, x)
 
 
-class _Grid(NamedTuple):
+class _GridSource(NamedTuple):
     """Facts about the op that a tensor gets its grid from."""
 
     bounds: tuple[float, float] | None  # the op's bounds, if it is a clamp
     is_softmax: bool
-    is_state: bool
+    may_hold_clamp: bool  # whether it is a buffer in which a clamp's result may be stored
 
 
-def _grid_of(tensor: Node) -> _Grid:
+def _grid_source(tensor: Node) -> _GridSource:
     """Describe the op that `tensor` gets its grid from, looking back through ops that share their operand's grid.
 
-    At a join only the first operand is followed, since joins have already separated all clamps but equal ones. The
-    answer is cached, so that a chain is not walked again for each of its tensors.
+    At a join, following the first operand is enough. `_own_grid_before_a_join` has already seen each earlier join, and
+    left clamps as its direct operands only if all operands have the same bounds. The answer is cached, so that a chain
+    is not walked again for each of its tensors.
     """
-    maker = tensor
-    while _GRID not in maker.meta and (maker.target in _SHARING or maker.target is operator.getitem):
-        maker = maker.all_input_nodes[0]
-    bounds = clamp_bounds(maker) if maker.target in CLAMPS and is_float(maker) else None
-    tensor.meta[_GRID] = maker.meta.get(_GRID) or _Grid(bounds, maker.target in _SOFTMAXES, _may_hold_a_clamp(maker))
-    return tensor.meta[_GRID]
+    producer = tensor
+    while _SOURCE not in producer.meta and (producer.target in _SHARING or producer.target is operator.getitem):
+        producer = producer.all_input_nodes[0]
+    bounds = clamp_bounds(producer) if producer.target in CLAMPS and is_float(producer) else None
+    tensor.meta[_SOURCE] = producer.meta.get(_SOURCE) or _GridSource(
+        bounds, producer.target in _SOFTMAXES, _may_hold_a_clamp(producer)
+    )
+    return tensor.meta[_SOURCE]
 
 
-def _clamped(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
-    return (0, 1) if _grid_of(tensor).is_softmax and scheme.activation_bits == 8 else _grid_of(tensor).bounds
+def _required_bounds(tensor: Node, scheme: Scheme) -> tuple[float, float] | None:
+    """Return the bounds within which the grid of `tensor` must stay, or `None` if any grid will do."""
+    source = _grid_source(tensor)
+    return (0, 1) if source.is_softmax and scheme.activation_bits == 8 else source.bounds
 
 
 def _may_hold_a_clamp(tensor: Node) -> bool:
     """Tell whether `tensor` is a written buffer that may be given a clamp's result."""
-    for write in (user for user in tensor.users if is_state_write(user) and user.args[0] is tensor):
-        contents = write.all_input_nodes[-1]
-        # What is written may lie ahead, and then is not rewritten yet.
-        while contents.target in _SHARING - {*_JOINS} or getattr(contents.target, "is_view", False):
-            contents = contents.all_input_nodes[0]
-        return contents.target in (
-            *CLAMPS,
-            *_SOFTMAXES,
-            aten.relu6.default,
-            aten.clamp_min.default,
-            aten.clamp_max.default,
-        )
-    return False
+    # `remove_writes` has left at most one write for each buffer.
+    write = next((user for user in tensor.users if is_state_write(user) and user.args[0] is tensor), None)
+    if write is None:
+        return False
+    contents = write.all_input_nodes[-1]
+    # The stored value may be computed later in the graph, where no rewrite has run yet. So this also looks for the
+    # views and clamps that the rewrites would replace.
+    while contents.target in _SHARING - {*_JOINS} or getattr(contents.target, "is_view", False):
+        contents = contents.all_input_nodes[0]
+    return contents.target in (*CLAMPS, *_SOFTMAXES, aten.relu6.default, aten.clamp_min.default, aten.clamp_max.default)
 
 
 @pattern(*_JOINS)
@@ -115,15 +118,19 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
     """
     if not is_float(node) or scheme.activation_bits is None:
         return None
-    bounds = {operand: _clamped(operand, scheme) for operand in filter(is_float, node.all_input_nodes)}
-    kinds = set(bounds.values())
+    bounds = {operand: _required_bounds(operand, scheme) for operand in filter(is_float, node.all_input_nodes)}
+    distinct_bounds = set(bounds.values())
     if node.target is aten.constant_pad_nd.default:
-        (limits,), fill = kinds, arguments(node)["value"]
-        is_within = limits is not None and isinstance(fill, int | float) and limits[0] <= fill <= limits[1]
+        (limits,), fill = distinct_bounds, arguments(node)["value"]
+        can_share = limits is not None and isinstance(fill, int | float) and limits[0] <= fill <= limits[1]
     else:
-        is_within = len(kinds) == 1
-    apart = [operand for operand, limits in bounds.items() if (limits and not is_within) or _grid_of(operand).is_state]
-    if not apart:
+        can_share = len(distinct_bounds) == 1
+    to_separate = [
+        operand
+        for operand, limits in bounds.items()
+        if (limits and not can_share) or _grid_source(operand).may_hold_clamp
+    ]
+    if not to_separate:
         return None
     op: Callable[..., Tensor] = node.target  # type: ignore[assignment]
 
@@ -133,7 +140,7 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
 
         return op(*pytree.tree_map_only(Tensor, regridded, args), **node.kwargs)
 
-    return Call(joined, apart, *node.args)
+    return Call(joined, to_separate, *node.args)
 
 
 REWRITES = (_hardtanh_up_to_one, _bounds_around_zero, _own_grid_before_a_join)

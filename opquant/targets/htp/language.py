@@ -113,18 +113,18 @@ def _simulated(method: Any, *inputs: Any) -> Any:
 
 
 def _cut_into_shards(module: GraphModule, layers: int, shards: int) -> None:
-    """Split the graph in place into `shards` delegates, each time behind the second product of an attention."""
+    """Split the graph in place into `shards` delegates, each time after the second product of an attention."""
     product = f"{CacheProduct.__module__}.{CacheProduct.__qualname__}"
     matmuls = (node for node in module.graph.nodes if node.target is aten.matmul.default)
     products = [node for node in matmuls if any(kind == product for _, kind in modules(node))]
     for shard in range(1, shards):
-        _cut_behind(module, products[2 * (shard * layers // shards) - 1])
+        _cut_after(module, products[2 * (shard * layers // shards) - 1])
     module.recompile()
 
 
-def _cut_behind(module: GraphModule, node: Node) -> None:
-    """End the delegate behind `node`, by inserting an op that changes nothing and must run on the CPU."""
-    result = readers(readers(node)[0])[0]  # behind its quantize and dequantize nodes
+def _cut_after(module: GraphModule, node: Node) -> None:
+    """End the delegate after `node`, by inserting an op that changes nothing and must run on the CPU."""
+    result = readers(readers(node)[0])[0]  # after its quantize and dequantize nodes
     later = readers(result)
     with module.graph.inserting_before(result.next):
         keep_off_chip(idle := module.graph.call_function(aten.clamp.default, (result, torch.finfo().min)))

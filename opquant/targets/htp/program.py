@@ -36,7 +36,7 @@ _TRAFFIC = {"read_total": "read", "write_total": "written", "spill": "spilled"}
 
 
 @dataclass
-class _Life:
+class _RunState:
     """The state that calls leave behind: the buffers that ExecuTorch holds, by path, and those inside each delegate."""
 
     written: dict[str, Tensor] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class File:
     compiler_log: str
     for_java: bool
     plans_ports: bool
-    life: _Life = field(default_factory=_Life)
+    run_state: _RunState = field(default_factory=_RunState)
 
     @functools.cached_property
     def buffer(self) -> bytes:
@@ -125,36 +125,36 @@ class HtpProgram(OwnProgram):
         )
         leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
         codes = _converted(leaves, self.input_encodings, lambda encoding, leaf: leaf.view(_type(encoding)))
-        return _converted(self._execute(self._file.life, codes), self.output_encodings, self._declared)
+        return _converted(self._execute(self._file.run_state, codes), self.output_encodings, self._declared)
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return self.trial_of([(self, call) for call in calls])
 
     def trial_of(self, calls: Sequence[tuple["HtpProgram", Inputs]]) -> list[Any]:
-        life, results = _Life(), []
+        run_state, results = _RunState(), []
         for method, call in calls:
             leaves = edge.flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
-            returned = method._execute(life, _converted(leaves, method.input_encodings, _codes))
+            returned = method._execute(run_state, _converted(leaves, method.input_encodings, _codes))
             results.append(_converted(returned, method.output_encodings, Encoding.dequantize))
         return results
 
     def _declared(self, encoding: Encoding, codes: Tensor) -> Tensor:
         return codes.view(torch.float16) if self._file.for_java and codes.element_size() == 2 else codes
 
-    def _execute(self, life: _Life, leaves: list[Any]) -> Any:
+    def _execute(self, run_state: _RunState, leaves: list[Any]) -> Any:
         for package in ("onnx", "onnxruntime_qnn"):
             toolchain.require(package, SimulatorError)
         with toolchain.activated(), toolchain.captured_output():
-            return self._emulator.call(leaves, life.written, functools.partial(self._simulate, life))
+            return self._emulator.call(leaves, run_state.written, functools.partial(self._simulate, run_state))
 
-    def _simulate(self, life: _Life, node: Node, delegate: Any, *operands: Tensor) -> list[Tensor]:
+    def _simulate(self, run_state: _RunState, node: Node, delegate: Any, *operands: Tensor) -> list[Tensor]:
         from opquant.targets.htp.simulator import Simulator
 
         if node not in self._simulators:
             is_alone = len(self.edge.methods) == 1
             binary = delegate.processed_bytes if is_alone else without_shared_weights(delegate)
             self._simulators[node] = Simulator(binary, self._file.soc)
-        outputs = self._simulators[node](life.kept.setdefault(node, {}), *operands)
+        outputs = self._simulators[node](run_state.kept.setdefault(node, {}), *operands)
         # The binary has no rank 0, so the graph's shapes are put back. They come from the readers: the node's own
         # shapes also include the buffers that the delegate keeps.
         shapes = {result_index(item): value(item).shape for item in node.users}

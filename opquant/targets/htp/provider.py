@@ -23,11 +23,11 @@ def session(model: bytes | Path, soc: str, options: Any) -> Any:
 def _devices() -> Sequence[Any]:
     onnxruntime.disable_telemetry_events()
 
-    def found() -> list[Any]:
+    def qnn_devices() -> list[Any]:
         return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.get_ep_name()]
 
-    if not found():
+    if not qnn_devices():
         onnxruntime.register_execution_provider_library(
             onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path()
         )
-    return found()
+    return qnn_devices()

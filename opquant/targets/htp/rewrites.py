@@ -42,7 +42,7 @@ aten = torch.ops.aten
 
 _LOOKUPS = (aten.embedding.default, aten.index_select.default)
 
-_LEAST_EXPONENT = -20.0  # below this a power of e is zero in float16
+_LEAST_EXPONENT = -20.0  # below this, exp(x) is zero in float16
 
 
 def _pools_correctly(node: Node, scheme: Scheme) -> bool:
@@ -69,7 +69,7 @@ def _one_result_each(node: Node, scheme: Scheme) -> Call | None:
     """Compute the values and the indices of a `topk` or `sort` with one op each, and cast the indices.
 
     Where the values and the indices of one op both leave the delegate, they arrive in each other's place. Lowering also
-    fails to narrow the indices to 32 bits for their readers, unless they pass a cast.
+    fails to narrow the indices to 32 bits for their readers, unless a cast comes between.
     """
     op: Any = node.target
     used = {result_index(item): list(item.users) for item in results(node) if item.users}
@@ -259,6 +259,8 @@ def _max_rank(node: Node, scheme: Scheme) -> int:
 
 
 def for_version(version: int) -> tuple[Rewrite, ...]:
+    """Return the rewrites for one version of HTP."""
+
     def takes_blocks(node: Node, scheme: Scheme) -> bool:
         """Tell whether a layer can have its weights in blocks, and so should become a 2D conv.
 

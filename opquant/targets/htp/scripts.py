@@ -1,4 +1,4 @@
-"""The parts of ExecuTorch that Qualcomm's example scripts call, for `opquant.compat` to pass on."""
+"""The parts of ExecuTorch that Qualcomm's example scripts call, for `opquant.compat` to re-export."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ def soc_info(soc: str) -> Any:
 
 
 def build_executorch_binary(*arguments: Any) -> None:
+    """Call ExecuTorch's function of this name, with Qualcomm's SDK set up."""
     with toolchain.activated():
         from executorch.backends.qualcomm import export_utils
 

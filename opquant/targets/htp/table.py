@@ -195,7 +195,7 @@ def _rows() -> Iterator[Row]:
         yield from _plain(op, _FLOATS)
     for op in _EQUAL.split():
         yield from _plain(op, equal=True)
-    # A table of 4 bits compiles too, and takes as many bytes. With 8-bit results, scales per row do not compile.
+    # A 4-bit embedding compiles too, and takes as many bytes. With 8-bit results, scales per token do not compile.
     rows_of_bytes = Port(Format(8, True, True, Granularity.CHANNEL), constant=True)
     wide = Port(UINT16, max_rank=MAX_RANK)
     yield Row("Gather", {"input": wide, "weight": rows_of_bytes, "output": wide}, COMPILER, conditions=(_ONE_LIST,))

@@ -20,6 +20,7 @@ def _relu6(x: torch.Tensor) -> torch.Tensor:
 
 
 def target() -> Target:
+    """Return the target for onnxruntime's CPU provider."""
     return Target(
         name="onnxruntime",
         schemes=table.SCHEMES,

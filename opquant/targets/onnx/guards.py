@@ -33,7 +33,7 @@ class SizeChecks:
 
 
 def size_checks(module: GraphModule, ports: Ports, arguments: tuple[Any, ...], shapes: tuple[Any, ...]) -> SizeChecks:
-    """Return the conditions that the graph puts on the sizes that the file leaves open.
+    """Return the conditions that the graph puts on the sizes that the file leaves dynamic.
 
     `arguments` and `shapes` are those of `Ports.to_trace`.
     """

@@ -42,10 +42,12 @@ Marker = Rounding | Constant
 
 
 def rounded(x: Tensor, index: int) -> Tensor:
+    """Emit a marker that stands for quantizing and dequantizing `x`."""
     return _marker([x.float()], x.shape, index)
 
 
 def constant(shape: list[int], index: int) -> Tensor:
+    """Emit a marker that stands for a quantized constant."""
     return _marker([], shape, index)
 
 

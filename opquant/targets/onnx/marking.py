@@ -28,7 +28,7 @@ _SOURCE = "opquant_onnx_source"
 def marked(module: GraphModule, for_cpu: bool) -> tuple[GraphModule, list[Marker]]:
     """Return a copy of `module` for the exporter, and what each marker's index means.
 
-    The copy takes and returns flat tuples, and runs only under export. Behind the model's results it returns the new
+    The copy takes and returns flat tuples, and runs only under export. After the model's results it returns the new
     contents of the inputs that the model writes. `for_cpu` chooses the CPU provider's spellings over QNN's.
     """
     marking = _Marking(backend.copy_of(module), for_cpu)
@@ -127,7 +127,7 @@ class _Marking:
             self._replace(node, operators.linear_on_rows, x, weight, bias, *indices)
 
     def _lookup(self, node: Node, table: Constant) -> None:
-        """Dequantize only the rows that are read. The QNN provider instead fuses a lookup with a rounding behind it."""
+        """Dequantize only the rows that are read. The QNN provider instead fuses a lookup with a rounding after it."""
         if _is_by_row(table.encoding.format) and (self._for_cpu or not _sole_rounding(node)):
             codes, scale = self._plain(node, table.name, quantized=table.codes, scale=table.encoding.scale[:, None])
             self._replace(node, operators.lookup, codes, scale, node.args[1])
@@ -200,8 +200,8 @@ def _sole_rounding(node: Node) -> Rounding | None:
     match backend.readers(node):
         case [reader] if reader.target is _QUANTIZE:
             return _rounding(reader)
-        case [reader] if _bounds(reader) and (behind := _sole_rounding(reader)):
-            return behind if _is_saturated_anyway(reader, behind) else None
+        case [reader] if _bounds(reader) and (following := _sole_rounding(reader)):
+            return following if _is_saturated_anyway(reader, following) else None
     return None
 
 

@@ -75,7 +75,8 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, _: Any, di
     padded = functional.pad(x, [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)])
     like = (torch.conv1d if rank == 1 else torch.conv2d)(padded, weight, bias, stride, 0, dilation, groups)
     steps: dict[str, Any] = {"strides": per_axis(stride, rank), "dilations": per_axis(dilation, rank)}
-    return onnx_op("Conv", x, weight, *[bias] * (bias is not None), like=like, pads=pads, group=groups, **steps)
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    return onnx_op("Conv", *operands, like=like, pads=pads, group=groups, **steps)
 
 
 def is_global_average(node: Node) -> bool:

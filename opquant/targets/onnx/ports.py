@@ -54,7 +54,7 @@ class Ports:
     def to_trace(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return flat arguments and their `dynamic_shapes`, for exporting the graph.
 
-        The sizes that are open in the graph stay open, unless the file is to have fixed sizes.
+        The sizes that are dynamic in the graph stay dynamic, unless the file is to have fixed sizes.
         """
         arguments, shapes, names = [], list[Any](), iter(self.inputs)
         for node, leaf in zip(self._module.graph.find_nodes(op="placeholder"), self._leaves, strict=True):
@@ -72,7 +72,7 @@ class Ports:
         return tuple(arguments), tuple(shapes)
 
     def note_open_sizes(self, exported: ExportedProgram) -> None:
-        """Record the sizes that the export of `to_trace` has left open, by their leaf's place in the example."""
+        """Record the sizes that the export of `to_trace` has left dynamic, by their leaf's place in the example."""
         least = {(bound.leaf, bound.axis): bound.least for bound in self.bounds}
         self.open_sizes = [
             replace(

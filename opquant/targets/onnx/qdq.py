@@ -16,6 +16,7 @@ _CONSTANT_BITS = (4, 8, 16, 32)
 
 
 def expand(model: ir.Model, markers: Sequence[Marker]) -> None:
+    """Replace each marker in `model` by the ONNX nodes that it stands for."""
     writer = _Writer(model.graph)
     for node in [node for node in model.graph if node.domain == DOMAIN and node.op_type == "Marker"]:
         marker = markers[node.attributes["index"].as_int()]

@@ -99,14 +99,14 @@ class _FlatPorts(Ports):
         return {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
 
     def results(self, given: Inputs, arrays: Sequence[Any]) -> list[Any]:
-        """Return the model's flat outputs, from those of the file, which may have more behind them."""
+        """Return the model's flat outputs, from those of the file, which may have more after them."""
         outputs: list[Any] = [torch.from_numpy(array) for array in arrays]
         for position, constant in self._fixed_outputs.items():
             outputs.insert(position, constant)
         return outputs[: self._result_count]
 
     def _require_equal_sizes(self, tensors: Sequence[Tensor]) -> None:
-        """Raise if open sizes of one name differ. onnxruntime would not object, and might broadcast one of them."""
+        """Raise if dynamic sizes of one name differ. onnxruntime would not object, and might broadcast one of them."""
         seen: dict[str, int] = {}
         for port, tensor in zip(self._tensors, tensors, strict=True):
             for size, given in zip(port.shape or (), tensor.shape, strict=True):

@@ -58,7 +58,7 @@ def _may_fold(node: ir.Node) -> bool | None:
 
 
 def _name_ports(model: ir.Model, ports: Ports) -> None:
-    """Name the model's inputs and outputs, and also their open sizes, which a user fixes by name."""
+    """Name the model's inputs and outputs, and also their dynamic sizes, which a user fixes by name."""
     graph = model.graph
     for port, name in zip((*graph.inputs, *graph.outputs), (*ports.inputs, *ports.outputs), strict=True):
         port.name = name

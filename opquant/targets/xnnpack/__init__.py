@@ -45,7 +45,7 @@ _RULES = by_name(
         "Reshape": (shared, "reshape.default flatten.using_ints unflatten.int"),
         "Transpose": (shared, "permute.default transpose.int"),
         "Slice": (shared, "slice.Tensor"),
-        # Lowering quantizes a pad with zeros behind any quantized op, and the program loads only if the graph does too.
+        # Lowering quantizes a pad with zeros after any quantized op, and the program loads only if the graph does too.
         "Pad": (padding, "constant_pad_nd.default"),
     }
 )
@@ -127,6 +127,7 @@ def _custom_rows(op: str) -> list[Row]:
 
 
 def target() -> Target:
+    """Return the target for XNNPACK."""
     producers = ("Convolution", "Deconvolution", "FullyConnected", "Add", "Subtract", "Multiply")
     return Target(
         name="xnnpack",

@@ -61,7 +61,7 @@ def keep_together(module: GraphModule) -> None:
 
 
 def pad_for_ceil_mode(module: GraphModule) -> None:
-    """Write each quantized max pool with `ceil_mode` as a pad and a plain pool, which XNNPACK takes at open sizes too.
+    """Write each quantized max pool with `ceil_mode` as a pad and a plain pool, which XNNPACK takes at any size.
 
     XNNPACK pads with zeros, so this needs a grid without negative values, as a ReLU's result has.
     """
@@ -98,7 +98,7 @@ def _rms_norm(x: Tensor, shares: Tensor, eps: Tensor, gain: Tensor | None) -> Te
 
 
 def _reshape(module: GraphModule, node: Node) -> None:
-    """Write a reshape's only open size as -1, which is the form that XNNPACK takes."""
+    """Write a reshape's only dynamic size as -1, which is the form that XNNPACK takes."""
     sizes = [size if isinstance(size, int) else -1 for size in value(node).shape]
     if sizes.count(-1) == 1 and 0 not in sizes:
         set_argument(node, "shape", sizes)
@@ -107,7 +107,7 @@ def _reshape(module: GraphModule, node: Node) -> None:
 def _swapped_halves(module: GraphModule, node: Node) -> None:
     """Rewrite a rotary embedding's `cat([-x[..., half:], x[..., :half]], -1)` as a linear layer.
 
-    XNNPACK slices no tensor that has an open size.
+    XNNPACK slices no tensor that has a dynamic size.
     """
     parts, axis = arguments(node).values()
     *lead, width = value(node).shape or (0,)

@@ -1,4 +1,4 @@
-"""A language model for XNNPACK: one method of open length, as ExecuTorch's `TextLLMRunner` calls it."""
+"""A language model for XNNPACK: one method of dynamic length, as ExecuTorch's `TextLLMRunner` calls it."""
 
 import functools
 import operator

@@ -28,11 +28,12 @@ _EVEN = Condition("rows of an even length at 4 bits", lambda node: value(node).s
 
 
 def rows(source: str) -> Iterator[Row]:
+    """Yield the supported formats of an embedding table."""
     for bits in (8, 4):
         per_row = Format(bits, True, True, Granularity.CHANNEL)
         groups = Format(bits, True, True, Granularity.BLOCK, block_size=_GROUP, scale_bits=_BFLOAT16)
         whole = Condition(f"rows of whole groups of {_GROUP}", lambda node: value(node).shape[-1] % _GROUP == 0)
-        for format, conditions in ((per_row, (_EVEN,) * (bits == 4)), (groups, (whole,))):
+        for format, conditions in ((per_row, (_EVEN,) if bits == 4 else ()), (groups, (whole,))):
             ports = {"input": Port(None), "weight": Port(format, constant=True), "output": Port(None)}
             yield Row("Embedding", ports, source, conditions=conditions)
 

@@ -29,6 +29,7 @@ def loader_sizes(width: int) -> tuple[int, int] | None:
 
 
 def transform(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """View the last axis of `x` as a matrix `m`, and replace it by `left @ m @ right`."""
     return (left @ (x.unflatten(-1, (len(left), len(right))) @ right)).flatten(-2)
 
 

@@ -57,7 +57,7 @@ def define(schema: str, describe: Callable[..., Any]) -> Callable[[Callable[...,
 def need(holds: Any, requirement: str, *given: object) -> None:
     """Raise an error that names `requirement` and the `given` arguments, unless `holds` is true.
 
-    A condition on an open size is left for the real kernel to check.
+    A condition on a dynamic size is left for the real kernel to check.
     """
     if statically_known_true(torch.sym_not(holds)) if isinstance(holds, torch.SymBool) else not holds:
         described = (f"{arg.dtype} {list(arg.shape)}" if isinstance(arg, Tensor) else repr(arg) for arg in given)
@@ -65,6 +65,7 @@ def need(holds: Any, requirement: str, *given: object) -> None:
 
 
 def need_vector(name: str, vector: Tensor | None, lengths: tuple[Any, ...], *dtypes: torch.dtype) -> None:
+    """Raise unless `vector` is `None`, or has one of the `lengths` and one of the `dtypes`."""
     if vector is not None:
         fits = vector.dim() == 1 and any(vector.shape[0] == length for length in lengths) and vector.dtype in dtypes
         need(fits, f"a {name} of length {' or '.join(map(str, lengths))} and of a type in {dtypes}", vector)

@@ -14,6 +14,7 @@ _OFFSETS = (-256, 255)
 
 
 def pack(codes: Tensor) -> Tensor:
+    """Pack each eight int4 codes along the last axis into an int32, the first in the lowest bits."""
     low, high = codes.to(torch.int8).unflatten(-1, (-1, 2)).unbind(-1)
     return ((low & 15) | (high << 4)).contiguous().view(torch.int32)
 
@@ -30,12 +31,14 @@ def multiplier(scale: Tensor) -> Tensor:
 
 
 def offset_of(scale: Tensor, offset: Tensor | None) -> Tensor:
+    """Return the offset that the fixpipe adds: the one in a scale word, or `offset` if the scale is a float."""
     if scale.is_floating_point():
         return torch.zeros(()) if offset is None else offset.round().clamp(*_OFFSETS)
     return (scale.view(torch.int64) << (55 - _OFFSET_AT) >> 55).float()
 
 
 def through_fixpipe(accumulator: Tensor, scale: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Rescale `accumulator` to `dtype` as the fixpipe does."""
     scaled = accumulator.float() * multiplier(scale)
     if dtype is not torch.int8:
         return scaled.to(dtype)
