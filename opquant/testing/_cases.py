@@ -188,7 +188,7 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
     table = Table([*forced.values(), *(row for op in others for row in target.rows(op))])
     forcing = replace(target, table=table, schemes=[*target.schemes, scheme])
     is_htp = isinstance(target.lowering, HtpLowering)
-    tries = [(case, what, probe) for case in batch for what, probe in (("", case.probe), *case.extremes)]
+    tries = [(case, label, probe) for case in batch for label, probe in (("", case.probe), *case.extremes)]
     model = _SideBySide([probe for _, _, probe in tries]).eval()
     inputs = tuple(probe.inputs for _, _, probe in tries)
     with warnings.catch_warnings(), torch.no_grad():
@@ -208,9 +208,9 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
             return [Outcome(Status.COMPILED, "")] * len(batch)
         expected = converted(*inputs)
     scores = (min(map(sqnr, *map(pytree.tree_leaves, pair))) for pair in zip(expected, simulated, strict=True))
-    judged = [(case, score, what) for (case, what, _), score in zip(tries, scores, strict=True)]
-    worst = (min((score, what) for tried, score, what in judged if tried is case) for case in batch)
+    judged = [(case, score, label) for (case, label, _), score in zip(tries, scores, strict=True)]
+    worst = (min((score, label) for tried, score, label in judged if tried is case) for case in batch)
     return [
-        Outcome(Status.MATCHED if score >= FLOORS.get(bits, 25.0) else Status.FAILED, f"{score:.0f} dB {what}".strip())
-        for score, what in worst
+        Outcome(Status.MATCHED if score >= FLOORS.get(bits, 25.0) else Status.FAILED, f"{score:.0f} dB {label}".strip())
+        for score, label in worst
     ]

@@ -34,8 +34,8 @@ from opquant.testing._graphs import Graph
 _CALLS = 3  # consecutive calls: the third reads state that was computed from state
 _DITHERS = 4  # runs, so that a rare flip of a comparison shows in one of them
 _FEWEST = 9  # values in a part; the error of fewer says little
-_MARGIN = 16.0  # a power ratio: the backend may err by four times what dithering does, or some three steps
-_CEILING = 1e-3  # of the signal's power, or 30 dB: a chip's 16-bit arithmetic is less exact than its grid
+_MARGIN = 16.0  # on the squared error: a backend's RMS error may be four times dithering's, about three step sizes
+_CEILING = 1e-3  # an SQNR of 30 dB is accepted, since a chip's 16-bit arithmetic is less exact than its grid
 _FLOORS = {4: 6.0, 8: 10.0, 16: 20.0}  # decibels from float, by the scheme's narrowest width
 _BYTE = 256  # units of its sums, which a 16-bit layer on HTP loses
 _FLOAT16_STEP = 2.0**-9  # relative; dithers a graph that has no grids
@@ -93,15 +93,15 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
     scheme = target.scheme(graphs[0].scheme)
     result = api.quantize(model, batches, target=target, scheme=scheme.name, effort="low", progress=False)
     exact, converted = (_calls(copy.deepcopy(module), batches) for module in (model, result.module))
-    found: list[list[Finding]] = [[] for _ in graphs]
+    by_graph: list[list[Finding]] = [[] for _ in graphs]
     for index, graph in enumerate(graphs):
         poor = list(_poor(graph, scheme, exact[index], converted[index]))
         if poor and len(graphs) > 1:  # rerun it alone, uncompiled, to attribute the diagnostics
-            found[index] += compare(replace(target, lowering=None), [graph])[0]
+            by_graph[index] += compare(replace(target, lowering=None), [graph])[0]
         else:
-            found[index] += [Finding(Fault.GRAPH, text, bool(departures(result.diagnostics))) for text in poor]
+            by_graph[index] += [Finding(Fault.GRAPH, text, bool(departures(result.diagnostics))) for text in poor]
     if target.lowering is None:
-        return found
+        return by_graph
 
     dithered = [_calls(_Dithered(copy.deepcopy(result.module), seed), batches) for seed in range(_DITHERS)]
     forecast = api.check(model, batches[0], target=target, scheme=scheme.name)
@@ -115,11 +115,11 @@ def _compared(target: Target, graphs: Sequence[Graph], model: nn.Module, batches
         for index, graph in enumerate(graphs)
     ]
     alarms = [] if any(departed) else [alarm for alarm in said if alarm.kind is Kind.DEPARTURE]
-    for index, findings in enumerate(found):
+    for index, findings in enumerate(by_graph):
         findings += [Finding(Fault.BACKEND, text, bool(said)) for text in departed[index]]
         findings += [Finding(Fault.FALSE_ALARM, alarm.reason) for alarm in alarms if _concerns(alarm.module, index)]
         findings += [Finding(Fault.FORECAST, text) for text in _misforecast(target, forecast, program, index)]
-    return found
+    return by_graph
 
 
 def _concerns(module: str, index: int) -> bool:
@@ -160,7 +160,7 @@ def _pieces(graph: Graph, output: str) -> Iterator[tuple[str, Any]]:
 
 
 class _Dithered:
-    """The converted graph, with each tensor off by up to a step before it is rounded, as a sound chip's may be."""
+    """The converted graph, with each tensor off by up to a step size before rounding, as on a sound chip."""
 
     def __init__(self, module: GraphModule, seed: int) -> None:
         self._module, self._generator = module, torch.Generator().manual_seed(seed)
@@ -201,7 +201,7 @@ def _departures(
         is_finite = torch.stack([want, *others]).isfinite().all(0)
         want, got, *others = (values.where(is_finite, 0) for values in (want, got, *others))
         error, noise = (got - want).square(), (torch.stack(others) - want).square().mean(0)
-        # A slice that dithering leaves at zero, as behind a ReLU, may still be a step off.
+        # A slice that dithering leaves at zero, as after a ReLU, may still be one code off.
         allowed = _MARGIN * (noise + noise.median()) / 2 + _CEILING * want.square()
         for axis in (axis for axis in range(want.dim()) if want.numel() >= _FEWEST * want.shape[axis]):
             sums = [values.movedim(axis, 0).flatten(1).sum(1) for values in (error, allowed)]

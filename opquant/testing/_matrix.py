@@ -26,6 +26,7 @@ On a version that a cell leaves out, the op stays on the CPU.
 def render(
     targets: Sequence[Target], subjects: Mapping[OpQuantRule, Sequence[Subject]], statuses: Mapping[str, Status]
 ) -> str:
+    """Return the Markdown tables that show which ops the `targets` support in which schemes."""
     schemes = targets[0].schemes
     weighted = [
         rule
@@ -56,7 +57,7 @@ def render(
 def _cell(
     targets: Sequence[Target],
     rule: OpQuantRule,
-    found: Sequence[Subject],
+    subjects: Sequence[Subject],
     scheme: Scheme,
     statuses: Mapping[str, Status],
 ) -> str:
@@ -64,7 +65,7 @@ def _cell(
 
     def entry(target: Target) -> tuple[str, str] | None:
         # Take the best row that any probe reaches. Per-block weights, for example, need a 1x1 kernel.
-        rows = (row_for(target, rule, subject, scheme) for subject in found)
+        rows = (row_for(target, rule, subject, scheme) for subject in subjects)
         row, as_asked = max(rows, key=lambda pair: (pair[0] is not None, pair[1]))
         if row is None:
             return None

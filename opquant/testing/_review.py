@@ -25,9 +25,9 @@ from opquant.validators.plan_checks import has_ports, shape_violations
 _FLOOR = 10.0  # decibels; at 8 bits only a wrong annotation is further from float
 
 
-def faults(target: Target, rule: OpQuantRule, found: list[Subject], convert: bool = True) -> Iterator[str]:
+def faults(target: Target, rule: OpQuantRule, subjects: list[Subject], convert: bool = True) -> Iterator[str]:
     """Yield a message for each fault of the rule on the subjects in `found`. Each message says what to change."""
-    if not found:
+    if not subjects:
         # An operator that reads no tensor becomes a constant before any rule sees it.
         if any(isinstance(op, Pattern) or "Tensor" in str(schema(op)).partition("->")[0] for op in rule.aten_ops):
             yield (
@@ -35,14 +35,14 @@ def faults(target: Target, rule: OpQuantRule, found: list[Subject], convert: boo
                 "or name such a dict with --examples"
             )
         return
-    first = found[0]
+    first = subjects[0]
     if not isinstance(first.demand, Demand):
         yield f"annotate_fn returns {type(first.demand).__name__}; return a Demand, as the shapes in opquant.rules do"
         return
-    if early := [*_of_demand(first), *_against_rows(target, rule, found)]:
+    if early := [*_of_demand(first), *_against_rows(target, rule, subjects)]:
         yield from early
     elif convert:
-        yield from _of_conversion(target, rule, found)
+        yield from _of_conversion(target, rule, subjects)
 
 
 def _of_demand(subject: Subject) -> Iterator[str]:
@@ -93,9 +93,9 @@ def _share_reached(subject: Subject, weight: Operand, axis: int) -> float:
     )
 
 
-def _against_rows(target: Target, rule: OpQuantRule, found: list[Subject]) -> Iterator[str]:
+def _against_rows(target: Target, rule: OpQuantRule, subjects: list[Subject]) -> Iterator[str]:
     """Yield the faults in which the rule and its rows of the table disagree."""
-    demand, rows = found[0].demand, target.rows(rule.backend_op)
+    demand, rows = subjects[0].demand, target.rows(rule.backend_op)
     ports = {operand.port for operand in demand.inputs} | ({OUTPUT} if demand.outputs else set())
     if not any(has_ports(row, demand) for row in rows):
         yield f"no row of the table has the rule's ports {sorted(ports)}; add one, or change the rule's backend_op"
@@ -104,17 +104,17 @@ def _against_rows(target: Target, rule: OpQuantRule, found: list[Subject]) -> It
             yield "the rule shares one encoding, and a row has different formats on those ports; change one of the two"
         if demand.shared and any(row.ports[name].fixed for name in ports):
             yield "the rule passes its operand's encoding on, and a row fixes one; use `unary` or `fixed_output`"
-        reasons = [next(shape_violations(row, subject.node, subject.demand), "") for subject in found]
+        reasons = [next(shape_violations(row, subject.node, subject.demand), "") for subject in subjects]
         if all(reasons) and "axis" in reasons[0]:
             yield f"{reasons[0]}; set the axis of the row's format to that of the rule"
 
 
-def _of_conversion(target: Target, rule: OpQuantRule, found: list[Subject]) -> Iterator[str]:
+def _of_conversion(target: Target, rule: OpQuantRule, subjects: list[Subject]) -> Iterator[str]:
     """Convert the first usable subject, and yield a fault if that fails, is invalid or is far from float."""
     usable = [
         (candidate, scheme)
         for scheme in target.schemes
-        for candidate in found
+        for candidate in subjects
         if row_for(target, rule, candidate, scheme)[0]
     ]
     if not usable:

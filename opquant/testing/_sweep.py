@@ -101,7 +101,7 @@ def sweep(
             write_atomically(results, _KNOWN.dump_json(known))
 
     failures, shrunk = [], set[tuple[Fault, str]]()
-    for graph, finding in [(each, finding) for each in graphs for finding in known[key(each)]]:
+    for graph, finding in [(member, finding) for member in graphs for finding in known[key(member)]]:
         symptom = (finding.fault, re.sub(r"[-\d.]+", "", graph.ops[-1].member or graph.ops[-1].code))
         if not finding.reported and symptom not in shrunk and len(shrunk) < shrink:
             shrunk.add(symptom)
@@ -132,7 +132,7 @@ def _findings(
     A graph that fails in a group is run again in a smaller one. If no member of the group fails again, the group's
     finding is still reported.
     """
-    # An open batch size makes tracing slower, so models are grouped by their batch size too.
+    # A dynamic batch size makes tracing slower, so models are grouped by their batch size too.
     groups: dict[tuple[str, int], list[Graph]] = defaultdict(list)
     for graph in graphs:
         groups[graph.scheme, len(graph.build()[1][0][0])].append(graph)
@@ -173,11 +173,11 @@ def _shrunk(target: Target, graph: Graph, finding: Finding) -> tuple[Graph, Find
 
 
 def _script(target: Target, graph: Graph) -> str:
+    lowering = "" if target.lowering is None else "program = opquant.lower(result.module, batches[0], target=target)\n"
     return (
         f"import opquant\n{graph.source()}\n\n"
         f"target = {target.name!r}\n"
         f"model, batches = Model().eval(), [batch(index) for index in range({BATCHES})]\n"
         f"result = opquant.quantize(model, batches, target=target, scheme={graph.scheme!r}, effort='low')\n"
-        + "program = opquant.lower(result.module, batches[0], target=target)\n"
-        * (target.lowering is not None)
+        f"{lowering}"
     )
