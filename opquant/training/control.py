@@ -248,6 +248,7 @@ def _operands(node: Node) -> Any:
 
 
 def version_of(checkpoint: Mapping[str, Tensor], prefix: str) -> int:
+    """Return the format version of a checkpoint, or the present version if it records none."""
     return round(float(checkpoint.get(f"{prefix}format_version", FORMAT_VERSION)))
 
 

@@ -1,4 +1,4 @@
-"""The scales that training rounds with. All are tensors on the model's device, so no step waits for the host.
+"""The scales that training rounds with. All are tensors on the model's device, so no training step waits for the host.
 
 They are floats, and change in place, so that a copy of the model can hold their moving average.
 """
@@ -151,7 +151,7 @@ class WeightGrid(Grid):
     """
 
     reach: Tensor
-    blocks: Tensor  # each block's scale, in steps of its channel's accumulator
+    blocks: Tensor  # each block's scale, in multiples of its channel's accumulator scale
     zero_point: Tensor | None
 
     def __init__(self, encoding: Encoding, weight: Tensor, mode: Mode, learn: bool) -> None:
@@ -166,7 +166,7 @@ class WeightGrid(Grid):
         self.register_buffer("zero_point", None if format.symmetric else encoding.zero_points.to(reach))
 
     def forward(self, weight: Tensor, floor: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the rounded weight, and the step of each channel's accumulator per unit of input."""
+        """Return the rounded weight, and the scale of each channel's accumulator per unit of input."""
         unit = self._unit(weight, floor)
         if self.mode.tracks:
             self.reach.copy_(self._reach(weight))
