@@ -43,11 +43,11 @@ class ConvertedOp:
         return [(port, self.encodings.get(tensor)) for port, tensor in tensors]
 
 
-def fits(wanted: Format | None, found: Encoding | None) -> bool:
+def fits(wanted: Format | None, encoding: Encoding | None) -> bool:
     """Tell whether a port of format `wanted` takes a tensor with the encoding `found`."""
-    if wanted is None or found is None:
-        return found is None and (wanted is None or wanted.stays_float)
-    given = found.format
+    if wanted is None or encoding is None:
+        return encoding is None and (wanted is None or wanted.stays_float)
+    given = encoding.format
     layout = ("bits", "signed", "granularity", "axis", "block_size", "dynamic")
     return all(getattr(wanted, name) == getattr(given, name) for name in layout) and given.symmetric >= wanted.symmetric
 
@@ -107,7 +107,7 @@ def _bias_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
         yield "the bias's scale is not the input's scale times the weight's", _REQUANTIZE
     codes = quantized[2].node.args[0]
     if is_constant(codes):
-        # The backend holds the bias in steps of the accumulator. A saturated code has already lost its value.
+        # The backend holds the bias at the accumulator's scale. A saturated code has already lost its value.
         held = stored(codes).double().abs().cpu() * bias.scale.cpu() / step.cpu()
         if (held >= max(bias.format.qmax * (1 - _TOLERANCE), bias_limit(wanted) + 0.5)).any():
             yield (
