@@ -86,7 +86,7 @@ class Trial:
             calls, source = [replace(call, counted=[True] * len(call.counted)) for call in calls], Source.CALIBRATION
         inputs = [arguments_for(self.module, call.inputs) for call in calls]
         run_float, run_graph = Reference(on_cpu(float_graph)), Reference(self.module)
-        exact, rounded = ([tensors_of(run(own)) for own in inputs] for run in (run_float, run_graph))
+        exact, rounded = ([tensors_of(runner(own)) for own in inputs] for runner in (run_float, run_graph))
         comparison = Comparison.of(outline, calls, exact, got, samples.objective)
         evidence = Evidence(comparison.samples, source, of_program=True, was_cut_short=len(done) < len(offered))
 
