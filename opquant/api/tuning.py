@@ -135,7 +135,7 @@ def finish(
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
-    found = [
+    all_findings = [
         *recipe_migration.notes([step.name for step in recipe.steps or ()], sim.executor.output),
         *state.notes,
         *state.plan.diagnostics,
@@ -147,7 +147,7 @@ def finish(
         state.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )
     report = replace(
-        reporting.report(planner, state.plan, found, encodings, measured, attribution.shares(sim.plan, costs)),
+        reporting.report(planner, state.plan, all_findings, encodings, measured, attribution.shares(sim.plan, costs)),
         steps=tuple(runner.results),
         objective=context.criterion.description,
         run=reporting.run_of(name, context.batch_sizes, recipe.effort, recipe.seed),
@@ -156,7 +156,9 @@ def finish(
     example = data.first[0].map(lambda tensor: tensor.detach().to("cpu", copy=True))
     samples = Samples(example, False, sketches_of(state.graph, context.all_samples), judged, context.reserve.spent)
     static = copy.deepcopy(encodings.static())
-    return Result(converted, found, report, recipes.with_steps(recipe, runner.kept), state, quantizer, static, samples)
+    return Result(
+        converted, all_findings, report, recipes.with_steps(recipe, runner.kept), state, quantizer, static, samples
+    )
 
 
 def _free_weights(sim: Simulation) -> None:
