@@ -120,10 +120,11 @@ CASES = {
     "minilm-ascend": Case(_of(tasks.minilm), "4a4w", pooled_distance, "ascend:910B"),
     # These six are not.
     "convnext": Case(_classifier("convnext_atto.d2_in1k"), "8a8w", kl_divergence),
-    "regnety": Case(_classifier("regnety_002.pycls_in1k"), "8a8w", kl_divergence, promote=0.15),
+    "regnety": Case(_classifier("regnety_002.pycls_in1k"), "8a8w", kl_divergence),
     "reranker": Case(_reranker, "8a8w", squared_error),
     "t5-encoder": Case(_t5_encoder, "16a4w", pooled_distance),
     "whisper-encoder": Case(_whisper_encoder, "8a8w", cosine_distance),
+    "whisper-promoted": Case(_whisper_encoder, "8a8w", cosine_distance, promote=0.15),
     "distilgpt2": Case(
         _of(lambda data: tasks.language_model("distilbert/distilgpt2", data)),
         "8a4w_dynamic",

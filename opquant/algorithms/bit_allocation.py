@@ -161,12 +161,12 @@ def _widened_weights(sim: Simulation, spare_bits: float) -> dict[Node, Scheme]:
     if room <= 0 or all(layer.weight_point.format.bits >= USUAL_BITS for layer in sim.layers.values()):
         return {}
     offered = {}
-    for stored, (present, *others) in offers(sim).items():
+    for stored, (present, *others) in offers(sim, only_wider=True).items():
         if (layer := sim.layers.get(stored.readers[0])) is None:
             continue
         # The spare bits pay for the added codes in full, even where the wider format has fewer scales.
         growths = ((offer, layer.shape.numel() * (offer.format.bits - present.format.bits) // 8) for offer in others)
-        wider = [replace(offer, bytes=max(offer.bytes, present.bytes + more)) for offer, more in growths if more > 0]
+        wider = [replace(offer, bytes=max(offer.bytes, present.bytes + more)) for offer, more in growths]
         if any(offer.bytes - present.bytes <= room for offer in wider):
             offered[stored] = [present, *wider]
     return schemes_after(list(ranked(priced(sim, offered), room))) if offered else {}

@@ -32,7 +32,7 @@ _FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within s
 class FisherClipping(Step):
     """Give each range the least squared error, with each value weighed by its Fisher information."""
 
-    name, cost, max_loss_ratio = "fisher_clipping", 1.5, CLEAR_GAIN
+    name, cost = "fisher_clipping", 1.5
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

@@ -169,11 +169,11 @@ def _student(
 
 
 class _Judge:
-    """A record of the `best` choices on the held-out samples. Choices that raise the squared error are refused."""
+    """A record of the `best` choices on the validation samples. Choices that raise the squared error are refused."""
 
     def __init__(self, sim: Simulation) -> None:
         terms = [Term(index, SquaredError(sim.limits(output))) for index, output in enumerate(sim.outputs)]
-        plain = Objective(sim.context.held_out, terms, sim.context.processes).measured(
+        plain = Objective(sim.context.validation, terms, sim.context.processes).measured(
             functools.partial(sim.judged, IN_FLOAT)
         )
         self._sim, self._objectives = sim, (sim.objective, plain)

@@ -26,7 +26,7 @@ class JoinInFloat(Step):
     """Leave in float the last ops before an output, if they join tensors of very different magnitude."""
 
     name, invalidates, learns, rough = "join_in_float", Invalidates.PLAN, False, True
-    judged = False  # the held-out samples may hold no detection
+    judged = False  # the validation samples may hold no detection
     note = (
         "it joins values of very different size for an output, so it runs in {} and each keeps its own resolution",
         "To avoid that, return those tensors apart",

@@ -68,14 +68,16 @@ def distill(
                 recipe.seed, device, progress=shown, objective=spec, reserves=True, spent=samples_of(result).spent
             )
             runner = Runner(resume(state, data, setup))
-            if not runner.simulation.context.all_held_out:
+            if not runner.simulation.context.all_validation:
                 raise QuantizationError("distill needs a second batch, to check its training on. Pass more batches.")
             shown.expect(step.cost)
             outcome = runner.run(step)
             name = result.report.run.model if result.report.run else ""
             distilled = tuning.finish(runner, state.graph, quantizer_of(result), data, recipe, name, False)
     if not outcome.kept:
-        message = f"Distillation gained nothing on the held-out batches ({outcome.detail}), so the model is as it was."
+        message = (
+            f"Distillation gained nothing on the validation batches ({outcome.detail}), so the model is as it was."
+        )
         warnings.warn(f"{message} More batches or a lower rate= may help.", QuantizationWarning, stacklevel=2)
     warn(distilled.report.diagnostics, "result.report")
     steps = [*(recipe.steps or ()), *(distilled.recipe.steps or ())]

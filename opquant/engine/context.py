@@ -88,8 +88,8 @@ class Context:
     """Everything that a run needs besides its state. No edit of the graph changes it.
 
     `all_samples` holds the user's batches, one `Sample` for each. `reserve` splits them into the verdict's test set
-    and the batches that are `left` to set the ranges. Those are split again: steps learn from `fit`, and `held_out` is
-    the validation set that they are judged on.
+    and the batches that are `left` to set the ranges. Those are split again: steps learn from `fit`, and are judged
+    on `validation`.
     """
 
     seed: int
@@ -105,15 +105,15 @@ class Context:
     reserve: Reserve
     work_per_input: float  # the activation elements that the graph computes for each element of its inputs
     fit: Sequence[Sample]
-    all_held_out: Sequence[Sample] = ()  # empty if there is only one sample
+    all_validation: Sequence[Sample] = ()  # empty if there is only one sample
     policy: Policy = Policy()
     criterion: Criterion = Criterion()
     has_reference: bool = False  # the verdict compares with another float model than the one that is quantized
 
     @property
-    def held_out(self) -> Sequence[Sample]:
+    def validation(self) -> Sequence[Sample]:
         """The samples on which steps are judged now. If there is only one sample, it serves for that too."""
-        candidates = self.all_held_out or self.fit
+        candidates = self.all_validation or self.fit
         if not self.policy.is_quick:
             return candidates
         fewest = math.ceil(_FEWEST_QUICK / self.policy.pack_size)
@@ -122,7 +122,7 @@ class Context:
     @property
     def calibration_samples(self) -> Sequence[Sample]:
         """The samples from which the ranges come now."""
-        return self.held_out if self.policy.is_quick else samples.packed(self.reserve.left, self.policy.pack_size)
+        return self.validation if self.policy.is_quick else samples.packed(self.reserve.left, self.policy.pack_size)
 
     def fit_subset(self, share: float, among: Sequence[Sample] = ()) -> list[Sample]:
         """Return the first samples of `fit`, or of `among`, that make up `share` of a pass over the data.

@@ -20,9 +20,9 @@ def on_all_samples(sim: Simulation) -> Simulation:
         return sim
     context = replace(quick, policy=replace(quick.policy, is_quick=False))
     floats = sim.floats
-    # Without ranges, only the held-out samples would change. Twice as many are not worth another float reference.
-    if not sim.needs_ranges and 2 * len(quick.held_out) >= len(context.held_out):
-        context = replace(context, all_held_out=quick.all_held_out and quick.held_out)
+    # Without ranges, only the validation samples would change. Twice as many are not worth another float reference.
+    if not sim.needs_ranges and 2 * len(quick.validation) >= len(context.validation):
+        context = replace(context, all_validation=quick.all_validation and quick.validation)
     else:
         floats = floats.without_objective()
     return Simulation.of(context, replace(sim.state, calibration=Calibration()), floats)

@@ -52,10 +52,10 @@ def smallest_schemes(offered: Mapping[Stored, list[Offer]]) -> dict[Node, Scheme
     }
 
 
-def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
+def offers(sim: Simulation, only_wider: bool = False) -> dict[Stored, list[Offer]]:
     """Return the offers for each weight and table that no selector names.
 
-    The present format comes first, and then the others that keep the activations' bits.
+    The present format comes first, and then the others that keep the activations' bits, or `only_wider` ones of those.
     """
     state = sim.state
     weights = [(layer.weight, node) for node, layer in sim.layers.items()]
@@ -69,6 +69,8 @@ def offers(sim: Simulation) -> dict[Stored, list[Offer]]:
             offered[stored] = [offer]
     for scheme in state.target.schemes:
         alike = [stored for stored in offered if all(_keeps(scheme, state.scheme_of(node)) for node in stored.readers)]
+        if only_wider:
+            alike = [stored for stored in alike if (scheme.weight_bits or 0) > offered[stored][0].format.bits]
         if not alike:
             continue
         plan = state.plan_with({node: scheme for stored in alike for node in stored.readers})

@@ -97,7 +97,7 @@ class Runner:
 
     @property
     def loss(self) -> float:
-        """The loss of the present state on the held-out samples."""
+        """The loss of the present state on the validation samples."""
         if self._loss is None:
             self._loss = self.simulation.loss()
         return self._loss
@@ -110,7 +110,7 @@ class Runner:
 
     def _try(self, step: Step, key: str, may_decline: bool, judged: bool, nodes: SchemeNames | None) -> _Outcome:
         sim, before = self.simulation, self.loss
-        if judged and step.learns and not sim.context.all_held_out:
+        if judged and step.learns and not sim.context.all_validation:
             return _Outcome(before, before, "needs a second batch, to check the result on")
         if may_decline and (reason := step.why_not(sim, before)):
             return _Outcome(before, before, reason)

@@ -156,8 +156,8 @@ def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[li
         pieces = [piece for sample in samples for piece in _pieces(sample)]
         samples = pieces if len(pieces) > len(samples) and all(map(runs, pieces)) else samples
     shuffled = sorted(samples, key=lambda sample: sample.key)
-    held_out = max(len(samples) // ONE_CHECK_IN, len(samples) > 1)
-    return shuffled[held_out:], shuffled[:held_out]
+    validation = max(len(samples) // ONE_CHECK_IN, len(samples) > 1)
+    return shuffled[validation:], shuffled[:validation]
 
 
 def packed(samples: Sequence[Sample], count: int) -> list[Sample]:

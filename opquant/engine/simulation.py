@@ -110,11 +110,11 @@ class Simulation:
 
     @property
     def objective(self) -> Objective:
-        """The objective on the held-out samples."""
+        """The objective on the validation samples."""
 
         def measure() -> Objective:
             if (inherited := self.floats.inherited) is None:
-                return self.objective_on(self.context.held_out)
+                return self.objective_on(self.context.validation)
             # An edit that keeps the outputs may still rotate the inputs of the head.
             run = functools.partial(self.judged, IN_FLOAT)
             return inherited.measured(run, keep=len(self.outputs)) if self.head else inherited
@@ -136,7 +136,7 @@ class Simulation:
         return objective.measured(functools.partial(self.judged, IN_FLOAT))
 
     def loss(self, hook: Hook | None = None) -> float:
-        """Return the loss on the held-out samples under `hook`, which by default simulates the quantized model."""
+        """Return the loss on the validation samples under `hook`, which by default simulates the quantized model."""
         return self.objective.loss(functools.partial(self.judged, hook or self.quantized))
 
     def judged(self, hook: Hook, samples: Sequence[Values], start: int = 0) -> Iterator[list[Tensor]]:

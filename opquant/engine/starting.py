@@ -26,7 +26,7 @@ from opquant.planning.planner import Planner
 from opquant.planning.state import State
 
 _HEAD_LAYERS = 2  # the last layer alone is too few: it mostly reads the same few numbers that it writes
-_FEWEST_JUDGED = 256  # with fewer output values in all held-out samples, the head's inputs are judged too
+_FEWEST_JUDGED = 256  # with fewer output values in all validation samples, the head's inputs are judged too
 
 
 def start(graph: GraphModule, planner: Planner, batches: Batches, setup: Setup) -> Simulation:
@@ -77,7 +77,7 @@ def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:
         # Steps need one batch to learn from and one to be checked on.
         reserved = reserve(held, outline, runs, 2 if setup.fast else 1, setup.spent)
     sizes = measure_sizes(executor, reserved.left[0])
-    fit, held_out = samples.split(reserved.left, runs)
+    fit, validation = samples.split(reserved.left, runs)
     context = Context(
         seed=setup.seed,
         device=device,
@@ -95,7 +95,7 @@ def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:
         criterion=Criterion(setup.objective),
     )
     # Where the steps use only a part of much data, they are judged on a like part.
-    context = replace(context, all_held_out=held_out and context.fit_subset(1 / (ONE_CHECK_IN - 1), held_out))
+    context = replace(context, all_validation=validation and context.fit_subset(1 / (ONE_CHECK_IN - 1), validation))
     return Simulation.of(context, state, FloatModel(executor, sizes, unheld))
 
 
@@ -112,7 +112,7 @@ def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
     context = replace(
         context,
         fit=samples.packed(context.fit, pack_size),
-        all_held_out=samples.packed(context.all_held_out, pack_size),
+        all_validation=samples.packed(context.all_validation, pack_size),
         policy=Policy(is_large=True, is_quick=is_quick, pack_size=pack_size, skips_wide=skips_wide),
     )
     widest = max((layer.weight_point.format.bits for layer in layers), default=32)
@@ -126,7 +126,7 @@ def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
 def _with_criterion(sim: Simulation, spec: outputs.ObjectiveSpec) -> Simulation:
     """Choose a loss for each output. Every process chooses from the same few samples, and so gets the same."""
     context, seen, rows = sim.context, [], 0
-    for sample in (*context.all_held_out, *context.fit):
+    for sample in (*context.all_validation, *context.fit):
         seen.append(sim.executor.outputs(sim.executor.run(sample)))
         rows += max((output.shape[:-1].numel() for output in seen[-1]), default=1)
         if rows >= ROWS_TO_TELL:
@@ -136,7 +136,7 @@ def _with_criterion(sim: Simulation, spec: outputs.ObjectiveSpec) -> Simulation:
         criterion = Criterion(spec, terms, "your own function")
     else:
         values = sum(sim.sizes.get(output, 0) for output in sim.outputs)
-        has_few = values * context.relative_size(context.all_held_out or context.fit) < _FEWEST_JUDGED
+        has_few = values * context.relative_size(context.all_validation or context.fit) < _FEWEST_JUDGED
         own = [node.name for node in sim.layers if node.name not in sim.state.added]
         criterion = Criterion(spec, terms, description, own[-_HEAD_LAYERS:] if has_few else ())
     return replace(sim, context=replace(context, criterion=criterion))

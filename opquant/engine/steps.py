@@ -51,7 +51,7 @@ class Step(ABC):
 
     @property
     def judged(self) -> bool:
-        """Whether the edit is kept only if it lowers the loss on the held-out samples."""
+        """Whether the edit is kept only if it lowers the loss on the validation samples."""
         return True
 
     @property

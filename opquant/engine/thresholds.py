@@ -7,7 +7,7 @@ LARGE_SHARE = 1 / 3  # enough for a histogram's tails
 
 # The share of the loss that an edit must leave at most to count as a gain.
 GAIN = 0.99  # a smaller gain is chance
-CLEAR_GAIN = 0.93  # 0.3 dB, for estimates and for edits that round every value anew, whose loss varies by that much
+CLEAR_GAIN = 0.93  # 0.3 dB, for estimates, and for searches that try so much that they also fit the noise
 GAIN_FOR_OPS = 0.7  # 1.5 dB, for an edit that adds ops, which cost time at every inference
 
 # Widths in bits.

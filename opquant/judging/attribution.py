@@ -68,11 +68,11 @@ def rounding_costs(
 
 
 def measure(sim: Simulation) -> tuple[Costs, list[Diagnostic]]:
-    """Return the cost of each of the simulation's points on one held-out sample, or a note on why there is none.
+    """Return the cost of each of the simulation's points on one validation sample, or a note on why there is none.
 
     Autograd may refuse to run in a forked process, where calibration alone must still work.
     """
-    executor, sample = sim.executor, sim.context.held_out[0].members[0]
+    executor, sample = sim.executor, sim.context.validation[0].members[0]
     objective, recomputes = sim.objective_on([sample]), fisher.must_recompute(sim, sample)
     stored = {point.name for slot, point in sim.points.items() if tensor_of(slot) in executor.constants}
     hooks = sim.quantizing(None), sim.quantizing(stored)

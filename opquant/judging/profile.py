@@ -25,7 +25,7 @@ class Measured:
 
 
 def measure(sim: Simulation) -> dict[str, Measured]:
-    """Return the SQNR and the histogram of each op's result, by the node's name, on a few held-out samples.
+    """Return the SQNR and the histogram of each op's result, by the node's name, on a few validation samples.
 
     A tensor on the way to a softmax is clipped on purpose, and is left out.
     """
@@ -54,7 +54,7 @@ def measure(sim: Simulation) -> dict[str, Measured]:
         return value
 
     hooks = ChainedHook(IN_FLOAT, in_float), ChainedHook(sim.quantizing(None), quantized)
-    for sample in sim.context.fit_subset(0, [member for pack in sim.context.held_out for member in pack.members]):
+    for sample in sim.context.fit_subset(0, [member for pack in sim.context.validation for member in pack.members]):
         both: list[Values] = [sample, sample]
         for position in range(len(executor.nodes)):
             both = [executor.run(side, hook, position, position + 1) for side, hook in zip(both, hooks, strict=True)]

@@ -1,7 +1,7 @@
 """Judging the converted graph against the float model, and explaining an output that is poor."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ def _comparer(
     sim: Simulation, exported: GraphModule, chosen: Sequence[tuple[Sample, Call]]
 ) -> Callable[[GraphModule], Comparison]:
     """Return a function that compares a converted graph with the float model on the `chosen` samples."""
-    calls, wanted = [call for _, call in chosen], _outputs(sim, exported, chosen)
+    calls, wanted = [call for _, call in chosen], list(_outputs(sim, exported, chosen))
     return lambda graph: Comparison.of(
         sim.outline, calls, wanted, _outputs(sim, graph, chosen), sim.context.criterion.name
     )
@@ -135,17 +135,18 @@ def _calibration_samples(sim: Simulation) -> list[tuple[Sample, Call]]:
     return [(sample, call) for sample, call in chosen if any(call.counted)]
 
 
-def _outputs(sim: Simulation, graph: GraphModule, chosen: Sequence[tuple[Sample, Call]]) -> list[list[Tensor]]:
+def _outputs(sim: Simulation, graph: GraphModule, chosen: Sequence[tuple[Sample, Call]]) -> Iterator[list[Tensor]]:
+    """Run `graph` on the `chosen` samples, one at a time, since a language model's outputs are large."""
     memory.release()
     torch.default_generator.manual_seed(sim.context.seed)  # for a model that draws random numbers
     if samples.state(sim.state.graph):
-        life = Reference(graph)
-        return [tensors_of(life(arguments_for(graph, call.inputs))) for _, call in chosen]
+        reference = Reference(graph)
+        return (tensors_of(reference(arguments_for(graph, call.inputs))) for _, call in chosen)
     executor, inputs = Executor(graph, sim.context.device, sim.context.budget), graph.graph.find_nodes(op="placeholder")
     starts = [Sample(zip(inputs, call.inputs, strict=True)) for _, call in chosen]
     for start, (sample, _) in zip(starts, chosen, strict=True):
         start.origin = sample.origin  # a reserved batch runs here first, and an error must name it
-    return list(map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT, around=Sample.explained)))
+    return map(executor.outputs, executor.run_all(starts, lambda _: IN_FLOAT, around=Sample.explained))
 
 
 def _uncovered(sim: Simulation, outputs: Sequence[Output]) -> tuple[list[Diagnostic], list[Suggestion]]:

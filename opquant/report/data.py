@@ -227,7 +227,7 @@ class Score:
 
 @dataclass(frozen=True)
 class StepResult:
-    """The outcome of one step. `before` and `after` are the outputs' SQNR in decibels, on held-out batches.
+    """The outcome of one step. `before` and `after` are the outputs' SQNR in decibels, on validation batches.
 
     Where those outputs hold few values, the figures also cover the inputs of the last two layers.
     A step that was not `kept` has left no trace. `detail` says what it changed, or why it had nothing to do.

@@ -73,7 +73,7 @@ def test_the_report_lists_each_step_and_only_gains_are_kept():
 def test_a_dropped_step_leaves_no_trace(monkeypatch):
     data = batches((64, 16), count=6)
     model = seq(nn.LayerNorm(16), nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
-    for kind in (steps.Step, steps.FisherClipping, steps.Lapq):
+    for kind in (steps.Step, steps.Lapq):
         monkeypatch.setattr(kind, "max_loss_ratio", 0)
     result = quantized(model, data, "8a4w", promote=0.3, spare_bits=2, effort="high")
     assert sum(step.gain != 0 for step in result.report.steps) > 5
@@ -91,7 +91,7 @@ def test_the_seed_and_the_batches_decide_the_result_in_any_order():
 
 def test_only_a_drawn_part_of_much_data_is_held():
     context = simulation_for(with_outliers(False), DATA, budget=Budget(samples=6 * 64 * 17 * 4)).context
-    assert (len(context.fit), len(context.held_out)) == (5, 1)
+    assert (len(context.fit), len(context.validation)) == (5, 1)
 
 
 def test_one_batch_is_cut_up_or_else_only_calibrated():
