@@ -26,7 +26,8 @@ class Absorb(Step):
     """Fold constant factors per channel into the layers before them, and center the keys of each attention."""
 
     name, invalidates, rough = "absorb", Invalidates.STATISTICS, True
-    judged = False  # both only take something away that would be rounded
+    # Both take away something that would be rounded, so the step is dropped only for a harm beyond all chance.
+    learns, max_loss_ratio = False, 2.0
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

@@ -75,7 +75,7 @@ class Brecq(Step):
         whole_updates = _affordable_updates(sim, whole) if self.whole_updates is None else self.whole_updates
         if fisher.must_recompute(sim, sim.context.reserve.left[0]):
             whole_updates = 0
-        usual = FEW_UPDATES * 2 // 5 if whole_updates else FEW_UPDATES
+        usual = FEW_UPDATES * 2 // 5 if whole_updates else FEW_UPDATES  # the whole model makes up for the rest
         updates = usual if self.updates is None else self.updates
         done = []
         if improved := self._train(bench, "block", parts, updates, share=0.3 if whole_updates else 1):
@@ -102,7 +102,7 @@ class _Reconstruction:
 
     def __init__(self, bench: Workbench, parts: Sequence[Block], updates: int, with_weights: bool) -> None:
         self._bench, self._updates, self._with_weights, sim = bench, updates, with_weights, bench.simulation
-        # Ranges and biases are few numbers to fit.
+        # Ranges and biases are few numbers to fit, so two thirds of the samples do as well as all.
         self._samples = cacheable(sim, 1 if with_weights else 2 * LARGE_SHARE, (part.start for part in parts))
         self._inputs = Stream(sim, self._samples, lambda: bench.simulation.quantized)
         self._targets = Stream(sim, self._samples, lambda: IN_FLOAT)

@@ -119,7 +119,7 @@ class _Search:
         self._sim, self._encodings = sim, sim.encodings
         self._objective = sim.objective_on(samples := sim.context.fit_subset(MEDIUM_SHARE))
         self._indices = {id(sample): index for index, sample in enumerate(samples)}
-        self._stream = Stream(sim, samples, lambda: self._treatment({}))
+        self._stream = Stream(sim, samples, lambda: self._hook({}))
         self._at = 0
 
     def narrowed(self) -> Choices:
@@ -142,12 +142,12 @@ class _Search:
                 self._encodings = self._encodings.choosing({**self._encodings.choices, **trial})
         return chosen
 
-    def _treatment(self, trial: Choices) -> FakeQuantizer:
+    def _hook(self, trial: Choices) -> FakeQuantizer:
         encodings = self._encodings.choosing({**self._encodings.choices, **trial}) if trial else self._encodings
         return FakeQuantizer(self._sim.points, encodings, self._sim.executor.weights)
 
     def _loss(self, trial: Choices) -> float:
-        judged = functools.partial(self._sim.judged, self._treatment(trial), start=self._at)
+        judged = functools.partial(self._sim.judged, self._hook(trial), start=self._at)
         return self._objective.loss(
             lambda samples: judged([self._stream.at(self._indices[id(sample)], self._at) for sample in samples])
         )

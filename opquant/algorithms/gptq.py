@@ -72,8 +72,8 @@ class Gptq(Step):
         narrowest, is_large = min(bits.values(), default=0), sim.context.policy.is_large
         if self.asymmetric:
             if not is_large or narrowest < USUAL_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
-                return "it is meant for a large model that loses much in its activations"
-            return "a linear fit cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
+                return "its asymmetric form is for a large model that loses much in its activations"
+            return "its asymmetric form cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
         if is_large and narrowest > LOW_BITS and (share := sim.loss(sim.quantizing(bits)) / (loss or 1)) < _LEAST_SHARE:
             return f"the weights cause only {share:.0%} of the error"
         return None

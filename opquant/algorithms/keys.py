@@ -4,6 +4,7 @@ A vector that all keys share adds one number to each row of scores. The softmax 
 range has to hold it, and in some heads it is a hundred times the part that counts.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 
 def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
     """Return what to subtract from the bias of each layer that makes keys: the mean of its key channels, and else 0."""
-    products = {node for node in attention_scores(sim.state.graph.graph) if _is_narrow(sim, node)}
+    products = {node for node in attention_scores(sim.state.graph.graph) if _gains_from_centering(sim, node)}
     if not products:
         return {}
     tracker = _Tracker(sim, products)
@@ -36,10 +37,18 @@ def key_offsets(sim: Simulation) -> dict[Node, Tensor]:
     return {node: mean * keys[node] for node, mean in _means(sim, list(keys)).items()}
 
 
-def _is_narrow(sim: Simulation, node: Node) -> bool:
-    """Tell whether `node` is quantized, with a result of few enough bits to gain from a smaller range."""
-    point = sim.plan.points.get(node)
-    return node in sim.plan.ops and isinstance(point, Activation) and point.format.bits <= USUAL_BITS
+def _gains_from_centering(sim: Simulation, product: Node) -> bool:
+    """Tell whether the scores have few enough bits to gain from a smaller range, and the user has not set that."""
+    point = sim.plan.points.get(product)
+    is_narrow = product in sim.plan.ops and isinstance(point, Activation) and point.format.bits <= USUAL_BITS
+    return is_narrow and not any(map(sim.state.is_given, _up_to_softmaxes(product)))
+
+
+def _up_to_softmaxes(scores: Node) -> Iterator[Node]:
+    if not has(scores, Trait.SOFTMAX):
+        yield scores
+        for reader in fx.readers(scores):
+            yield from _up_to_softmaxes(reader)
 
 
 def _only_scales(node: Node) -> bool:
@@ -53,7 +62,7 @@ class _Tracker:
     """
 
     def __init__(self, sim: Simulation, products: set[Node]) -> None:
-        self._layers, self._products = sim.layers, products
+        self._layers, self._is_given, self._products = sim.layers, sim.state.is_given, products
         self._labels: dict[Node, tuple[Node, Tensor]] = {}
         self._operands: dict[Node, Any] = {}
         self.keys: dict[Node, Tensor] = {}
@@ -76,7 +85,9 @@ class _Tracker:
 
     def _follow(self, tensor: Node, reader: Node) -> None:
         layer, labels = self._labels[tensor]
-        if has(reader, Trait.MOVE) and fx.float_sources(reader) == [tensor]:
+        if self._is_given(tensor):  # the user's range is for the values as they are
+            self.others[layer][labels.flatten().cpu()] = True
+        elif has(reader, Trait.MOVE) and fx.float_sources(reader) == [tensor]:
             self._labels[reader] = layer, evaluate(reader, self._operands | {tensor: labels})
         elif _only_scales(reader):
             self._labels[reader] = layer, labels

@@ -137,7 +137,7 @@ class Trainer:
         spans: list[float] = [updates] * len(groups)
         groups.append({"params": [learned.stretch for learned in ranges], "lr": _RANGE_TRAVEL * rate / _RANGES_REST})
         spans.append(updates * _RANGES_REST)
-        # The gradients' sizes are arbitrary, so no epsilon may mask them.
+        # The second moment must adapt within a hundred updates. The gradients' scale is arbitrary, so no epsilon suits.
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
         fading: list[Callable[[int], float]] = [functools.partial(_faded, span) for span in spans]
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, fading)

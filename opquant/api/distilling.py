@@ -38,14 +38,14 @@ def distill(
 ) -> Result:
     """Train the quantized model to give the float model's results on `batches`, which need no labels.
 
-    Returns a new result with the same formats. A fifth of the batches is held out, and training that gains nothing on
-    those is dropped with a warning. The arguments not named here are those of `quantize`.
+    Returns a new result with the same formats. A fifth of the batches is the validation set, and training that gains
+    nothing on it is dropped with a warning. The arguments not named here are those of `quantize`.
 
     Args:
         updates: optimizer steps, each on about 8 examples or one batch. The default makes two passes over the data,
             in 100 to 2,000 steps.
         rate: a factor on all learning rates.
-        seed: decides the order of the batches. The same ones are held out with any seed.
+        seed: decides the order of the batches. The validation set is the same with any seed.
         objective: if `quantize` had a function as its objective, that function again.
     """
     if not isinstance(result, Result):

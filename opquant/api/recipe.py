@@ -134,10 +134,14 @@ def objective_of(recipe: Recipe, given: ObjectiveSpec) -> ObjectiveSpec:
 
 def recorded_steps(recipe: Recipe) -> list[tuple[Step, Mapping[str, str]]]:
     """Build the recipe's steps, each with the nodes that it has widened."""
-    return [
-        (registry.build(step.name, _implied_parameters(recipe, step) | step.parameters), step.nodes)
+    names = [step.name for step in recipe.steps or ()]
+    present = (
+        step if name == step.name else Decision(name=name)
         for step in recipe.steps or ()
-        if step.name not in recipe_migration.REMOVED
+        if (name := recipe_migration.to_run(step.name, names))
+    )
+    return [
+        (registry.build(step.name, _implied_parameters(recipe, step) | step.parameters), step.nodes) for step in present
     ]
 
 

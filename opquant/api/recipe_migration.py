@@ -7,9 +7,10 @@ from torch.fx import Node
 
 from opquant.core import diagnostics
 from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.errors import QuantizationError
 
-# What stands in for each step that has no successor. A recipe keeps such a step, and running it skips the step.
-REMOVED = {"correct_biases": "the steps 'gptq' and 'brecq' correct the biases of the layers that they work on"}
+# The steps that have no successor, each with the step that does its work among other things. A recipe keeps the name.
+_REMOVED = {"correct_biases": "gptq"}
 
 
 class _Successor(NamedTuple):
@@ -48,14 +49,28 @@ def migrated(fields: Any) -> Any:
         return fields
     if not isinstance(old := fields.get("steps"), list) or (steps := list(map(_migrated_step, old))) == old:
         return fields
+    absorb = {"name": "absorb", "parameters": {}}  # two old steps have become this one
+    steps = [step for step, before in zip(steps, [None, *steps], strict=False) if not step == before == absorb]
     return {"table_scales": fields["format_version"] != 1, **fields, "format_version": 3, "steps": steps}
+
+
+def to_run(name: str, steps: Sequence[str]) -> str | None:
+    """Return the step to run for one of a recipe's `steps`. A removed one has a stand-in, unless that runs anyway."""
+    if name == "promote_until":
+        raise QuantizationError(
+            f"The recipe's step {name!r} names no nodes, and a file holds no metric to choose them by. "
+            "Remove the step, and pass metric= and tolerance= to quantize."
+        )
+    if name not in _REMOVED:
+        return name
+    return None if _REMOVED[name] in steps else _REMOVED[name]
 
 
 def notes(steps: Sequence[str], output: Node) -> Iterator[Diagnostic]:
     """Yield a note for each of a recipe's `steps` that has been removed."""
-    for name in filter(steps.__contains__, REMOVED):
-        reason = f"the recipe's step {name!r} no longer exists and was skipped; {REMOVED[name]}"
-        yield diagnostics.at(output, Kind.NOTE, reason, "Remove it from the recipe, or name 'gptq' in its place")
+    for name in filter(steps.__contains__, _REMOVED):
+        reason = f"the recipe's step {name!r} no longer exists, and {_REMOVED[name]!r} does its work"
+        yield diagnostics.at(output, Kind.NOTE, reason, "Save this result's recipe in place of the old one")
 
 
 def _migrated_step(step: Any) -> Any:
@@ -63,5 +78,7 @@ def _migrated_step(step: Any) -> Any:
         return step
     if (successor := _SUCCESSORS.get(str(step.get("name")))) is None:
         return step
+    if step["name"] == "promote_until" and not step.get("nodes"):
+        return step  # `to_run` refuses it
     given = {new: value for old, value in parameters.items() if (new := successor.renamed.get(old, old))}
     return {**step, "name": successor.name, "parameters": successor.parameters | given}

@@ -35,7 +35,8 @@ def float_model(result: Result) -> GraphModule:
 
 def state_to_resume(result: Result) -> State:
     """Return the result's state on a copy of its graph. Refuse a result that was loaded with other rules."""
-    return _on(constants.copy_of(state_of(result).graph), result)
+    # A saved result does not record which layers were added, and must go on as the one in memory does.
+    return replace(_on(constants.copy_of(state_of(result).graph), result), added=frozenset())
 
 
 @torch.no_grad()

@@ -66,7 +66,7 @@ class Tuner:
         self.steps: list[StepResult] = self._runner.results
 
     def run(self, step: Step) -> StepResult:
-        """Try a step from `opquant.steps` or one of your own, and keep it if it lowers the error on validation batches.
+        """Try a step from `opquant.steps` or one of your own, and keep it if it does well on validation batches.
 
         A step that changes weights or adds ops drops the ranges and codes that earlier steps chose, so run it first.
         """

@@ -83,7 +83,8 @@ def _run_preset(runner: Runner, recipe: Recipe, may_promote: bool) -> None:
 
 def _repeat(runner: Runner, recipe: Recipe) -> None:
     """Run just the steps that the recipe records. One that widens takes its recorded nodes, if it has any."""
-    recorded = recipes.recorded_steps(recipe)
+    recorded, names = recipes.recorded_steps(recipe), [step.name for step in recipe.steps or ()]
+    runner.report("recipe", list(recipe_migration.notes(names, runner.simulation.executor.output)))
     runner.simulation.context.progress.expect(sum(step.cost for step, _ in recorded))
     for step, nodes in recorded:
         if step.invalidates is Invalidates.PLAN and nodes:
@@ -136,7 +137,6 @@ def finish(
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
     all_findings = [
-        *recipe_migration.notes([step.name for step in recipe.steps or ()], sim.executor.output),
         *state.notes,
         *state.plan.diagnostics,
         *invalid,

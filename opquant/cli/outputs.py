@@ -14,13 +14,13 @@ from opquant.export import pt2
 from opquant.export.folder import MANIFEST
 from opquant.quantizer import capture
 from opquant.report import Report
+from opquant.runtimes.program import as_lowering
 from opquant.targets import Target
 from opquant.targets.onnx.lowering import require_extra as require_onnx
 
 FOLDER = ""  # the suffix of a saved result
 PROGRAMS = (".pte", ".onnx")
 REPORTS = (".html", ".htm", ".json")
-_WITH_PTE = ("htp:", "xnnpack", "tosa", "ethos-u:")
 
 
 def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[Path | None]) -> None:
@@ -49,7 +49,7 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         raise QuantizationError("A report is about one program. Save the result, and run opquant lower for the others.")
     if ".onnx" in programs:
         require_onnx()
-    if ".pte" in programs and not target.name.startswith(_WITH_PTE):
+    if ".pte" in programs and not (target.lowering and as_lowering(target.lowering).writes_pte):
         raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
 
 

@@ -89,7 +89,7 @@ def _without_statistics_behind(changed: Iterable[Node], sim: Simulation, state: 
     objective = sim.objective
     sim.executor.weights.clear()  # the two executors would each fill the budget
     executor, known = executor_for(state, sim.context), {node.name: size for node, size in sim.sizes.items()}
-    if state.added <= known.keys():
+    if all(node.name in known for node in stale if node.op == "call_function" and fx.is_tensor(node)):
         sizes = {node: known[node.name] for node in executor.nodes if node.name in known}
     else:
         sizes = measure_sizes(executor, sim.context.reserve.left[0])
@@ -100,6 +100,8 @@ def _without_statistics_behind(changed: Iterable[Node], sim: Simulation, state: 
 
 def _call(node: Node) -> object:
     """Return what a node computes, in a form that is equal for its twin in a copy of the graph."""
+    if fx.is_constant(node):
+        return id(fx.held(node))  # a copy shares the tensor, unless a step has bound another
     return node.target, map_arg((node.args, node.kwargs), lambda operand: ("node", operand.name))
 
 
@@ -114,8 +116,8 @@ def _downstream(nodes: Iterable[Node], graph: Graph) -> Iterator[Node]:
 
 def _holds(name: str, before: Blueprint, after: Blueprint) -> bool:
     """Tell whether the choice for the point `name` still concerns the same tensors, in the same format."""
-    old, new = before.points[name], after.points.get(name)
-    if new is None or type(old) is not type(new) or old.format != new.format:
+    old, new = before.points.get(name), after.points.get(name)
+    if old is None or new is None or type(old) is not type(new) or old.format != new.format:
         return False
     if isinstance(old, Bias) and old.weight:  # its correction is for that weight's rounding
         return _holds(old.weight, before, after)

@@ -45,7 +45,7 @@ class FloatModel:
         return self.cache[key]
 
     def without_objective(self) -> "FloatModel":
-        """Return a copy that measures its objective anew, as it must once other samples are held out."""
+        """Return a copy that measures its objective anew, as it must for other validation samples."""
         return replace(self, inherited=None, cache={key: self.cache[key] for key in self.cache.keys() - {Objective}})
 
 

@@ -1,8 +1,9 @@
 """The runner: it calls each step, checks the edit that the step proposes, and alone replaces the state."""
 
 import gc
+import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Runner:
         self.results: list[StepResult] = []
         self.kept: list[Kept] = []
         self._loss: float | None = None
+        self._notes: dict[str, Sequence[Diagnostic]] = {"earlier runs": simulation.state.notes}
 
     def run(
         self, step: Step, *, may_decline: bool = False, judged: bool = True, nodes: SchemeNames | None = None
@@ -81,19 +83,25 @@ class Runner:
                 outcome = self._try(step, key, may_decline, judged and step.judged, nodes)
                 _store(context.journal, key, outcome := replace(outcome, seconds=time.perf_counter() - started))
             elif outcome.kept:  # the journal holds only the outcome, so the edit is made again
-                recorded = outcome.nodes if step.invalidates is Invalidates.PLAN else None
+                recorded = nodes or (outcome.nodes if step.invalidates is Invalidates.PLAN else None) or None
                 self._keep(step, applied(self.simulation, self._proposal(step, key, recorded)[0]))
             had_candidate = outcome.kept or outcome.after != outcome.before
             if had_candidate and step.invalidates is Invalidates.STATISTICS:
                 self._release_other_graph()
         memory.release()
-        self.simulation = replace(self.simulation, state=_with_notes(self.simulation.state, outcome.findings))
+        self.report(f"step {step.name}", outcome.findings)
         self._loss = outcome.after if outcome.kept else outcome.before
         if outcome.kept:
             self.kept.append(Kept(step, outcome.nodes))
         levels = decibels(outcome.before), decibels(outcome.after)
         self.results.append(StepResult(step.name, outcome.kept, *levels, outcome.seconds, outcome.detail))
         return self.results[-1]
+
+    def report(self, subject: str, notes: Sequence[Diagnostic]) -> None:
+        """Put `notes` into the state, in place of the earlier ones on the same `subject`."""
+        self._notes[subject] = notes
+        every = tuple(itertools.chain.from_iterable(self._notes.values()))
+        self.simulation = replace(self.simulation, state=replace(self.simulation.state, notes=every))
 
     @property
     def loss(self) -> float:
@@ -120,12 +128,14 @@ class Runner:
             return dropped
         candidate = applied(sim, edit)
         if nodes is None and (fault := checks.fault(sim, candidate)):  # a recipe's nodes are the user's own choice
-            return replace(dropped, detail=fault)
+            return replace(dropped, detail=fault, findings=(*edit.findings, *_unmet(step, sim, fault)))
         after = candidate.loss()
         if judged and not after < before * step.max_loss_ratio:
             return replace(dropped, after=after)
         self._keep(step, candidate)
-        return replace(dropped, after=after, kept=True, nodes=_newly_widened(sim.state, candidate.state))
+        # The nodes stand in for the step in a recipe, which they cannot if the step has also chosen something.
+        widened = {} if edit.choices and not edit.graph else _newly_widened(sim.state, candidate.state)
+        return replace(dropped, after=after, kept=True, nodes=widened)
 
     def _proposal(self, step: Step, key: str, nodes: SchemeNames | None) -> tuple[Edit, str | None]:
         """Return the edit that `step` proposes, or that a recipe's `nodes` stand for, and a few words on it."""
@@ -133,6 +143,8 @@ class Runner:
         if nodes is not None:
             edit = _from_recipe(sim.state, step.name, nodes)
             return edit, f"{len(edit.schemes)} nodes, as the recipe says"
+        # Measuring these takes all processes together, so a step must not be the first to ask in work that they share.
+        _ = sim.objective, sim.quantized
         bench = Workbench(sim, key)
         try:
             detail = step.apply(bench)
@@ -141,12 +153,14 @@ class Runner:
             for _ in sim.executor.run_all(sim.context.all_samples, lambda _: IN_FLOAT, around=Sample.explained):
                 pass
             raise
-        _require_declared(step, bench.edit)
+        _require_valid(step, bench.edit, sim.state)
         return bench.edit, detail
 
     def _keep(self, step: Step, candidate: Simulation) -> None:
-        state = _with_notes(candidate.state, _notes(step, self.simulation.state, candidate.state))
+        before, state = self.simulation.state, candidate.state
         self.simulation = replace(candidate, state=replace(state, steps=(*state.steps, step.name)))
+        for note in _notes(step, before, state):
+            self.report(f"node {note.node}", [note])
 
     def _release_other_graph(self) -> None:
         """Free the graph that was replaced or dropped, and then rescale the weights, so that none is held twice."""
@@ -155,12 +169,18 @@ class Runner:
         self.simulation = settled(self.simulation)
 
 
-def _require_declared(step: Step, edit: Edit) -> None:
+def _require_valid(step: Step, edit: Edit, state: State) -> None:
+    """Refuse an edit that changes more than its step declares, or that chooses for a point which does not exist."""
     needed = Invalidates.STATISTICS if edit.graph else Invalidates.PLAN if edit.schemes else Invalidates.NOTHING
     if needed > step.invalidates:
         raise QuantizationError(
             f"The step {step.name!r} changes {'the graph' if edit.graph else 'schemes'} without declaring it. "
             f"Give its class the attribute invalidates = Invalidates.{needed.name}."
+        )
+    known = state.plan.blueprint.points
+    for name in edit.choices.keys() - known.keys() if needed is Invalidates.NOTHING else ():
+        raise QuantizationError(
+            f"The step {step.name!r} chooses for {name!r}, which is not quantized. {suggest(name, known)}"
         )
 
 
@@ -192,9 +212,11 @@ def _notes(step: Step, before: State, after: State) -> Iterator[Diagnostic]:
             yield diagnostics.at(node, Kind.NOTE, reason.format(after.widened[node.name] or "float on the CPU"), remedy)
 
 
-def _with_notes(state: State, notes: Iterable[Diagnostic]) -> State:
-    """Return the state with these notes. A note replaces an earlier one of its kind at the same node."""
-    return replace(state, notes=tuple({(note.node, note.kind): note for note in (*state.notes, *notes)}.values()))
+def _unmet(step: Step, sim: Simulation, fault: str) -> Iterator[Diagnostic]:
+    """Yield a finding if a step was refused that changes schemes unconditionally, as for the user's own metric."""
+    if step.invalidates is Invalidates.PLAN and not step.judged:
+        reason, remedy = f"the step {step.name!r} was dropped, since {fault}", "Choose those schemes with overrides="
+        yield diagnostics.at(sim.executor.output, Kind.CHANGED, reason, remedy)
 
 
 def _stored(journal: Journal, key: str, step: Step) -> _Outcome | None:

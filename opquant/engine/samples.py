@@ -1,4 +1,4 @@
-"""From the user's batches to the values that a run starts with, and which of them are held out."""
+"""From the user's batches to the values that a run starts with, and which of them validate the steps."""
 
 import bisect
 import contextlib
@@ -148,7 +148,7 @@ def pooled(own: list[Sample], module: GraphModule, processes: ProcessGroup) -> I
 
 
 def split(samples: Sequence[Sample], runs: Callable[[Sample], bool]) -> tuple[list[Sample], list[Sample]]:
-    """Return the samples to fit on and the samples to hold out.
+    """Return the samples to fit on and the samples to validate on.
 
     A few large batches are cut up first, if the graph `runs` on the pieces.
     """

@@ -21,7 +21,7 @@ from opquant.engine.float_model import FloatModel, executor_for, measure_sizes
 from opquant.engine.reading import source_of
 from opquant.engine.reserving import Reserve, call_of, reserve
 from opquant.engine.simulation import Simulation
-from opquant.engine.thresholds import LOW_BITS, ONE_CHECK_IN, USUAL_BITS
+from opquant.engine.thresholds import LOW_BITS, MEDIUM_SHARE, ONE_CHECK_IN, USUAL_BITS
 from opquant.planning.planner import Planner
 from opquant.planning.state import State
 
@@ -105,8 +105,8 @@ def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
     if context.work(context.reserve.left) <= context.budget.free_work:
         return sim
     most = intake.pack_size(sim.executor, layers, sim.points, sim.sizes, context.budget)
-    # The steps want some samples to draw from, and the user's own objective expects the user's batches.
-    pack_size = 1 if callable(context.criterion.spec) else max(min(most, len(context.fit) // 8), 1)
+    # A medium share of the samples must fill a pack. The user's own objective expects unpacked batches.
+    pack_size = 1 if callable(context.criterion.spec) else max(min(most, int(len(context.fit) * MEDIUM_SHARE)), 1)
     narrow = sum(layer.shape.numel() for layer in layers if layer.weight_point.format.bits <= LOW_BITS)
     skips_wide = 2 * narrow > sum(layer.shape.numel() for layer in layers)
     context = replace(

@@ -12,11 +12,11 @@ from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.provenance import inherit, mark_changed
+from opquant.core.schemes import Scheme
 from opquant.engine.edits import Edit, applied
 from opquant.engine.layers import Layer
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
-from opquant.planning.state import Schemes
 
 
 class Workbench:
@@ -51,9 +51,11 @@ class Workbench:
         self.edit = replace(self.edit, choices={**self.edit.choices, **choices})
         self.simulation = self.simulation.choosing(choices)
 
-    def widen(self, schemes: Schemes) -> None:
-        """Propose another scheme for some nodes, or float for `None`."""
-        self.edit = replace(self.edit, schemes={**self.edit.schemes, **schemes})
+    def widen(self, schemes: Mapping[Node, Scheme | str | None]) -> None:
+        """Propose another scheme for some nodes: a `Scheme`, a name such as "16a8w", or `None` for float."""
+        target = self.simulation.state.target
+        named = {node: target.scheme(scheme) if isinstance(scheme, str) else scheme for node, scheme in schemes.items()}
+        self.edit = replace(self.edit, schemes={**self.edit.schemes, **named})
 
     def replace_constant(self, reader: Node, operand: Node | str, values: Tensor | None, *factors: Tensor) -> None:
         """Propose other values for one reader's constant, which is given as a node or as the name of an argument.

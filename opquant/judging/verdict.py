@@ -109,7 +109,11 @@ def _is_no_worse(outputs: Sequence[Output], before: Sequence[Output]) -> bool:
 
 
 def _samples_to_judge(sim: Simulation) -> list[tuple[Sample, Call]]:
-    """A model that keeps state gets all batches in their order, so that errors can build up, and the reserved count."""
+    """Return the samples of the verdict: the reserved ones, or else a few of those that set the ranges.
+
+    A model that keeps state runs on all batches in their order, so that errors can build up. Only the reserved
+    ones are scored.
+    """
     reserved, seen = sim.context.reserve.reserved, set[int]()
     if samples.state(sim.state.graph):
         ordered = sorted(sim.context.all_samples, key=lambda sample: sample.origin[0] if sample.origin else 0)

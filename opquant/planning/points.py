@@ -49,7 +49,7 @@ def planned(
     paths, softmaxes = masks.paths(graph, solution, names)
 
     def tie(group: Group) -> Tie:
-        method, points = method_of(_speaker(group, solution)), [builder.points[slot] for slot in group.slots]
+        method, points = method_of(_owning_op(group, solution)), [builder.points[slot] for slot in group.slots]
         adjusted = method if isinstance(method, Adjusted) else Adjusted(method)
         fixed = _given(group, [point.name for point in points], given) or group.fixed
         mask = None if fixed else paths.get(group)
@@ -102,7 +102,7 @@ def _given(group: Group, names: list[str], given: Mapping[str, Encoding]) -> Enc
     return next(iter(encodings.values()), None)
 
 
-def _speaker(group: Group, solution: Solution) -> Node:
+def _owning_op(group: Group, solution: Solution) -> Node:
     """Return the op whose settings hold for a group: a producer if there is one, or else a reader."""
     producers = [slot for slot in group.slots if isinstance(slot, Node) and slot in solution.ops]
     users = (reader for slot in group.slots for reader in (fx.readers(slot) if isinstance(slot, Node) else slot[1:]))

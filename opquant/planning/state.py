@@ -20,8 +20,9 @@ Schemes = Mapping[Node, Scheme | None]  # another scheme for some nodes, with `N
 class State:
     """A float graph with its plan, its statistics and the decisions of the steps.
 
-    Nothing changes a state or its graph. A step proposes an edit, and the runner makes a new state from it. All fields
-    but `graph` and `plan` refer to nodes and points by name, so they hold for any copy of the graph.
+    No step changes a state. It proposes an edit, and the runner makes a new state from that. Only the storage of the
+    graph's constants may change in place, as when they are parted from the user's model. All fields but `graph` and
+    `plan` refer to nodes and points by name, so they hold for any copy of the graph.
 
     Attributes:
         graph: computes what the user's model does, though steps may have rescaled or rotated its weights.
@@ -43,6 +44,9 @@ class State:
     added: frozenset[str] = frozenset()
     steps: tuple[str, ...] = ()
     notes: tuple[Diagnostic, ...] = ()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "State":
+        return self
 
     @property
     def target(self) -> Target:

@@ -119,8 +119,11 @@ class Compiler(Protocol):
 class Lowering(abc.ABC):
     """How a target gets from a converted graph to a program.
 
-    A subclass writes `compile`. Each other method has a default.
+    A subclass writes `compile`. Each other method has a default. If it `writes_pte`, its programs are saved as
+    ExecuTorch's files, and the command line can write them.
     """
+
+    writes_pte = False
 
     @abc.abstractmethod
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:

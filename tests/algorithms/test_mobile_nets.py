@@ -81,6 +81,19 @@ def test_keys_lose_what_they_share_and_queries_and_values_do_not():
     assert decibels(model, graph, data[0]) > 80
 
 
+@pytest.mark.parametrize("name", ["linear_1", "matmul"])
+def test_keys_are_not_centered_under_a_range_that_the_user_has_set(name):
+    layers = {part: nn.Linear(8, 8) for part in "qkv"}
+    model, data = Net(lambda s, x: (s.q(x) @ s.k(x).mT).softmax(-1) @ s.v(x), **layers), batches((4, 6, 8), count=6)
+    model.k.bias.data += 3
+    given = {name: quantized(model, data, effort="low").encodings[name]}
+    details = [
+        next(step.detail for step in quantized(model, data, encodings=encodings).report.steps if step.name == "absorb")
+        for encodings in (None, given)
+    ]
+    assert details == ["1 layers' keys", "nothing to do"]
+
+
 def test_a_vision_transformer_with_layer_scales_is_rotated_though_it_returns_its_stream():
     def body(s, x):
         x = s.patches(x).flatten(2).transpose(1, 2)

@@ -1,5 +1,6 @@
 """A step only proposes. The runner alone replaces the state, and checks every edit in the same way."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import pytest
@@ -8,10 +9,10 @@ from torch import nn
 
 import opquant
 from opquant import QuantizationError, steps
-from opquant.backend import Kind, diagnostic_at
+from opquant.backend import Kind, diagnostic_at, rebind
 from opquant.engine.runner import Runner
 from opquant.targets import get_target
-from tests.helpers import TARGET, aten, batches, export, seq, simulation_for
+from tests.helpers import TARGET, aten, batches, export, quantized, same_graph, seq, simulation_for
 from tests.replay.recording import lines
 
 
@@ -91,7 +92,7 @@ def test_an_edit_that_puts_an_op_on_the_cpu_is_dropped():
 @pytest.mark.parametrize(("max_bytes", "kept"), [(600, False), (1000, True)])
 def test_an_edit_that_exceeds_max_bytes_is_dropped(max_bytes, kept):
     def widen(bench):
-        bench.widen(dict.fromkeys(bench.layers, bench.simulation.state.target.scheme("8a8w")))
+        bench.widen(dict.fromkeys(bench.layers, "8a8w"))
 
     assert runner_for("8a4w", max_bytes=max_bytes).run(Scripted(widen)).kept == kept
 
@@ -120,3 +121,58 @@ def test_a_backends_own_step_runs_and_its_finding_survives_a_resumed_run(tmp_pat
     for _ in range(2):
         result = opquant.quantize(model, data, target=target, work_dir=tmp_path, progress=False)
         assert [note.reason for note in result.diagnostics] == ["it was looked at"]
+
+
+def test_a_constant_that_is_bound_anew_in_a_draft_gets_new_scales():
+    def by_rebinding(bench):
+        rebind(bench.draft(first(bench).weight), first(bench).values() * 4)
+
+    runner = runner_for()
+    before = runner.simulation.encodings["0.weight"].scale
+    runner.run(Scripted(by_rebinding))
+    torch.testing.assert_close(runner.simulation.encodings["0.weight"].scale, before * 4)
+
+
+def test_a_choice_for_an_unknown_point_is_refused():
+    with pytest.raises(QuantizationError, match="Did you mean 'linear'"):
+        runner_for().run(Scripted(lambda bench: bench.choose({"linaer": (0.0, 1.0)})))
+
+
+def test_a_later_run_of_a_step_replaces_its_findings():
+    runner = runner_for()
+    for goal, findings in ((1.0, 1), (0.0, 0)):
+        runner.run(steps.Promote(0.0, lambda module: 0.0, goal))
+        assert len(runner.simulation.state.notes) == findings
+
+
+def test_a_step_finds_the_statistics_complete_though_the_loss_came_from_a_work_folder():
+    runner, seen = runner_for(), []
+    runner._loss = 1.0
+    runner.run(Scripted(lambda bench: seen.append(bool(bench.simulation.calibrator.known.tensors))))
+    assert seen == [True]
+
+
+@steps.register
+@dataclass(frozen=True)
+class WidenAndChoose(steps.Step):
+    name, invalidates, judged = "widen_and_choose", steps.Invalidates.PLAN, False
+
+    def apply(self, bench):
+        bench.widen({first(bench).node: "16a8w"})
+        bench.choose({"linear": (-9.0, 9.0)})
+        return "both"
+
+
+def test_a_step_that_widens_and_chooses_is_repeated_whole(tmp_path):
+    model, data = seq(nn.Linear(8, 8)), batches((8, 8), count=5)
+    recipe = opquant.Recipe(format_version=3, target=TARGET, steps=[{"name": "widen_and_choose"}])
+    result, resumed = (
+        opquant.quantize(model, data, recipe=recipe, work_dir=tmp_path, progress=False) for _ in range(2)
+    )
+    repeated = opquant.quantize(model, data, recipe=result.recipe, progress=False)
+    assert same_graph(result.module, resumed.module) and same_graph(result.module, repeated.module)
+
+
+def test_a_result_can_be_copied():
+    result = quantized(seq(nn.Linear(8, 8)), batches((8, 8)), effort="low")
+    assert same_graph(copy.deepcopy(result).module, result.module)

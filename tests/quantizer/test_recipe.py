@@ -47,9 +47,9 @@ def test_a_recipe_of_format_version_1_opens_whole():
     assert not recipe.table_scales and recipe.steps[1].nodes == {"linear": "8a8w"}
     report = opquant.quantize(model, data, recipe=path, progress=False).report
     assert [step.name for step in report.steps] == ["equalize", "allocate_bits", "gptq"]
-    assert ["'gptq' and 'brecq'" in note.reason for note in report.diagnostics if "correct_biases" in note.reason] == [
-        True
-    ]
+    assert [
+        "'gptq' does its work" in note.reason for note in report.diagnostics if "correct_biases" in note.reason
+    ] == [True]
     assert [op.formats.get("output") for op in report.ops][::6] == ["uint16", None]
 
 
@@ -138,7 +138,7 @@ def test_a_recipe_of_format_version_3_opens_whole():
         ("fit_bytes", {"max_bytes": 900}, steps.AllocateBits(None, 900)),
         ("weigh_ranges", {}, steps.FisherClipping()),
         ("search_ranges", {}, steps.Lapq()),
-        ("promote_until", {"share": 1.0, "spare_bits": 1}, steps.Promote(1.0, spare_bits=1)),
+        ("correct_biases", {}, steps.Gptq()),
         ("round_weights", {"least_share": 0.1}, steps.Gptq()),
         ("refit_weights", {}, steps.Gptq(asymmetric=True)),
         ("learn_ranges", {"updates": 20}, steps.Brecq(20, 0)),
@@ -166,3 +166,17 @@ def test_a_step_without_nodes_chooses_its_own(settings, step, least, tmp_path):
     (path := tmp_path / "r.toml").write_text(f'format_version = 2\ntarget = "{TARGET}"\n{settings}\n[[steps]]\n{step}')
     result = opquant.quantize(model, data, recipe=path, progress=False)
     assert result.recipe.steps[0].nodes and decibels(model, result.module, data[0]) > least
+
+
+def test_a_step_that_needed_a_metric_keeps_its_nodes_or_asks_for_the_metric():
+    step = {"name": "promote_until", "parameters": {"share": 1.0}, "nodes": {"linear": "16a8w"}}
+    assert recorded_steps(Recipe(format_version=2, target=TARGET, steps=[step])) == [
+        (steps.Promote(1.0), step["nodes"])
+    ]
+    with pytest.raises(QuantizationError, match="pass metric="):
+        recorded_steps(Recipe(format_version=2, target=TARGET, steps=[{"name": "promote_until"}]))
+
+
+def test_two_old_steps_that_were_merged_run_once():
+    recipe = Recipe(format_version=2, target=TARGET, steps=[{"name": "fold_scales"}, {"name": "center_keys"}])
+    assert [step.name for step in recipe.steps] == ["absorb"]

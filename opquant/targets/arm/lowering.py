@@ -44,6 +44,8 @@ class ArmLowering(Lowering):
     `npu` is Vela's name for the NPU, such as "ethos-u55-128". If it is `None`, the delegates hold TOSA.
     """
 
+    writes_pte = True
+
     npu: str | None
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:

@@ -34,6 +34,8 @@ _HARMLESS = "unexpected GraphHtpSettings"  # the compiler prints this on good ru
 class HtpLowering(Lowering):
     """The lowering for the HTP of one SoC."""
 
+    writes_pte = True
+
     soc: str
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:

@@ -24,6 +24,8 @@ _DEQUANTIZE = "dequantize_per_tensor.default"
 class XnnpackLowering(Lowering):
     """The lowering for XNNPACK, through ExecuTorch's partitioner."""
 
+    writes_pte = True
+
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to a program. The options go to `XnnpackPartitioner`."""
         return self.compile_methods({FORWARD: Method(module, example)}, {}, options)[FORWARD]
