@@ -37,7 +37,7 @@ def test_32_distinct_samples_suffice_however_they_are_batched(count, rows, effor
 )
 def test_a_repeated_sample_counts_once(data):
     report = quantized(mlp(), data, effort="low").report
-    assert (report.verdict.standing, report.validation) == ("unverified", False) and report.evidence.samples <= 12
+    assert (report.verdict.standing, report.held_out) == ("unverified", False) and report.evidence.samples <= 12
 
 
 def test_the_steps_of_a_sequence_are_no_samples():
