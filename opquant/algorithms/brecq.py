@@ -167,7 +167,7 @@ def _learned(sim: Simulation, layer: Layer, with_weight: bool) -> list[LearnedCo
         name = layer.weight_point.name
         exact = sim.encodings[name].to(layer.device).exact_codes(layer.values())
         offsets = (exact - sim.encodings.codes(name).to(exact)).clamp_(-MOST_OFFSET, MOST_OFFSET)
-        constants.append(LearnedWeight(sim, [layer], offsets))
+        constants.append(LearnedWeight(sim, [layer], offsets, least_travel=2))  # enough to pass either neighbour
     return constants
 
 

@@ -158,10 +158,10 @@ def _student(
     sim: Simulation, spans: Mapping[Node, Tensor], updates: int, rate: float, generator: torch.Generator
 ) -> Trainer:
     """Return the trainer of all weights and biases, and of the ranges that no step has chosen."""
-    constants: list[LearnedConstant] = [
-        LearnedWeight(sim, calls, torch.empty(calls[0].shape).uniform_(-MOST_OFFSET, MOST_OFFSET, generator=generator))
-        for calls in by_weight(sim.layers)
-    ]
+    constants: list[LearnedConstant] = []
+    for calls in by_weight(sim.layers):
+        dither = torch.empty(calls[0].shape).uniform_(-MOST_OFFSET, MOST_OFFSET, generator=generator)
+        constants.append(LearnedWeight(sim, calls, dither, least_travel=4))  # with BRECQ's 2, 4-bit codes hardly move
     constants += [LearnedBias(sim, layer, spans[node]) for node, layer in sim.layers.items() if layer.bias_point]
     # A range that a step has chosen gains no more, and moving it would undo the biases that were fitted to it.
     free = {tie.name: tie for tie in tunable(sim).values() if tie.name not in sim.state.choices}

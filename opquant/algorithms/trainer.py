@@ -80,19 +80,20 @@ class LearnedWeight:
     """A weight's codes as real numbers, which start at `offsets` from the present ones, and a factor on its scales.
 
     The weight is rounded once per update, outside autograd, which would keep several copies of it for each sample.
+    A code's travel is at least `least_travel` steps, since a share of a narrow format's range would not move it.
     """
 
-    def __init__(self, sim: Simulation, calls: Sequence[Layer], offsets: Tensor) -> None:
+    def __init__(self, sim: Simulation, calls: Sequence[Layer], offsets: Tensor, least_travel: float) -> None:
         self.name, self.edges = calls[0].weight_point.name, [(call.weight, call.node) for call in calls]
         self._encoding = sim.encodings[self.name].to(sim.context.device)
         self.codes = offsets.to(sim.context.device).add_(sim.encodings.codes(self.name).to(sim.context.device))
         self.codes = self.codes.contiguous()
         self.stretch = torch.zeros_like(self._encoding.channel_scale)
+        self._code_travel = max(_VALUE_TRAVEL * self._encoding.format.qmax, least_travel)
 
     @property
     def travels(self) -> dict[Tensor, float]:
-        # A code must be able to pass its neighbour, however few steps its format has.
-        return {self.codes: max(_VALUE_TRAVEL * self._encoding.format.qmax, 2), self.stretch: _SCALE_TRAVEL}
+        return {self.codes: self._code_travel, self.stretch: _SCALE_TRAVEL}
 
     def values(self) -> Tensor:
         return self._encoding.stretched(self.stretch.exp()).dequantize(self._rounded())
