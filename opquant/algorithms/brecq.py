@@ -115,7 +115,7 @@ class _Reconstruction:
         generator = sim.context.generator(f"updates {block.layers[0].node.name} {self._updates}")
         ranges = [LearnedRange(sim, tie) for tie in _ties_within(sim, block)]
         constants = [constant for layer in block.layers for constant in _learned(sim, layer, self._with_weights)]
-        trainer = Trainer(sim, constants, ranges, self._updates, rate=2 / self._updates)  # the mean rate is half of it
+        trainer = Trainer(sim, constants, ranges, self._updates, lambda span: 2 / span)  # twice the mean rate
 
         def checked() -> float:
             hook = trainer.hook()

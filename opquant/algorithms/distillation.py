@@ -18,7 +18,7 @@ from torch.fx import Node
 from opquant.algorithms.clipping import tunable
 from opquant.algorithms.trainer import MOST_OFFSET, LearnedBias, LearnedConstant, LearnedRange, LearnedWeight, Trainer
 from opquant.analysis.losses import KLDivergence, SquaredError
-from opquant.calibration.encodings import Choice
+from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.errors import require_number
 from opquant.engine.executor import IN_FLOAT, ChainedHook, Hook
 from opquant.engine.layers import as_rows, by_weight
@@ -157,15 +157,16 @@ class _Teacher:
 def _student(
     sim: Simulation, spans: Mapping[Node, Tensor], updates: int, rate: float, generator: torch.Generator
 ) -> Trainer:
-    """Return the trainer of all weights and biases, and of the ranges that no step has chosen."""
+    """Return the trainer of all weights and biases, and of the ranges that no step has chosen or built on."""
     constants: list[LearnedConstant] = []
     for calls in by_weight(sim.layers):
         dither = torch.empty(calls[0].shape).uniform_(-MOST_OFFSET, MOST_OFFSET, generator=generator)
         constants.append(LearnedWeight(sim, calls, dither, least_travel=4))  # with BRECQ's 2, 4-bit codes hardly move
     constants += [LearnedBias(sim, layer, spans[node]) for node, layer in sim.layers.items() if layer.bias_point]
-    # A range that a step has chosen gains no more, and moving it would undo the biases that were fitted to it.
-    free = {tie.name: tie for tie in tunable(sim).values() if tie.name not in sim.state.choices}
-    return Trainer(sim, constants, [LearnedRange(sim, tie) for tie in free.values()], updates, rate)
+    # A range that a step has chosen gains no more. Moving any range would undo the weights that were fitted to it.
+    is_fitted = any(isinstance(choice, Rounded) for choice in sim.state.choices.values())
+    free = {tie.name: tie for tie in tunable(sim).values() if not (is_fitted or tie.name in sim.state.choices)}
+    return Trainer(sim, constants, [LearnedRange(sim, tie) for tie in free.values()], updates, lambda _: rate)
 
 
 class _Judge:

@@ -119,7 +119,7 @@ LearnedConstant = LearnedWeight | LearnedBias
 class Trainer:
     """Adam on some `constants` and `ranges` of a simulation, for a given number of `updates`.
 
-    A parameter's learning rate starts at its travel times `rate`, and falls linearly to zero.
+    A parameter's learning rate starts at its travel times `rate(span)`, and falls linearly to zero over `span` updates.
     """
 
     def __init__(
@@ -128,16 +128,16 @@ class Trainer:
         constants: Sequence[LearnedConstant],
         ranges: Sequence[LearnedRange],
         updates: int,
-        rate: float,
+        rate: Callable[[float], float],
     ) -> None:
         self._quantized, self._constants, self._ranges = sim.quantized, constants, ranges
         by_travel: dict[float, list[Tensor]] = {}
         for tensor, travel in (pair for constant in constants for pair in constant.travels.items()):
             by_travel.setdefault(travel, []).append(tensor)
-        groups = [{"params": tensors, "lr": travel * rate} for travel, tensors in by_travel.items()]
+        groups = [{"params": tensors, "lr": travel * rate(updates)} for travel, tensors in by_travel.items()]
         spans: list[float] = [updates] * len(groups)
-        groups.append({"params": [learned.stretch for learned in ranges], "lr": _RANGE_TRAVEL * rate / _RANGES_REST})
         spans.append(updates * _RANGES_REST)
+        groups.append({"params": [learned.stretch for learned in ranges], "lr": _RANGE_TRAVEL * rate(spans[-1])})
         # The second moment must adapt within a hundred updates. The gradients' scale is arbitrary, so no epsilon suits.
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
         fading: list[Callable[[int], float]] = [functools.partial(_faded, span) for span in spans]
