@@ -74,7 +74,7 @@ def in_own_process(name: str, source: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and text/")
-    parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS)[:4])
+    parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS)[:5])
     parser.add_argument("--commits", nargs="+", default=["."], help="'.' is the working tree")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")
