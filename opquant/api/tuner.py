@@ -15,7 +15,7 @@ from opquant.core.progress import Progress
 from opquant.core.torch_private import adopt_contents
 from opquant.engine import outputs
 from opquant.engine.context import Setup
-from opquant.engine.finishing import final_state
+from opquant.engine.finishing import final_state, finalized
 from opquant.engine.isolation import isolated
 from opquant.engine.runner import Runner
 from opquant.engine.starting import start
@@ -82,7 +82,7 @@ class Tuner:
 
     def _hand_over(self) -> None:
         """Bring the user's graph to the present state, and leave that state in it for `prepare_pt2e`."""
-        state, handover = final_state(self._runner.simulation), self._graph.meta[HANDOVER]
+        state, handover = final_state(finalized(self._runner.simulation)), self._graph.meta[HANDOVER]
         if handover.state is not None and handover.state.graph is not state.graph:
             adopt_contents(self._graph, copy_of(state.graph))
         self._graph.meta[HANDOVER] = replace(handover, state=state)

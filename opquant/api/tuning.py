@@ -136,13 +136,7 @@ def finish(
     converted.meta[FINDINGS] = findings(encodings, forecasts=False)
     converted.meta[LINEAGE] = Lineage(state.target, state, recipe.effort != "low")
     invalid = validate(converted, state.target, rules=planner.rules)
-    all_findings = [
-        *state.notes,
-        *state.plan.diagnostics,
-        *invalid,
-        *poor,
-        *no_shares,
-    ]
+    all_findings = [*state.notes, *state.plan.diagnostics, *invalid, *poor, *no_shares]
     untried = remedies.untried(
         state.target, planner.selection.default, recipe.effort, recipe.promote, recipes.spare_bits_of(recipe)
     )

@@ -52,7 +52,7 @@ def settled(sim: Simulation) -> Simulation:
     sim.executor.weights.clear()
     scaled = constants.settle_factors(sim.state.graph)
     were_rounded = scaled and constants.stores_halves(sim.state.graph)
-    return _without_statistics_behind(scaled, sim, sim.state) if were_rounded else sim
+    return _without_statistics_after(scaled, sim, sim.state) if were_rounded else sim
 
 
 def _with_schemes(sim: Simulation, schemes: Schemes) -> Simulation:
@@ -75,10 +75,10 @@ def _with_graph(sim: Simulation, graph: GraphModule, schemes: Schemes) -> Simula
     plan = before.planner.plan(graph, widened)
     state = replace(before, graph=graph, plan=plan, widened=widened, choices={}, added=before.added | added)
     changed = [node for node in graph.graph.nodes if calls.get(node.name) != _call(node)]
-    return _without_statistics_behind(changed, sim, state)
+    return _without_statistics_after(changed, sim, state)
 
 
-def _without_statistics_behind(changed: Iterable[Node], sim: Simulation, state: State) -> Simulation:
+def _without_statistics_after(changed: Iterable[Node], sim: Simulation, state: State) -> Simulation:
     """Return a simulation of `state` that knows what `sim` does about the tensors which no `changed` node affects."""
     stale, plan = set(_downstream(changed, state.graph.graph)), state.plan
     points = {point.name for slot, point in plan.points.items() if tensor_of(slot) not in stale}

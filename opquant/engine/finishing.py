@@ -59,9 +59,9 @@ def finalized(sim: Simulation) -> Simulation:
     return sim.choosing(shifts.absorbed(sim.plan, shared, sim.layers).choices)
 
 
-def final_state(sim: Simulation) -> State:
-    """Return the state that a result keeps: that of `finalized`, with complete statistics."""
-    return replace(finalized(sim).state, calibration=sim.encodings.ranges.calibration)
+def final_state(final: Simulation) -> State:
+    """Return the state that a result keeps: that of a `finalized` simulation, with complete statistics."""
+    return replace(final.state, calibration=final.encodings.ranges.calibration)
 
 
 def converted(sim: Simulation) -> GraphModule:

@@ -68,6 +68,12 @@ class Simulation:
     def outputs(self) -> list[Node]:
         return nodes_of(self.executor.output)
 
+    @property
+    def room_for_outputs(self) -> int:
+        """The number of samples whose outputs fit into the memory budget, and at least one."""
+        size = sum(self.sizes.get(output, 0) for output in self.outputs) * torch.float32.itemsize
+        return max(self.context.budget.outputs // max(size, 1), 1)
+
     @functools.cached_property
     def encodings(self) -> Encodings:
         """The encoding of each point. Reading it first calibrates whatever lacks statistics."""

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import replace
 
-import torch
 from torch.fx import GraphModule
 
 from opquant.analysis.outline import Outline
@@ -55,10 +54,7 @@ def resume_to_judge(state: State, batches: Batches, setup: Setup, has_reference:
     sim = resume(state, batches, setup)
     context, seen = sim.context, set[int]()
     held, outline = list(context.all_samples), with_batching(context.outline, sim.executor, context.all_samples)
-    size = sum(sim.sizes.get(output, 0) for output in sim.outputs) * torch.float32.itemsize
-    judged = [
-        (sample, call_of(sample, outline, seen)) for sample in held[: max(context.budget.outputs // max(size, 1), 1)]
-    ]
+    judged = [(sample, call_of(sample, outline, seen)) for sample in held[: sim.room_for_outputs]]
     reserved = Reserve(held, judged, spent=setup.spent, source=source_of(state.graph, outline, batches, setup.spent))
     return replace(sim, context=replace(context, outline=outline, reserve=reserved, has_reference=has_reference))
 

@@ -74,14 +74,14 @@ def judge(sim: Simulation, exported: GraphModule, costs: Costs, may_recalibrate:
     findings, suggestions = (
         _uncovered(sim, outputs) if is_poor and recalibrated else _explained(sim, chosen, outputs, costs)
     )
-    encodings = finishing.finalized(sim).encodings
-    for overflow in itertools.islice(overflows(encodings), 1):
+    final = finishing.finalized(sim)
+    for overflow in itertools.islice(overflows(final.encodings), 1):
         reason = f"the program will compute with infinities at {overflow.node!r}, which the graph does not show"
         findings.append(replace(overflow, kind=Kind.ACCURACY, reason=reason))
     return Judgement(
         converted,
-        finishing.final_state(sim),
-        encodings,
+        finishing.final_state(final),
+        final.encodings,
         Measurement(outputs, Evidence(comparison.samples, source, recalibrated=recalibrated)),
         SampleSet(sim.outline, [call.to("cpu") for _, call in chosen], source, sim.context.criterion.name),
         findings,
@@ -131,10 +131,7 @@ def _samples_to_judge(sim: Simulation) -> list[tuple[Sample, Call]]:
 def _calibration_samples(sim: Simulation) -> list[tuple[Sample, Call]]:
     """Return a few of the samples that set the ranges. They can only show that a result is poor, and a few do that."""
     seen: set[int] = set()
-    size = sum(sim.sizes.get(output, 0) for output in sim.outputs) * torch.float32.itemsize
-    singles = sim.context.fit_subset(MEDIUM_SHARE, sim.context.reserve.left)[
-        : max(sim.context.budget.outputs // max(size, 1), 1)
-    ]
+    singles = sim.context.fit_subset(MEDIUM_SHARE, sim.context.reserve.left)[: sim.room_for_outputs]
     chosen = [(sample, call_of(sample, sim.outline, seen)) for sample in singles]
     return [(sample, call) for sample, call in chosen if any(call.counted)]
 
@@ -157,11 +154,7 @@ def _uncovered(sim: Simulation, outputs: Sequence[Output]) -> tuple[list[Diagnos
     """Explain outputs that are poor only because the reserved samples lie outside the ranges of the others."""
     cause = "The held-out samples lie far outside the ranges of the others, so new inputs may pass the shipped ones too"
     remedy = "Calibrate on more samples, with several of each kind, or remove those that are faults in the data"
-    return [
-        at(node, Kind.ACCURACY, f"{_complaint(output)}. {cause}", remedy)
-        for node, output in zip(sim.outputs, outputs, strict=True)
-        if output.poor
-    ], []
+    return _for_each_poor(sim, outputs, cause, remedy), []
 
 
 def _explained(
@@ -191,6 +184,11 @@ def _far_from_reference(sim: Simulation, outputs: Sequence[Output]) -> list[Diag
     """Return a finding for each poor output. No rounding is blamed, since the reference has other weights."""
     cause = "It is judged against the reference, so training may be the cause as well as rounding"
     remedy = "Leave reference= out to see what rounding alone does, and score the model on labelled data"
+    return _for_each_poor(sim, outputs, cause, remedy)
+
+
+def _for_each_poor(sim: Simulation, outputs: Sequence[Output], cause: str, remedy: str) -> list[Diagnostic]:
+    """Return a finding with the same cause and remedy for each poor output."""
     poor = ((node, output) for node, output in zip(sim.outputs, outputs, strict=True) if output.poor)
     return [at(node, Kind.ACCURACY, f"{_complaint(output)}. {cause}", remedy) for node, output in poor]
 
