@@ -67,9 +67,9 @@ def lower(
     warning, or with `strict` an error, and stands in the program's `diagnostics`. This call has no float model to
     compare with, which `program.report` says; `Result.lower` has one.
 
-    For HTP, `integer_io=True` gives the program integer inputs and outputs. Any other option goes by its name to
-    ExecuTorch's `generate_htp_compiler_spec`, `generate_qnn_executorch_compiler_spec` or
-    `to_edge_transform_and_lower_to_qnn`.
+    For HTP and Arm, `integer_io=True` gives the program integer inputs and outputs. An Ethos-U takes `memory_mode` and
+    `system_config`. For HTP, any other option goes by its name to ExecuTorch's `generate_htp_compiler_spec`,
+    `generate_qnn_executorch_compiler_spec` or `to_edge_transform_and_lower_to_qnn`.
     """
     settings = {"dynamic_shapes": dynamic_shapes, "constant_methods": constant_methods, "verify": verify}
     program, _ = compiled(module, example, target, EXAMPLE, **settings, **options)

@@ -69,6 +69,14 @@ def _parser() -> argparse.ArgumentParser:
         meaning = f"for running the program beside the float model (default: {default})"
         own.add_argument("--time-limit", type=float, metavar="SECONDS", help=meaning)
 
+    def compiling(own: argparse.ArgumentParser) -> None:
+        own.add_argument(
+            "--integer-io", action="store_true", default=None, help="for HTP and Arm: take and return codes"
+        )
+        stock = "for an Ethos-U, as Vela names it (default: that of ExecuTorch's stock runner)"
+        own.add_argument("--memory-mode", metavar="MODE", help=f"such as Shared_Sram; {stock}")
+        own.add_argument("--system-config", metavar="NAME", help=f"such as Ethos_U85_SYS_DRAM_High; {stock}")
+
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
         own.add_argument("--scheme", help="activation bits, then weight bits (default: 8a8w)")
@@ -93,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     data_options(quantize)
     settings(quantize)
     tuning(quantize)
+    compiling(quantize)
     quantize.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
     quantize.add_argument("--promote", type=float, metavar="SHARE", help="of activations that may get 16 bits")
     quantize.add_argument(
@@ -105,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     lower.add_argument("-o", "--output", type=expanded, required=True, help="the .pte or .onnx file")
     lower.add_argument("--strict", action="store_true", help=_STRICT)
     lower.set_defaults(length=None)
+    compiling(lower)
     data_options(lower)
     preprocessing(lower)
     reports(lower)

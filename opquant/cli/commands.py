@@ -48,7 +48,7 @@ def quantize(args: Namespace) -> Outcome:
     written |= {args.save_recipe: (".toml",)} if args.save_recipe else {}
     outputs.require_forms(args.output, get_target(recipe.target))
     outputs.require_writable(written, [expanded(args.model), args.data])
-    judging = _time_limit(args)
+    judging = _time_limit(args) | outputs.lowering_options(args, args.output, get_target(recipe.target))
     source = sources.float_model(args.model, args, recipe.seed)
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
@@ -58,7 +58,7 @@ def quantize(args: Namespace) -> Outcome:
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
     report = outputs.write(result, args.output, batches, **judging)
-    return _judged(report, args, args.output, _signature(result, example))
+    return _judged(report, args, args.output, _signature(result, example, report))
 
 
 def lower(args: Namespace) -> Outcome:
@@ -66,9 +66,12 @@ def lower(args: Namespace) -> Outcome:
     files.import_all(args.imports)
     result = api.load(args.result)
     outputs.require_forms([args.output], state_of(result).target)
+    options = outputs.lowering_options(args, [args.output], state_of(result).target)
     batches = _batches(result, args.data, args)
-    report = outputs.write(result, [args.output], batches=batches if args.data else None, **_time_limit(args))
-    return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0]))
+    report = outputs.write(
+        result, [args.output], batches=batches if args.data else None, **_time_limit(args), **options
+    )
+    return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0], report))
 
 
 def evaluate(args: Namespace) -> Outcome:
@@ -212,12 +215,18 @@ def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]
     return tensors.read_batches(data, result.module)
 
 
-def _signature(result: Result, example: Inputs) -> str:
+def _signature(result: Result, example: Inputs, report: Report) -> str:
     """Return a line that lists the inputs and outputs in order, since an app passes the inputs by position."""
     named = zip(
         result.module.graph.find_nodes(op="placeholder"), placeholder_values(result.module, example), strict=True
     )
-    inputs = (f"{node.name} {type_name(x.dtype)}{list(x.shape)}" for node, x in named if isinstance(x, Tensor))
+    ports = report.program.integer_ports if report.program else ()
+    codes = {port.position: port.dtype for port in ports if port.side == "input"}
+    inputs = (
+        f"{node.name} {codes.get(position, type_name(x.dtype))}{list(x.shape)}"
+        for position, (node, x) in enumerate(named)
+        if isinstance(x, Tensor)
+    )
     return f"\nIt takes {', '.join(inputs)}, and returns {', '.join(output.name for output in result.report.outputs)}"
 
 

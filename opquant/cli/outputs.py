@@ -1,6 +1,7 @@
 """The files that a command writes."""
 
 import os
+from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from opquant.targets.onnx.lowering import require_extra as require_onnx
 FOLDER = ""  # the suffix of a saved result
 PROGRAMS = (".pte", ".onnx")
 REPORTS = (".html", ".htm", ".json")
+_LOWERING_OPTIONS = {"integer_io": "HTP and Arm", "memory_mode": "an Ethos-U", "system_config": "an Ethos-U"}
 
 
 def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[Path | None]) -> None:
@@ -51,6 +53,21 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         require_onnx()
     if ".pte" in programs and not (target.lowering and as_lowering(target.lowering).writes_pte):
         raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
+
+
+def lowering_options(args: Namespace, paths: Sequence[Path], target: Target) -> dict[str, Any]:
+    """Return the options of `lower` that the command line sets, or raise if `paths` and `target` do not take them."""
+    options = {name: getattr(args, name) for name in _LOWERING_OPTIONS if getattr(args, name) is not None}
+    lowering = as_lowering(target.lowering) if target.lowering else None
+    for name in options:
+        flag = f"--{name.replace('_', '-')}"
+        if lowering is None or name not in lowering.command_options:
+            raise QuantizationError(f"{flag} is for {_LOWERING_OPTIONS[name]}, not for {target.name}. Leave it out.")
+        if ".pte" not in map(_suffix, paths):
+            raise QuantizationError(f"{flag} only shapes a .pte file. Write one, or leave it out.")
+    if lowering and options:
+        lowering.check_options(options)
+    return options
 
 
 def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:

@@ -3,7 +3,7 @@
 import enum
 import math
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 
@@ -67,11 +67,25 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
+class IntegerPort:
+    """An input or output that a program holds as codes. `position` counts the flat inputs, or the flat outputs."""
+
+    side: Literal["input", "output"]
+    position: int
+    dtype: str
+    scale: float
+    zero_point: int
+
+    def __str__(self) -> str:
+        return f"{self.side} {self.position}: {self.dtype}, scale {self.scale:.9g}, zero point {self.zero_point}"
+
+
+@dataclass(frozen=True)
 class Lowered:
     """A compiled program. It is `verified` if it was run and compared with its graph, whatever the outcome.
 
     `tried_on` names the input of that run. `fallbacks` counts the ops outside the backend by operator. `costs` are the
-    backend's own estimates, by their unit.
+    backend's own estimates, by their unit. `integer_ports` are the tensors that `integer_io` has made integers.
     """
 
     delegates: int
@@ -79,6 +93,7 @@ class Lowered:
     verified: bool
     costs: dict[str, int] = field(default_factory=dict)
     tried_on: Annotated[str, UNLESS_EMPTY] = ""
+    integer_ports: Annotated[tuple[IntegerPort, ...], UNLESS_EMPTY] = ()
 
 
 @dataclass(frozen=True)

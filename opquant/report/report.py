@@ -19,6 +19,7 @@ from opquant.report.data import (
     UNLESS_EMPTY,
     Constant,
     Evidence,
+    IntegerPort,
     Lowered,
     Measurement,
     Op,
@@ -105,6 +106,7 @@ class Report:
         checks, costs = checks_of(program), dict(costs_of(program))
         tried_on = checks.tried_on if checks.verified else ""
         lowered = Lowered(program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on)
+        lowered = replace(lowered, integer_ports=_integer_ports(program))
         own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))
         findings = (*own, *self.diagnostics)
         report = replace(self, diagnostics=findings, program=lowered, format_version=FORMAT_VERSION)
@@ -152,3 +154,12 @@ class Report:
 
 
 _ADAPTER = pydantic.TypeAdapter(Report)
+
+
+def _integer_ports(program: Any) -> tuple[IntegerPort, ...]:
+    return tuple(
+        IntegerPort(side, position, str(encoding.format), float(encoding.scale), int(encoding.zero_point))
+        for side in ("input", "output")
+        for position, encoding in enumerate(getattr(program, f"{side}_encodings", ()))
+        if encoding is not None
+    )

@@ -31,6 +31,7 @@ def summary(report: "Report") -> Iterator[str]:
         outside = ", ".join(f"{op} x {count}" for op, count in program.fallbacks.items()) or "none"
         costs = "".join(f"; {count:,} {unit}" for unit, count in program.costs.items())
         yield f"Program: {program.delegates} delegate(s); ops outside them: {outside}{costs}"
+        yield from _integer_ports(report)
     yield from _findings(report)
     if report.objective:
         yield f"Objective: {report.objective}"
@@ -56,10 +57,14 @@ def shown_on_page(report: "Report") -> dict[str, Any]:
     leading, caches = _by_interest(report)
     return {
         "idle_remedy": NOTHING_TO_DO,
-        "evidence": " ".join(_basis(report)),
+        "evidence": " ".join([*_basis(report), *(f"{line}." for line in _integer_ports(report))]),
         "outputs": list(map(row, leading)),
         "caches": list(map(row, caches)),
     }
+
+
+def _integer_ports(report: "Report") -> Iterator[str]:
+    return (f"Integer {port}" for port in (report.program.integer_ports if report.program else ()))
 
 
 def _by_interest(report: "Report") -> tuple[list[Output], list[Output]]:

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from opquant.core import execution
 from opquant.core.constants import copy_of
 from opquant.core.errors import QuantizationError
+from opquant.core.formats import Encoding
 from opquant.core.graph import makes_tensors
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip, module_path
@@ -34,6 +35,7 @@ __all__ = [
     "is_delegate",
     "keeping_first_values",
     "keeping_logging",
+    "map_ports",
     "runtime",
     "serialized",
     "without_kernel",
@@ -93,6 +95,12 @@ def flat_inputs(given: Inputs, names: Sequence[str], example: Inputs, sizes: Seq
         )
     require_within(sizes, flat := [leaves[path] for path in wanted])
     return flat
+
+
+def map_ports(tree: Any, encodings: Sequence[Encoding | None], convert: Callable[[Encoding, Tensor], Tensor]) -> Any:
+    """Return a program's inputs or outputs with `convert` applied to each leaf that has one of the flat `encodings`."""
+    remaining = iter(encodings)
+    return pytree.tree_map(lambda leaf: convert(encoding, leaf) if (encoding := next(remaining, None)) else leaf, tree)
 
 
 def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -125,6 +125,14 @@ class Lowering(abc.ABC):
 
     writes_pte = False
 
+    @property
+    def command_options(self) -> tuple[str, ...]:
+        """The options of `compile` that the command line may set: "integer_io", "memory_mode" or "system_config"."""
+        return ()
+
+    def check_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027  (by default, `compile` checks them)
+        """Raise if `compile` would refuse `options`. The command line asks before it quantizes."""
+
     @abc.abstractmethod
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Compile `module` for the shapes of `example`, with its float nodes on the CPU."""

@@ -264,3 +264,35 @@ def test_quantize_writes_onnx(folder, capsys):
     (output,) = onnxruntime.InferenceSession("model.onnx").run(None, data)
     model, inputs = torch.export.load("model.pt2").module(), tuple(map(torch.from_numpy, data.values()))
     assert status == 0 and decibels(model, lambda *_: torch.from_numpy(output), inputs) > 25
+
+
+@pytest.mark.long
+def test_an_arm_program_with_integers_and_a_memory_mode(folder, capsys):
+    status, out, _ = run(capsys, "quantize model.pt2 data.npz --target tosa --effort low --integer-io -o t.pte")
+    assert status == 0 and " int8[4, 8], gate int8[4, 1]" in out and "Integer output 0: int8" in out
+    status, out, _ = run(capsys, "evaluate model.pt2 t.pte data.npz --json")
+    assert status == 0 and json.loads(out)["outputs"][0]["sqnr"] > 30
+
+    assert run(capsys, "quantize model.pt2 data.npz --target ethos-u:u85-256 --effort low -o result")[0] == 0
+    options = "--integer-io --memory-mode Shared_Sram --system-config Ethos_U85_SYS_DRAM_High"
+    status, out, _ = run(capsys, f"lower result -o u.pte {options} --report r.json")
+    assert status == 0 and "Ethos_U85_SYS_DRAM_High in the memory mode Shared_Sram" in out
+    ports = Report.load("r.json").program.integer_ports
+    assert [(port.side, port.position) for port in ports] == [("input", 0), ("input", 1), ("output", 0)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--target ethos-u:u55-128 -o m.pte --memory-mode Sram", "no memory mode 'Sram'. Choose from 'Sram_Only'"),
+        ("--target ethos-u:u55-128 -o result --memory-mode Sram_Only", "only shapes a .pte file"),
+        (
+            "--target tosa -o m.pte --system-config Ethos_U65_High_End",
+            "--system-config is for an Ethos-U, not for tosa",
+        ),
+        ("--target xnnpack -o m.pte --integer-io", "--integer-io is for HTP and Arm"),
+    ],
+)
+def test_options_for_the_compiler_are_checked_before_the_work(folder, capsys, options, message):
+    status, _, err = run(capsys, f"quantize model.pt2 data.npz {options}")
+    assert status == 2 and message in err and "% done" not in err

@@ -223,6 +223,8 @@ def test_bad_input_is_named(monkeypatch):
         opquant.lower(converted, ids, target=U85, memory="Shared_Sram")
     with pytest.raises(opquant.QuantizationError, match="No_Such_Mode"):
         opquant.lower(converted, ids, target=U85, memory_mode="No_Such_Mode")
+    with pytest.raises(opquant.QuantizationError, match="True or False"):
+        opquant.lower(converted, ids, target=U85, integer_io="java")
     with pytest.raises(opquant.QuantizationError, match="32 bits"):
         lowered_whole(converted, ids, "tosa").run(ids + 2**32)
     find = importlib.util.find_spec

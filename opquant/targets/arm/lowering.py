@@ -27,14 +27,18 @@ from opquant.backend import (
     specialized,
     suggest,
 )
-from opquant.runtimes import Lowering, Program
+from opquant.runtimes import FORWARD, Lowering, Program
 from opquant.targets.arm.finishing import finish, is_unfinished
-from opquant.targets.arm.program import ArmProgram, Compiled
+from opquant.targets.arm.memory import with_memory
+from opquant.targets.arm.ports import Ports, make_integer
+from opquant.targets.arm.program import ArmProgram, Compiled, Estimate
 
 _PROFILE = "TOSA-1.0+INT+int16"
-_TOSA_OPTIONS = ("profile",)
-_VELA_OPTIONS = ("system_config", "memory_mode", "extra_flags", "config_ini", "max_scratch_size")
+_TOSA_OPTIONS = ("integer_io", "profile")
+_VELA_OPTIONS = ("integer_io", "system_config", "memory_mode", "extra_flags", "config_ini", "max_scratch_size")
 _LOG_LINES = 3
+# Where a memory mode puts the weights into SRAM, Vela logs this and then lists them as on-chip flash.
+_WEIGHTS_IN_SRAM = "Changing const_mem_area from Sram"
 
 
 @dataclass(frozen=True)
@@ -48,20 +52,34 @@ class ArmLowering(Lowering):
 
     npu: str | None
 
-    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
-        """Lower `module` to a program.
+    @property
+    def command_options(self) -> tuple[str, ...]:
+        return ("integer_io", "memory_mode", "system_config") if self.npu else ("integer_io",)
 
-        The options go to `EthosUCompileSpec`, or for TOSA, `profile` goes to `TosaCompileSpec`.
-        """
-        known, options = _VELA_OPTIONS if self.npu else _TOSA_OPTIONS, dict(options)
-        constants = options.pop("constant_methods", None)
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        known = _VELA_OPTIONS if self.npu else _TOSA_OPTIONS
         if "dynamic_shapes" in options:
             raise QuantizationError(
                 f"A program for {self._name} has fixed sizes. Lower once for each size that you need."
             )
         for name in options.keys() - known:
             raise QuantizationError(f"Lowering for {self._name} has no option {name!r}. {suggest(name, known)}")
+        if options.get("integer_io", False) not in (False, True):
+            raise QuantizationError(f"For {self._name}, integer_io is True or False, not {options['integer_io']!r}.")
         self._require_toolchain()
+        if self.npu:
+            with_memory(self.npu, options)
+
+    def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
+        """Lower `module` to a program.
+
+        Options other than `integer_io` go to `EthosUCompileSpec`, or for TOSA, `profile` goes to `TosaCompileSpec`.
+        """
+        options = dict(options)
+        constants = options.pop("constant_methods", None)
+        self.check_options(options)
+        integer_io = options.pop("integer_io", False)
+        options = with_memory(self.npu, options) if self.npu else options
         exported, inputs, names = _exported(module, example)
         with (
             warnings.catch_warnings(action="ignore"),
@@ -72,7 +90,7 @@ class ArmLowering(Lowering):
             tempfile.TemporaryDirectory(prefix="opquant-arm-") as folder,
         ):
             import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
-            from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+            from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
 
             try:
                 partitioner, config = (
@@ -82,8 +100,15 @@ class ArmLowering(Lowering):
                 lowered = to_edge_transform_and_lower(
                     exported, partitioner=[partitioner], constant_methods=constants, compile_config=config
                 )
-                compiled = {name: self._compiled(delegate) for name, delegate in _delegates(lowered.exported_program())}
-                return ArmProgram(lowered, compiled, inputs, names)
+                program, ports = lowered.exported_program(), Ports()
+                in_sram = _WEIGHTS_IN_SRAM in log.getvalue()
+                compiled = {name: self._compiled(delegate, in_sram) for name, delegate in _delegates(program)}
+                if integer_io:
+                    ports = make_integer(program)
+                    lowered = EdgeProgramManager({FORWARD: program}, _with_encodings(constants or {}, ports), config)
+                return ArmProgram(lowered, compiled, inputs, names, ports)
+            except QuantizationError:
+                raise
             except (Exception, SystemExit) as error:  # Vela answers a bad flag by exiting
                 complaints = [
                     line.strip() for line in log.getvalue().splitlines() if "rror" in line or "Warning" in line
@@ -146,7 +171,7 @@ class ArmLowering(Lowering):
 
         return WithFolders()
 
-    def _compiled(self, delegate: Any) -> Compiled:
+    def _compiled(self, delegate: Any, weights_in_sram: bool) -> Compiled:
         if self.npu is None:
             return Compiled(delegate.processed_bytes)
         (spec,) = (entry for entry in delegate.compile_specs if entry.key == "debug_artifact_path")
@@ -154,8 +179,15 @@ class ArmLowering(Lowering):
         folder = Path(spec.value.decode())
         (summary,) = folder.glob("output/*summary*.csv")
         (figures,) = csv.DictReader(summary.read_text(encoding="utf-8").splitlines())
-        cycles, kibibytes = float(figures["cycles_total"]), float(figures["sram_memory_used"])
-        return Compiled((folder / "out.tosa").read_bytes(), round(cycles), round(kibibytes * 1024))
+        scratch, weights = (round(float(figures[f"{area}_memory_used"]) * 1024) for area in ("sram", "on_chip_flash"))
+        estimate = Estimate(
+            system_config=figures["system_config"],
+            memory_mode=figures["memory_mode"],
+            cycles=round(float(figures["cycles_total"])),
+            scratch_bytes=scratch,
+            weight_bytes=weights if weights_in_sram else 0,
+        )
+        return Compiled((folder / "out.tosa").read_bytes(), estimate)
 
 
 class _OnChip:
@@ -186,6 +218,14 @@ def _exported(module: GraphModule, example: Inputs) -> tuple[ExportedProgram, In
         finish(fixed := copy_of(exported.module()))
         exported = torch.export.export(fixed, inputs.args)
     return exported, inputs, names
+
+
+def _with_encodings(constants: Mapping[str, Any], ports: Ports) -> dict[str, Any]:
+    """Return the user's constant methods, and those that state the encodings of `ports`."""
+    own = ports.constant_methods()
+    for name in sorted(own.keys() & constants.keys()):
+        raise QuantizationError(f"With integer_io, the constant method {name!r} states an encoding. Rename yours.")
+    return {**constants, **own}
 
 
 def _delegates(program: ExportedProgram) -> list[tuple[str, Any]]:

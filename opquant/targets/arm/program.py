@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from opquant.backend import (
     Diagnostic,
+    Encoding,
     Inputs,
     Kind,
     OwnProgram,
@@ -23,6 +24,18 @@ from opquant.backend import (
     value,
     write_atomically,
 )
+from opquant.targets.arm.ports import Ports
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What Vela estimates for one delegate. The two counts of bytes are of what lies in SRAM."""
+
+    system_config: str
+    memory_mode: str
+    cycles: int
+    scratch_bytes: int
+    weight_bytes: int
 
 
 @dataclass(frozen=True)
@@ -30,28 +43,37 @@ class Compiled:
     """One delegate: its TOSA flatbuffer, and what Vela estimates for it."""
 
     tosa: bytes
-    cycles: int | None = None
-    sram_bytes: int | None = None
+    estimate: Estimate | None = None
 
 
 class ArmProgram(OwnProgram):
     """The result of `opquant.lower` for TOSA or an Ethos-U.
 
-    `tosa` holds each delegate's flatbuffer. For an Ethos-U, `cycles` is Vela's estimate for all delegates, and
-    `sram_bytes` the most that one of them uses; for TOSA both are `None`. The CPU also converts each delegate's inputs
-    and outputs, and those ops are not listed in `fallbacks`.
+    `tosa` holds each delegate's flatbuffer. For an Ethos-U, `cycles` is Vela's estimate for all delegates.
+    `sram_bytes` counts the weights that the memory mode puts into SRAM, and the largest scratch of a delegate there.
+    For TOSA both are `None`. The CPU also converts each delegate's inputs and outputs, and those ops are not listed in
+    `fallbacks`. With `integer_io`, `input_encodings` and `output_encodings` hold one entry per tensor: its encoding,
+    or `None` where the tensor keeps its type. Otherwise they are empty.
     """
 
-    def __init__(self, lowered: Any, compiled: Mapping[str, Compiled], example: Inputs, names: list[str]) -> None:
+    def __init__(
+        self, lowered: Any, compiled: Mapping[str, Compiled], example: Inputs, names: list[str], ports: Ports
+    ) -> None:
         program = lowered.exported_program()
         self.delegates = len(compiled)
         self.tosa = [part.tosa for part in compiled.values()]
         glue = {node.name for node in program.graph.nodes if _is_glue(node)}
         refused = edge.fallbacks(program.graph, "not accepted by Arm's partitioner", program.graph_signature)
         self.fallbacks = [fallback for fallback in refused if fallback.node not in glue]
-        self.cycles = sum(part.cycles for part in compiled.values() if part.cycles is not None) or None
-        self.sram_bytes = max((part.sram_bytes or 0 for part in compiled.values()), default=0) if self.cycles else None
-        self.diagnostics = [self._estimate()] if self.cycles else []
+        self.input_encodings, self.output_encodings = ports.inputs, ports.outputs
+        self.cycles: int | None = None
+        self.sram_bytes: int | None = None
+        self.diagnostics = []
+        if estimates := [part.estimate for part in compiled.values() if part.estimate]:
+            weight_bytes = sum(part.weight_bytes for part in estimates)
+            self.cycles = sum(part.cycles for part in estimates)
+            self.sram_bytes = weight_bytes + max(part.scratch_bytes for part in estimates)
+            self.diagnostics.append(self._note_on(estimates[0], weight_bytes))
 
         self._names, self._example = names, example.map(lambda tensor: tensor.to("meta"))
         self._compiled, self._emulator, self._written = compiled, edge.Emulator(program), dict[str, Tensor]()
@@ -65,20 +87,28 @@ class ArmProgram(OwnProgram):
         """Vela's estimates, for the report."""
         return {"cycles": self.cycles, "bytes of SRAM": self.sram_bytes or 0} if self.cycles else {}
 
+    @property
+    def takes_codes(self) -> bool:
+        return any(self.input_encodings) or any(self.output_encodings)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
         write_atomically(path, self.buffer)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the TOSA of each delegate on the reference model, and the rest in PyTorch. Vela's output is not run."""
-        return self._run(self._written, Inputs(args, kwargs))
+        wanted = Inputs(edge.map_ports(self._example.args, self.input_encodings, Encoding.quantize), {})
+        leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, wanted)
+        return self._emulator.call(leaves, self._written, self._simulate)
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
-        written: dict[str, Tensor] = {}
-        return [self._run(written, call.map(torch.clone)) for call in calls]
-
-    def _run(self, written: dict[str, Tensor], call: Inputs) -> Any:
-        return self._emulator.call(edge.flat_inputs(call, self._names, self._example), written, self._simulate)
+        written, results = dict[str, Tensor](), []
+        for call in calls:
+            leaves = edge.flat_inputs(call.map(torch.clone), self._names, self._example)
+            codes = edge.map_ports(leaves, self.input_encodings, Encoding.quantize)
+            returned = self._emulator.call(codes, written, self._simulate)
+            results.append(edge.map_ports(returned, self.output_encodings, Encoding.dequantize))
+        return results
 
     def _simulate(self, node: Node, delegate: Any, *operands: Tensor) -> list[Tensor]:
         handle, *sources = node.args
@@ -86,10 +116,15 @@ class ArmProgram(OwnProgram):
         pairs = list(zip(operands, map(value, sources), strict=True))
         return run_tosa(self._compiled[str(handle.target)].tosa, pairs, value(node))
 
-    def _estimate(self) -> Diagnostic:
+    def _note_on(self, first: Estimate, weight_bytes: int) -> Diagnostic:
         left_out = f", not counting {len(self.fallbacks)} op(s) on the CPU" if self.fallbacks else ""
-        reason = f"Vela estimates {self.cycles:,} cycles and {self.sram_bytes:,} bytes of SRAM{left_out}"
-        return Diagnostic("output", "", reason, "Its output ran on no hardware, so measure on a device", Kind.NOTE)
+        weights = f", of which {weight_bytes:,} are weights" if weight_bytes else ""
+        reason = (
+            f"Vela estimates {self.cycles:,} cycles and {self.sram_bytes:,} bytes of SRAM{weights}{left_out}, "
+            f"for {first.system_config} in the memory mode {first.memory_mode}"
+        )
+        remedy = "Build the firmware for that mode. Vela's output ran on no hardware, so measure on a device"
+        return Diagnostic("output", "", reason, remedy, Kind.NOTE)
 
 
 def _is_glue(node: Node) -> bool:

@@ -35,6 +35,7 @@ class HtpLowering(Lowering):
     """The lowering for the HTP of one SoC."""
 
     writes_pte = True
+    command_options = ("integer_io",)
 
     soc: str
 

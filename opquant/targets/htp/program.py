@@ -22,7 +22,6 @@ from opquant.backend import (
     diagnostic_at,
     edge,
     makes_tensors,
-    pytree,
     result_index,
     taking_turns,
     value,
@@ -120,12 +119,12 @@ class HtpProgram(OwnProgram):
 
         The inputs that the model writes are updated.
         """
-        wanted = _converted(
-            _converted(self._example.args, self.input_encodings, _codes), self.input_encodings, self._declared
+        wanted = edge.map_ports(
+            edge.map_ports(self._example.args, self.input_encodings, _codes), self.input_encodings, self._declared
         )
         leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, Inputs(wanted, {}))
-        codes = _converted(leaves, self.input_encodings, lambda encoding, leaf: leaf.view(_type(encoding)))
-        return _converted(self._execute(self._file.run_state, codes), self.output_encodings, self._declared)
+        codes = edge.map_ports(leaves, self.input_encodings, lambda encoding, leaf: leaf.view(_type(encoding)))
+        return edge.map_ports(self._execute(self._file.run_state, codes), self.output_encodings, self._declared)
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return self.trial_of([(self, call) for call in calls])
@@ -134,8 +133,8 @@ class HtpProgram(OwnProgram):
         run_state, results = _RunState(), []
         for method, call in calls:
             leaves = edge.flat_inputs(call.map(Tensor.cpu).map(torch.clone), method._names, method._example)
-            returned = method._execute(run_state, _converted(leaves, method.input_encodings, _codes))
-            results.append(_converted(returned, method.output_encodings, Encoding.dequantize))
+            returned = method._execute(run_state, edge.map_ports(leaves, method.input_encodings, _codes))
+            results.append(edge.map_ports(returned, method.output_encodings, Encoding.dequantize))
         return results
 
     def _declared(self, encoding: Encoding, codes: Tensor) -> Tensor:
@@ -159,11 +158,6 @@ class HtpProgram(OwnProgram):
         # shapes also include the buffers that the delegate keeps.
         shapes = {result_index(item): value(item).shape for item in node.users}
         return [output.reshape(shapes.get(index, output.shape)) for index, output in enumerate(outputs)]
-
-
-def _converted(tree: Any, encodings: list[Encoding | None], convert: Callable[[Encoding, Tensor], Tensor]) -> Any:
-    remaining = iter(encodings)
-    return pytree.tree_map(lambda leaf: convert(encoding, leaf) if (encoding := next(remaining, None)) else leaf, tree)
 
 
 def _codes(encoding: Encoding, values: Tensor) -> Tensor:
