@@ -2,6 +2,7 @@
 
 import copy
 import importlib.resources
+import re
 import struct
 
 import pytest
@@ -128,3 +129,23 @@ def test_a_program_with_no_delegate_keeps_its_floats(tmp_path):
     assert (program.delegates, program.input_encodings, program.output_encodings) == (0, [None], [None])
     program.save(tmp_path / "model.pte")
     torch.testing.assert_close(open_program(tmp_path / "model.pte").run(*data[0]), [module(*data[0])])
+
+
+@pytest.mark.long
+def test_a_schedule_that_overflows_the_cache_is_made_again_for_a_smaller_one(monkeypatch):
+    from ethosu.regor import compile as real
+
+    limits = []
+
+    def overflowing_twice(*args, options, **more):  # as Vela does for ResNet-18, which takes minutes to lower
+        limits.append(limit := int(re.search(r"arena_size_limit=(\d+)", options)[1]))
+        if len(limits) <= 2:
+            raise RuntimeError(
+                f"Compilation failed: Failed to allocate tensors. Memory used {limit + 16}, limit {limit})"
+            )
+        return real(*args, options=options, **more)
+
+    monkeypatch.setattr("ethosu.regor.compile", overflowing_twice)
+    data = batches((1, 16))
+    program = opquant.lower(converted(seq(nn.Linear(16, 8)), data, U85), data[0], target=U85, strict=True)
+    assert program.delegates == 1 and 384 * 1024 == limits[0] > limits[1] > limits[2] > 0.9 * limits[0]

@@ -29,7 +29,7 @@ from opquant.backend import (
 )
 from opquant.runtimes import FORWARD, Lowering, Program
 from opquant.targets.arm.finishing import finish, is_unfinished
-from opquant.targets.arm.memory import with_memory
+from opquant.targets.arm.memory import with_memory, with_smaller_cache
 from opquant.targets.arm.ports import Ports, make_integer
 from opquant.targets.arm.program import ArmProgram, Compiled, Estimate
 
@@ -37,6 +37,7 @@ _PROFILE = "TOSA-1.0+INT+int16"
 _TOSA_OPTIONS = ("integer_io", "profile")
 _VELA_OPTIONS = ("integer_io", "system_config", "memory_mode", "extra_flags", "config_ini", "max_scratch_size")
 _LOG_LINES = 3
+_RETRIES = 3  # with a smaller cache; each is a whole lowering
 # Where a memory mode puts the weights into SRAM, Vela logs this and then lists them as on-chip flash.
 _WEIGHTS_IN_SRAM = "Changing const_mem_area from Sram"
 
@@ -80,6 +81,18 @@ class ArmLowering(Lowering):
         self.check_options(options)
         integer_io = options.pop("integer_io", False)
         options = with_memory(self.npu, options) if self.npu else options
+        for _ in range(_RETRIES):
+            try:
+                return self._lower(module, example, options, constants, integer_io)
+            except QuantizationError as error:
+                if (smaller := with_smaller_cache(options, str(error.__cause__))) is None:
+                    raise
+                options = smaller
+        return self._lower(module, example, options, constants, integer_io)
+
+    def _lower(
+        self, module: GraphModule, example: Inputs, options: Mapping[str, Any], constants: Any, integer_io: bool
+    ) -> Program:
         exported, inputs, names = _exported(module, example)
         with (
             warnings.catch_warnings(action="ignore"),

@@ -2,12 +2,15 @@
 
 import configparser
 import importlib.resources
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from opquant.backend import QuantizationError, suggest
 
 _STOCK_FILE = "Arm/vela.ini"
+_CACHE_FLAG = "--arena-cache-size"
+_SHRINK = 31 / 32  # Vela overshoots by about a hundredth, and a cache that is this much smaller costs few cycles
 # What ExecuTorch's build_executor_runner.sh builds for. `EthosUCompileSpec` has the modes of U65 and U85 swapped.
 _STOCK_RUNNER = {
     "U55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
@@ -35,6 +38,19 @@ def with_memory(npu: str, options: Mapping[str, Any]) -> dict[str, Any]:
     default = stock_mode if stock_mode in modes else "Sram_Only"
     mode = _chosen(options.get("memory_mode"), default, modes, f"{system} has no memory mode")
     return {**options, "system_config": system, "memory_mode": mode}
+
+
+def with_smaller_cache(options: Mapping[str, Any], failure: str) -> dict[str, Any] | None:
+    """Return options to try again with if `failure` says that Vela's schedule overflows the cache, or else `None`.
+
+    Vela fills a dedicated cache to the brim, and may then fail to place the tensors. A smaller cache gets another
+    schedule, which also runs on the larger one.
+    """
+    overflow = re.search(r"Failed to allocate tensors\. Memory used \d+, limit (\d+)", failure)
+    if overflow is None:
+        return None
+    size = int(int(overflow[1]) * _SHRINK) // 16 * 16
+    return {**options, "extra_flags": [*(options.get("extra_flags") or ()), f"{_CACHE_FLAG}={size}"]}  # the last counts
 
 
 def _names(file: configparser.ConfigParser, kind: str) -> list[str]:
