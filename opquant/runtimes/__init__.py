@@ -6,6 +6,7 @@ A toolchain is imported only when a program is lowered or loaded.
 from opquant.core.errors import SimulatorError
 from opquant.runtimes.child import Worker
 from opquant.runtimes.instructions import Instructions, register_kernels
+from opquant.runtimes.profile import OpTime, Profile, cpu_name, in_turns
 from opquant.runtimes.program import FORWARD, Fallback, Lowering, Method, Program
 from opquant.runtimes.pte import LoadedFile, PteFile
 from opquant.runtimes.saved import FileInput, FixedInput, TensorInput, checked_inputs, shapes_of
@@ -21,6 +22,8 @@ __all__ = [
     "LoadedFile",
     "Lowering",
     "Method",
+    "OpTime",
+    "Profile",
     "Program",
     "PteFile",
     "SimulatorError",
@@ -28,6 +31,8 @@ __all__ = [
     "Tolerance",
     "Worker",
     "checked_inputs",
+    "cpu_name",
+    "in_turns",
     "register_kernels",
     "shapes_of",
 ]
