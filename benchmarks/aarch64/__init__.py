@@ -1,0 +1,1 @@
+"""Running XNNPACK files on ExecuTorch's aarch64 build, on a Cortex-A76 that qemu emulates."""
