@@ -4,23 +4,18 @@ The presets are chosen by the ablation, so it uses none of the accuracy benchmar
 calibrated on one half of its calibration samples, and scored on the other half.
 """
 
-import io
-import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import transformers
-from scipy.io import wavfile
-from scipy.signal import resample_poly
 from torch import Tensor, nn
 
-from benchmarks import tasks
+from benchmarks import speech, tasks
 from benchmarks.tasks import Batch, Task, Text
 
 SPEECH_FRAMES = 400  # of 10 ms; Whisper's full 3,000 would take ten times as long, and mostly hold silence
-SPEECH_RATE = 16_000
 
 Error = Callable[[Tensor, Tensor, Batch], Tensor]
 
@@ -82,30 +77,8 @@ def _t5_encoder(data: Path) -> tuple[nn.Module, list[Batch]]:
 
 
 def _whisper_encoder(data: Path) -> tuple[nn.Module, list[Batch]]:
-    """Return Whisper's encoder, cut to four seconds, and sentences that the program `espeak-ng` speaks."""
-    name = "openai/whisper-tiny"
-    encoder = transformers.WhisperModel.from_pretrained(name).encoder
-    encoder.config.max_source_positions = SPEECH_FRAMES // 2
-    encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[: SPEECH_FRAMES // 2].clone())
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-
-    def spoken(sentence: str) -> Batch:
-        sound = subprocess.run(["espeak-ng", "--stdout"], input=sentence.encode(), capture_output=True, check=True)
-        rate, wave = wavfile.read(io.BytesIO(sound.stdout))
-        resampled = resample_poly(wave / 2**15, SPEECH_RATE, rate)
-        features = extractor(resampled, sampling_rate=SPEECH_RATE, return_tensors="pt")["input_features"]
-        return (features[..., :SPEECH_FRAMES].contiguous(),)
-
-    return _FirstOutput(encoder).eval(), [spoken(row["sentence1"]) for row in _pairs(data)[:64]]
-
-
-class _FirstOutput(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.model(features)[0]
+    sentences = [row["sentence1"] for row in _pairs(data)[:64]]
+    return speech.whisper_encoder(SPEECH_FRAMES), speech.spoken(sentences, SPEECH_FRAMES)
 
 
 CASES = {

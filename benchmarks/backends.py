@@ -1,4 +1,4 @@
-"""XNNPACK and Ascend, scored on the outputs of the lowered program."""
+"""Ascend, scored on the outputs of the lowered program."""
 
 import argparse
 import statistics
@@ -11,22 +11,8 @@ from torch import nn
 
 import opquant
 from benchmarks.accuracy import outputs_of, show
-from benchmarks.quantizers import convert, spending
+from benchmarks.quantizers import spending
 from benchmarks.tasks import TASKS, Task
-
-XNNPACK = {"resnet18": "8a8w", "minilm": "8a8w_dynamic", "smollm2": "8a4w_dynamic"}
-ROUNDS = 25
-
-
-def _baseline(task: Task, scheme: str) -> nn.Module:
-    """`XNNPACKQuantizer` has no groups, so its 4-bit weights are per channel."""
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-
-    limits = {"weight_qmin": -8, "weight_qmax": 7} if "4w" in scheme else {}
-    dynamic = scheme.endswith("dynamic")
-    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic, **limits)
-    calibration = task.calibration[:1] if dynamic else task.calibration
-    return convert(task.model, calibration, xnnpack_quantizer.XNNPACKQuantizer().set_global(config))
 
 
 def milliseconds(runs: dict[str, Callable[..., object]], task: Task, rounds: int) -> dict[str, float]:
@@ -49,23 +35,6 @@ def _quantized(task: Task, **settings: object) -> nn.Module:
     return result.module
 
 
-def xnnpack(name: str, task: Task, effort: str) -> None:
-    from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
-
-    _unsafe_reset_threadpool(torch.get_num_threads())
-    reference, scheme, runs = outputs_of(task.model, task), XNNPACK[name], {}
-    for label, make in (
-        ("opquant", lambda: _quantized(task, target="xnnpack", scheme=scheme, effort=effort)),
-        ("XNNPACKQuantizer", lambda: _baseline(task, scheme)),
-        ("float", lambda: task.model),
-    ):
-        program = opquant.lower(make(), task.evaluation[0], target="xnnpack")
-        scores = task.score(reference if label == "float" else outputs_of(program.run, task), reference)
-        show(f"{name} {scheme} {label}", scores | {"MB": len(program.buffer) / 1e6, "CPU ops": len(program.fallbacks)})
-        runs[label] = program.run
-    show("milliseconds", milliseconds(runs, task, ROUNDS))
-
-
 def ascend(name: str, task: Task, scheme: str, effort: str) -> None:
     head = {"model.lm_head": None} if hasattr(getattr(task.model, "model", None), "lm_head") else {}
     converted = _quantized(task, target="ascend:910B", scheme=scheme, effort=effort, overrides=head)
@@ -78,16 +47,13 @@ def ascend(name: str, task: Task, scheme: str, effort: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and text/")
-    parser.add_argument("backend", choices=["xnnpack", "ascend"])
-    parser.add_argument("model", choices=XNNPACK)
-    parser.add_argument("--scheme", default="8a8w", help="for Ascend")
+    parser.add_argument("backend", choices=["ascend"])
+    parser.add_argument("model", choices=TASKS)
+    parser.add_argument("--scheme", default="8a8w")
     parser.add_argument("--effort", default="default")
     args = parser.parse_args()
     task = TASKS[args.model](args.data)
-    if args.backend == "xnnpack":
-        xnnpack(args.model, task, args.effort)
-    else:
-        ascend(args.model, task, args.scheme, args.effort)
+    ascend(args.model, task, args.scheme, args.effort)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou
 from torchvision.transforms import v2
 
+from benchmarks import speech
+
 Batch = tuple[Tensor, ...]
 Figures = dict[str, float]
 
@@ -189,6 +191,19 @@ def minilm(data: Path, pooled: bool = False) -> Task:
     )
 
 
+def whisper(data: Path) -> Task:
+    """Whisper's encoder on 30 seconds. Each clip is as many spoken sentences as fill a half of that, on average."""
+
+    def clips(split: str, count: int) -> list[Batch]:
+        sentences = [row["sentence1"] for row in shuffled(rows(data / f"text/stsb_{split}.tsv"))]
+        return speech.spoken([" ".join(sentences[index::count][: 1 + index % 8]) for index in range(count)])
+
+    def score(frames: Tensor, reference: Tensor) -> Figures:
+        return {"cosine": float(torch.cosine_similarity(frames, reference, dim=-1).mean())}
+
+    return Task(speech.whisper_encoder(), clips("dev", 16), clips("test", 16), score)
+
+
 def smollm2(data: Path) -> Task:
     return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", data)
 
@@ -228,4 +243,5 @@ TASKS: dict[str, Callable[[Path], Task]] = {
     "minilm": minilm,
     "minilm-pooled": lambda data: minilm(data, pooled=True),
     "smollm2": smollm2,
+    "whisper": whisper,
 }

@@ -51,7 +51,7 @@ from opquant.core.provenance import (
 )
 from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding, round_trip
 from opquant.core.scales import range_encoding
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.core.torch_private import OpOverload, Signature, pytree
 from opquant.core.traits import Trait, has
 from opquant.core.turns import taking_turns
@@ -59,7 +59,7 @@ from opquant.export.pt2 import save as save_pt2
 from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
 from opquant.rewrites.portable import SUBSTITUTES
-from opquant.rewrites.specialize import Specialized, lowered_ops, specialized
+from opquant.rewrites.specialize import Specialized, lowered_ops, lowered_parts, specialized
 from opquant.rewrites.splice import splice
 from opquant.runtimes import edge
 from opquant.runtimes.child import in_child
@@ -72,6 +72,7 @@ from opquant.runtimes.writes import write_back, written, written_buffers, writte
 
 __all__ = [  # noqa: RUF022  (by topic)
     # Describing a backend
+    "AUTO",
     "Amendment",
     "Scheme",
     "Target",
@@ -159,6 +160,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Specialized",
     "edge",
     "lowered_ops",
+    "lowered_parts",
     "specialized",
     # Calling a toolchain, and saving
     "captured_output",

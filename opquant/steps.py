@@ -7,6 +7,7 @@ from opquant.algorithms.brecq import Brecq
 from opquant.algorithms.channels import Site, sites
 from opquant.algorithms.clipping import FisherClipping, Lapq
 from opquant.algorithms.distillation import Distill
+from opquant.algorithms.dynamic_activations import DynamicActivations
 from opquant.algorithms.equalization import Equalize, rescale
 from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead
@@ -32,6 +33,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "QuaRot",
     "RotateShortcuts",
     "RotateHead",
+    "DynamicActivations",
     "Equalize",
     "AllocateBits",
     "FisherClipping",

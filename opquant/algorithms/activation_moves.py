@@ -1,4 +1,4 @@
-"""The moves that give 16 bits to some activations, ranked by the loss that they save per widened element."""
+"""The moves that spare some activations their 8-bit range, ranked by the loss that they save per widened element."""
 
 import functools
 import math
@@ -50,14 +50,18 @@ def wide_share(sim: Simulation, plan: Solution) -> float:
     return sum(size for wide, size in points if wide) / max(sum(size for _, size in points), 1)
 
 
-def activation_moves(sim: Simulation) -> list[Move]:
-    """Return all moves, each of which widens the ops along one path.
+def with_16_bits(sim: Simulation) -> dict[Node, Scheme]:
+    """Return the scheme with 16-bit activations of each op that can have one."""
+    return {node: scheme for node in sim.plan.ops if (scheme := _wide_scheme(sim, node))}
+
+
+def activation_moves(sim: Simulation, wide_schemes: Mapping[Node, Scheme | None]) -> list[Move]:
+    """Return all moves, each of which gives the ops along one path their `wide_schemes`.
 
     They are in greedy order: the best gain per element comes first, given the moves before it. A move's worth
     is the loss that it saves, divided by the share of all activation elements that it widens.
     """
     plan = sim.plan
-    wide_schemes = {node: scheme for node in plan.ops if (scheme := _wide_scheme(sim, node))}
     if not wide_schemes:
         return []
     errors, elements = _errors(sim), sum(sim.sizes.get(slot, 0) for slot in plan.groups if isinstance(slot, Node))
@@ -86,21 +90,26 @@ def activation_moves(sim: Simulation) -> list[Move]:
     def open_paths(groups: Iterable[Group]) -> list[_Path]:
         return [path for group in groups for path in paths[group] if path in still_narrow]
 
+    def groups_of(path: _Path) -> dict[Group, None]:
+        return {other: None for node in still_narrow[path] for other in elements_at[node]}
+
+    def gain(path: _Path) -> float:
+        mended = (other for other in open_paths(groups_of(path)) if still_narrow[other] <= still_narrow[path])
+        return math.fsum(errors[other] for other in mended)
+
     def worth(path: _Path) -> float:
-        affected = {other: None for node in still_narrow[path] for other in elements_at[node]}
-        gain = math.fsum(errors[other] for other in open_paths(affected) if still_narrow[other] <= still_narrow[path])
         sizes = (
             max(elements_at[node].get(other, 0) for node in still_narrow[path]) - widened_elements[other]
-            for other in affected
+            for other in groups_of(path)
         )
-        return gain / (1 + sum(max(size, 0) for size in sizes))
+        return gain(path) / (1 + sum(max(size, 0) for size in sizes))
 
     worths, moves = {path: worth(path) for path in still_narrow}, []
     while worths:
         best = max(worths, key=worths.__getitem__)
         # Each move stands alone, so that a later one can be taken without it.
         taken = sorted(required[best], key=sim.executor.position.__getitem__)
-        moves.append(Move({node: wide_schemes[node] for node in taken}, worths[best] * elements))
+        moves.append(Move({node: wide_schemes[node] for node in taken}, worths[best] * elements, gain(best)))
         affected = {group: None for node in taken for group in elements_at[node]}
         for group in affected:
             widened_elements[group] = max(widened_elements[group], *(elements_at[node].get(group, 0) for node in taken))
@@ -121,7 +130,7 @@ def _owning_op(slot: Slot, plan: Solution) -> Node:
 
 
 def _coupled_ops(
-    sim: Simulation, wide_schemes: Mapping[Node, Scheme], ops_at: Mapping[Group, set[Node]]
+    sim: Simulation, wide_schemes: Mapping[Node, Scheme | None], ops_at: Mapping[Group, set[Node]]
 ) -> list[set[Node]]:
     """Return the sets of ops that may only be widened together.
 

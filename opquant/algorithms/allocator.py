@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
@@ -21,10 +21,11 @@ class Option(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Wider schemes for some nodes. `worth` is the loss that they save per unit of cost."""
+    """Wider schemes for some nodes. `worth` is the loss that they save per unit of cost, and `gain` all of it."""
 
-    schemes: Mapping[Node, Scheme]
+    schemes: Mapping[Node, Any]  # each a `Scheme`, or `None` for float
     worth: float
+    gain: float = 0.0
 
 
 def ranked(options: Mapping[Tensors, Sequence[Option]], room: float) -> Iterator[Move]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 from torch.fx import Node
 
-from opquant.algorithms.activation_moves import activation_moves, wide_share
+from opquant.algorithms.activation_moves import activation_moves, wide_share, with_16_bits
 from opquant.algorithms.allocator import Move, ranked, schemes_after, within
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left, priced
 from opquant.core import diagnostics
@@ -202,7 +202,7 @@ def _promotions(sim: Simulation, share: float) -> list[Move]:
             and _is_within_max_bytes(sim, schemes)  # a table widens with its rows
         )
 
-    return within(activation_moves(sim), fits)
+    return within(activation_moves(sim, with_16_bits(sim)), fits)
 
 
 def _is_within_max_bytes(sim: Simulation, schemes: dict[Node, Scheme]) -> bool:

@@ -104,7 +104,12 @@ class Equalize(Step):
         if not self.adds_ops:
             return _equalize(bench, bench.simulation)
         split = split_gates(bench, self.spare_activations)
-        return split if split and _equalize(bench, bench.preview()) else None
+        if split is None or not _equalize(bench, bench.preview()):
+            return None
+        detail, gates = split
+        if bench.simulation.state.target.floats_gates:
+            bench.widen(dict.fromkeys(gates))
+        return detail
 
 
 def _equalize(bench: Workbench, sim: Simulation) -> str | None:

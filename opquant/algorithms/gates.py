@@ -33,8 +33,8 @@ class _Gate(NamedTuple):
     is_hard: bool
 
 
-def split_gates(bench: Workbench, share: float) -> str | None:
-    """Propose a conv before each gate where that pays. Return how many there are in words, or `None` for none.
+def split_gates(bench: Workbench, share: float) -> tuple[str, list[Node]] | None:
+    """Propose a conv before each gate where that pays. Return how many in words, and the ops of the new gates.
 
     The added tensors have at most `share` times as many elements as all the tensors that the model quantizes.
     """
@@ -42,8 +42,10 @@ def split_gates(bench: Workbench, share: float) -> str | None:
     gates = _gates(sim)
     if not (gates and (chosen := _worthwhile(sim, gates, share))):
         return None
-    bench.widen(with_8_bit_weights(sim.state, [_split(bench, gate) for gate in chosen]))
-    return f"a conv before {len(chosen)} of {len(gates)} gates"
+    convs = [_split(bench, gate) for gate in chosen]
+    bench.widen(with_8_bit_weights(sim.state, convs))
+    ops = [op for conv, gate in zip(convs, chosen, strict=True) for op in (conv, *conv.users, bench.draft(gate.result))]
+    return f"a conv before {len(chosen)} of {len(gates)} gates", ops
 
 
 def _gates(sim: Simulation) -> list[_Gate]:

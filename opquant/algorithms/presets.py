@@ -12,6 +12,7 @@ from opquant.algorithms.absorption import Absorb
 from opquant.algorithms.bit_allocation import AllocateBits, Promote
 from opquant.algorithms.brecq import MANY_UPDATES, Brecq
 from opquant.algorithms.clipping import FisherClipping, Lapq
+from opquant.algorithms.dynamic_activations import DynamicActivations
 from opquant.algorithms.equalization import Equalize
 from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead
@@ -72,9 +73,12 @@ PRESETS = {"low": low, "default": default, "high": high}
 
 def _before_rounding(target: Target, allowed: Allowance) -> Iterator[Entry]:
     steps = [JoinInFloat(), Absorb(), QuaRot(), RotateShortcuts(allowed.spare_bits), RotateHead(allowed.spare_bits)]
+    # A few bad ranges would hide what equalizing gains, and equalizing mends most others more cheaply.
+    dynamic = [DynamicActivations()] if target.choose_schemes else []
+    steps += dynamic
     if allowed.spare_bits and target.spare_activations:
         steps.append(Equalize(target.spare_activations))
-    steps.append(Equalize())
+    steps += [Equalize(), *dynamic]
     steps += [_of_target(name, allowed) for name in target.steps]
     steps.append(AllocateBits(allowed.stated_bits if allowed.max_bytes else allowed.spare_bits, allowed.max_bytes))
     steps += [FisherClipping(), Lapq()]

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opquant.analysis.verification import Trial, has_run
+from opquant.api import timing
 from opquant.api.result import Result
 from opquant.core.calling import guarded, in_float32, positional_limit, takes_halves, widening
 from opquant.core.constants import copy_of
@@ -53,6 +54,7 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     verify: bool = True,
     strict: bool = False,
+    profile: bool | nn.Module = False,
     **options: Any,
 ) -> LoweredProgram:
     """Compile `module` for the shapes of `example`. A model that is not quantized runs in float16.
@@ -67,12 +69,19 @@ def lower(
     warning, or with `strict` an error, and stands in the program's `diagnostics`. This call has no float model to
     compare with, which `program.report` says; `Result.lower` has one.
 
+    With `profile=True`, the report gives the program's time on this machine. Pass the float model as `profile` to have
+    that lowered and timed too; a program that is no faster then gets a warning.
+
     For HTP, `integer_io=True` gives the program integer inputs and outputs. Any other option goes by its name to
     ExecuTorch's `generate_htp_compiler_spec`, `generate_qnn_executorch_compiler_spec` or
     `to_edge_transform_and_lower_to_qnn`.
     """
     settings = {"dynamic_shapes": dynamic_shapes, "constant_methods": constant_methods, "verify": verify}
+    if profile is not False:
+        require_one_native_method(module, target)
     program, _ = compiled(module, example, target, EXAMPLE, **settings, **options)
+    if profile is not False:
+        program = profiled(program, None if profile is True else profile, example, target, **settings, **options)
     return reported(program, Report.blank(get_target(target).name), strict)
 
 
@@ -124,14 +133,31 @@ def compiled(
         return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
 
 
+def require_one_native_method(module: Any, target: str | Target) -> None:
+    """Refuse `profile=` before the work of lowering, if there will be no single program to time."""
+    timing.require_native(get_target(target))
+    if isinstance(module, Mapping):
+        raise QuantizationError("profile= times a program of one method. Call program.methods[name].profile() instead.")
+
+
+def profiled(
+    program: LoweredProgram, model: nn.Module | None, example: Any, target: str | Target, **options: Any
+) -> LoweredProgram:
+    """Return `program` with its time, beside that of the float `model` if one is given, lowered with `options`."""
+    in_float = None if model is None else compiled(model, example, target, EXAMPLE, **options | {"verify": False})[0]
+    with taking_turns():
+        return timing.with_speed(program, in_float, Inputs(*in_float32(tuple(Inputs.of(example)))))
+
+
 def reported(program: LoweredProgram, report: Report, strict: bool, depth: int = 0) -> LoweredProgram:
     """Give a program the `report` of what came before it, and warn of its findings or, with `strict`, raise.
 
     The API lies `depth` calls above this function's caller.
     """
     findings = [finding for finding in program.diagnostics if isinstance(finding, Diagnostic)]
-    if strict and departures(findings):
-        raise QuantizationError(f"With strict=True, {summary(departures(findings), 'a run without it')}")
+    faults = [finding for finding in departures(findings) if finding.kind is not Kind.SLOW]  # which varies by machine
+    if strict and faults:
+        raise QuantizationError(f"With strict=True, {summary(faults, 'a run without it')}")
     if isinstance(program, Reporting):
         program.report_so_far = report
     else:

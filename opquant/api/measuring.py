@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from opquant.analysis.calls import SampleSet
 from opquant.analysis.outline import nodes_of
 from opquant.analysis.running import fitted
 from opquant.analysis.verification import Trial, findings_on
 from opquant.api import lowering
 from opquant.api.result import Result, samples_of, state_of, with_first_state
+from opquant.api.resuming import float_model
 from opquant.calibration.batches import Batches
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.turns import taking_turns
@@ -35,11 +38,14 @@ def lower_result(
     *,
     target: str | Target | None = None,
     strict: bool | None = None,
+    profile: bool | nn.Module = False,
     **options: Any,
 ) -> LoweredProgram:
     """Do the work of `Result.lower`."""
     require_number("time_limit", time_limit, 0, math.inf)
     graph, tried_on, chip = state_of(result).graph, lowering.EXAMPLE, target or state_of(result).target
+    if profile is not False:
+        lowering.require_one_native_method(result.module, chip)
     with taking_turns():
         with isolated(result.recipe.seed):
             judged = (
@@ -53,6 +59,9 @@ def lower_result(
             remedy = lowering.remedy_for(module, target or result.recipe.target)
             with isolated(result.recipe.seed):
                 program = _measured(result, program, trial, judged, time_limit, remedy)
+        if profile is not False:
+            model = with_first_state(float_model(result), graph) if profile is True else profile
+            program = lowering.profiled(program, model, example, chip, **options)
     return lowering.reported(program, result.report, result.recipe.strict if strict is None else strict, depth=1)
 
 

@@ -35,6 +35,7 @@ from opquant.core.formats import Encoding
 from opquant.core.inputs import Inputs
 from opquant.core.ownership import restoring
 from opquant.core.progress import Progress
+from opquant.core.schemes import AUTO
 from opquant.core.turns import taking_turns
 from opquant.engine import outputs
 from opquant.engine.context import Setup
@@ -57,7 +58,7 @@ def prepare(
     example: Any,
     *,
     target: str | Target,
-    scheme: str | None = default("8a8w"),
+    scheme: str | None = default(AUTO.name),
     qat: bool = False,
     dynamic_shapes: Any = None,
     rules: Registry | Iterable[OpQuantRule] = (),
@@ -107,7 +108,7 @@ def quantize(
     batches: Iterable[Any],
     *,
     target: str | Target | None = None,
-    scheme: str | None = default("8a8w"),
+    scheme: str | None = default(AUTO.name),
     promote: float = default(0.0),
     inputs: Callable[[Any], Any] | None = None,
     dynamic_shapes: Any = None,
@@ -207,7 +208,7 @@ def check(
     example: Any,
     *,
     target: str | Target | None = None,
-    scheme: str | None = default("8a8w"),
+    scheme: str | None = default(AUTO.name),
     dynamic_shapes: Any = None,
     rules: Registry | Iterable[OpQuantRule] = (),
     overrides: Overrides | None = None,

@@ -20,7 +20,7 @@ from opquant.core.errors import QuantizationError, suggest
 from opquant.core.files import read_bytes, write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.provenance import modules
-from opquant.core.schemes import FLOAT
+from opquant.core.schemes import AUTO, FLOAT
 from opquant.engine import steps as registry
 from opquant.engine.outputs import ObjectiveSpec
 from opquant.engine.runner import Kept
@@ -68,7 +68,9 @@ class Recipe(_Record):
 
     format_version: Literal[1, 2, 3]
     target: str
-    scheme: str = "8a8w"
+    scheme: str = pydantic.Field(
+        default_factory=lambda known: AUTO.name if known.get("format_version") == 3 else "8a8w"
+    )
     observer: Literal["mse", "minmax", "percentile", "own"] = "mse"
     percentile: Annotated[float, pydantic.Field(gt=50, le=100)] = methods.Percentile().percentile
     strict: bool = False

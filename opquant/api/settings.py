@@ -19,6 +19,7 @@ from opquant.calibration import methods
 from opquant.core.errors import QuantizationError, QuantizationWarning, first_line
 from opquant.core.formats import Encoding
 from opquant.core.provenance import modules
+from opquant.core.schemes import AUTO
 from opquant.core.torch_private import OpOverloadPacket
 from opquant.quantizer import OpQuantizer
 from opquant.quantizer.quantizer import method_of, planner_of
@@ -74,8 +75,9 @@ def settled(
         quantizer = OpQuantizer(
             target or "", scheme, rules=rules, strict=given.strict, observer=method, encodings=encodings
         )
-        return given, overridden(quantizer, overrides)
+        return _resolved(given, quantizer.target), overridden(quantizer, overrides)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    recipe, given = (_resolved(settings, get_target(target or recipe.target)) for settings in (recipe, given))
     stated = [
         *passed(arguments),
         *(key for key in ("target", "modules", "module_types", "ops", "nodes") if getattr(given, key)),
@@ -88,6 +90,12 @@ def settled(
                 f"{from_call!r} against {from_recipe!r}. Set it in the recipe alone."
             )
     return recipe, recipes.quantizer_for(recipe, target, rules, method, encodings)
+
+
+def _resolved(recipe: Recipe, target: Target) -> Recipe:
+    """Return the recipe with the scheme that "auto" stands for, if the target does not choose for itself."""
+    is_auto = recipe.scheme.lower() == AUTO.name
+    return recipe.model_copy(update={"scheme": target.scheme(AUTO.name).name}) if is_auto else recipe
 
 
 def resumed(

@@ -69,9 +69,15 @@ def _parser() -> argparse.ArgumentParser:
         meaning = f"for running the program beside the float model (default: {default})"
         own.add_argument("--time-limit", type=float, metavar="SECONDS", help=meaning)
 
+    def profile(own: argparse.ArgumentParser) -> None:
+        meaning = "time the program beside the float one on this machine, which takes a second lowering"
+        own.add_argument("--profile", action="store_true", help=meaning)
+
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
-        own.add_argument("--scheme", help="activation bits, then weight bits (default: 8a8w)")
+        own.add_argument(
+            "--scheme", help="activation bits, then weight bits (default: auto, which is 8a8w except on XNNPACK)"
+        )
         own.add_argument("--recipe", type=expanded, help="a TOML file of settings; other options take precedence")
         reports(own)
 
@@ -93,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     data_options(quantize)
     settings(quantize)
     tuning(quantize)
+    profile(quantize)
     quantize.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
     quantize.add_argument("--promote", type=float, metavar="SHARE", help="of activations that may get 16 bits")
     quantize.add_argument(
@@ -109,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     preprocessing(lower)
     reports(lower)
     time_limit(lower)
+    profile(lower)
 
     evaluate = command("evaluate", "Compare a program or a quantized graph with its float model, on test data.")
     evaluate.add_argument("model", help=_MODEL)

@@ -49,7 +49,10 @@ def quantize(args: Namespace) -> Outcome:
     outputs.require_forms(args.output, get_target(recipe.target))
     outputs.require_writable(written, [expanded(args.model), args.data])
     judging = _time_limit(args)
+    if args.profile:
+        outputs.require_timed(args.output, get_target(recipe.target))
     source = sources.float_model(args.model, args, recipe.seed)
+    judging |= {"profile": source.model} if args.profile else {}
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
     result = replace(
@@ -67,7 +70,8 @@ def lower(args: Namespace) -> Outcome:
     result = api.load(args.result)
     outputs.require_forms([args.output], state_of(result).target)
     batches = _batches(result, args.data, args)
-    report = outputs.write(result, [args.output], batches=batches if args.data else None, **_time_limit(args))
+    judging = _time_limit(args) | ({"profile": True} if args.profile else {})
+    report = outputs.write(result, [args.output], batches=batches if args.data else None, **judging)
     return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0]))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from opquant.api import Result
 from opquant.api.onnx import export_onnx
 from opquant.api.result import state_of
+from opquant.api.timing import require_native
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.export import pt2
@@ -51,6 +52,13 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         require_onnx()
     if ".pte" in programs and not (target.lowering and as_lowering(target.lowering).writes_pte):
         raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
+
+
+def require_timed(paths: Sequence[Path], target: Target) -> None:
+    """Raise unless `paths` name a program that can be timed on this machine."""
+    if not any(_suffix(path) in PROGRAMS for path in paths):
+        raise QuantizationError(f"--profile times a program. Add an output that ends in {' or '.join(PROGRAMS)}.")
+    require_native(target)
 
 
 def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:

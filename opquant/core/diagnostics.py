@@ -23,6 +23,7 @@ class Kind(enum.StrEnum):
     CHANGED = "changed"
     FALLBACK = "fallback"
     RANGE = "range"
+    SLOW = "slow"
     INVALID = "invalid"
     ACCURACY = "accuracy"
     DEPARTURE = "departure"

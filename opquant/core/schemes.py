@@ -21,3 +21,7 @@ class Scheme:
 
     def __str__(self) -> str:
         return self.name
+
+
+# The default. A target that has `choose_schemes` then gives each op one of its schemes, and any other takes "8a8w".
+AUTO = Scheme("auto", 8, 8)

@@ -10,7 +10,7 @@ from opquant.core.errors import QuantizationError
 from opquant.language import SavedDecoder, Session, Sessions
 from opquant.llm._generation import Generating
 from opquant.report import Report
-from opquant.runtimes import Fallback, LoadedFile
+from opquant.runtimes import Fallback, LoadedFile, Profile
 from opquant.runtimes.program import costs_of
 from opquant.targets import BUILT_IN_LANGUAGES, Target, get_target, language_of
 
@@ -51,6 +51,10 @@ class LanguageProgram(Generating):
     @property
     def methods(self) -> dict[str, Any]:
         return self.program.methods
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time one call and each of its ops, by default on a short prompt. The arguments are those of the file."""
+        return self.program.profile(*args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program's file, atomically."""

@@ -1,5 +1,6 @@
 """The planner, which holds all settings that decide a graph's formats, and no state."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -12,7 +13,7 @@ from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
 from opquant.core.graph import other_float_type
 from opquant.core.provenance import origin
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.planning import choice, indices, points, solver
 from opquant.planning.plan import Plan, Solution
 from opquant.planning.quirks import Amendment
@@ -61,8 +62,14 @@ class Planner:
         The target's amendments prevail over the default scheme and the steps, but not over a selector.
         """
 
+        chosen = functools.cache(lambda: self.target.choose_schemes(module.graph) if self.target.choose_schemes else {})
+
         def request(node: Node) -> Request:
-            return Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+            asked = Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+            if asked.scheme != AUTO:
+                return asked
+            scheme, reason = chosen().get(node) or (self.target.scheme("8a8w"), "")
+            return Request(scheme, asked.setting, reason)
 
         amendments = self.target.amend(module.graph, lambda node: request(node).scheme)
         amended = {

@@ -45,7 +45,9 @@ class Quirks:
     Attributes:
         runs_float: whether the backend runs floats as well as integers. It then takes the ops that have no rule whole,
             and loses nothing by that.
-        is_portable: tells whether a backend that `runs_float` leaves a float op to ExecuTorch's portable kernels.
+        is_portable: counts the portable ops of ExecuTorch that a float op becomes, if the backend `runs_float`.
+        choose_schemes: returns the ops that get another scheme than "8a8w" when the user names none, with the reasons.
+        floats_gates: whether the gate of an equalized hardswish or SiLU is faster in float than in integers.
         float_type: the type of a port without a format. An op without a row runs in the CPU's float32.
         marks_fused: whether q and dq nodes still stand inside a fusion.
         finish: edits each converted graph in place, for a toolchain that needs marks or some ops taken apart.
@@ -60,7 +62,9 @@ class Quirks:
     """
 
     runs_float: bool = field(default=False, repr=False)
-    is_portable: Callable[[Node], bool] = field(default=_never, repr=False)
+    is_portable: Callable[[Node], int] = field(default=_never, repr=False)
+    choose_schemes: Callable[[Graph], Mapping[Node, Amendment]] | None = field(default=None, repr=False)
+    floats_gates: bool = field(default=False, repr=False)
     float_type: torch.dtype = field(default=torch.float32, repr=False)
     marks_fused: bool = field(default=True, repr=False)
     finish: Callable[[GraphModule], None] | None = field(default=None, repr=False)

@@ -13,7 +13,7 @@ from torch.fx import Node
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Granularity
 from opquant.core.provenance import modules, origin
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
 
 
@@ -130,10 +130,12 @@ class Request:
     """The scheme for one node, or `None` for float.
 
     `setting` names the selector that chose the scheme, for messages. It is `None` if the default scheme applies.
+    `reason` says why the target chose the scheme, where that was left to it.
     """
 
     scheme: Scheme | None
     setting: str | None = None
+    reason: str = ""
 
 
 class Selection:
@@ -159,7 +161,7 @@ class Selection:
 
         An embedding table has as many bits as the activations, unless a selector or an algorithm gives it fewer.
         """
-        if self.default is None or node.target is not torch.ops.aten.embedding.default:
+        if self.default is None or self.default is AUTO or node.target is not torch.ops.aten.embedding.default:
             return self.default
         bits = self.default.activation_bits
         return replace(self.default, weight_bits=bits, granularity=Granularity.CHANNEL, block_size=None)

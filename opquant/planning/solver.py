@@ -71,7 +71,9 @@ def solve(
             continue
         request, rule = request_of(node), rules.get(node.target)
         requests[node] = request
-        if request.scheme is None:
+        if request.scheme is None and request.reason:
+            leave_in_float(node, Kind.NOTE, f"{request.reason}, so it runs in float", "Give it a scheme to quantize it")
+        elif request.scheme is None:
             setting = request.setting or "the default scheme"
             leave_in_float(node, Kind.NOTE, f"{setting} leaves it in float", "Give it a scheme to quantize it")
         elif indices.is_shielding_copy(node):

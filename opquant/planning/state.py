@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from opquant.calibration.encodings import Choices
 from opquant.calibration.statistics import Calibration
 from opquant.core.diagnostics import Diagnostic
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.planning.plan import Plan
 from opquant.planning.planner import Planner, Widened
 from opquant.planning.target import Target
@@ -55,7 +55,8 @@ class State:
     def scheme_of(self, node: Node) -> Scheme | None:
         """Return the scheme of a node whose precision is left to the steps, or `None` if a selector names it."""
         request = self.planner.selection.request(node)
-        return self.widened.get(node.name, request.scheme) if request.setting is None else None
+        scheme = self.widened.get(node.name, request.scheme) if request.setting is None else None
+        return self.plan.requests[node].scheme if scheme == AUTO and node in self.plan.requests else scheme
 
     def is_given(self, tensor: Node) -> bool:
         """Tell whether the user has set the encoding of `tensor`, or of a tensor that is tied to it."""

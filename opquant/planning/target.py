@@ -8,7 +8,7 @@ import torch
 
 from opquant.core.demand import OUTPUT
 from opquant.core.errors import QuantizationError, suggest
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.core.traits import Trait, ops
 from opquant.language import LanguageBackend
 from opquant.planning.quirks import Quirks
@@ -91,7 +91,9 @@ class Target(Quirks):
         return faults
 
     def scheme(self, name: str) -> Scheme:
-        """Return the scheme of this name, in any case."""
+        """Return the scheme of this name, in any case. "auto" is "8a8w", unless the target can `choose_schemes`."""
+        if str(name).lower() == AUTO.name:
+            return AUTO if self.choose_schemes else self.scheme("8a8w")
         known = {scheme.name: scheme for scheme in self.schemes}
         if str(name).lower() not in known:
             raise QuantizationError(f"{self.name} has no scheme {name!r}. {suggest(str(name), known)}")

@@ -1,6 +1,6 @@
 """The stages of a graph in torchao's `prepare_pt2e`: rewriting, planning, and annotating with observers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -53,6 +53,7 @@ class Annotated:
     diagnostics: list[Diagnostic]
     accept: Callable[[list[Diagnostic]], None] | None
     open: list[Node] = field(default_factory=list)
+    as_planned: Mapping[str, Node] = field(default_factory=dict)  # a copy of the graph without observers, by name
 
     def conclude(self) -> None:
         """Forget the nodes that another quantizer has taken, and tell the user about the rest, once."""
@@ -75,7 +76,9 @@ def report_of(annotated: Annotated | None) -> Report:
     if annotated is None:
         raise QuantizationError("There is no report before prepare_pt2e. For one without it, call opquant.check.")
     findings = annotated.diagnostics + annotated.session.findings
-    return reporting.report(annotated.planner, annotated.plan, findings, annotated.session.encodings())
+    return reporting.report(
+        annotated.planner, annotated.plan, findings, annotated.session.encodings(), as_planned=annotated.as_planned
+    )
 
 
 def transform(model: GraphModule, planner: Planner, training: Training | None = None) -> None:

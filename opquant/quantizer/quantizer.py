@@ -15,7 +15,7 @@ from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding
 from opquant.core.graph import DROPOUTS
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.core.torch_private import OpOverload, OpOverloadPacket
 from opquant.observers.observer import PLANNED
 from opquant.planning import selectors
@@ -35,7 +35,8 @@ class OpQuantizer(Quantizer):
 
     Args:
         target: "htp:<SoC>", "lpai:<SoC>", "xnnpack", "ascend:<chip>", an installed backend's name, or a `Target`.
-        scheme: activation bits, then weight bits, as in "16a8w". `None` leaves unselected nodes in float.
+        scheme: activation bits, then weight bits, as in "16a8w". `None` leaves unselected nodes in float. "auto"
+            is "8a8w", except that XNNPACK gets static or dynamic activations layer by layer.
         qat: round in the forward pass, for `prepare_qat_pt2e`.
         rules: rules that take precedence over the target's, for this quantizer alone.
         strict: raise where an op would otherwise get another format or stay in float unasked.
@@ -53,7 +54,7 @@ class OpQuantizer(Quantizer):
     def __init__(
         self,
         target: str | Target,
-        scheme: str | None = "8a8w",
+        scheme: str | None = AUTO.name,
         *,
         qat: bool = False,
         rules: Registry | Iterable[OpQuantRule] = (),
@@ -120,6 +121,7 @@ class OpQuantizer(Quantizer):
         if not adapter.is_body(model):
             graph = constants.copy_of(model)
             self._annotated = adapter.annotate(model, planner_of(self), self._training, self._accept)
+            self._annotated.as_planned = {node.name: node for node in graph.graph.nodes}
             model.meta[PLANNED] = Planned(graph, graph.meta.pop(HANDOVER, Handover()), self._settings())
             self.diagnostics = self._annotated.diagnostics
         return model
@@ -149,7 +151,8 @@ class OpQuantizer(Quantizer):
             raise QuantizationError(f"With strict=True, {diagnostics.summary(departures, 'quantizer.diagnostics')}")
 
     def _scheme(self, name: str | None) -> Scheme | None:
-        return None if name is None else self.target.scheme(name)
+        scheme = None if name is None else self.target.scheme(name)
+        return self.target.scheme("8a8w") if scheme == AUTO and self._given else scheme  # only static ranges are given
 
     def _select(self, selector: selectors.Selector) -> Self:
         self._selection.selectors.append(selector)

@@ -34,8 +34,12 @@ def report(
     encodings: Encodings | None = None,
     measured: Mapping[str, Measured] = MappingProxyType({}),
     shares: Mapping[str, float] = MappingProxyType({}),
+    as_planned: Mapping[str, Node] = MappingProxyType({}),
 ) -> Report:
-    """Build the report of `plan`, with its encodings and measurements if they are given."""
+    """Build the report of `plan`, with its encodings and measurements if they are given.
+
+    If the plan's graph has been given observers since, `as_planned` holds the nodes of a copy without them, by name.
+    """
     target, scheme = planner.target, str(planner.selection.default or "float")
     explained = {
         finding.node: finding for finding in reversed(findings) if finding.kind not in (Kind.RANGE, Kind.ACCURACY)
@@ -55,12 +59,12 @@ def report(
             planned.backend_op if planned else "",
             plan.requests[node].setting or "the default scheme",
             {port: str(planned.formats[port] or "float") for port in ports} or {OUTPUT: "integers"} if planned else {},
-            why.reason if why else "",
+            why.reason if why else plan.requests[node].reason,
             planned is None and (not target.runs_float or (why is not None and why.kind is Kind.FALLBACK)),
             _spread(encodings, plan.points.get(node), measurement) if encodings else None,
             measurement.decibels if measurement else None,
             shares.get(node.name),
-            planned is None and target.is_portable(node),
+            0 if planned else target.is_portable(as_planned.get(node.name, node)),
         )
 
     requantizations = tuple(

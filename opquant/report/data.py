@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -67,11 +68,49 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
+class TimeShare:
+    """The time that all `count` ops of one name take together. `module` is where the longest of them stands."""
+
+    name: str
+    kernel: str
+    count: int
+    milliseconds: float
+    module: str
+
+    @property
+    def family(self) -> str:
+        """The name without the types, by which an integer op and its float counterpart are matched."""
+        return self.name.partition(" (")[0].removeprefix("QLinear")
+
+    def __str__(self) -> str:
+        where = f" in {self.module!r}" if self.module else ""
+        return f"{self.name} x {self.count}{where}, {self.milliseconds:.3g} ms"
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The median time of one call on one thread of `cpu`, for a program and perhaps for the float model's."""
+
+    cpu: str
+    milliseconds: float
+    float_milliseconds: float | None
+    ops: tuple[TimeShare, ...]
+    float_ops: tuple[TimeShare, ...] = ()
+
+    def __str__(self) -> str:
+        text = f"{self.milliseconds:.3g} ms on one thread of {self.cpu}"
+        if self.float_milliseconds is None:
+            return text
+        ratio = self.float_milliseconds / self.milliseconds
+        return f"{text}, {ratio:.2f} times as fast as the float program's {self.float_milliseconds:.3g} ms"
+
+
+@dataclass(frozen=True)
 class Lowered:
     """A compiled program. It is `verified` if it was run and compared with its graph, whatever the outcome.
 
     `tried_on` names the input of that run. `fallbacks` counts the ops outside the backend by operator. `costs` are the
-    backend's own estimates, by their unit.
+    backend's own estimates, by their unit. `speed` is measured on request.
     """
 
     delegates: int
@@ -79,6 +118,7 @@ class Lowered:
     verified: bool
     costs: dict[str, int] = field(default_factory=dict)
     tried_on: Annotated[str, UNLESS_EMPTY] = ""
+    speed: Annotated[Speed | None, UNLESS_EMPTY] = None
 
 
 @dataclass(frozen=True)
@@ -269,7 +309,7 @@ class Op:
 
     `rule` is the backend op, and `setting` what chose the scheme. `decibels` is the SQNR of its result in the quantized
     model, which includes the errors of all ops before it. `share` estimates the part of the outputs' error that its own
-    rounding causes. A `portable` op is expected on ExecuTorch's portable kernels, outside XNNPACK.
+    rounding causes. `portable` counts the ops that it will leave outside XNNPACK, on ExecuTorch's own kernels.
     """
 
     node: str
@@ -283,7 +323,7 @@ class Op:
     spread: Spread | None = None
     decibels: float | None = None
     share: Annotated[float | None, UNLESS_EMPTY] = None
-    portable: Annotated[bool, UNLESS_EMPTY] = False
+    portable: Annotated[int | bool, pydantic.Field(exclude_if=operator.not_)] = 0  # format 2 has a flag
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,16 @@ from opquant.runtimes.program import costs_of
 
 FORMAT_VERSION = 3
 _MOST_BYTES = 2**30
-_WORST_FIRST = (Kind.DEPARTURE, Kind.ACCURACY, Kind.INVALID, Kind.FALLBACK, Kind.CHANGED, Kind.RANGE, Kind.NOTE)
+_WORST_FIRST = (
+    Kind.DEPARTURE,
+    Kind.ACCURACY,
+    Kind.INVALID,
+    Kind.SLOW,
+    Kind.FALLBACK,
+    Kind.CHANGED,
+    Kind.RANGE,
+    Kind.NOTE,
+)
 _NONE_YET = Verdict(Standing.UNMEASURED, "", (), ())
 
 
@@ -104,7 +113,9 @@ class Report:
         fallbacks = collections.Counter(fallback.op for fallback in program.fallbacks)
         checks, costs = checks_of(program), dict(costs_of(program))
         tried_on = checks.tried_on if checks.verified else ""
-        lowered = Lowered(program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on)
+        lowered = Lowered(
+            program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on, checks.speed
+        )
         own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))
         findings = (*own, *self.diagnostics)
         report = replace(self, diagnostics=findings, program=lowered, format_version=FORMAT_VERSION)

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, departures
+from opquant.core.schemes import AUTO
 from opquant.report.data import Output, Standing
 
 if TYPE_CHECKING:
     from opquant.report.report import Report
 
 _FINDINGS_SHOWN = 8
+_LAYERS_NAMED = 3
 _NOTES_SHOWN = 3
+_OPS_SHOWN = 5
 _OUTPUTS_SHOWN = 3
 _OPENINGS = {Standing.WRONG: "WRONG on the backend", Standing.POOR: "POOR"}
 
@@ -31,6 +34,9 @@ def summary(report: "Report") -> Iterator[str]:
         outside = ", ".join(f"{op} x {count}" for op, count in program.fallbacks.items()) or "none"
         costs = "".join(f"; {count:,} {unit}" for unit, count in program.costs.items())
         yield f"Program: {program.delegates} delegate(s); ops outside them: {outside}{costs}"
+        if program.speed:
+            yield f"Time: {program.speed}"
+            yield from (f"  {share}" for share in program.speed.ops[:_OPS_SHOWN])
     yield from _findings(report)
     if report.objective:
         yield f"Objective: {report.objective}"
@@ -57,6 +63,8 @@ def shown_on_page(report: "Report") -> dict[str, Any]:
     return {
         "idle_remedy": NOTHING_TO_DO,
         "evidence": " ".join(_basis(report)),
+        "choices": _choices(report),
+        "speed": str(report.program.speed) if report.program and report.program.speed else "",
         "outputs": list(map(row, leading)),
         "caches": list(map(row, caches)),
     }
@@ -111,8 +119,25 @@ def _sizes(report: "Report") -> Iterator[str]:
         f"{report.target} at {report.scheme}: {quantized} of {len(report.ops)} ops quantized, {outside}, "
         f"{len(report.requantizations)} requantizations"
     )
+    if choices := _choices(report):
+        yield choices
     largest = "".join(f"; the largest is {constant.name}, {_size(constant.bytes)}" for constant in report.constants[:1])
     yield f"Constants: {_size(report.float_bytes)} in float, {_size(report.quantized_bytes)} now{largest}"
+
+
+def _choices(report: "Report") -> str:
+    """Say which activations the layers got, if that was left to opquant."""
+    layers: dict[str, list[str]] = {"static": [], "dynamic": [], "float": []}
+    for op in report.ops if report.scheme == AUTO.name else ():
+        if op.op.startswith(("linear", "conv")):
+            given = op.formats.get("input")
+            layers["float" if not given else "dynamic" if "dynamic" in given else "static"].append(op.module or op.node)
+    parts = (
+        f"{kind} in {', '.join(names) if len(names) <= _LAYERS_NAMED else f'{len(names)} layers'}"
+        for kind, names in layers.items()
+        if names
+    )
+    return f"Activations: {chosen}" if (chosen := "; ".join(parts)) else ""
 
 
 def _findings(report: "Report") -> Iterator[str]:

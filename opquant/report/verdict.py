@@ -37,6 +37,8 @@ def verdict_on(
     standing, headline, steps = _worst(measured, graph, findings, program)
     if on_cpu:
         steps.append(f"{on_cpu} op(s) will run on the CPU, which is slow. Each has a finding with its cause.")
+    if any(finding.kind is Kind.SLOW for finding in findings):
+        steps.append("It is no faster than the float program here. A finding names the ops at fault.")
     is_of_result = measured.evidence is None or measured.evidence.source is not Source.GIVEN
     if program is None and is_of_result and standing in (Standing.FAIR, Standing.SOUND):
         steps.append("Lower it with result.lower(), which judges the program on the same samples.")

@@ -18,7 +18,18 @@ from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
-__all__ = ["PERMUTES", "REWRITES", "axis_order", "is_static", "overwritten", "plain_pad"]
+__all__ = [
+    "PERMUTES",
+    "REWRITES",
+    "axis_order",
+    "is_static",
+    "merged_reshapes",
+    "overwritten",
+    "plain_pad",
+    "split_as_slices",
+    "stack_as_cat",
+    "unbind_as_selects",
+]
 
 aten = torch.ops.aten
 

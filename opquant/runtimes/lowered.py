@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 from opquant.core.diagnostics import Diagnostic
+from opquant.runtimes.profile import Profile
 from opquant.runtimes.program import Program, Reporting
 from opquant.runtimes.shapes import Shapes
 
@@ -24,6 +25,9 @@ class LoweredProgram(Program, Protocol):
     def report(self) -> Any:
         """The `opquant.Report` of this program, whose `verdict` says whether it can be shipped."""
 
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time the program and each of its ops. Only an `OwnProgram` has this method."""
+
 
 @dataclass(frozen=True)
 class Checks:
@@ -31,7 +35,7 @@ class Checks:
 
     `target` and `options` are those that `lower` was given. It is `verified` if each method was run and compared with
     its graph, on what `tried_on` names. `shapes` are those that it takes, and `measurement` holds its figures against
-    the float model.
+    the float model. `speed` is its time, if that was asked for.
     """
 
     target: str = ""
@@ -40,6 +44,7 @@ class Checks:
     tried_on: str = ""
     shapes: Shapes | None = None
     measurement: Any = None
+    speed: Any = None
 
 
 def with_checks(program: Any, findings: list[Diagnostic], checks: Checks) -> LoweredProgram:

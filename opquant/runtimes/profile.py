@@ -17,8 +17,8 @@ _SECONDS = 1.0  # for each program, so that a profile costs much less than lower
 class OpTime:
     """The median time of one op or delegate.
 
-    `name` is the runtime's operator, such as "aten::gelu.out", or a delegate's backend with its number. `module` is
-    the part of the user's model that it computes, if that is known. `kernel` says what runs it, as in "portable".
+    `name` is the runtime's name for it, such as "cumsum" or "XNNPACK delegate: Softmax (NC, F32)". `module` is the
+    part of the user's model that it computes, if that is known. `kernel` says what runs it, as in "portable".
     """
 
     name: str

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, SimulatorError
 from opquant.core.inputs import Inputs
+from opquant.runtimes.profile import Profile
 from opquant.runtimes.shapes import OpenSize
 
 FORWARD = "forward"  # the name of a program's only method
@@ -99,6 +100,16 @@ class OwnProgram(Reporting, abc.ABC):
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         """Make `calls` in order from the program's initial state, and return their results in the graph's types."""
 
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time one call and each of its ops on one thread, on inputs as for `run` or else on the lowering's example.
+
+        Raises `SimulatorError` unless the program runs natively on this machine.
+        """
+        raise SimulatorError(
+            "This program does not run natively on this machine, so its time cannot be measured. Time it on a device; "
+            "program.report gives the compiler's own estimates where it has any."
+        )
+
     def trial_of(self, calls: Sequence[tuple[Any, Inputs]]) -> list[Any]:
         """Do what `trial` does, for calls to several methods of this file. Each call is paired with its program."""
         raise SimulatorError("its methods cannot be tried in a row")
@@ -120,10 +131,12 @@ class Lowering(abc.ABC):
     """How a target gets from a converted graph to a program.
 
     A subclass writes `compile`. Each other method has a default. If it `writes_pte`, its programs are saved as
-    ExecuTorch's files, and the command line can write them.
+    ExecuTorch's files, and the command line can write them. If it `runs_natively`, its programs have a `profile`, and
+    a method `timed_call(inputs)` that returns a function which runs the program once on one thread.
     """
 
     writes_pte = False
+    runs_natively = False
 
     @abc.abstractmethod
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from opquant.backend import Scheme, Target, arguments, is_tensor, per_axis, value
 from opquant.rules import Registry, binary, by_name, concatenation, embedding, padding, shared, unary, weighted
 from opquant.runtimes import FLOAT32_CPU
-from opquant.targets.xnnpack import delegation, rewrites, tables
+from opquant.targets.xnnpack import choice, forecast, rewrites, tables
 from opquant.targets.xnnpack.language import XnnpackLanguage
 from opquant.targets.xnnpack.lowering import XnnpackLowering
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
@@ -22,8 +22,8 @@ _GROUP_SIZES = (192, 128, 64, 32)  # the largest that fits, as small groups slow
 _BFLOAT16 = 8  # significant bits of a group's scale
 
 _SCHEMES = (
-    Scheme("8a8w", 8, 8),
-    Scheme("8a8w_dynamic", 8, 8, dynamic=True),
+    choice.STATIC,
+    choice.DYNAMIC,
     Scheme("8a4w_dynamic", 8, 4, Granularity.BLOCK, dynamic=True),
     Scheme("8a4w_dynamic_g32", 8, 4, Granularity.BLOCK, block_size=32, dynamic=True),
 )
@@ -138,7 +138,9 @@ def target() -> Target:
         fusions=frozenset((producer, "Clamp") for producer in producers),
         marks_fused=False,
         runs_float=True,
-        is_portable=delegation.is_portable,
+        is_portable=forecast.portable_ops,
+        choose_schemes=choice.choose,
+        floats_gates=True,
         rewrites=rewrites.REWRITES,
         lowering=XnnpackLowering(),
         tolerance=FLOAT32_CPU,

@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest
+from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest, tidy
 from opquant.runtimes import FORWARD, Lowering, Method, Program
-from opquant.targets.xnnpack import delegation, tables
+from opquant.targets.xnnpack import attention, pools, rows, spellings, tables
 from opquant.targets.xnnpack.program import XnnpackProgram, programs_of
 
 # The partitioner takes any keyword and hands it to its configs, which read these.
@@ -25,6 +25,7 @@ class XnnpackLowering(Lowering):
     """The lowering for XNNPACK, through ExecuTorch's partitioner."""
 
     writes_pte = True
+    runs_natively = True
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to a program. The options go to `XnnpackPartitioner`."""
@@ -67,13 +68,16 @@ def _exported(method: Method) -> Specialized:
 
 
 def _for_open_sizes(module: GraphModule) -> None:
-    delegation.pad_for_ceil_mode(module)
+    pools.pad_for_ceil_mode(module)
     _for_the_runtime(module)
 
 
 def _for_the_runtime(module: GraphModule) -> None:
-    delegation.keep_together(module)
     tables.fuse_lookups(module)
+    rows.slice_early(module)
+    spellings.respell(module)
+    attention.write_out(module)
+    tidy(module)
 
 
 def _one_dequantize_each(module: GraphModule) -> PassResult:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,8 @@ from opquant.backend import (
     write_back,
     written_positions,
 )
+from opquant.runtimes import Profile
+from opquant.targets.xnnpack import profiling
 from opquant.targets.xnnpack.tables import KERNELS
 
 
@@ -63,7 +65,7 @@ class XnnpackProgram(OwnProgram):
         self.fallbacks = [fallback for fallback in outside if not any(kernel in fallback.op for kernel in KERNELS)]
         self.open_sizes = open_sizes(exported.program)
         self._name, self._names = name, exported.names
-        self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
+        self._example = exported.inputs
         self._written = written_positions(program.graph_signature)
         self._out_spec = program.call_spec.out_spec
         self._results = sum(spec.kind is OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs)
@@ -91,6 +93,23 @@ class XnnpackProgram(OwnProgram):
         first = len(outputs) - self._results
         write_back(leaves, self._written, outputs[first - len(self._written) : first])
         return pytree.tree_unflatten(outputs[first:], self._out_spec)
+
+    @taking_turns()
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time one call and each of its ops on one thread, on inputs as for `run` or else on the lowering's example.
+
+        The calls run in a child process, so they leave the program's buffers as they are.
+        """
+        self._file.require_kernels()
+        inputs = self._flat(Inputs(args, kwargs) if args or kwargs else self._example)
+        return profiling.profile(self.buffer, self._name, inputs, self.fallbacks)
+
+    def timed_call(self, inputs: Inputs) -> Callable[[], object]:
+        """Return a function that runs the program once. Call this in a child process, whose runtime gets one thread."""
+        return profiling.timed_call(self.buffer, self._name, self._flat(inputs))
+
+    def _flat(self, inputs: Inputs) -> list[Any]:
+        return edge.flat_inputs(inputs.map(edge.dense), self._names, self._example, self.open_sizes)
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return self.trial_of([(self, call) for call in calls])

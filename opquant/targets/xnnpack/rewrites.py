@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.backend import Scheme, arguments, is_float, result_index, results, value
+from opquant.backend import AUTO, Scheme, arguments, is_float, result_index, results, value
 from opquant.rewrites import (
     PLAIN_LAYERS,
     Call,
@@ -20,6 +20,7 @@ from opquant.rewrites import (
     reductions,
     replaces,
 )
+from opquant.targets.xnnpack import faster
 
 aten = torch.ops.aten
 
@@ -92,7 +93,8 @@ def _may_have_channels_last(tensor: Node) -> bool:
 
 
 @replaces(
-    aten.linear.default, when=lambda node, scheme: scheme.dynamic and _may_have_channels_last(node.all_input_nodes[0])
+    aten.linear.default,
+    when=lambda node, scheme: (scheme.dynamic or scheme == AUTO) and _may_have_channels_last(node.all_input_nodes[0]),
 )
 def _linear_behind_a_reshape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Put a reshape before a dynamic linear layer whose input may have its channels last.
@@ -157,5 +159,6 @@ REWRITES = (
     *map(_for_static_floats, (elementwise.without_alpha, elementwise.uniform_operands)),
     *(_squeeze_as_reshape, _idle_permute, _constant_pad, movement.plain_pad, movement.overwritten),
     *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _pool_with_a_batch, _both_bounds_spelled_out),
+    *faster.REWRITES,
     *(_linear_behind_a_reshape, _softmax_behind_a_reshape, _clamp_as_hardtanh),
 )

@@ -1,0 +1,136 @@
+"""How many portable ops a float op becomes, foretold from the conditions of ExecuTorch's partitioner.
+
+Asking the partitioner itself would take most of the time of lowering. A test holds the two equal.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from opquant.backend import (
+    OpOverload,
+    Trait,
+    arguments,
+    has,
+    is_constant,
+    is_tensor,
+    lowered_parts,
+    per_axis,
+    pytree,
+    value,
+)
+from opquant.rewrites import Call
+from opquant.targets.xnnpack import attention, spellings
+from opquant.targets.xnnpack.shapes import example_shape, example_size
+
+aten = torch.ops.aten
+
+_MOST_AXES = 6
+_ALWAYS = """
+    abs.default add.Tensor bmm.default ceil.default clamp.default clone.default cos.default div.Tensor
+    exp.default floor.default gelu.default hardswish.default hardtanh.default leaky_relu.default linear.default
+    log.default maximum.default minimum.default mul.Tensor neg.default permute.default prelu.default relu.default
+    rsqrt.default sigmoid.default sin.default sqrt.default sub.Tensor tanh.default upsample_bilinear2d.vec
+    view.default reshape.default silu.default _native_batch_norm_legit_no_training.default
+"""
+_REMOVED = (aten.alias.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
+
+
+class _Fake(NamedTuple):
+    """What the count depends on in a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def portable_ops(node: Node) -> int:
+    """Return the number of portable ops that `node` becomes in a program for the example's shapes."""
+    if not isinstance(node.target, OpOverload) or not _depends_on_data(node):
+        return 0
+    if attention.can_write_out(node):
+        query, key, values, mask, _, is_causal, scale, _ = arguments(node).values()
+        count = _count(Call(attention.attend, query, key, values, None, None, is_causal, scale))
+        is_first = mask is not None and node is min(filter(attention.can_write_out, mask.users))
+        return count + (_count(Call(attention.mask_parts, mask)) if is_first and _depends_on_data(mask) else 0)
+    if has(node, Trait.LINEAR | Trait.CONV | Trait.TRANSPOSED_CONV) and not _depends_on_data(arguments(node)["weight"]):
+        return int(value(node).dtype != torch.float32 or (not has(node, Trait.LINEAR) and value(node).dim() > 4))
+    return _count(spellings.spelling(node) or Call(node.target, *node.args, **node.kwargs))
+
+
+def _depends_on_data(node: Node) -> bool:
+    """Tell whether `node` reads the values of an input or a buffer. Otherwise lowering folds it into a constant."""
+    seen, pending = {node}, [node]
+    while pending:
+        if (tensor := pending.pop()).op != "call_function" and not is_constant(tensor):
+            return True
+        sources = [x for x in tensor.all_input_nodes if x not in seen and not isinstance(value(x), torch.SymInt | int)]
+        seen.update(sources)
+        pending += sources
+    return False
+
+
+def _count(call: Call) -> int:
+    def described(leaf: Any) -> Any:
+        if is_tensor(leaf):
+            return _Fake(tuple(example_shape(leaf)), value(leaf).dtype)
+        if isinstance(leaf, Tensor):
+            return _Fake(tuple(leaf.shape), leaf.dtype)
+        return example_size(value(leaf)) if isinstance(leaf, Node) else leaf
+
+    leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
+    return _traced_count(call.function, structure, *map(described, leaves))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _traced_count(function: Callable[..., Any], structure: Any, *leaves: Any) -> int:
+    def run(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        args, kwargs = structure.unflatten([next(given) if isinstance(leaf, _Fake) else leaf for leaf in leaves])
+        return function(*args, **kwargs)
+
+    tensors = [torch.empty(leaf.shape, dtype=leaf.dtype) for leaf in leaves if isinstance(leaf, _Fake)]
+    parts = lowered_parts(make_fx(run, tracing_mode="fake", pre_dispatch=True)(*tensors), _is_taken)
+    return sum(not _is_taken(part) for part in parts)
+
+
+def _is_taken(part: Node) -> bool:
+    """Tell whether the partitioner takes an op as it stands, or lowering removes it."""
+    op: Any = part.target
+    tensors = [x for x in pytree.tree_leaves([value(x) for x in part.all_input_nodes]) if isinstance(x, Tensor)]
+    if op in _REMOVED or (op is aten.expand.default and value(part).shape == tensors[0].shape):
+        return True
+    tensors.append(pytree.tree_leaves(value(part))[0])
+    if any(x.dtype != torch.float32 or x.dim() > _MOST_AXES or not x.numel() for x in tensors):
+        return False
+    if op in _CONDITIONS:
+        return _CONDITIONS[op](value(part), *arguments(part).values())
+    return op.__name__ in _ALWAYS.split() and arguments(part).get("alpha", 1) == 1
+
+
+def _takes_average_pool(_: Tensor, x: Node, kernel: Any, stride: Any, padding: Any, *options: Any) -> bool:
+    ceil_mode, counts_padding, divisor = options
+    return not ceil_mode and not (counts_padding and any(per_axis(padding, 2))) and divisor is None
+
+
+def _takes_max_pool(_: Tensor, x: Node, kernel: Any, stride: Any, *options: Any) -> bool:
+    return all(step <= size for step, size in zip(per_axis(stride or kernel, 2), per_axis(kernel, 2), strict=True))
+
+
+# Each gets the op's result and then its arguments.
+_CONDITIONS: dict[object, Callable[..., bool]] = {
+    aten.avg_pool2d.default: _takes_average_pool,
+    aten.max_pool2d.default: _takes_max_pool,
+    aten.cat.default: lambda _, parts, axis: len(set(parts)) > 1,
+    aten.constant_pad_nd.default: lambda _, x, amounts, fill: min(amounts, default=0) >= 0,
+    aten.elu.default: lambda _, x, alpha, *factors: alpha > 0 and factors == (1, 1),
+    aten.mean.dim: lambda y, x, axes, keeps, _: keeps and y.dim() == 4 and {a % 4 for a in axes or ()} == {2, 3},
+    aten.pow.Tensor_Scalar: lambda _, x, exponent: isinstance(exponent, int) and exponent == 2,
+    aten.slice.Tensor: lambda _, x, axis, start, end, step: step == 1,
+    aten._softmax.default: lambda y, x, axis, _: axis in (-1, y.dim() - 1),
+    aten.unsqueeze.default: lambda y, x, axis: axis in (-1, y.dim() - 1),
+}

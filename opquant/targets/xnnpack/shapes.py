@@ -1,0 +1,32 @@
+"""Shapes as XNNPACK's partitioner wants them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from opquant.backend import value
+
+
+def example_shape(node: Node) -> list[int]:
+    """Return the shape that `node` had for the example with which its graph was exported."""
+    return list(map(example_size, value(node).shape))
+
+
+def example_size(size: Any) -> int:
+    """Return the value that a size had in the example. One that depends on the data is taken as 2."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def spelled_sizes(shape: Sequence[Any]) -> list[Any]:
+    """Return a reshape's sizes with the only dynamic one as -1, which is the form that XNNPACK takes."""
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    return sizes if sizes.count(-1) == 1 and 0 not in sizes else list(shape)
+
+
+def reshaped(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Return `x` in this shape. XNNPACK copies for a reshape, so one that changes nothing is left out."""
+    is_idle = x.dim() == len(shape) and all(statically_known_true(a == b) for a, b in zip(x.shape, shape, strict=True))
+    return x if is_idle else x.reshape(spelled_sizes(shape))
