@@ -90,6 +90,10 @@ class Equalize(Step):
     def adds_ops(self) -> bool:
         return self.spare_activations > 0
 
+    @property
+    def note(self) -> tuple[str, str]:
+        return "it is a part of an equalized gate, which is fastest in {}", "To add no ops, pass spare_bits=0"
+
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if self.name in sim.state.steps:
             return "the channels are equalized already"

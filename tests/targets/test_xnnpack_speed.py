@@ -11,7 +11,7 @@ from torch.nn import functional
 import opquant
 from opquant.rewrites.engine import walk
 from opquant.targets.xnnpack import attention, faster
-from tests.helpers import Net, aten, batches, decibels, export, fn, randomized, seq
+from tests.helpers import Net, aten, batches, decibels, export, fn, quantized, randomized, seq
 
 sdpa = functional.scaled_dot_product_attention
 TEXT = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -128,7 +128,7 @@ def test_moving_the_stride_into_the_channels_keeps_the_conv(kernel, stride, padd
 
 def _mobile():
     return seq(
-        *(nn.Conv2d(3, 8, 3, 2, 1), nn.Hardswish(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 64, 1)),
+        *(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU6(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 64, 1)),
         *(nn.SiLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 4)),
     )
 
@@ -149,6 +149,14 @@ def test_without_a_scheme_chains_of_convs_are_static_and_the_rest_dynamic(tmp_pa
     assert again.recipe.scheme == "auto" and again.module(*data[0]).equal(result.module(*data[0]))
     program = lowered(result.module, data[0])
     assert (program.delegates, program.fallbacks) == (1, []) and decibels(model, program.run, data[0]) > 30
+
+
+@pytest.mark.parametrize("function", [nn.Hardswish, nn.SiLU])
+@pytest.mark.parametrize(("width", "feeder"), [(16, "float"), (32, "dynamic int8 per tensor")])
+def test_a_depthwise_conv_between_gates_leaves_the_integers(function, width, feeder):
+    block = (nn.Conv2d(width, 16, 1), function(), nn.Conv2d(16, 16, 3, groups=16), function(), nn.Conv2d(16, 64, 1))
+    report = opquant.check(seq(*block, nn.Conv2d(64, 64, 3)), torch.randn(2, width, 8, 8), target="xnnpack")
+    assert activations(report) == {"0": feeder, "2": "float", "4": "int8", "5": "int8"}
 
 
 def test_a_scheme_or_an_override_prevails_over_the_choice():
@@ -188,7 +196,7 @@ def test_an_equalized_gate_runs_in_float(function):
         model[0].weight[0] *= 100
         model[2].weight[0] /= 100
     data = batches((4, 8, 8, 8), count=12)
-    plain, result = low(model, data), opquant.quantize(model, data, target="xnnpack", progress=False)
+    plain, result = low(model, data, scheme="8a8w"), quantized(model, data, "8a8w", "xnnpack")
     (gate,) = (op for op in result.report.ops if op.op == "conv2d.default" and op.module == "1")
     assert not gate.formats
     program = lowered(result.module, data[0])
