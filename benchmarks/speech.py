@@ -1,7 +1,7 @@
 """Whisper's encoder, and speech for it that the program `espeak-ng` synthesizes."""
 
-import io
 import subprocess
+import tempfile
 
 import transformers
 from scipy.io import wavfile
@@ -35,8 +35,9 @@ def spoken(texts: list[str], frames: int = FRAMES) -> list[tuple[Tensor, ...]]:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(NAME)
 
     def features(text: str) -> Tensor:
-        sound = subprocess.run(["espeak-ng", "--stdout"], input=text.encode(), capture_output=True, check=True)
-        rate, wave = wavfile.read(io.BytesIO(sound.stdout))
+        with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+            subprocess.run(["espeak-ng", "-w", file.name], input=text.encode(), check=True)
+            rate, wave = wavfile.read(file.name)
         resampled = resample_poly(wave / 2**15, RATE, rate)
         return extractor(resampled, sampling_rate=RATE, return_tensors="pt")["input_features"]
 

@@ -139,7 +139,7 @@ class Promote(Step):
         )
         room = math.inf if self.spare_bits is None else max(bits_left(sim, self.spare_bits), 0) / 8
         weights = (
-            [Move(schemes, worth * size) for schemes, worth in ranked(priced(sim, offered), room)] if offered else []
+            [Move(move.schemes, move.worth * size) for move in ranked(priced(sim, offered), room)] if offered else []
         )
         moves = list(heapq.merge(_promotions(sim, self.share), weights, key=lambda move: -move.worth))
         return within(moves, lambda chosen: _is_within_max_bytes(sim, _combined(sim, chosen)))

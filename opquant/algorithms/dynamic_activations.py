@@ -9,7 +9,6 @@ from opquant.algorithms.activation_moves import activation_moves
 from opquant.algorithms.allocator import Move, schemes_after, within
 from opquant.analysis.metrics import decibels
 from opquant.core.errors import require_number
-from opquant.core.graph import readers
 from opquant.core.schemes import AUTO, Scheme
 from opquant.core.traits import Trait, has
 from opquant.engine.simulation import Simulation
@@ -68,9 +67,11 @@ class DynamicActivations(Step):
 
 
 def _with_clamps(schemes: Schemes, free: Schemes) -> dict[Node, Scheme | None]:
-    """Add the clamps that were fused into those ops. Alone, each would round its input over the whole, wide range."""
-    clamps = (reader for node in schemes for reader in readers(node) if has(reader, Trait.CLAMP) and reader in free)
-    return dict(schemes) | dict.fromkeys(clamps)
+    """Add the other op of each fusion with a clamp. Left alone, it would round over the clamp's wide input range."""
+    fusions = [(clamp.all_input_nodes[0], clamp) for clamp in free if has(clamp, Trait.CLAMP)]
+    return dict(schemes) | {
+        node: free[node] for pair in fusions if not schemes.keys().isdisjoint(pair) for node in pair if node in free
+    }
 
 
 def _static_elements(sim: Simulation, plan: Solution) -> int:

@@ -64,7 +64,7 @@ def report(
             _spread(encodings, plan.points.get(node), measurement) if encodings else None,
             measurement.decibels if measurement else None,
             shares.get(node.name),
-            0 if planned else target.is_portable(as_planned.get(node.name, node)),
+            0 if planned and ports else target.is_portable(as_planned.get(node.name, node)),
         )
 
     requantizations = tuple(

@@ -54,8 +54,8 @@ def replaces(*ops: Any, when: Callable[[Node, Scheme], bool] | None = None) -> C
     return decorate
 
 
-def walk(module: GraphModule, visit: Callable[[Node], Iterable[Call | Node | None]]) -> None:
-    """Fold constants, and replace each other node by the first candidate of `visit` that applies.
+def walk(module: GraphModule, visit: Callable[[Node], Iterable[Call | Node | None]], folds: bool = True) -> None:
+    """Fold constants if it `folds`, and replace each other node by the first candidate of `visit` that applies.
 
     What a replacement adds is visited next, so rewrites compose.
     """
@@ -67,7 +67,7 @@ def walk(module: GraphModule, visit: Callable[[Node], Iterable[Call | Node | Non
             raise RuntimeError(f"The rewrites of {origin(node).target} do not end: they keep producing {node.target}.")
         if node.op != "call_function" or fx.is_annotated(node) or not node.users or _is_written(node):
             continue
-        if _folded(module, node, views):
+        if folds and _folded(module, node, views):
             continue
         for candidate in visit(node):
             if isinstance(candidate, Node):

@@ -135,16 +135,23 @@ def lowered_ops(node: Node) -> set[str]:
     alone = module.graph.node_copy(node, sources.__getitem__)
     items = [module.graph.node_copy(item, lambda _: alone) for item in fx.results(node) if item is not node]
     module.graph.output(items or [alone])
-    ops: set[Any] = {part.target for part in lowered_parts(module)}
+    ops: set[Any] = {part.target for part in lowered_parts(module, folds=True)}
     # Edge has no views, only copies.
     return {f"{op.overloadpacket}_copy.{op.__name__.partition('.')[2]}" if op.is_view else str(op) for op in ops}
 
 
-def lowered_parts(module: GraphModule, stays_whole: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """Decompose the operators of `module` in place as lowering would, and return those that are then left."""
+def lowered_parts(
+    module: GraphModule, stays_whole: Callable[[Node], bool] = lambda _: False, folds: bool = False
+) -> list[Node]:
+    """Decompose the operators of `module` in place as lowering would, and return those that are then left.
+
+    Lowering itself `folds` no constants.
+    """
 
     def is_operator(node: Node) -> bool:
         return isinstance(node.target, OpOverload) and fx.makes_tensors(node)
 
-    engine.walk(module, lambda part: [decompose.call(part)] if is_operator(part) and not stays_whole(part) else [])
+    engine.walk(
+        module, lambda part: [decompose.call(part)] if is_operator(part) and not stays_whole(part) else [], folds
+    )
     return list(filter(is_operator, module.graph.nodes))

@@ -155,7 +155,7 @@ def test_the_suggestions_fit_the_graphs_own_target(target):
     if is_foreign := target == "foreign":
         target, quantizer = "xnnpack", XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True))
     else:
-        quantizer = opquant.OpQuantizer(target)
+        quantizer = opquant.OpQuantizer(target, "8a8w")
     found = opquant.diagnose(model, stock(model, data, quantizer), data)
     assert any("names no target" in line for line in found.advice) == is_foreign
     mended = quantized(model, data, target=target, overrides=found.overrides, effort="low")

@@ -71,9 +71,9 @@ def test_the_report_names_the_run():
 
 
 def test_the_verdict_follows_the_program_and_the_forecast_of_portable_ops_holds():
-    model = seq(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 8), nn.Softmax(-1))
+    model = seq(nn.Linear(8, 16), nn.GELU(), nn.LogSoftmax(-1), nn.Linear(16, 8), nn.Softmax(-1))
     result, example = low(model, target="xnnpack"), batches((16, 8))[0]
-    assert [op.op for op in result.report.ops if op.portable] == ["layer_norm.default"]
+    assert [op.op for op in result.report.ops if op.portable] == ["log_softmax.int"]
     assert "1 on portable kernels" in str(result.report) and "result.lower()" in result.report.verdict.next_steps[-1]
     tried, untried = (
         result.report.with_program(opquant.lower(result.module, example, target="xnnpack", verify=verify))

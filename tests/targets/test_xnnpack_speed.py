@@ -6,6 +6,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional
 
 import opquant
@@ -69,6 +70,17 @@ def test_attention_stays_in_the_delegate_and_a_fully_masked_row_gives_zeros():
     # Only the two masks that are inputs leave anything outside, and that once for all their readers.
     assert len(program.fallbacks) == 6
     assert sum(op.portable for op in opquant.check(model, example, target="xnnpack").ops) == 6
+
+
+def test_written_out_attention_and_norms_keep_dynamic_sizes():
+    def body(self, x, mask):
+        heads = self.norm(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        return sdpa(heads, heads, heads, mask[:, None, None]) + sdpa(heads, heads, heads, is_causal=True)
+
+    model, sizes = randomized(Net(body, norm=nn.LayerNorm(8))), {0: Dim("batch", max=4), 1: Dim("length", max=9)}
+    examples = [(torch.randn(*shape, 8), torch.rand(shape) < 0.8) for shape in ((2, 5), (1, 9), (4, 2))]
+    program = lowered(model, examples[0], dynamic_shapes=((sizes, sizes),))
+    assert all(decibels(model, program.run, example) > 100 for example in examples)
 
 
 def test_float_ops_are_spelled_for_the_delegate():
@@ -165,6 +177,22 @@ def test_a_scheme_or_an_override_prevails_over_the_choice():
     chosen = activations(opquant.check(model, example, target="xnnpack", overrides={"0": "8a8w", "6": "8a8w_dynamic"}))
     assert chosen["0"] == "int8" and chosen["6"].startswith("dynamic")
     assert opquant.check(model, example, target="htp:SM8650").scheme == "8a8w"
+
+
+def test_training_makes_the_same_choice():
+    def block(*settings):
+        return nn.Conv2d(*settings), nn.BatchNorm2d(8), nn.ReLU()
+
+    model = seq(*block(3, 8, 7, 2, 3), *block(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+    data = batches((4, 3, 16, 16))
+    planned = low(model, data)
+    for start in (planned, model.train()):
+        prepared = opquant.prepare(start, data[0], target="xnnpack", qat=True)
+        for batch in data:
+            prepared(*batch).square().sum().backward()
+        result = opquant.convert(prepared, data)
+        assert activations(result.report) == activations(planned.report)
+        assert lowered(result.module, data[0]).fallbacks == []
 
 
 @pytest.mark.parametrize(("version", "scheme"), [(2, "8a8w"), (3, "auto")])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.backend import Trait, add_constant, arguments, has, is_constant, is_float, stored, value
-from opquant.targets.xnnpack.shapes import reshaped
+from opquant.targets.xnnpack.shapes import example_shape, reshaped
 
 _HIDDEN = torch.finfo(torch.float32).min / 2  # added to a masked score, which must not overflow
 
@@ -22,8 +22,9 @@ def can_write_out(node: Node) -> bool:
     if not has(node, Trait.ATTENTION) or not is_float(node) or value(node).dtype != torch.float32:
         return False
     named = arguments(node)
-    ranks = {value(named[name]).dim() for name in ("query", "key", "value")}
-    return len(ranks) == 1 and min(ranks) > 2 and not named["dropout_p"]
+    query, key, values = (example_shape(named[name])[:-2] for name in ("query", "key", "value"))
+    is_plain = not named["enable_gqa"] or (key == values and query[:-1] == key[:-1])
+    return is_plain and len(query) == len(key) == len(values) > 0 and not named["dropout_p"]
 
 
 def write_out(module: GraphModule) -> None:
@@ -81,7 +82,7 @@ def attend(
     if is_causal:
         bias = (_positions(columns) - reshaped(_positions(rows), [rows, 1])).clamp(0.0, 1.0) * _HIDDEN
     if bias is not None:
-        if grouped[1] == rows and all(size == 1 for size in bias.shape[:-2]):
+        if lead == shared and all(isinstance(size, int) and size == 1 for size in bias.shape[:-2]):
             scores = scores + reshaped(bias, bias.shape[-2:])
         else:
             scores = reshaped(reshaped(scores, [*lead, rows, columns]) + bias, [*grouped, columns])

@@ -38,7 +38,9 @@ def choose(graph: Graph) -> dict[Node, Amendment]:
     static = [node for node in layers if chosen[node].scheme == STATIC]
     after, before = _reached(static, readers), _reached(static, _sources)
     for node in graph.nodes:
-        if _passes_integers(node):
+        if node.target is aten.embedding.default:  # so that `max_bytes` may give the table 4 bits
+            chosen[node] = Amendment(DYNAMIC, "")
+        elif _passes_integers(node):
             is_fused = has(node, Trait.CLAMP) and node.args[0] in static and readers(node.all_input_nodes[0]) == [node]
             if not (is_fused or (node in before and (node in after or has(node, Trait.MOVE | Trait.PICK)))):
                 chosen[node] = Amendment(DYNAMIC, "")

@@ -50,7 +50,9 @@ class _Fake(NamedTuple):
 
 def portable_ops(node: Node) -> int:
     """Return the number of portable ops that `node` becomes in a program for the example's shapes."""
-    if not isinstance(node.target, OpOverload) or not _depends_on_data(node):
+    if not isinstance(node.target, OpOverload):
+        return 1  # control flow
+    if not _depends_on_data(node):
         return 0
     if attention.can_write_out(node):
         query, key, values, mask, _, is_causal, scale, _ = arguments(node).values()
@@ -94,7 +96,10 @@ def _traced_count(function: Callable[..., Any], structure: Any, *leaves: Any) ->
         return function(*args, **kwargs)
 
     tensors = [torch.empty(leaf.shape, dtype=leaf.dtype) for leaf in leaves if isinstance(leaf, _Fake)]
-    parts = lowered_parts(make_fx(run, tracing_mode="fake", pre_dispatch=True)(*tensors), _is_taken)
+    try:
+        parts = lowered_parts(make_fx(run, tracing_mode="fake", pre_dispatch=True)(*tensors), _is_taken)
+    except Exception:  # an op whose shapes depend on the data, or any library's own; XNNPACK takes neither
+        return 1
     return sum(not _is_taken(part) for part in parts)
 
 

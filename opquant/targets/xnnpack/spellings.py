@@ -4,6 +4,7 @@ Each such op also splits a delegate, which costs time, and far more to lower. A 
 export that follows traces at the program's own sizes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ aten = torch.ops.aten
 
 Speller = Callable[[Node], Call | None]
 
+_WIDEST = 2**15  # of a mean that becomes a layer, whose weights the file must hold
 _SPELLERS: dict[object, Speller] = {}
 _ARITHMETIC: dict[object, Any] = {
     overload: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div) for overload in (op.Tensor, op.Scalar)
@@ -64,7 +66,7 @@ def _spells(*ops: Any) -> Callable[[Speller], Speller]:
 def _shares(node: Node) -> Tensor | None:
     """Return the weight of a linear layer that averages the last axis of `node`, since XNNPACK has no such mean."""
     *lead, width = value(node).shape or (0,)
-    return torch.full((1, width), 1 / width) if lead and isinstance(width, int) and width else None
+    return torch.full((1, width), 1 / width) if lead and isinstance(width, int) and 0 < width <= _WIDEST else None
 
 
 @_spells(aten.layer_norm.default, aten.rms_norm.default)
@@ -99,7 +101,7 @@ def _group_norm(node: Node) -> Call | None:
 
 
 def _normalized_groups(x: Tensor, groups: int, eps: Tensor, gain: Tensor | None, shift: Tensor | None) -> Tensor:
-    maps = reshaped(x, [x.shape[0], groups, 1, x.shape[1] // groups * x.shape[2:].numel()])
+    maps = reshaped(x, [x.shape[0], groups, 1, x.shape[1] // groups * math.prod(x.shape[2:])])
     maps = maps - maps.mean((2, 3), keepdim=True)
     result = reshaped(maps * (maps.square().mean((2, 3), keepdim=True) + _beside(maps, eps)).rsqrt(), x.shape)
     result = result if gain is None else result * gain
@@ -156,7 +158,11 @@ def _with_constant(node: Node) -> Call | None:
             return Call(
                 _arithmetic, op, x, torch.tensor([float(constant)] if value(x).dim() else float(constant)), index
             )
-        if is_constant(constant) and is_float(constant) and value(x).dim() == 4 >= value(constant).dim():
+        if (
+            is_constant(constant)
+            and value(constant).dtype == torch.float32
+            and value(x).dim() == 4 >= value(constant).dim()
+        ):
             return Call(_arithmetic, op, x, constant, index)
     return None
 
