@@ -7,7 +7,7 @@ from types import MappingProxyType
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.methods import Method
-from opquant.core.diagnostics import Diagnostic, Kind, at
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
 from opquant.core.graph import other_float_type
@@ -74,7 +74,9 @@ class Planner:
             module.graph, self.target, self.rules, lambda node: amended.get(node) or request(node), self.skips
         )
         explanations = [
-            _explained(node, amendment, self.selection.request(node)) for node, amendment in amendments.items()
+            _explained(node, amendment, self.selection.request(node))
+            for node, amendment in amendments.items()
+            if node in amended or not amendment.optional
         ]
         return replace(solution, diagnostics=explanations + solution.diagnostics)
 
@@ -116,6 +118,8 @@ class Planner:
 
 def _explained(node: Node, amendment: Amendment, request: Request) -> Diagnostic:
     needed, override = amendment.scheme or "float", amendment.override(node)
+    if amendment.optional:
+        return at(node, Kind.NOTE, f"{amendment.reason}, so it runs in {needed}", NOTHING_TO_DO)
     if request.setting is None:
         return at(node, Kind.CHANGED, f"{amendment.reason}, so it runs in {needed}", f"To accept this, pass {override}")
     reason = f"{amendment.reason}, so it needs {needed} there, and {request.setting} asks for {request.scheme}"

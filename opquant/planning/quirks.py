@@ -12,10 +12,14 @@ from opquant.core.schemes import Scheme
 
 
 class Amendment(NamedTuple):
-    """The scheme that a node needs in place of the one requested, with `None` for float, and why."""
+    """The scheme that a node needs in place of the one requested, with `None` for float, and why.
+
+    An `optional` one is only better than the default. It makes a note and no warning, and yields to any selector.
+    """
 
     scheme: Scheme | None
     reason: str
+    optional: bool = False
 
     def override(self, node: Node) -> str:
         """Return the `overrides=` argument that asks for this scheme at `node`, as source text."""
