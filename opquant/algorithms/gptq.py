@@ -37,6 +37,7 @@ from opquant.engine.workbench import Workbench
 
 # Above this many decibels, the asymmetric fit gains nothing that a task's score shows, and takes twice as long.
 _ASYMMETRIC_BELOW = 20.0
+_ASYMMETRIC_BITS = USUAL_BITS - 1  # with fewer, the weights' own error leads; a backend may give up one of its 8
 # GPTQ removes about half of the weights' error. If they cause less than this share of the loss, it gains under 0.2 dB.
 _LEAST_SHARE = 0.1
 # Factors on the scales to try, since error feedback enlarges the values that are rounded. The search is left out for a
@@ -71,7 +72,7 @@ class Gptq(Step):
         bits = {point.name: point.format.bits for point in sim.points.values() if isinstance(point, Weight)}
         narrowest, is_large = min(bits.values(), default=0), sim.context.policy.is_large
         if self.asymmetric:
-            if not is_large or narrowest < USUAL_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
+            if not is_large or narrowest < _ASYMMETRIC_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
                 return "its asymmetric form is for a large model that loses much in its activations"
             return "its asymmetric form cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
         if is_large and narrowest > LOW_BITS and (share := sim.loss(sim.quantizing(bits)) / (loss or 1)) < _LEAST_SHARE:

@@ -281,6 +281,13 @@ def test_a_few_large_samples_do_not_start_the_training_that_a_small_model_gets()
         assert (steps.Brecq().why_not(clipped, 1.0) is None) == trains
 
 
+@pytest.mark.parametrize(("target", "scheme"), [(TARGET, "8a8w"), ("onnxruntime", "8a8w"), (TARGET, "8a4w")])
+def test_the_asymmetric_fit_takes_7_bit_weights_like_8_bit_ones(target, scheme):
+    model = seq(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+    sim = simulation_for(model, batches((64, 16), count=6), scheme, target, budget=Budget(free_work=0))
+    assert (steps.Gptq(asymmetric=True).why_not(sim, 1.0) is None) == (scheme == "8a8w")
+
+
 def test_a_step_that_declines_says_why_in_the_report():
     report = quantized(seq(nn.Linear(16, 16)), batches((64, 16), count=6), "16a4w").report
     assert {step.name: step.detail for step in report.steps}["lapq"] == "no range is stretched by outliers"
