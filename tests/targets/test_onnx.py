@@ -153,7 +153,7 @@ def convnet():
     def body(s, x):
         x = F.max_pool2d(s.stem(x).relu(), 2)
         gate = s.gate(x.mean((2, 3), keepdim=True)).sigmoid()
-        y = F.relu6(s.depthwise(F.pad(x, (0, 1, 0, 1))) + x * gate)
+        y = F.relu6(F.hardswish(s.depthwise(F.pad(x, (0, 1, 0, 1)))) + x * gate)
         both = torch.cat([F.leaky_relu(y, 0.1), F.interpolate(F.avg_pool2d(x, 2), scale_factor=2)], 1)
         return s.head(s.mix(both).transpose(1, 2).flatten(1))
 

@@ -3,20 +3,41 @@
 from dataclasses import replace
 
 import torch
+from torch.fx import Node
 
-from opquant.backend import Scheme, Target
+from opquant.backend import Scheme, Target, Trait, has
 from opquant.rewrites import PLAIN_LAYERS, replaces
 from opquant.rules import Registry
 from opquant.runtimes import FLOAT32_CPU
 from opquant.targets.htp import HtpLowering
-from opquant.targets.onnx import table
+from opquant.targets.onnx import stem, table
 from opquant.targets.onnx.lowering import OnnxLowering
 from opquant.validators import Table
 
+aten = torch.ops.aten
 
-@replaces(torch.ops.aten.relu6.default)
+
+@replaces(aten.relu6.default)
 def _relu6(x: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.hardtanh(x, 0.0, 6.0)
+
+
+def _gains_by_integers(node: Node, scheme: Scheme) -> bool:
+    """Tell whether an activation function's operand is integers anyway, as the result of a conv or of a sum of such."""
+    source = node.all_input_nodes[0]
+    is_rounded = has(source, Trait.CONV) or (source.target is aten.add.Tensor and table.is_among_convs(source))
+    return is_rounded and not scheme.dynamic
+
+
+# onnxruntime has no integer kernel for these two, but it has one for each of their parts.
+@replaces(aten.hardswish.default, when=_gains_by_integers)
+def _hardswish(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.nn.functional.hardsigmoid(x)
+
+
+@replaces(aten.silu.default, when=_gains_by_integers)
+def _silu(x: torch.Tensor) -> torch.Tensor:
+    return x * x.sigmoid()
 
 
 def target() -> Target:
@@ -28,7 +49,8 @@ def target() -> Target:
         table=Table(table.rows()),
         fusions=table.FUSIONS,
         runs_float=True,
-        rewrites=(*PLAIN_LAYERS, _relu6),
+        rewrites=(*PLAIN_LAYERS, _relu6, _hardswish, _silu),
+        amend=stem.in_float,
         lowering=OnnxLowering(),
         tolerance=FLOAT32_CPU,
     )

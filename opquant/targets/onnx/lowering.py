@@ -49,7 +49,7 @@ class OnnxLowering(Lowering):
             file = OnnxFile(model, origins, bool(options.get("external_data")))
         if self.soc:
             return QnnProgram(file, ports, self, self.soc)
-        return OnnxProgram(file, ports, self, optimizes=_suits_the_cpu(module))
+        return OnnxProgram(file, ports, self, _suits_the_cpu(module), example)
 
 
 def require_extra() -> None:

@@ -18,7 +18,8 @@ DOMAIN = "opquant"
 class Rounding:
     """A marker that quantizes an activation to the codes from `qmin` to `qmax`, and dequantizes it.
 
-    `clip` holds the lowest and highest code of a clamp that is applied to the codes in between.
+    `clip` holds the lowest and highest code of a clamp that is applied to the codes in between. The operand is
+    divided by `divisor` first, which costs nothing, as it joins the scale of the QuantizeLinear.
     """
 
     name: str = field(compare=False)
@@ -26,6 +27,7 @@ class Rounding:
     qmin: int
     qmax: int
     clip: tuple[int, int] | None = None
+    divisor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

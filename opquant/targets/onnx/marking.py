@@ -93,10 +93,26 @@ class _Marking:
         source, rounding = quantize.all_input_nodes[0], _rounding(quantize)
         if self._for_cpu and (clip := _clip_of_codes(source, rounding)):
             source, rounding = source.all_input_nodes[0], replace(rounding, clip=clip)
+        elif self._for_cpu and self._is_shift_of_codes(source, rounding):
+            three = Encoding(rounding.encoding.format, torch.tensor(3.0))
+            offset = self._stored(source, Constant("three", three, three.quantize(torch.tensor(3.0))))
+            self._replace(source, aten.add.Tensor, source.args[0], offset)
+            rounding = replace(rounding, divisor=6.0)
         result = self._rounded(quantize, source, rounding)
         for reader in list(quantize.users):
             if reader.target is _DEQUANTIZE and read_encoding(reader) == rounding.encoding:
                 reader.replace_all_uses_with(result)
+
+    def _is_shift_of_codes(self, node: Node, rounding: Rounding) -> bool:
+        """Tell whether `node` is a quantized hardsigmoid that is `(x + 3) / 6`, since `rounding` does its clamping.
+
+        onnxruntime has an integer kernel for that sum, and none for a hardsigmoid.
+        """
+        if node.target is not aten.hardsigmoid.default or backend.is_off_chip(node) or len(node.users) > 1:
+            return False
+        before = self._meanings.get(node.all_input_nodes[0])
+        is_uint8 = isinstance(before, Rounding) and before.encoding.format == rounding.encoding.format == Format(8)
+        return is_uint8 and _saturates_within((0.0, 1.0), rounding)
 
     def _round_dynamically(self, quantize: Node) -> None:
         (source, scale, *_), format = quantize.all_input_nodes, read_encoding(quantize).format
@@ -154,7 +170,7 @@ class _Marking:
             one = self._stored(place, Constant("one", unit, unit.quantize(torch.tensor(1.0))))
             source = self._call(place, torch.mul, source, one)
         node = self._call(place, markers.rounded, source, self._index(rounding))
-        node.meta["val"], self._meanings[node] = fake, rounding
+        node.meta["val"], self._meanings[node] = fake, replace(rounding, divisor=1.0)  # as its readers may repeat it
         return node
 
     def _stored(self, place: Node, constant: Constant) -> Node:
@@ -217,8 +233,11 @@ def _bounds(node: Node) -> tuple[float, float] | None:
 
 def _is_saturated_anyway(node: Node, rounding: Rounding) -> bool:
     """Tell whether `node` is a clamp that `rounding` makes needless. It would keep a layer off its integer kernel."""
-    if not (bounds := _bounds(node)):
-        return False
+    bounds = _bounds(node)
+    return bounds is not None and _saturates_within(bounds, rounding)
+
+
+def _saturates_within(bounds: tuple[float, float], rounding: Rounding) -> bool:
     low, high = rounding.encoding.exact_codes(torch.tensor(bounds)).round().tolist()
     return low <= rounding.qmin and high >= rounding.qmax
 

@@ -18,6 +18,7 @@ from opquant.backend import (
     placeholder_values,
     pytree,
     size_bounds,
+    takes_halves,
     value,
     write_back,
     written_inputs,
@@ -85,7 +86,7 @@ class Ports:
 
     def feed(self, given: Inputs) -> dict[str, Any]:
         """Return the arrays for the file's inputs, by name. The runtime checks their shapes and types itself."""
-        leaves = self._flat(given)
+        leaves = self._flat(given.map(_widened) if takes_halves(self._module) else given)
         for leaf, expected in zip(leaves, self._leaves, strict=True):
             got, wanted = ("a tensor" if isinstance(arg, Tensor) else repr(arg) for arg in (leaf, expected))
             if got != wanted:
@@ -112,6 +113,10 @@ class Ports:
                 f"The graph takes the arguments ({names}), and {given} does not fit them. "
                 "Pass inputs like the calibration batches."
             ) from error
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 def _require_fit(name: str, given: Tensor, own: Tensor) -> None:

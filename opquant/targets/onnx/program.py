@@ -1,11 +1,12 @@
 """An ONNX file: saving it, and running it on onnxruntime's CPU provider."""
 
+import contextlib
 import functools
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import Inputs, OwnProgram, QuantizationError, drafting, first_line, is_off_chip, module_path
-from opquant.runtimes import Fallback, Lowering
+from opquant.runtimes import Fallback, Lowering, Profile, cpu_name, in_turns
 from opquant.targets.onnx.ports import Ports
+from opquant.targets.onnx.timing import op_times
 
 _MOST_INLINE = 2**31 - 2**26  # protobuf's limit for one file, less room for the nodes
 _SMALL = 1024  # bytes; shape inference reads no external data, so shapes and axes must stay in the model's file
 _ONLY_FATAL = 4
+_TRACED_CALLS = 11  # enough for a median that ignores the slow first ones
 
 
 class OnnxFile:
@@ -65,11 +68,13 @@ class OnnxProgram(OwnProgram):
     computes in float, for want of an integer kernel.
     """
 
-    def __init__(self, file: OnnxFile, ports: Ports, lowering: Lowering, optimizes: bool) -> None:
+    def __init__(
+        self, file: OnnxFile, ports: Ports, lowering: Lowering, optimizes: bool, example: Inputs | None = None
+    ) -> None:
         self.diagnostics, self.lowering = [], lowering
         self.input_names, self.output_names = ports.inputs, ports.outputs
         self.open_sizes = ports.open_sizes  # `lower` tries the least of these too
-        self._file, self._ports, self._optimizes = file, ports, optimizes
+        self._file, self._ports, self._optimizes, self._example = file, ports, optimizes, example
 
     @property
     def delegates(self) -> int:
@@ -96,13 +101,32 @@ class OnnxProgram(OwnProgram):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the file on onnxruntime, update the inputs that the model writes, and return the model's results."""
         feed = self._ports.feed(Inputs(args, kwargs))
-        try:
+        with _explaining():
             return self._ports.results(Inputs(args, kwargs), self._outputs(feed))
-        except QuantizationError:
-            raise
-        except Exception as error:
-            message = " ".join(str(error).split()).rstrip(".")
-            raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {message}.") from error
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time the file on one thread, on these inputs or else on the example, which both stay as they are.
+
+        The ops are those that are left after onnxruntime's optimizations. Its profiler adds a few microseconds to
+        each, and is off while the whole is timed.
+        """
+        inputs = Inputs(args, kwargs) if args or kwargs or self._example is None else self._example
+        (whole,) = in_turns([self.timed_call(inputs)])
+        with tempfile.TemporaryDirectory(prefix="opquant-onnx-") as folder:
+            options, feed = self._options(threads=1), self._ports.feed(inputs)
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "trace"))
+            session = self._opened(options)
+            for _ in range(_TRACED_CALLS):
+                session.run(None, feed)
+            ops = op_times(Path(session.end_profiling()), self._file.path, self._file.origins)
+        return Profile(whole, ops, cpu_name())
+
+    def timed_call(self, inputs: Inputs) -> Callable[[], object]:
+        """Return a function that runs the file once on `inputs`, on one thread, and does nothing else."""
+        call = functools.partial(self._opened(self._options(threads=1)).run, None, self._ports.feed(inputs))
+        with _explaining():
+            call()
+        return call
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
         return [self.run(*args, **kwargs) for args, kwargs in (call.map(torch.clone) for call in calls)]
@@ -112,16 +136,32 @@ class OnnxProgram(OwnProgram):
 
     @functools.cached_property
     def _session(self) -> Any:
+        return self._opened(self._options(torch.get_num_threads()))
+
+    def _options(self, threads: int) -> Any:
         options = session_options()
+        options.intra_op_num_threads = threads
         if not self._optimizes:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return self._opened(options)
+        return options
 
     def _opened(self, options: Any) -> Any:
         try:
             return onnxruntime.InferenceSession(self._file.path, options, ["CPUExecutionProvider"])
         except Exception as error:
             raise QuantizationError(f"onnxruntime cannot load the file: {first_line(error)}.") from error
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    """Turn an error of a call to onnxruntime into one of opquant's."""
+    try:
+        yield
+    except QuantizationError:
+        raise
+    except Exception as error:
+        message = " ".join(str(error).split()).rstrip(".")
+        raise QuantizationError(f"onnxruntime cannot run the file on these inputs: {message}.") from error
 
 
 def session_options() -> Any:

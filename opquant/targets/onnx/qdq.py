@@ -49,11 +49,14 @@ class _Writer:
         grid, nodes = self._grid(name, encoding.scale, encoding.zero_points, dtype), []
         # A symmetric grid gives up its lowest code only to be symmetric. A clip for that would cost the integer kernel.
         if marker.qmin > dtype.min + dtype.is_signed() or marker.qmax < dtype.max:
-            bounds = encoding.dequantize(torch.tensor([marker.qmin, marker.qmax]))
+            bounds = encoding.dequantize(torch.tensor([marker.qmin, marker.qmax])) * marker.divisor
             limits = [self._initializer(f"{name}_bound", bound, ir.DataType.FLOAT) for bound in bounds]
             nodes.append(self._node("Clip", f"{name}_clipped", [source, *limits]))
             source = nodes[0].outputs[0]
-        nodes.append(self._node("QuantizeLinear", f"{name}_quantized", [source, *grid]))
+        scale, zero = grid
+        if marker.divisor != 1:
+            scale = self._initializer(f"{name}_step", encoding.scale * marker.divisor, ir.DataType.FLOAT)
+        nodes.append(self._node("QuantizeLinear", f"{name}_quantized", [source, scale, zero]))
         if marker.clip is not None:
             limits = [self._initializer(f"{name}_limit", torch.tensor(code), dtype) for code in marker.clip]
             nodes.append(self._node("Clip", f"{name}_clamped", [*nodes[-1].outputs, *limits]))

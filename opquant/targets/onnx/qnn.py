@@ -1,14 +1,14 @@
 """An ONNX file under onnxruntime's QNN provider, with the HTP simulator in the chip's place."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from opquant.backend import module_path
-from opquant.runtimes import Fallback, Lowering
+from opquant.backend import Inputs, module_path
+from opquant.runtimes import Fallback, Lowering, SimulatorError
 from opquant.targets.htp import onnx_session
 from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.program import OnnxFile, OnnxProgram, session_options
@@ -40,6 +40,13 @@ class QnnProgram(OnnxProgram):
             elif node.op_type not in (_CONTEXT, *_QDQ):
                 on_cpu.append(Fallback(node.name, node.op_type, "", reason))
         return list(dict.fromkeys(on_cpu))
+
+    def timed_call(self, inputs: Inputs) -> Callable[[], object]:
+        """Raise `SimulatorError`, as `profile` then does too."""
+        raise SimulatorError(
+            "The QNN provider runs on HTP's simulator here, whose time says nothing about the chip's. "
+            "Time the file on a device."
+        )
 
     def _outputs(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         # No session is kept: a process forked later would wait for ever for the simulator's threads.

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import Scheme, Trait, arguments, has, is_dequantize, is_float, results, value
-from opquant.rules import binary, by_name, concatenation, embedding, shared, unary, weighted
+from opquant.rules import binary, by_name, concatenation, embedding, fixed_output, shared, unary, weighted
 from opquant.targets.onnx.operators import is_global_average
 from opquant.validators import Condition, Format, Granularity, Port, Row
 
@@ -36,6 +36,7 @@ _ON_IMAGES = by_name(
         "Clip": (unary, "relu.default hardtanh.default"),
         "LeakyRelu": (unary, "leaky_relu.default"),
         "Sigmoid": (unary, "sigmoid.default"),
+        "HardSigmoid": (fixed_output(0, 1), "hardsigmoid.default"),
         "MaxPool": (shared, "max_pool2d.default"),
         "AveragePool": (unary, "avg_pool2d.default"),
         "GlobalAveragePool": (unary, "adaptive_avg_pool2d.default mean.dim"),
@@ -51,7 +52,7 @@ _GATES = (aten.sigmoid.default, aten.hardsigmoid.default)  # their results round
 _NEAR = 32  # ops; looking no further back keeps planning linear
 
 
-def _is_among_convs(node: Node) -> bool:
+def is_among_convs(node: Node) -> bool:
     """Tell whether a node's operands come from convs or from input images, through no other kind of layer.
 
     Elsewhere, as on a transformer's residual stream, rounding costs much accuracy and saves no time.
@@ -83,7 +84,7 @@ def _has_plain_windows(node: Node) -> bool:
     return not arguments(node)["ceil_mode"] and arguments(node)["divisor_override"] is None
 
 
-_AMONG_CONVS = Condition("operands from convs to gain by integers", _is_among_convs)
+_AMONG_CONVS = Condition("operands from convs to gain by integers", is_among_convs)
 _BATCHED = Condition("a batch of images", lambda node: value(node).dim() == 4)
 _TENSORS = Condition(
     "two float tensors and alpha=1",
