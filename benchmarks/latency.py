@@ -21,7 +21,7 @@ from opquant.runtimes import FORWARD, LoadedFile, cpu_name, in_turns
 from opquant.targets.xnnpack import profiling
 
 OURS = "opquant"
-REPEATS = 5  # of `in_turns`, each on another sample
+REPEATS = 3  # of `in_turns`, each on another sample
 
 
 def stock_file(model: nn.Module, example: Batch) -> bytes:

@@ -17,6 +17,7 @@ from opquant.quantizer import capture
 from opquant.report import Report
 from opquant.runtimes.program import as_lowering
 from opquant.targets import Target
+from opquant.targets.onnx import as_file
 from opquant.targets.onnx.lowering import require_extra as require_onnx
 
 FOLDER = ""  # the suffix of a saved result
@@ -58,7 +59,7 @@ def require_timed(paths: Sequence[Path], target: Target) -> None:
     """Raise unless `paths` name a program that can be timed on this machine."""
     if not any(_suffix(path) in PROGRAMS for path in paths):
         raise QuantizationError(f"--profile times a program. Add an output that ends in {' or '.join(PROGRAMS)}.")
-    require_native(target)
+    require_native(as_file(target) if ".onnx" in map(_suffix, paths) else target)
 
 
 def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:

@@ -61,6 +61,13 @@ def test_the_report_shows_both_times_and_a_warning_names_the_ops_at_fault(
     assert opquant.Report.load(tmp_path / "report.json").program.speed == report.program.speed
 
 
+def test_an_onnx_file_is_timed_beside_the_float_one(model):
+    result = opquant.quantize(model, batches((4, 8)), target="onnxruntime", effort="low", progress=False)
+    speed = result.lower(profile=True).report.program.speed
+    assert speed.float_milliseconds > 0 and "CumSum" in {share.name for share in speed.ops}
+    assert {share.name for share in speed.ops} != {share.name for share in speed.float_ops}
+
+
 def test_a_simulated_program_has_no_time(model):
     with pytest.raises(opquant.QuantizationError, match="does not run natively"):
         opquant.lower(model, torch.randn(4, 8), target=TARGET, profile=True)

@@ -26,6 +26,10 @@ class OnnxLowering(Lowering):
 
     soc: str | None = None
 
+    @property
+    def runs_natively(self) -> bool:  # type: ignore[override]
+        return self.soc is None
+
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to an ONNX program. The options are those of `opquant.export_onnx`."""
         for name in options.keys() - _OPTIONS:
