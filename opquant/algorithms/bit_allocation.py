@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 from torch.fx import Node
 
-from opquant.algorithms.activation_moves import activation_moves, wide_share
+from opquant.algorithms.activation_moves import activation_moves, wide_share, with_16_bits
 from opquant.algorithms.allocator import Move, ranked, schemes_after, within
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left, priced
 from opquant.core import diagnostics
@@ -139,7 +139,7 @@ class Promote(Step):
         )
         room = math.inf if self.spare_bits is None else max(bits_left(sim, self.spare_bits), 0) / 8
         weights = (
-            [Move(schemes, worth * size) for schemes, worth in ranked(priced(sim, offered), room)] if offered else []
+            [Move(move.schemes, move.worth * size) for move in ranked(priced(sim, offered), room)] if offered else []
         )
         moves = list(heapq.merge(_promotions(sim, self.share), weights, key=lambda move: -move.worth))
         return within(moves, lambda chosen: _is_within_max_bytes(sim, _combined(sim, chosen)))
@@ -202,7 +202,7 @@ def _promotions(sim: Simulation, share: float) -> list[Move]:
             and _is_within_max_bytes(sim, schemes)  # a table widens with its rows
         )
 
-    return within(activation_moves(sim), fits)
+    return within(activation_moves(sim, with_16_bits(sim)), fits)
 
 
 def _is_within_max_bytes(sim: Simulation, schemes: dict[Node, Scheme]) -> bool:

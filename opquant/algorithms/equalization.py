@@ -90,6 +90,10 @@ class Equalize(Step):
     def adds_ops(self) -> bool:
         return self.spare_activations > 0
 
+    @property
+    def note(self) -> tuple[str, str]:
+        return "it is a part of an equalized gate, which is fastest in {}", "To add no ops, pass spare_bits=0"
+
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if self.name in sim.state.steps:
             return "the channels are equalized already"
@@ -104,7 +108,12 @@ class Equalize(Step):
         if not self.adds_ops:
             return _equalize(bench, bench.simulation)
         split = split_gates(bench, self.spare_activations)
-        return split if split and _equalize(bench, bench.preview()) else None
+        if split is None or not _equalize(bench, bench.preview()):
+            return None
+        detail, gates = split
+        if bench.simulation.state.target.floats_gates:
+            bench.widen(dict.fromkeys(gates))
+        return detail
 
 
 def _equalize(bench: Workbench, sim: Simulation) -> str | None:

@@ -77,9 +77,15 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--memory-mode", metavar="MODE", help=f"such as Shared_Sram; {stock}")
         own.add_argument("--system-config", metavar="NAME", help=f"such as Ethos_U85_SYS_DRAM_High; {stock}")
 
+    def profile(own: argparse.ArgumentParser) -> None:
+        meaning = "time the program beside the float one on this machine, which takes a second lowering"
+        own.add_argument("--profile", action="store_true", help=meaning)
+
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
-        own.add_argument("--scheme", help="activation bits, then weight bits (default: 8a8w)")
+        own.add_argument(
+            "--scheme", help="activation bits, then weight bits (default: auto, which is 8a8w except on XNNPACK)"
+        )
         own.add_argument("--recipe", type=expanded, help="a TOML file of settings; other options take precedence")
         reports(own)
 
@@ -102,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     settings(quantize)
     tuning(quantize)
     compiling(quantize)
+    profile(quantize)
     quantize.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
     quantize.add_argument("--promote", type=float, metavar="SHARE", help="of activations that may get 16 bits")
     quantize.add_argument(
@@ -119,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     preprocessing(lower)
     reports(lower)
     time_limit(lower)
+    profile(lower)
 
     evaluate = command("evaluate", "Compare a program or a quantized graph with its float model, on test data.")
     evaluate.add_argument("model", help=_MODEL)

@@ -9,6 +9,7 @@ from typing import Any
 from opquant.api import Result
 from opquant.api.onnx import export_onnx
 from opquant.api.result import state_of
+from opquant.api.timing import require_native
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.export import pt2
@@ -17,6 +18,7 @@ from opquant.quantizer import capture
 from opquant.report import Report
 from opquant.runtimes.program import as_lowering
 from opquant.targets import Target
+from opquant.targets.onnx import as_file
 from opquant.targets.onnx.lowering import require_extra as require_onnx
 
 FOLDER = ""  # the suffix of a saved result
@@ -68,6 +70,13 @@ def lowering_options(args: Namespace, paths: Sequence[Path], target: Target) -> 
     if lowering and options:
         lowering.check_options(options)
     return options
+
+
+def require_timed(paths: Sequence[Path], target: Target) -> None:
+    """Raise unless `paths` name a program that can be timed on this machine."""
+    if not any(_suffix(path) in PROGRAMS for path in paths):
+        raise QuantizationError(f"--profile times a program. Add an output that ends in {' or '.join(PROGRAMS)}.")
+    require_native(as_file(target) if ".onnx" in map(_suffix, paths) else target)
 
 
 def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:

@@ -1,5 +1,6 @@
 """The planner, which holds all settings that decide a graph's formats, and no state."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -7,12 +8,12 @@ from types import MappingProxyType
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.methods import Method
-from opquant.core.diagnostics import Diagnostic, Kind, at
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
 from opquant.core.graph import other_float_type
 from opquant.core.provenance import origin
-from opquant.core.schemes import Scheme
+from opquant.core.schemes import AUTO, Scheme
 from opquant.planning import choice, indices, points, solver
 from opquant.planning.plan import Plan, Solution
 from opquant.planning.quirks import Amendment
@@ -61,8 +62,14 @@ class Planner:
         The target's amendments prevail over the default scheme and the steps, but not over a selector.
         """
 
+        chosen = functools.cache(lambda: self.target.choose_schemes(module.graph) if self.target.choose_schemes else {})
+
         def request(node: Node) -> Request:
-            return Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+            asked = Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+            if asked.scheme != AUTO:
+                return asked
+            scheme, reason = chosen().get(node) or (self.target.scheme("8a8w"), "")
+            return Request(scheme, asked.setting, reason)
 
         amendments = self.target.amend(module.graph, lambda node: request(node).scheme)
         amended = {
@@ -74,7 +81,9 @@ class Planner:
             module.graph, self.target, self.rules, lambda node: amended.get(node) or request(node), self.skips
         )
         explanations = [
-            _explained(node, amendment, self.selection.request(node)) for node, amendment in amendments.items()
+            _explained(node, amendment, self.selection.request(node))
+            for node, amendment in amendments.items()
+            if node in amended or not amendment.optional
         ]
         return replace(solution, diagnostics=explanations + solution.diagnostics)
 
@@ -116,6 +125,8 @@ class Planner:
 
 def _explained(node: Node, amendment: Amendment, request: Request) -> Diagnostic:
     needed, override = amendment.scheme or "float", amendment.override(node)
+    if amendment.optional:
+        return at(node, Kind.NOTE, f"{amendment.reason}, so it runs in {needed}", NOTHING_TO_DO)
     if request.setting is None:
         return at(node, Kind.CHANGED, f"{amendment.reason}, so it runs in {needed}", f"To accept this, pass {override}")
     reason = f"{amendment.reason}, so it needs {needed} there, and {request.setting} asks for {request.scheme}"

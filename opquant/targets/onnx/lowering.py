@@ -26,6 +26,10 @@ class OnnxLowering(Lowering):
 
     soc: str | None = None
 
+    @property
+    def runs_natively(self) -> bool:  # type: ignore[override]
+        return self.soc is None
+
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to an ONNX program. The options are those of `opquant.export_onnx`."""
         for name in options.keys() - _OPTIONS:
@@ -49,7 +53,7 @@ class OnnxLowering(Lowering):
             file = OnnxFile(model, origins, bool(options.get("external_data")))
         if self.soc:
             return QnnProgram(file, ports, self, self.soc)
-        return OnnxProgram(file, ports, self, optimizes=_suits_the_cpu(module))
+        return OnnxProgram(file, ports, self, _suits_the_cpu(module), example)
 
 
 def require_extra() -> None:
