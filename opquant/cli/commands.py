@@ -71,7 +71,7 @@ def lower(args: Namespace) -> Outcome:
     outputs.require_forms([args.output], state_of(result).target)
     options = outputs.lowering_options(args, [args.output], state_of(result).target)
     batches = _batches(result, args.data, args)
-    judging = _time_limit(args) | options | ({"profile": True} if args.profile else {})
+    judging: dict[str, Any] = _time_limit(args) | options | ({"profile": True} if args.profile else {})
     report = outputs.write(result, [args.output], batches=batches if args.data else None, **judging)
     return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0], report))
 
