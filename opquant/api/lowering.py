@@ -54,7 +54,7 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     verify: bool = True,
     strict: bool = False,
-    profile: bool | nn.Module = False,
+    timed: bool | nn.Module = False,
     **options: Any,
 ) -> LoweredProgram:
     """Compile `module` for the shapes of `example`. A model that is not quantized runs in float16.
@@ -69,7 +69,7 @@ def lower(
     warning, or with `strict` an error, and stands in the program's `diagnostics`. This call has no float model to
     compare with, which `program.report` says; `Result.lower` has one.
 
-    With `profile=True`, the report gives the program's time on this machine. Pass the float model as `profile` to have
+    With `timed=True`, the report gives the program's time on this machine. Pass the float model as `timed` to have
     that lowered and timed too; a program that is no faster then gets a warning.
 
     For HTP and Arm, `integer_io=True` gives the program integer inputs and outputs. An Ethos-U takes `memory_mode` and
@@ -77,11 +77,11 @@ def lower(
     `generate_qnn_executorch_compiler_spec` or `to_edge_transform_and_lower_to_qnn`.
     """
     settings = {"dynamic_shapes": dynamic_shapes, "constant_methods": constant_methods, "verify": verify}
-    if profile is not False:
+    if timed is not False:
         require_one_native_method(module, target)
     program, _ = compiled(module, example, target, EXAMPLE, **settings, **options)
-    if profile is not False:
-        program = profiled(program, None if profile is True else profile, example, target, **settings, **options)
+    if timed is not False:
+        program = profiled(program, None if timed is True else timed, example, target, **settings, **options)
     return reported(program, Report.blank(get_target(target).name), strict)
 
 
@@ -134,17 +134,18 @@ def compiled(
 
 
 def require_one_native_method(module: Any, target: str | Target) -> None:
-    """Refuse `profile=` before the work of lowering, if there will be no single program to time."""
+    """Refuse `timed=` before the work of lowering, if there will be no single program to time."""
     timing.require_native(get_target(target))
     if isinstance(module, Mapping):
-        raise QuantizationError("profile= times a program of one method. Call program.methods[name].profile() instead.")
+        raise QuantizationError("timed= times a program of one method. Call program.methods[name].profile() instead.")
 
 
 def profiled(
     program: LoweredProgram, model: nn.Module | None, example: Any, target: str | Target, **options: Any
 ) -> LoweredProgram:
     """Return `program` with its time, beside that of the float `model` if one is given, lowered with `options`."""
-    in_float = None if model is None else compiled(model, example, target, EXAMPLE, **options | {"verify": False})[0]
+    options["verify"] = False
+    in_float = None if model is None else compiled(model, example, target, EXAMPLE, **options)[0]
     with taking_turns():
         return timing.with_speed(program, in_float, Inputs(*in_float32(tuple(Inputs.of(example)))))
 

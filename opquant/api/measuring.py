@@ -38,13 +38,13 @@ def lower_result(
     *,
     target: str | Target | None = None,
     strict: bool | None = None,
-    profile: bool | nn.Module = False,
+    timed: bool | nn.Module = False,
     **options: Any,
 ) -> LoweredProgram:
     """Do the work of `Result.lower`."""
     require_number("time_limit", time_limit, 0, math.inf)
     graph, tried_on, chip = state_of(result).graph, lowering.EXAMPLE, target or state_of(result).target
-    if profile is not False:
+    if timed is not False:
         lowering.require_one_native_method(result.module, chip)
     with taking_turns():
         with isolated(result.recipe.seed):
@@ -59,8 +59,8 @@ def lower_result(
             remedy = lowering.remedy_for(module, target or result.recipe.target)
             with isolated(result.recipe.seed):
                 program = _measured(result, program, trial, judged, time_limit, remedy)
-        if profile is not False:
-            model = with_first_state(float_model(result), graph) if profile is True else profile
+        if timed is not False:
+            model = with_first_state(float_model(result), graph) if timed is True else timed
             program = lowering.profiled(program, model, example, chip, **options)
     return lowering.reported(program, result.report, result.recipe.strict if strict is None else strict, depth=1)
 

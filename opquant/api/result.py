@@ -77,9 +77,9 @@ class Result:
             batches: test data to judge on, with `inputs` as for `quantize`. The default is the samples that `quantize`
                 held out. A loaded result has none, so without `batches` its program is only compared with its graph.
             time_limit: the seconds that the program may run on those samples. It runs on one batch at least.
-            options: those of `opquant.lower`. `strict` is the result's own by default. `profile=True` also lowers the
+            options: those of `opquant.lower`. `strict` is the result's own by default. `timed=True` also lowers the
                 result's float graph, and times both. That graph has the layers that steps have added, so pass the
-                float model itself as `profile` for the exact baseline.
+                float model itself as `timed` for the exact baseline.
         """
         from opquant.api.measuring import lower_result  # which imports this module
 

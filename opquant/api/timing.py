@@ -27,7 +27,7 @@ def require_native(target: Target) -> None:
     if not (target.lowering and as_lowering(target.lowering).runs_natively):
         raise QuantizationError(
             f"A program for {target.name} does not run natively on this machine, so its time cannot be measured. "
-            "Leave out profile; the report gives the compiler's own estimates where it has any."
+            "Leave out timed= or --profile; the report gives the compiler's own estimates where it has any."
         )
 
 

@@ -52,7 +52,7 @@ def quantize(args: Namespace) -> Outcome:
     if args.profile:
         outputs.require_timed(args.output, get_target(recipe.target))
     source = sources.float_model(args.model, args, recipe.seed)
-    judging |= {"profile": source.model} if args.profile else {}
+    judging |= {"timed": source.model} if args.profile else {}
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
     result = replace(
@@ -71,7 +71,7 @@ def lower(args: Namespace) -> Outcome:
     outputs.require_forms([args.output], state_of(result).target)
     options = outputs.lowering_options(args, [args.output], state_of(result).target)
     batches = _batches(result, args.data, args)
-    judging: dict[str, Any] = _time_limit(args) | options | ({"profile": True} if args.profile else {})
+    judging: dict[str, Any] = _time_limit(args) | options | ({"timed": True} if args.profile else {})
     report = outputs.write(result, [args.output], batches=batches if args.data else None, **judging)
     return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0], report))
 

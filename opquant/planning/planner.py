@@ -68,8 +68,8 @@ class Planner:
             asked = Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
             if asked.scheme != AUTO:
                 return asked
-            scheme, reason = chosen().get(node) or (self.target.scheme("8a8w"), "")
-            return Request(scheme, asked.setting, reason)
+            own = chosen().get(node) or Amendment(self.target.scheme("8a8w"), "")
+            return Request(own.scheme, asked.setting, own.reason)
 
         amendments = self.target.amend(module.graph, lambda node: request(node).scheme)
         amended = {

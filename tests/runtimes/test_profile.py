@@ -41,7 +41,7 @@ def test_profiling_leaves_the_buffers_and_the_threads_alone():
     from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count
 
     counter, one = Net(lambda self, x: self.total.add_(x) + 0, total=torch.zeros(2)), torch.ones(2)
-    program, threads = opquant.lower(counter, one, target="xnnpack", profile=True), _threadpool_get_thread_count()
+    program, threads = opquant.lower(counter, one, target="xnnpack", timed=True), _threadpool_get_thread_count()
     program.profile()
     assert program.run(one).equal(one) and _threadpool_get_thread_count() == threads
     assert program.report.program.speed.float_milliseconds is None
@@ -52,7 +52,7 @@ def test_the_report_shows_both_times_and_a_warning_names_the_ops_at_fault(
     result, monkeypatch, recwarn, tmp_path, is_faster
 ):
     monkeypatch.setattr(timing, "in_turns", lambda calls: [1.0, 2.0 if is_faster else 1.0])
-    report = result.lower(profile=True, strict=True).report
+    report = result.lower(timed=True, strict=True).report
     assert f"Time: 1 ms on one thread of {cpu_name()}, {'2.00' if is_faster else '1.00'} times as fast" in str(report)
     slow = [finding for finding in report.diagnostics if finding.kind == "slow"]
     assert len(slow) == (not is_faster) == any("no faster" in str(warning.message) for warning in recwarn)
@@ -63,14 +63,14 @@ def test_the_report_shows_both_times_and_a_warning_names_the_ops_at_fault(
 
 def test_an_onnx_file_is_timed_beside_the_float_one(model):
     result = opquant.quantize(model, batches((4, 8)), target="onnxruntime", effort="low", progress=False)
-    speed = result.lower(profile=True).report.program.speed
+    speed = result.lower(timed=True).report.program.speed
     assert speed.float_milliseconds > 0 and "CumSum" in {share.name for share in speed.ops}
     assert {share.name for share in speed.ops} != {share.name for share in speed.float_ops}
 
 
 def test_a_simulated_program_has_no_time(model):
     with pytest.raises(opquant.QuantizationError, match="does not run natively"):
-        opquant.lower(model, torch.randn(4, 8), target=TARGET, profile=True)
+        opquant.lower(model, torch.randn(4, 8), target=TARGET, timed=True)
     program = opquant.lower(seq(nn.Linear(8, 4)), torch.randn(4, 8), target="ascend:910B")
     with pytest.raises(SimulatorError, match="does not run natively"):
         program.profile()
