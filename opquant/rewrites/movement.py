@@ -26,6 +26,7 @@ __all__ = [
     "merged_reshapes",
     "overwritten",
     "plain_pad",
+    "roll",
     "split_as_slices",
     "stack_as_cat",
     "unbind_as_selects",

@@ -76,6 +76,7 @@ def test_a_simulated_program_has_no_time(model):
         program.profile()
 
 
+@pytest.mark.long
 def test_the_command_line_profiles_on_request(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     torch.export.save(torch.export.export(model, (torch.randn(4, 8),)), "model.pt2")

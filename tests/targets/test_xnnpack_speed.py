@@ -72,14 +72,17 @@ def test_attention_stays_in_the_delegate_and_a_fully_masked_row_gives_zeros():
     assert sum(op.portable for op in opquant.check(model, example, target="xnnpack").ops) == 6
 
 
+@pytest.mark.long
 def test_written_out_attention_and_norms_keep_dynamic_sizes():
-    def body(self, x, mask):
-        heads = self.norm(x).unflatten(-1, (2, 4)).transpose(1, 2)
-        return sdpa(heads, heads, heads, mask[:, None, None]) + sdpa(heads, heads, heads, is_causal=True)
+    class Model(nn.LayerNorm):
+        def forward(self, x, mask):
+            heads = super().forward(x).unflatten(-1, (2, 4)).transpose(1, 2)
+            return sdpa(heads, heads, heads, mask[:, None, None]) + sdpa(heads, heads, heads, is_causal=True)
 
-    model, sizes = randomized(Net(body, norm=nn.LayerNorm(8))), {0: Dim("batch", max=4), 1: Dim("length", max=9)}
+    model = Model(8)
+    sizes = {0: Dim("batch", max=4), 1: Dim("length", max=9)}
     examples = [(torch.randn(*shape, 8), torch.rand(shape) < 0.8) for shape in ((2, 5), (1, 9), (4, 2))]
-    program = lowered(model, examples[0], dynamic_shapes=((sizes, sizes),))
+    program = lowered(randomized(model), examples[0], dynamic_shapes=(sizes, sizes))
     assert all(decibels(model, program.run, example) > 100 for example in examples)
 
 
@@ -89,7 +92,12 @@ def test_float_ops_are_spelled_for_the_delegate():
         gated = self.groups(image) * functional.hardsigmoid(image.mean((2, 3), keepdim=True)) * self.gain
         rows = self.norm(gated.permute(0, 2, 3, 1)).flatten(1, 2)
         scores = (rows @ rows.mT / 2).masked_fill(self.hidden, -torch.inf).softmax(-1)
-        return (1 - rows**3 + 1) * rows.mean(-1, keepdim=True), scores.unsqueeze(1), image.mean((2, 3))
+        return (
+            (1 - rows**3 + 1) * rows.mean(-1, keepdim=True),
+            scores.unsqueeze(1),
+            image.mean((2, 3)),
+            torch.linalg.vector_norm(rows, dim=-1),
+        )
 
     parts = {
         "conv": nn.Conv2d(3, 8, 3),
@@ -107,7 +115,7 @@ def test_splits_and_gates_stay_in_the_delegate():
     def body(self, x):
         value, gate = self.up(x).chunk(2, -1)
         first, second = (value * functional.silu(gate)).unflatten(-1, (2, 8)).unbind(-2)
-        return self.down(torch.stack([first, second], 1)[:, 1])
+        return self.down(torch.stack([first, second], 1)[:, 1].roll(2, 1))
 
     model, data = Net(body, up=nn.Linear(8, 32), down=nn.Linear(8, 4)), batches((2, 5, 8))
     program = lowered(low(model, data).module, data[0])
@@ -179,6 +187,7 @@ def test_a_scheme_or_an_override_prevails_over_the_choice():
     assert opquant.check(model, example, target="htp:SM8650").scheme == "8a8w"
 
 
+@pytest.mark.long
 def test_training_makes_the_same_choice():
     def block(*settings):
         return nn.Conv2d(*settings), nn.BatchNorm2d(8), nn.ReLU()
@@ -232,6 +241,7 @@ def test_an_equalized_gate_runs_in_float(function):
     assert decibels(model, program.run, data[0]) > decibels(model, plain.module, data[0]) + 6
 
 
+@pytest.mark.long
 def test_a_tensor_that_no_static_range_fits_loses_it():
     wide = [nn.Conv2d(32, 32, 1) for _ in range(3)]
     model = seq(nn.Conv2d(8, 8, 1), nn.Hardtanh(-1e4, 1e4), nn.Conv2d(8, 8, 1, groups=8), nn.Conv2d(8, 32, 1), *wide)

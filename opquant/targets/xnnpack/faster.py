@@ -91,7 +91,13 @@ def _in_lanes(channels: int) -> int:
     return math.ceil(channels / _LANES) * _LANES
 
 
-_MOVES = (movement.split_as_slices, movement.unbind_as_selects, movement.stack_as_cat, movement.merged_reshapes)
+_MOVES = (
+    movement.roll,
+    movement.split_as_slices,
+    movement.unbind_as_selects,
+    movement.stack_as_cat,
+    movement.merged_reshapes,
+)
 
 REWRITES = (
     *(only_where(_moves_floats, rewrite) for rewrite in _MOVES),

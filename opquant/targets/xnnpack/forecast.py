@@ -97,10 +97,20 @@ def _traced_count(function: Callable[..., Any], structure: Any, *leaves: Any) ->
 
     tensors = [torch.empty(leaf.shape, dtype=leaf.dtype) for leaf in leaves if isinstance(leaf, _Fake)]
     try:
-        parts = lowered_parts(make_fx(run, tracing_mode="fake", pre_dispatch=True)(*tensors), _is_taken)
+        parts = lowered_parts(make_fx(run, tracing_mode="fake", pre_dispatch=True)(*tensors), _stays_whole)
     except Exception:  # an op whose shapes depend on the data, or any library's own; XNNPACK takes neither
         return 1
-    return sum(not _is_taken(part) for part in parts)
+    return sum((not _is_taken(part)) + _casts_a_number(part) for part in parts)
+
+
+def _stays_whole(part: Node) -> bool:
+    return part.target is aten.upsample_nearest2d.vec or _is_taken(part)
+
+
+def _casts_a_number(part: Node) -> bool:
+    """Tell whether a float op has an integer as an operand. Lowering stores it as a tensor, and casts that."""
+    is_arithmetic = part.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+    return is_arithmetic and value(part).is_floating_point() and isinstance(part.args[1], int)
 
 
 def _is_taken(part: Node) -> bool:

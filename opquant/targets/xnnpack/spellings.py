@@ -115,16 +115,45 @@ def _mean(node: Node) -> Call | None:
     axes = sorted(axis % rank for axis in axes or ()) if rank and dtype is None else None
     if axes == [2, 3] and rank == 4 and not keeps:
         return Call(_mean_of_maps, x)
-    return Call(_mean_of_rows, x, shares, keeps) if axes == [rank - 1] and (shares := _shares(x)) is not None else None
+    return Call(_weighted_sums, x, shares, keeps) if axes == [rank - 1] and (shares := _shares(x)) is not None else None
 
 
 def _mean_of_maps(x: Tensor) -> Tensor:
     return reshaped(x.mean((2, 3), keepdim=True), x.shape[:2])
 
 
-def _mean_of_rows(x: Tensor, shares: Tensor, keeps: bool) -> Tensor:
-    means = functional.linear(x, shares)
-    return means if keeps else reshaped(means, x.shape[:-1])
+def _weighted_sums(x: Tensor, weights: Tensor, keeps: bool) -> Tensor:
+    sums = functional.linear(x, weights)
+    return sums if keeps else reshaped(sums, x.shape[:-1])
+
+
+@_spells(aten.adaptive_avg_pool2d.default)
+def _global_pool(node: Node) -> Call | None:
+    """Spell a global pool as a mean. Behind a permute, torch would decompose it into a mean and a change of strides."""
+    is_global = value(node).dim() == 4 and list(arguments(node)["output_size"]) == [1, 1]
+    return Call(aten.mean.dim, node.args[0], [2, 3], True) if is_global else None
+
+
+@_spells(aten.addcmul.default)
+def _product_and_sum(node: Node) -> Call | None:
+    *operands, factor = arguments(node).values()
+    return Call(_added_product, *operands) if factor == 1 else None
+
+
+def _added_product(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return x + first * second
+
+
+@_spells(aten.linalg_vector_norm.default)
+def _length(node: Node) -> Call | None:
+    x, order, axes, keeps, dtype = arguments(node).values()
+    is_plain = order == 2 and dtype is None and is_float(x) and list(axes or ()) in ([-1], [value(x).dim() - 1])
+    shares = _shares(x) if is_plain else None
+    return None if shares is None else Call(_length_of_rows, x, torch.ones_like(shares), keeps)
+
+
+def _length_of_rows(x: Tensor, ones: Tensor, keeps: bool) -> Tensor:
+    return _weighted_sums(x.square(), ones, keeps).sqrt()
 
 
 @_spells(aten.hardsigmoid.default)
