@@ -39,8 +39,9 @@ class Methods(Reporting):
 
     @property
     def costs(self) -> Mapping[str, int]:
-        """The backend's estimates for the file."""
-        return costs_of(self._programs[0])
+        """The backend's estimates for one call of each method, summed."""
+        each = [costs_of(program) for program in self._programs]
+        return {unit: sum(costs.get(unit, 0) for costs in each) for own in each for unit in own}
 
     @property
     def buffer(self) -> bytes:
