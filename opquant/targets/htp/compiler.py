@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import torch
 # ExecuTorch offers no public way to add a pass to its pipeline; its own examples import these names.
 from executorch.backends.qualcomm._passes import ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset, QnnExecuTorchLogLevel
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
 from executorch.backends.qualcomm.utils import constants
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
@@ -28,8 +29,10 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from opquant.backend import Encoding, QuantizationError, edge, is_off_chip, suggest, written
+from opquant.backend import Encoding, QuantizationError, edge, held, is_off_chip, suggest, written
 from opquant.runtimes import FORWARD
+from opquant.targets.htp import heads
+from opquant.targets.htp.shards import BOUNDARY
 from opquant.validators import Format
 
 _SET_HERE = {"module", "inputs", "compiler_specs", "soc_model", "backend_options", "dynamic_shapes", "constant_methods"}
@@ -62,6 +65,9 @@ def compile_programs(
     changed = {name: {node.name for node in written(program.graph)} for name, program in programs.items()}
 
     def finish(name: str, graph: Graph) -> None:
+        heads.return_rows_before_joining(graph)
+        heads.split(graph)
+        _cross_as_codes(graph)
         for node in filter(is_off_chip, graph.nodes):
             node.meta[constants.QCOM_FALLBACK_NODE] = True
         signature = programs[name].graph_signature
@@ -81,6 +87,11 @@ def compile_programs(
             ports[name].outputs = [None if node in contents else _make_integer(node, [node]) for node in outputs]
 
     lowered = _lower(programs, values, soc, options, finish)
+    for name in programs:
+        _join_shards(module := lowered.exported_program(name).graph_module)
+        for call in () if options.get("debug") else filter(edge.is_delegate, module.graph.nodes):
+            # The file holds the compiler's settings, and the device would log as much.
+            _set_log_level(held(call.args[0]).compile_specs, QnnExecuTorchLogLevel.kLogLevelError)
     for name in programs if options.get("use_multi_contexts") else ():
         # The contexts of a method share one scratch buffer, and each must be told its size.
         update_spill_fill_size(lowered.exported_program(name))
@@ -129,6 +140,8 @@ def _lower(
 ) -> Any:
     htp, qnn, lowering = _split(options)
     specs = generate_qnn_executorch_compiler_spec(QcomChipset[soc], generate_htp_compiler_spec(**htp), **qnn)
+    if not qnn.get("debug"):
+        _set_log_level(specs, QnnExecuTorchLogLevel.kLogLevelInfo)  # the least at which the byte counts are printed
     manager = get_qnn_pass_manager_cls()
     passes = OrderedDict(lowering.pop("passes_job", None) or manager.get_capture_program_passes())
     order = dict(lowering.pop("dep_table", None) or manager.get_passes_dependency_for_capture_program())
@@ -144,6 +157,13 @@ def _lower(
     return to_edge_transform_and_lower_to_qnn(
         dict(programs), None, specs, dict(values) or None, passes_job=jobs, dep_table=order, **lowering
     )
+
+
+def _set_log_level(specs: list[Any], level: QnnExecuTorchLogLevel) -> None:
+    (spec,) = specs
+    options = flatbuffer_to_option(spec.value)
+    options.log_level = level
+    spec.value = option_to_flatbuffer(options)
 
 
 def _split(options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -183,6 +203,29 @@ def _keep_unread_buffers(graph: Graph, buffers: list[str]) -> None:
                 results[index] = write = graph.call_function(ops.edge.aten.copy.default, (holder, results[index]))
             write.meta |= {"val": holder.meta["val"], constants.QCOM_FALLBACK_NODE: True}
     end.args = (tuple(results),)
+
+
+def _cross_as_codes(graph: Graph) -> None:
+    """Keep the quantized tensors that pass a boundary between shards as integers, where only the chip touches them."""
+    boundaries = set(heads.marked(graph, BOUNDARY))
+    shard = dict(zip(graph.nodes, itertools.accumulate(node in boundaries for node in graph.nodes), strict=True))
+
+    def chip_readers(node: Node) -> list[Node]:
+        return [reader for user in node.users for reader in (user.users if user in boundaries else [user])]
+
+    for node in graph.nodes:
+        later = (user for user in node.users if user.op != "output" and shard[user] > shard[node])
+        if node.op == "call_function" and any(later) and _make_integer(node, [node, *chip_readers(node)]):
+            for boundary in boundaries.intersection(node.users):
+                boundary.meta[constants.QCOM_QUANTIZED_IO] = node.meta[constants.QCOM_QUANTIZED_IO]
+
+
+def _join_shards(module: GraphModule) -> None:
+    """Remove the ops that kept the shards apart, so that each delegate reads what the one before has written."""
+    for boundary in heads.marked(module.graph, BOUNDARY):
+        boundary.replace_all_uses_with(boundary.all_input_nodes[0])
+        module.graph.erase_node(boundary)
+        module.recompile()
 
 
 def _make_integer(port: Node, neighbours: list[Node]) -> Encoding | None:

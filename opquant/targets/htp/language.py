@@ -10,26 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from opquant.backend import (
-    Encoding,
-    Inputs,
-    QuantizationError,
-    Scheme,
-    keep_off_chip,
-    modules,
-    read_encoding,
-    readers,
-    require_number,
-    round_trip,
-    value,
-)
+from opquant.backend import Encoding, Inputs, QuantizationError, Scheme, read_encoding, require_number, tidy
 from opquant.language import CacheJoin, CacheProduct, ExplicitCache, HostCache, QuantizedDecoder, SavedDecoder, Sessions
 from opquant.runtimes import LoadedFile
-
-aten = torch.ops.aten
+from opquant.targets.htp import attention, savings
+from opquant.targets.htp.shards import cut
 
 _PREFILL, _DECODE = "prefill_forward", "kv_forward"
 _SHARD_BYTES = 10**9  # one context must stay under 2 GB, with its scratch memory
@@ -65,8 +52,7 @@ class HtpLanguage(ExplicitCache):
         shards = options.pop("shards", min(math.ceil(decoder.size / _SHARD_BYTES), layers))
         require_number("prefill_length", length, 2, self.shape.context // 2, whole=True)
         require_number("shards", shards, 1, layers, whole=True)
-        graph = self.with_new_rows(decoder.module)
-        _cut_into_shards(graph, layers, shards)
+        graph = self.for_chip(decoder.module, shards)
         prefill, step = self.examples(graph, decoder.tokens, length)
         methods = {_DECODE: (graph, step), _PREFILL: (graph, prefill)}
         metadata = self._metadata(graph) | (options.pop("constant_methods", None) or {})
@@ -74,6 +60,17 @@ class HtpLanguage(ExplicitCache):
         program = decoder.compile(methods, constant_methods=metadata, **options)
         steps = [functools.partial(_simulated, program.methods[name]) for name in (_PREFILL, _DECODE)]
         return program, lambda: HostCache(self.shape).session(steps[0], steps[1], length)
+
+    def for_chip(self, converted: GraphModule, shards: int) -> GraphModule:
+        """Return the graph of both methods: a copy that also returns the new rows, in the form that suits the chip."""
+        graph = self.with_new_rows(converted)
+        attention.prepare(graph)
+        savings.halve_rotary_tables(graph)
+        savings.centre_norms(graph)
+        tidy(graph)  # the cut counts the tensors that are alive
+        cut(graph, shards)
+        graph.recompile()
+        return graph
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SavedDecoder | None:
@@ -110,28 +107,6 @@ class HtpLanguage(ExplicitCache):
 def _simulated(method: Any, *inputs: Any) -> Any:
     """Run a method on float inputs. A cache's values lie on their grid, so they round back to the same codes."""
     return method.trial([Inputs(inputs, {})])[0]
-
-
-def _cut_into_shards(module: GraphModule, layers: int, shards: int) -> None:
-    """Split the graph in place into `shards` delegates, each time after the second product of an attention."""
-    product = f"{CacheProduct.__module__}.{CacheProduct.__qualname__}"
-    matmuls = (node for node in module.graph.nodes if node.target is aten.matmul.default)
-    products = [node for node in matmuls if any(kind == product for _, kind in modules(node))]
-    for shard in range(1, shards):
-        _cut_after(module, products[2 * (shard * layers // shards) - 1])
-    module.recompile()
-
-
-def _cut_after(module: GraphModule, node: Node) -> None:
-    """End the delegate after `node`, by inserting an op that changes nothing and must run on the CPU."""
-    result = readers(readers(node)[0])[0]  # after its quantize and dequantize nodes
-    later = readers(result)
-    with module.graph.inserting_before(result.next):
-        keep_off_chip(idle := module.graph.call_function(aten.clamp.default, (result, torch.finfo().min)))
-        idle.meta["val"] = value(result)
-        again = round_trip(module, idle, read_encoding(result))
-    for reader in later:
-        reader.replace_input_with(result, again)
 
 
 def _described(encoding: Encoding) -> list[Any]:

@@ -22,7 +22,7 @@ from opquant.backend import (
     value,
 )
 from opquant.runtimes import FORWARD, Lowering, Method, Program
-from opquant.targets.htp import quirks, toolchain
+from opquant.targets.htp import quirks, toolchain, traffic
 
 JAVA = "java"
 
@@ -74,7 +74,11 @@ class HtpLowering(Lowering):
             }
             programs = {name: export.program for name, export in exported.items()}
             edge, ports = compiler.compile_programs(programs, constants, self.soc, bool(integer_io), defaults | options)
-            file = File(edge, self.soc, output(), integer_io == JAVA, not options.get("shared_buffer"))
+            log = output()
+            shown = log if options.get("debug") else traffic.without_chatter(log)
+            file = File(
+                edge, self.soc, shown, traffic.by_method(log), integer_io == JAVA, not options.get("shared_buffer")
+            )
             return {name: HtpProgram(file, name, exported[name], ports[name]) for name in methods}
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:

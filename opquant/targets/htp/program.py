@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,8 +31,6 @@ from opquant.runtimes import Fallback, SimulatorError
 from opquant.targets.htp import toolchain
 from opquant.targets.htp.compiler import Ports, declare_as_halves, without_shared_weights
 
-_TRAFFIC = {"read_total": "read", "write_total": "written", "spill": "spilled"}
-
 
 @dataclass
 class _RunState:
@@ -50,6 +47,7 @@ class File:
     edge: Any
     soc: str
     compiler_log: str
+    costs: dict[str, dict[str, int]]  # by method
     for_java: bool
     plans_ports: bool
     run_state: _RunState = field(default_factory=_RunState)
@@ -70,6 +68,7 @@ class HtpProgram(OwnProgram):
 
     `edge` is ExecuTorch's `EdgeProgramManager`. With `integer_io`, `input_encodings` and `output_encodings`
     hold one entry per tensor: its encoding, or `None` where the tensor keeps its type. Otherwise they are empty.
+    `costs` is the compiler's estimate of the bytes that one call of this method moves to and from main memory.
     """
 
     def __init__(self, file: File, name: str, exported: Specialized, ports: Ports) -> None:
@@ -77,6 +76,7 @@ class HtpProgram(OwnProgram):
         self.input_encodings: list[Encoding | None] = ports.inputs
         self.output_encodings: list[Encoding | None] = ports.outputs
         self.compiler_log, self.edge = file.compiler_log, file.edge
+        self.costs = file.costs.get(name, {})
         self._file, self._names = file, exported.names
         self._example = exported.inputs.map(lambda tensor: tensor.to("meta"))
         written = {*program.graph_signature.buffers_to_mutate.values()}
@@ -98,12 +98,6 @@ class HtpProgram(OwnProgram):
     @property
     def takes_codes(self) -> bool:
         return any(self.input_encodings) or any(self.output_encodings)
-
-    @property
-    def costs(self) -> dict[str, int]:
-        """The memory traffic of one call of each method. The compiler logs it only if `lower` had `debug=True`."""
-        logged = {verb: re.findall(rf"{key}_bytes\D+(\d+)", self.compiler_log) for key, verb in _TRAFFIC.items()}
-        return {f"bytes {verb}": sum(map(int, counts)) for verb, counts in logged.items() if counts}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file, atomically."""
