@@ -33,7 +33,7 @@ def main() -> None:
             steps = [{"name": each, "parameters": PARAMETERS.get(each, {})} for each in names]
             recipe = opquant.Recipe(format_version=3, target=TARGET, scheme=scheme, steps=steps)
             result = opquant.quantize(task.model, task.calibration[:BATCHES], recipe=recipe, progress=False)
-            costs = opquant.lower(result.module, task.calibration[0], target=TARGET, debug=True, verify=False).costs
+            costs = opquant.lower(result.module, task.calibration[0], target=TARGET, verify=False).costs
             print(name, "with" if step in names else "without", f"{step}:", costs, flush=True)
 
 
