@@ -154,7 +154,7 @@ def test_htp_follows_qualcomms_runner_in_two_shards(tmp_path):
     model, ids = tiny("llama", intermediate_size=32), prompt(8)
     program = quantized(model, TARGET).lower(prefill_length=4, shards=2, time_limit=0)
     assert program.diagnostics == []
-    assert [(each.delegates, len(each.fallbacks)) for each in list(program.methods.values())[:2]] == [(2, 1)] * 2
+    assert [(each.delegates, len(each.fallbacks)) for each in list(program.methods.values())[:2]] == [(2, 0)] * 2
     assert worst_row(cached_logits(model, ids, 6), logits := program.logits(ids, prefill=6)) > FLOOR
     assert program.generate(ids[:, :6], max_new_tokens=1).item() == logits[0, 0].argmax()
     program.save(tmp_path / "model.pte")
@@ -168,9 +168,17 @@ def test_htp_follows_qualcomms_runner_in_two_shards(tmp_path):
             *[("BYTE", [1, 2, 16, length])] * 2 + [("BYTE", [1, 2, length, 16])] * 2,
         ]
         assert not any(port.allocation_info for port in ports)
+        first, second = (
+            {*step.instr_args.args} - {*plan.inputs, *plan.outputs} for step in plan.chains[0].instructions
+        )
+        crossing = sorted((plan.values[index].val.scalar_type.name, plan.values[index].val.sizes) for index in first)
+        # The hidden state, and the rope's cosines and sines.
+        assert first == second and crossing == sorted([("UINT16", [1, length, 64]), *[("UINT16", [length, 16])] * 2])
     decode, prefill = program.methods["kv_forward"], program.methods["prefill_forward"]
     assert decode.input_encodings[3:] == decode.output_encodings[1:] == prefill.output_encodings[1:]
     assert decode.input_encodings[1].zero_point == 65535  # the runner writes that for a row that is seen
+    assert 0 < decode.costs["bytes read"] == program.costs["bytes read"] - prefill.costs["bytes read"]
+    assert f"{program.costs['bytes read']:,} bytes read" in str(program.report)
     assert program.methods["get_logits_scale"].run() == float(decode.output_encodings[0].scale)
     with pytest.raises(QuantizationError, match="is for HTP"):
         opquant.llm.load(tmp_path / "model.pte")

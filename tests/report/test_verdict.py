@@ -86,10 +86,18 @@ def test_the_verdict_follows_the_program_and_the_forecast_of_portable_ops_holds(
 
 def test_htp_s_traffic_follows_the_weights(tmp_path):
     result = low(seq(nn.Linear(8, 512), nn.Linear(512, 512)))
-    program = opquant.lower(result.module, batches((16, 8))[0], target=TARGET, debug=True, verify=False)
+    program = opquant.lower(result.module, batches((16, 8))[0], target=TARGET, verify=False)
     (report := result.report.with_program(program)).save(tmp_path / "report.json")
     assert 512 * 512 < report.program.costs["bytes read"] < 2 * 512 * 512
+    assert list(report.program.costs) == ["bytes read", "bytes written", "bytes spilled", "bytes filled"]
     assert opquant.Report.load(tmp_path / "report.json") == report
+    # The compiler had to log more for that, which neither the user nor the device should see.
+    from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    (delegate,) = deserialize_pte_binary(program.buffer).program.execution_plan[0].delegates
+    assert flatbuffer_to_option(delegate.compile_specs[0].value).log_level.name == "kLogLevelError"
+    assert "[INFO]" not in program.compiler_log
 
 
 def test_the_summary_leads_with_what_matters_and_folds_caches_and_notes():

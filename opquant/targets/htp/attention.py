@@ -17,6 +17,7 @@ from opquant.backend import (
     value,
 )
 from opquant.language import CacheJoin, CacheProduct
+from opquant.targets.htp.table import UINT16
 
 aten = torch.ops.aten
 
@@ -46,11 +47,13 @@ def prepare(module: GraphModule) -> None:
 
 
 def _chain(first: Node, last: Node) -> list[Node]:
-    """Return the ops from `first` to `last` along their first operands, or none unless all are plainly quantized."""
+    """Return the ops from `first` to `last` along their first operands, if each passes 16-bit codes to the next."""
     chain = [last]
     while chain[0] is not first:
         operand = chain[0].all_input_nodes[0]
         if not is_dequantize(operand) or not is_quantize(codes := operand.all_input_nodes[0]):
+            return []
+        if read_encoding(operand).format != UINT16:
             return []
         chain.insert(0, codes.all_input_nodes[0])
     return [] if any(map(is_off_chip, chain)) else chain

@@ -32,7 +32,7 @@ def halve_rotary_tables(module: GraphModule) -> None:
         table, axis, _ = lookup.args
         if axis or not (is_dequantize(table) and holds_constant(table)) or is_off_chip(lookup) or len(table.users) > 1:
             continue
-        codes, encoding = stored(table.args[0]), read_encoding(table)
+        codes, encoding = stored(table.all_input_nodes[0]), read_encoding(table)
         if codes.dim() != 2 or codes.shape[1] < 2 or encoding.scale.dim() or not torch.equal(*codes.chunk(2, 1)):
             continue
         half = codes.chunk(2, 1)[0]

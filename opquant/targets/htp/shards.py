@@ -36,7 +36,7 @@ def cut(module: GraphModule, shards: int) -> None:
 
 def _alive_after(module: GraphModule) -> dict[Node, int]:
     """Return the nodes that depend on the tokens, each with the number of such tensors that later ops still read."""
-    tokens = next(iter(module.graph.nodes))
+    tokens = module.graph.find_nodes(op="placeholder")[0]
     unread, counts = {tokens: set(readers(tokens))}, {}
     for node in module.graph.nodes:
         if sources := [source for source in node.all_input_nodes if node in unread.get(source, ())]:
