@@ -93,6 +93,14 @@ def test_float16_overflow_is_a_departure():
     assert opquant.diagnose(model, model, data, target=TARGET, program=program).departure == ("linear", "0")
 
 
+@pytest.mark.long
+def test_an_rms_norm_in_float_runs_on_the_cpu_beside_htp():
+    model, data = seq(nn.Linear(8, 8), nn.RMSNorm(8, 1e-6), nn.Linear(8, 8)), batches((1, 4, 8))
+    model[1].weight.data.uniform_(0.5, 1.5)
+    program = quantized(model, data, "16a8w", TARGET, effort="low", overrides={"1": None}).lower(strict=True)
+    assert program.delegates == 2 and {fallback.module for fallback in program.fallbacks} == {"1"}
+
+
 def test_a_saved_graph_with_keywords(tmp_path):
     x = {"input": torch.randn(2, 8)}
     module = quantized(nn.Linear(8, 4).eval(), [x], target="xnnpack", effort="low").module

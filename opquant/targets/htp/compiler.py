@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 # ExecuTorch offers no public way to add a pass to its pipeline; its own examples import these names.
-from executorch.backends.qualcomm._passes import ResolveDebugHandle
+from executorch.backends.qualcomm._passes import RecomposeRmsNorm, ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset, QnnExecuTorchLogLevel
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
@@ -151,7 +151,12 @@ def _lower(
     def job(name: str) -> dict[Any, Any]:
         settings = {"edit": functools.partial(last_edit, name)}
         edit = {constants.QCOM_PASS_ACTIVATE_KEY: True, constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: settings}
-        return passes | {_LastEdit: edit}
+        own = passes | {_LastEdit: edit}
+        roots = programs[name].graph.find_nodes(op="call_function", target=torch.ops.aten.rsqrt.default)
+        if RecomposeRmsNorm in own and any(map(is_off_chip, roots)):
+            # It would join the parts of a norm in float into an op that may not run on the CPU.
+            own[RecomposeRmsNorm] = own[RecomposeRmsNorm] | {constants.QCOM_PASS_ACTIVATE_KEY: False}
+        return own
 
     jobs = {name: job(name) for name in programs}
     return to_edge_transform_and_lower_to_qnn(
