@@ -47,10 +47,8 @@ def peer_file(task: Task, dynamic: bool) -> bytes:
 def own_file(task: Task, effort: str, seed: int) -> bytes:
     started = time.process_time()
     result = opquant.quantize(task.model, task.calibration, target="xnnpack", effort=effort, seed=seed, progress=False)
-    print(
-        *(line for line in str(result.report).splitlines() if line.startswith("Activations") or " kept " in line),
-        sep="\n",
-    )
+    choices = (line for line in str(result.report).splitlines() if line.startswith("Activations"))
+    print(*choices, *(step for step in result.report.steps if step.kept), sep="\n")
     program = result.lower(task.evaluation[0], time_limit=0)
     forecast = sum(op.portable for op in result.report.ops)
     counts = {"delegates": program.delegates, "ops outside": len(program.fallbacks), "forecast": forecast}
@@ -81,11 +79,9 @@ def figures(buffer: bytes, task: Task, reference: Tensor, on_arm: bool) -> dict[
     found = {"MB": len(buffer) / 1e6, "portable %": 100 * portable / sum(op.milliseconds for op in ops)}
     if on_arm:
         run = emulator.run(buffer, example)
-        found |= {"Arm M instructions": run.instructions / 1e6}
-        found |= {"Arm against x86 dB": sqnr(file.run(FORWARD, *example)[0], run.outputs[0])}
-        exact = task.model(*example).detach()
-        found |= {"Arm against float dB": sqnr(exact, run.outputs[0])}
-        found |= {"x86 against float dB": sqnr(exact, file.run(FORWARD, *example)[0])}
+        on_x86, exact = file.run(FORWARD, *example)[0], task.model(*example).detach()
+        found |= {"Arm M instructions": run.instructions / 1e6, "Arm against x86 dB": sqnr(on_x86, run.outputs[0])}
+        found |= {"Arm against float dB": sqnr(exact, run.outputs[0]), "x86 against float dB": sqnr(exact, on_x86)}
     return task.score(outputs_of(lambda *batch: file.run(FORWARD, *batch)[0], task), reference) | found
 
 
