@@ -302,5 +302,6 @@ def _finished(program: Program, method: Method, findings: list[Diagnostic], chec
     if positional_limit(graph) is not None:
         vars(lowered)["run"] = guarded(program.run, graph)
     if takes_halves(graph):
-        vars(lowered)["run"] = widening(lowered.run)
+        for name in ("run", "profile") if isinstance(program, OwnProgram) else ("run",):
+            vars(lowered)[name] = widening(getattr(lowered, name))
     return lowered

@@ -68,7 +68,8 @@ class Planner:
             asked = Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
             if asked.scheme != AUTO:
                 return asked
-            own = chosen().get(node) or Amendment(self.target.scheme("8a8w"), "")
+            static = Amendment(self.target.scheme("8a8w"), "")
+            own = static if self._needs_given(node) else chosen().get(node, static)
             return Request(own.scheme, asked.setting, own.reason)
 
         amendments = self.target.amend(module.graph, lambda node: request(node).scheme)
@@ -102,6 +103,11 @@ class Planner:
         """Tell whether the target's table has a row that runs a planned op at `scheme`."""
         chosen = choice.choose(node, plan.ops[node].demand, self.rules[node.target], scheme, self.target)
         return chosen.kind in (None, Kind.NOTE)
+
+    def _needs_given(self, node: Node) -> bool:
+        """Tell whether `node` must be static for a `given` encoding: its own, or that of an operand without a rule."""
+        entering = (source for source in node.all_input_nodes if source.target not in self.rules)
+        return node.name in self.given or any({source.name, source.target} & self.given.keys() for source in entering)
 
     def _meets_conditions(self, node: Node) -> bool:
         """Tell whether `node` meets the conditions of some row of its op, or the op has no rows.

@@ -161,7 +161,7 @@ class Selection:
 
         An embedding table has as many bits as the activations, unless a selector or an algorithm gives it fewer.
         """
-        if self.default is None or self.default is AUTO or node.target is not torch.ops.aten.embedding.default:
+        if self.default is None or self.default == AUTO or node.target is not torch.ops.aten.embedding.default:
             return self.default
         bits = self.default.activation_bits
         return replace(self.default, weight_bits=bits, granularity=Granularity.CHANNEL, block_size=None)

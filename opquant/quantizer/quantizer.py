@@ -36,7 +36,7 @@ class OpQuantizer(Quantizer):
     Args:
         target: "htp:<SoC>", "lpai:<SoC>", "xnnpack", "ascend:<chip>", an installed backend's name, or a `Target`.
         scheme: activation bits, then weight bits, as in "16a8w". `None` leaves unselected nodes in float. "auto"
-            is "8a8w", except that XNNPACK gets static or dynamic activations layer by layer.
+            is "8a8w", except that without `qat`, XNNPACK gets static or dynamic activations layer by layer.
         qat: round in the forward pass, for `prepare_qat_pt2e`.
         rules: rules that take precedence over the target's, for this quantizer alone.
         strict: raise where an op would otherwise get another format or stay in float unasked.
@@ -152,7 +152,7 @@ class OpQuantizer(Quantizer):
 
     def _scheme(self, name: str | None) -> Scheme | None:
         scheme = None if name is None else self.target.scheme(name)
-        return self.target.scheme("8a8w") if scheme == AUTO and self._given else scheme  # only static ranges are given
+        return self.target.scheme("8a8w") if scheme == AUTO and self.qat else scheme
 
     def _select(self, selector: selectors.Selector) -> Self:
         self._selection.selectors.append(selector)

@@ -47,6 +47,19 @@ def test_profiling_leaves_the_buffers_and_the_threads_alone():
     assert program.report.program.speed.float_milliseconds is None
 
 
+def test_a_cache_that_fills_up_and_a_model_in_bfloat16_are_profiled_too():
+    def step(self, x):
+        self.cache.index_copy_(0, self.position, x)
+        self.position.add_(1)
+        return self.cache.sum(0)
+
+    decoder = Net(step, cache=torch.zeros(3, 2), position=torch.zeros(1, dtype=torch.long))
+    assert "sum" in {op.name for op in opquant.lower(decoder, torch.ones(1, 2), target="xnnpack").profile().ops}
+    x = torch.randn(2, 8).bfloat16()
+    result = opquant.quantize(seq(nn.Linear(8, 4)).bfloat16(), [x], target="xnnpack", effort="low", progress=False)
+    assert result.lower(timed=True).profile(x).ops
+
+
 @pytest.mark.parametrize("is_faster", [True, False])
 def test_the_report_shows_both_times_and_a_warning_names_the_ops_at_fault(
     result, monkeypatch, recwarn, tmp_path, is_faster

@@ -107,7 +107,7 @@ def test_float_ops_are_spelled_for_the_delegate():
     }
     model, (example,) = randomized(Net(body, hidden=torch.arange(16) > 11, **parts)), batches((2, 3, 6, 6), count=1)
     program = lowered(model, example)
-    assert (program.delegates, program.fallbacks) == (1, [])
+    assert [fallback.op for fallback in program.fallbacks] == ["aten.where.self"] * 2
     assert decibels(model, program.run, example) > 100
 
 
@@ -135,6 +135,22 @@ def test_the_last_layers_compute_only_the_token_that_is_read(scheme):
     widest = next(n.meta["val"] for n in graph.find_nodes(op="call_function", target=aten.gelu.default))
     assert widest.shape[1] == (1 if scheme == "auto" else 5)
     assert decibels(converted, lowered(converted, data[0]).run, data[0]) > 35
+
+
+def test_slices_in_a_row_each_keep_their_rows():
+    def body(self, x):
+        return self.b(self.norm(self.a(x))[:, 1:])[:, :2].mean(1), self.d(self.c(x)[:, :-1])[:, -1]
+
+    layers = {name: nn.Linear(8, 8) for name in "abcd"}
+    model, data = Net(body, norm=nn.LayerNorm(8), **layers), batches((2, 6, 8))
+    assert decibels(model, lowered(low(model, data).module, data[0]).run, data[0]) > 30
+
+
+def test_a_large_constant_mask_stays_flags_in_the_file():
+    model = Net(lambda self, x: sdpa(x, x, x, self.band), band=torch.ones(256, 256, dtype=torch.bool).tril())
+    program = lowered(model, example := torch.randn(1, 256, 4))
+    assert len(program.buffer) < 1.2 * model.band.numel()
+    assert sum(op.portable for op in opquant.check(model, example, target="xnnpack").ops) == len(program.fallbacks)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -188,20 +204,36 @@ def test_a_scheme_or_an_override_prevails_over_the_choice():
 
 
 @pytest.mark.long
-def test_training_makes_the_same_choice():
+def test_training_keeps_a_results_choice_and_is_otherwise_static():
     def block(*settings):
         return nn.Conv2d(*settings), nn.BatchNorm2d(8), nn.ReLU()
 
     model = seq(*block(3, 8, 7, 2, 3), *block(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
     data = batches((4, 3, 16, 16))
     planned = low(model, data)
-    for start in (planned, model.train()):
+    for start, expected in (planned, activations(planned.report)), (model.train(), dict.fromkeys("038", "int8")):
         prepared = opquant.prepare(start, data[0], target="xnnpack", qat=True)
         for batch in data:
             prepared(*batch).square().sum().backward()
         result = opquant.convert(prepared, data)
-        assert activations(result.report) == activations(planned.report)
+        assert activations(result.report) == expected
         assert lowered(result.module, data[0]).fallbacks == []
+
+
+def test_given_encodings_keep_the_choice_or_make_their_ops_static():
+    model = seq(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(288, 4))
+    data = batches((2, 3, 16, 16))
+    first = low(model, data)
+    ranges = {name: encoding for name, encoding in first.encodings.items() if "." not in name and "value" not in name}
+    assert activations(low(model, data, encodings=ranges).report) == activations(first.report)
+    output = low(model, data, scheme="8a8w").encodings["linear"]
+    assert low(model, data, encodings={"linear": output}).encodings["linear"] == output
+
+
+def test_a_shared_first_conv_stays_one_weight():
+    model = Net(lambda self, a, b: self.conv(a) - self.conv(b), conv=nn.Conv2d(3, 8, 7, 2, 3))
+    report = low(model, batches((1, 3, 16, 16), (1, 3, 16, 16))).report
+    assert [constant.shape for constant in report.constants if len(constant.shape) == 4] == [(8, 3, 7, 7)]
 
 
 @pytest.mark.parametrize(("version", "scheme"), [(2, "8a8w"), (3, "auto")])

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from opquant.backend import Trait, add_constant, arguments, has, is_constant, is_float, stored, value
 from opquant.targets.xnnpack.shapes import example_shape, reshaped
 
+_MOST_STORED = 128 * 128  # 64 kB
 _HIDDEN = torch.finfo(torch.float32).min / 2  # added to a masked score, which must not overflow
 
 
@@ -38,9 +39,14 @@ def write_out(module: GraphModule) -> None:
         node.target, node.args, node.kwargs = attend, (query, key, values, *parts[mask], is_causal, scale), {}
 
 
+def is_worth_storing(mask: Node) -> bool:
+    """Tell whether the file should hold the bias of a constant mask, which has four times the bytes of its flags."""
+    return is_float(mask) or math.prod(example_shape(mask)) <= _MOST_STORED
+
+
 def _nodes_for(module: GraphModule, mask: Node) -> tuple[Node | None, Node | None]:
     """Add the nodes that give the `mask_parts` of a mask. A part of a constant mask is `None` if it changes nothing."""
-    if not is_constant(mask):
+    if not (is_constant(mask) and is_worth_storing(mask)):
         both = module.graph.call_function(mask_parts, (mask,))
         return tuple(module.graph.call_function(operator.getitem, (both, index)) for index in range(2))  # type: ignore[return-value]
     bias, live = mask_parts(stored(mask).detach())

@@ -38,7 +38,13 @@ def _silu_on_integers(x: Tensor) -> Tensor:
 def _lone_conv_in_2d(node: Node, scheme: Scheme) -> Call | None:
     """Give a second axis to a 1D conv among float ops, since only a 2D conv can have dynamic activations."""
     x, weight, bias, *settings, groups = arguments(node).values()
-    if scheme != AUTO or groups != 1 or value(node).dim() != 3 or node in choice.in_chains(node.graph):
+    if (
+        scheme != AUTO
+        or groups != 1
+        or value(node).dim() != 3
+        or _is_shared(weight)
+        or node in choice.in_chains(node.graph)
+    ):
         return None
     stride, padding, dilation = (
         [plain, *per_axis(setting, 1)] for plain, setting in zip((1, 0, 1), settings, strict=True)
@@ -61,7 +67,7 @@ def _space_to_depth(node: Node, scheme: Scheme) -> Call | None:
     if scheme != AUTO or groups != 1 or value(node).dim() != 4 or max(dilation) > 1 or not is_constant(weight):
         return None
     (_, channels, *kernel), sizes = value(weight).shape, value(x).shape[2:]
-    if channels > choice.FEW_CHANNELS or not movement.is_static(*sizes):
+    if channels > choice.FEW_CHANNELS or _is_shared(weight) or not movement.is_static(*sizes):
         return None
     image_pads, kernel_pads, taps = list[int](), list[int](), 1
     for size, result, length, step, pad in zip(sizes, value(node).shape[2:], kernel, stride, padding, strict=True):
@@ -85,6 +91,11 @@ def _space_to_depth(node: Node, scheme: Scheme) -> Call | None:
         return functional.conv2d(x, deepened(functional.pad(weight, kernel_pads)), bias)
 
     return Call(conv, x, weight, bias)
+
+
+def _is_shared(weight: Node) -> bool:
+    """Tell whether several ops read a weight, so that each would get a rearranged copy of its own."""
+    return sum(len(holder.users) for holder in weight.graph.nodes if holder.target == weight.target) > 1
 
 
 def _in_lanes(channels: int) -> int:

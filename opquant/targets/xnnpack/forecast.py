@@ -58,7 +58,8 @@ def portable_ops(node: Node) -> int:
         query, key, values, mask, _, is_causal, scale, _ = arguments(node).values()
         count = _count(Call(attention.attend, query, key, values, None, None, is_causal, scale))
         is_first = mask is not None and node is min(filter(attention.can_write_out, mask.users))
-        return count + (_count(Call(attention.mask_parts, mask)) if is_first and _depends_on_data(mask) else 0)
+        is_converted = is_first and (_depends_on_data(mask) or not attention.is_worth_storing(mask))
+        return count + (_count(Call(attention.mask_parts, mask)) if is_converted else 0)
     if has(node, Trait.LINEAR | Trait.CONV | Trait.TRANSPOSED_CONV) and not _depends_on_data(arguments(node)["weight"]):
         return int(value(node).dtype != torch.float32 or (not has(node, Trait.LINEAR) and value(node).dim() > 4))
     return _count(spellings.spelling(node) or Call(node.target, *node.args, **node.kwargs))

@@ -1,6 +1,7 @@
 """Timing a `.pte` file on ExecuTorch's runtime, which records each kernel and each of XNNPACK's operators."""
 
 import collections
+import contextlib
 import re
 import statistics
 import tempfile
@@ -23,9 +24,21 @@ _OPTIMIZED_OPS = """
 
 
 def timed_call(buffer: bytes, method: str, inputs: Sequence[Any]) -> Callable[[], object]:
-    """Return a function that runs a method of the file once. It limits the runtime of this process to one thread."""
+    """Return a function that runs a method of the file once. It limits the runtime of this process to one thread.
+
+    The calls go on from each other's state. If one fails, as when a cache is full, the file is loaded anew.
+    """
     program = _on_one_thread(buffer, traced=False)
-    return lambda: program.load_method(method).execute(inputs, clone_outputs=False)
+
+    def call() -> object:
+        nonlocal program
+        try:
+            return program.load_method(method).execute(inputs, clone_outputs=False)
+        except RuntimeError:
+            program = _on_one_thread(buffer, traced=False)
+            return program.load_method(method).execute(inputs, clone_outputs=False)
+
+    return call
 
 
 def profile(buffer: bytes, method: str, inputs: Sequence[Any], fallbacks: Sequence[Fallback] = ()) -> Profile:
@@ -54,14 +67,16 @@ def _traced(buffer: bytes, method: str, inputs: Sequence[Any]) -> list[list[tupl
     """Return the name and the milliseconds of each innermost event, for several calls."""
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-    program = _on_one_thread(buffer, traced=True)
-    for _ in range(_TRACED_CALLS):
-        program.load_method(method).execute(inputs)
+    program, finished = _on_one_thread(buffer, traced=True), 0
+    with contextlib.suppress(RuntimeError):  # its state may not last for so many calls
+        while finished < _TRACED_CALLS:
+            program.load_method(method).execute(inputs)
+            finished += 1
     with tempfile.TemporaryDirectory() as folder:
         program.write_etdump_result_to_file(str(path := Path(folder, "etdump")), None)
         blocks = deserialize_from_etdump_flatcc(path.read_bytes()).run_data
     calls = [[event.profile_event for event in block.events] for block in blocks if block.name == "Execute"]
-    return [list(_innermost([event for event in events if event])) for events in calls[1:]]
+    return [list(_innermost([event for event in events if event])) for events in calls[1:finished] or calls[:1]]
 
 
 def _innermost(events: Sequence[Any]) -> Iterator[tuple[str, float]]:

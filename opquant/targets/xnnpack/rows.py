@@ -19,7 +19,8 @@ def slice_early(module: GraphModule) -> None:
 
     The graph must be exported next, since the shapes that its nodes record are then out of date.
     """
-    for cut in module.graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+    # From the end, so that each slice finds the true shapes on the nodes before it.
+    for cut in reversed(module.graph.find_nodes(op="call_function", target=aten.slice.Tensor)):
         whole, axis, *limits = arguments(cut).values()
         if not is_float(whole) or value(whole).dim() < 2 or axis not in (-2, value(whole).dim() - 2):
             continue
@@ -60,7 +61,7 @@ def _is_row_by_row(node: Node, rows: int) -> bool:
     is_norm = has(node, Trait.NORM) and len(arguments(node)["normalized_shape"]) == 1
     if not (is_pointwise or is_norm or has(node, Trait.LINEAR)) or not _has_rows(node, rows):
         return False
-    return all(value(source) is not None for source in _row_operands(node))
+    return all(_has_rows(source, rows) or _is_broadcast(source) for source in _row_operands(node))
 
 
 def _row_operands(node: Node) -> list[Node]:
@@ -69,6 +70,10 @@ def _row_operands(node: Node) -> list[Node]:
 
 def _has_rows(node: Node, rows: int) -> bool:
     return is_tensor(node) and value(node).dim() > 1 and statically_known_true(value(node).shape[-2] == rows)
+
+
+def _is_broadcast(node: Node) -> bool:
+    return is_tensor(node) and (value(node).dim() < 2 or _has_rows(node, 1))
 
 
 def _is_quantization(node: Node) -> bool:

@@ -228,23 +228,14 @@ def _masked_scores(node: Node) -> Call | None:
     if torch.Size(example_shape(mask)).numel() >= torch.Size(example_shape(scores)).numel():
         return None
     fill = torch.tensor(float(stored(fill) if isinstance(fill, Node) else fill))
-    if is_constant(mask):
-        return Call(_between, scores, *_bounds(stored(mask), fill, "mask" in named))
     return Call(_filled, scores, mask, fill, "mask" in named)
 
 
-def _bounds(mask: Tensor, fill: Tensor, fills_true: bool) -> list[Tensor]:
-    """Return bounds that both equal `fill` where a score is masked, and are infinite elsewhere."""
-    infinite = (torch.tensor(-torch.inf), torch.tensor(torch.inf))
-    return [torch.where(mask, fill, bound) if fills_true else torch.where(mask, bound, fill) for bound in infinite]
-
-
-def _between(scores: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return scores.maximum(low).minimum(high)
-
-
 def _filled(scores: Tensor, mask: Tensor, fill: Tensor, fills_true: bool) -> Tensor:
-    return _between(scores, *_bounds(mask, fill, fills_true))
+    """Clamp the scores between bounds that both equal `fill` where a score is masked, and are infinite elsewhere."""
+    infinite = (torch.tensor(-torch.inf), torch.tensor(torch.inf))
+    low, high = (torch.where(mask, fill, bound) if fills_true else torch.where(mask, bound, fill) for bound in infinite)
+    return scores.maximum(low).minimum(high)
 
 
 @_spells(aten.reshape.default)
