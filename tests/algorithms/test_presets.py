@@ -268,7 +268,8 @@ def test_rotating_the_input_of_a_small_head_is_no_error():
 
 def test_an_op_that_passes_an_encoding_on_is_promoted_with_both_its_neighbours():
     model = Net(lambda s, x: s.b(s.a(x).topk(8).values), a=nn.Linear(16, 16), b=nn.Linear(8, 16))
-    moves = activation_moves.activation_moves(tuner_for(model, batches((64, 16), count=6))._runner.simulation)
+    sim = tuner_for(model, batches((64, 16), count=6))._runner.simulation
+    moves = activation_moves.activation_moves(sim, activation_moves.with_16_bits(sim))
     assert ["linear", "topk", "linear_1"] in [[node.name for node in move.schemes] for move in moves]
 
 
