@@ -74,7 +74,8 @@ def loudness(module):
 
 
 def test_each_file_is_evaluated_on_test_data(folder, capsys):
-    line = "quantize model.pt2 data.npz --target xnnpack --scheme 8a8w --effort low -o result -o q.pt2 -o model.pte --strict --json"
+    line = "quantize model.pt2 data.npz --target xnnpack --scheme 8a8w --effort low --strict --json"
+    line += " -o result -o q.pt2 -o model.pte"
     status, out, _ = run(capsys, line)
     evidence = json.loads(out)["evidence"]
     assert (status, evidence["of_program"], evidence["source"]) == (0, True, "held-out")
