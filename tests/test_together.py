@@ -55,7 +55,9 @@ def test_a_shared_buffer_has_one_encoding_and_works_in_the_program():
     writer = Net(write, fc=nn.Linear(16, 16), memory=memory)
     reader = Net(lambda s, y: s.fc(s.past + y), fc=nn.Linear(16, 4), past=memory)
     xs, ys = batches((2, 16), count=24), batches((2, 16), count=8)
-    modules = together({"write": (writer, xs), "read": (reader, ys)}, target="xnnpack", effort="low").modules
+    modules = together(
+        {"write": (writer, xs), "read": (reader, ys)}, target="xnnpack", scheme="8a8w", effort="low"
+    ).modules
     assert not memory.any()
     buffer, contents = only(modules["write"], aten.copy_.default).args
     (held,) = modules["read"].graph.find_nodes(op="get_attr", target=buffer.target)
