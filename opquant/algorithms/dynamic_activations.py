@@ -13,12 +13,11 @@ from opquant.core.schemes import AUTO, Scheme
 from opquant.core.traits import Trait, has
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
-from opquant.engine.thresholds import GAIN_FOR_OPS
+from opquant.engine.thresholds import GAIN_FOR_OPS, GOOD_ENOUGH
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Solution
 from opquant.planning.state import Schemes
 
-_GOOD_ENOUGH = 20.0  # decibels; from here on, the later steps do the rest at no cost in time
 _NOTABLE = 0.05  # the share of the static ranges' error that a change must remove, to be worth its time
 # Shares of all weights that one layer may have and go back to float, at four times the bytes.
 _TINY = 0.001  # such a layer is faster in float than with dynamic activations
@@ -48,7 +47,7 @@ class DynamicActivations(Step):
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if not sim.needs_ranges:
             return "no activation is static"
-        return "the static ranges lose little" if decibels(loss) >= _GOOD_ENOUGH else None
+        return "the static ranges lose little" if decibels(loss) >= GOOD_ENOUGH else None
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

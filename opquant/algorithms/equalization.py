@@ -16,6 +16,7 @@ from torch.fx import Node
 from opquant.algorithms.channels import Site, sites
 from opquant.algorithms.gates import split_gates
 from opquant.algorithms.rotation import QuaRot
+from opquant.analysis.metrics import decibels
 from opquant.calibration.blueprint import Activation, Dynamic, Weight
 from opquant.core import graph as fx
 from opquant.core.errors import require_number
@@ -28,6 +29,7 @@ from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.summaries import summaries
 from opquant.engine.thresholds import (
     CLEAR_GAIN,
+    GOOD_ENOUGH,
     LOW_BITS,
     MEDIUM_SHARE,
     SAMPLED_ROWS,
@@ -97,6 +99,8 @@ class Equalize(Step):
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if self.name in sim.state.steps:
             return "the channels are equalized already"
+        if self.adds_ops and sim.state.target.runs_float and decibels(loss) >= GOOD_ENOUGH:
+            return "the model loses too little for the time that added gates take on a CPU"
         has_only_narrow_weights = sim.context.policy.skips_wide and all(
             point.format.bits >= WIDE_BITS for point in sim.points.values() if isinstance(point, Activation | Dynamic)
         )

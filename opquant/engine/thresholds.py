@@ -9,6 +9,7 @@ LARGE_SHARE = 1 / 3  # enough for a histogram's tails
 GAIN = 0.99  # a smaller gain is chance
 CLEAR_GAIN = 0.93  # 0.3 dB, for estimates, and for searches that try so much that they also fit the noise
 GAIN_FOR_OPS = 0.7  # 1.5 dB, for an edit that adds ops, which cost time at every inference
+GOOD_ENOUGH = 20.0  # decibels; above this, an edit that slows a CPU's program is not worth it, as GPTQ is still to come
 
 # Widths in bits.
 LOW_BITS = 4  # weights this narrow cause most of a model's error, and GPTQ removes much of it

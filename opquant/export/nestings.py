@@ -52,7 +52,8 @@ def from_json(entry: Mapping[str, Any], warns: bool) -> Any:
     if (spec := _loaded(entry["plain"])) is None:
         raise ValueError("a plain nesting names a class")
     if warns:
-        message = f"The loaded graph has plain dicts and tuples in the place of {', '.join(entry['classes'])}."
+        classes = ", ".join(entry["classes"]) or "the model's own containers"
+        message = f"The loaded graph has plain dicts and tuples in the place of {classes}."
         if entry["exact"] is not None:
             message += " To get the model's own, import its module before opquant.load."
         warnings.warn(message, QuantizationWarning, stacklevel=2)

@@ -273,6 +273,16 @@ def test_an_equalized_gate_runs_in_float(function):
     assert decibels(model, program.run, data[0]) > decibels(model, plain.module, data[0]) + 6
 
 
+def test_an_accurate_model_gets_no_slower_ops():
+    model = seq(nn.Conv2d(8, 16, 1), nn.Hardswish(), nn.Conv2d(16, 8, 1))
+    with torch.no_grad():
+        model[0].weight[0] *= 4
+        model[2].weight[:, 0] /= 4
+    steps = quantized(model, batches((4, 8, 8, 8), count=12), "auto", "xnnpack").report.steps
+    details = {step.detail for step in steps if step.before > 20}
+    assert "the static ranges lose little" in details and any("time that added gates take" in text for text in details)
+
+
 @pytest.mark.long
 def test_a_tensor_that_no_static_range_fits_loses_it():
     wide = [nn.Conv2d(32, 32, 1) for _ in range(3)]
