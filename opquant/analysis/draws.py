@@ -67,10 +67,15 @@ class BackendDraw(_Draw):
         values, rounded, step = live[source], _applied(dequantize, codes, live), _step_size(dequantize, codes, live)
         is_wide = codes.element_size() > 1
         # A runtime chooses a dynamic scale by its own rule, and so rounds on another grid.
-        reach = step * (1.0 if len(quantize.all_input_nodes) > 1 else self._tolerance.steps)
+        is_dynamic = len(quantize.all_input_nodes) > 1
+        reach = step * (1.0 if is_dynamic else self._tolerance.steps)
         if is_wide:
             reach = reach + self._tolerance.wide_error * rounded.abs().mean()
-        reach = reach * ((values - rounded).abs() > _ON_GRID * step)
+        # XNNPACK gives each image of a batch a scale of its own, so pixels on the whole batch's grid are rounded too.
+        has_own_grids = (
+            is_dynamic and values.dim() == 4 and len(values) > 1 and live[quantize.all_input_nodes[1]].numel() == 1
+        )
+        reach = reach * (values != 0 if has_own_grids else (values - rounded).abs() > _ON_GRID * step)
         if is_wide:
             reach = reach + self._tolerance.dropped_from_sums * accumulator_step(source)
         return _applied(quantize, values + (self._uniform(values) * reach).to(values.dtype), live)

@@ -273,6 +273,14 @@ def test_an_equalized_gate_runs_in_float(function):
     assert decibels(model, program.run, data[0]) > decibels(model, plain.module, data[0]) + 6
 
 
+def test_a_dynamic_conv_on_a_batch_of_whole_pixels_is_no_departure():
+    pixels = torch.randint(200, (4, 3, 8, 8)).float()
+    pixels[0, 0, 0, :2] = torch.tensor([0, 255])  # so the graph rounds nothing, and the runtime rounds three images
+    result = low(seq(nn.Conv2d(3, 16, 4, 4)), [pixels])
+    assert set(activations(result.report).values()) == {"dynamic int8 per tensor"}
+    assert lowered(result.module, pixels).diagnostics == []
+
+
 def test_an_accurate_model_gets_no_slower_ops():
     model = seq(nn.Conv2d(8, 16, 1), nn.Hardswish(), nn.Conv2d(16, 8, 1))
     with torch.no_grad():
