@@ -119,7 +119,11 @@ def _basis(report: "Report") -> Iterator[str]:
 
 def _sizes(report: "Report") -> Iterator[str]:
     quantized, portable = sum(bool(op.formats) for op in report.ops), sum(op.portable for op in report.ops)
-    outside = f"{portable} on portable kernels" if portable else f"{len(report.fallbacks)} on the CPU"
+    outside = (
+        f"{portable} on portable kernels"
+        if portable or report.target == "xnnpack"
+        else f"{len(report.fallbacks)} on the CPU"
+    )
     yield (
         f"{report.target} at {report.scheme}: {quantized} of {len(report.ops)} ops quantized, {outside}, "
         f"{len(report.requantizations)} requantizations"

@@ -86,6 +86,19 @@ def test_written_out_attention_and_norms_keep_dynamic_sizes():
     assert all(decibels(model, program.run, example) > 100 for example in examples)
 
 
+@pytest.mark.long
+def test_a_norm_on_an_image_of_dynamic_size_stays_in_the_delegate():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            conv, over_channels, over_width = self
+            return over_channels(conv(x).permute(0, 2, 3, 1)), over_width(conv(x))
+
+    model = randomized(Model(nn.Conv2d(3, 8, 1), nn.LayerNorm(8), nn.RMSNorm(6)))
+    sizes = {0: Dim("batch", max=4), 2: Dim("height", max=9)}
+    program = lowered(model, torch.randn(2, 3, 5, 6), dynamic_shapes=(sizes,))
+    assert program.fallbacks == [] and decibels(model, program.run, (torch.randn(3, 3, 7, 6),)) > 100
+
+
 def test_float_ops_are_spelled_for_the_delegate():
     def body(self, x):
         image = self.conv(x)

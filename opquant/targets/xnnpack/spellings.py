@@ -82,12 +82,15 @@ def _norm(node: Node) -> Call | None:
 
 
 def _normalized(x: Tensor, centers: bool, shares: Tensor, eps: Tensor, gain: Tensor | None, shift: Any) -> Tensor:
-    # With its channels last, an image would be transposed for each op that reads it.
-    rows = reshaped(x, [x.shape[0] * x.shape[1], *x.shape[2:]]) if x.dim() == 4 else x
+    # With its channels last, an image would be transposed for each op that reads it. A reshape of dynamic sizes
+    # may leave the delegate, which costs more.
+    is_image = x.dim() == 4 and all(isinstance(size, int) for size in x.shape)
+    rows = x.flatten(0, 1) if is_image else x
     rows = rows - functional.linear(rows, shares) if centers else rows
     rows = rows * functional.linear(rows.square(), shares, eps).rsqrt()
     rows = rows if gain is None else rows * gain
-    return reshaped(rows if shift is None else rows + shift, x.shape)
+    rows = rows if shift is None else rows + shift
+    return rows.reshape(x.shape) if is_image else rows
 
 
 @_spells(aten.group_norm.default)
