@@ -329,7 +329,11 @@ def _text(cls, config, **settings):
 
 def _odd_ops(x):
     pooled = functional.avg_pool2d(x, 3, 1, 1) + functional.max_pool2d(x, 1, 2).repeat(1, 1, 2, 2)
-    return functional.interpolate(pooled, scale_factor=2).softmax(1).cumsum(-1), functional.softplus(x).amax(1)
+    return (
+        functional.interpolate(pooled, scale_factor=2).softmax(1).cumsum(-1),
+        functional.softplus(x).amax(1),
+        x.int() + 1,
+    )
 
 
 @pytest.mark.parametrize(

@@ -109,9 +109,9 @@ def _stays_whole(part: Node) -> bool:
 
 
 def _casts_a_number(part: Node) -> bool:
-    """Tell whether a float op has an integer as an operand. Lowering stores it as a tensor, and casts that."""
+    """Tell whether an op has an integer as an operand, which lowering stores as int64 and then has to cast."""
     is_arithmetic = part.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-    return is_arithmetic and value(part).is_floating_point() and isinstance(part.args[1], int)
+    return is_arithmetic and value(part).dtype != torch.int64 and isinstance(part.args[1], int)
 
 
 def _is_taken(part: Node) -> bool:
