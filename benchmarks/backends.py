@@ -1,9 +1,8 @@
 """Ascend, scored on the outputs of the lowered program."""
 
 import argparse
-import statistics
+import functools
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,18 +12,7 @@ import opquant
 from benchmarks.accuracy import outputs_of, show
 from benchmarks.quantizers import spending
 from benchmarks.tasks import TASKS, Task
-
-
-def milliseconds(runs: dict[str, Callable[..., object]], task: Task, rounds: int) -> dict[str, float]:
-    """Median CPU time. The programs take turns, so that they meet the same load."""
-    times: dict[str, list[float]] = {label: [] for label in runs}
-    with torch.no_grad():
-        for _ in range(rounds):
-            for label, run in runs.items():
-                started = time.process_time()
-                run(*task.evaluation[0])
-                times[label].append(1000 * (time.process_time() - started))
-    return {label: statistics.median(each) for label, each in times.items()}
+from opquant.runtimes import in_turns
 
 
 def _quantized(task: Task, **settings: object) -> nn.Module:
@@ -41,7 +29,9 @@ def ascend(name: str, task: Task, scheme: str, effort: str) -> None:
     program = opquant.lower(converted, task.evaluation[0], target="ascend:910B")
     scores = task.score(outputs_of(program.run, task), outputs_of(task.model, task))
     show(f"{name} {scheme} {effort}", scores | {"fallbacks": len(program.fallbacks)})
-    show("milliseconds", milliseconds({"lowered": program.run, "float": task.model}, task, 5))
+    with torch.no_grad():
+        lowered, in_float = in_turns([functools.partial(run, *task.evaluation[0]) for run in (program.run, task.model)])
+    show("milliseconds", {"lowered": lowered, "float": in_float})
 
 
 def main() -> None:

@@ -37,6 +37,7 @@ from opquant.core.graph import (
     stored,
     tidy,
     value,
+    weight_count,
 )
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import (
@@ -53,7 +54,7 @@ from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_en
 from opquant.core.scales import range_encoding
 from opquant.core.schemes import AUTO, Scheme
 from opquant.core.torch_private import OpOverload, Signature, pytree
-from opquant.core.traits import Trait, has
+from opquant.core.traits import Trait, has, is_pointwise
 from opquant.core.turns import taking_turns
 from opquant.export.pt2 import save as save_pt2
 from opquant.planning.quirks import Amendment
@@ -95,6 +96,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "held",
     "is_constant",
     "is_float",
+    "is_pointwise",
     "is_tensor",
     "makes_tensors",
     "per_axis",
@@ -104,6 +106,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "scalar",
     "stored",
     "value",
+    "weight_count",
     # Finding where a node came from
     "is_changed",
     "module_path",

@@ -15,6 +15,7 @@ from torch.fx.node import Argument
 
 from opquant.core.constants import HALVES, held, stored, stores_halves, to_store
 from opquant.core.torch_private import FakeTensor, FakeTensorMode, OpOverload, enable_python_dispatcher, pytree, schema
+from opquant.core.traits import Trait, has
 
 aten = torch.ops.aten
 
@@ -154,6 +155,12 @@ def is_constant(operand: object) -> TypeGuard[Node]:
         and isinstance(held(operand), Tensor)
         and not any(is_state_write(user) and user.args[0] is operand for user in operand.users)
     )
+
+
+def weight_count(node: Node) -> int:
+    """Return the number of constant weights of a linear layer or a conv, and 0 for any other node."""
+    weight = arguments(node)["weight"] if has(node, Trait.LAYER) else None
+    return value(weight).numel() if is_constant(weight) else 0
 
 
 def owner(node: Node) -> GraphModule:

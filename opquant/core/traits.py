@@ -102,4 +102,5 @@ def passes_values(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
+    """Tell whether the operator of `node` works on each element alone."""
     return torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -114,10 +114,8 @@ class Report:
         fallbacks = collections.Counter(fallback.op for fallback in program.fallbacks)
         checks, costs = checks_of(program), dict(costs_of(program))
         tried_on = checks.tried_on if checks.verified else ""
-        lowered = Lowered(
-            program.delegates, dict(fallbacks.most_common()), checks.verified, costs, tried_on, checks.speed
-        )
-        lowered = replace(lowered, integer_ports=_integer_ports(program))
+        counts, ports = dict(fallbacks.most_common()), _integer_ports(program)
+        lowered = Lowered(program.delegates, counts, checks.verified, costs, tried_on, checks.speed, ports)
         own = (finding for finding in getattr(program, "diagnostics", ()) if isinstance(finding, Diagnostic))
         findings = (*own, *self.diagnostics)
         report = replace(self, diagnostics=findings, program=lowered, format_version=FORMAT_VERSION)

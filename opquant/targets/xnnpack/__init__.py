@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from opquant.backend import Scheme, Target, arguments, is_tensor, per_axis, value
+from opquant.backend import Scheme, Target, arguments, is_tensor, value
 from opquant.rules import Registry, binary, by_name, concatenation, embedding, padding, shared, unary, weighted
 from opquant.runtimes import FLOAT32_CPU
 from opquant.targets.xnnpack import choice, forecast, rewrites, tables
+from opquant.targets.xnnpack.conditions import has_no_gaps, is_image_mean, is_plain_elu
 from opquant.targets.xnnpack.language import XnnpackLanguage
 from opquant.targets.xnnpack.lowering import XnnpackLowering
 from opquant.validators import Condition, Format, Granularity, Port, Row, Table
@@ -55,21 +56,6 @@ def _weight(node: Node) -> torch.Size:
     return value(arguments(node)["weight"]).shape
 
 
-def _is_image_mean(node: Node) -> bool:
-    source, axes, keep, _ = arguments(node).values()
-    return value(source).dim() == 4 and keep and sorted(axis % 4 for axis in axes or ()) == [2, 3]
-
-
-def _has_no_gaps(node: Node) -> bool:
-    kernel, stride = (arguments(node)[name] for name in ("kernel_size", "stride"))
-    return all(step <= size for step, size in zip(per_axis(stride or kernel, 2), per_axis(kernel, 2), strict=True))
-
-
-def _is_plain_elu(node: Node) -> bool:
-    _, alpha, *factors = arguments(node).values()
-    return alpha > 0 and factors == [1, 1]
-
-
 _UNGROUPED = Condition("groups=1 for these formats", lambda node: arguments(node).get("groups", 1) == 1)
 _TWO_AXES = Condition("a 2D kernel for these formats", lambda node: len(_weight(node)) == 4)
 _EVEN = Condition("an even number of input channels at 4 bits", lambda node: _weight(node)[1] % 2 == 0)
@@ -78,10 +64,10 @@ _TENSORS = Condition(
 )
 _CONDITIONS = {
     **dict.fromkeys(("Add", "Subtract", "Multiply"), (_TENSORS,)),
-    "Elu": (Condition("a positive alpha and no other factor", _is_plain_elu),),
-    "MaxPool": (Condition("a stride no larger than the kernel", _has_no_gaps),),
+    "Elu": (Condition("a positive alpha and no other factor", is_plain_elu),),
+    "MaxPool": (Condition("a stride no larger than the kernel", has_no_gaps),),
     "GlobalAveragePool": (Condition("a 4D result of 1x1", lambda node: value(node).shape[2:] == (1, 1)),),
-    "Mean": (Condition("the last two of four axes, with keepdim", _is_image_mean),),
+    "Mean": (Condition("the last two of four axes, with keepdim", is_image_mean),),
     "Slice": (Condition("a step of 1", lambda node: arguments(node)["step"] == 1),),
     "Pad": (Condition("a fill of 0", lambda node: arguments(node)["value"] == 0),),
 }

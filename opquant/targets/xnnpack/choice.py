@@ -9,7 +9,17 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch.fx import Graph, Node
 
-from opquant.backend import Amendment, Scheme, Trait, arguments, has, is_constant, is_float, readers, value
+from opquant.backend import (
+    Amendment,
+    Scheme,
+    Trait,
+    arguments,
+    has,
+    is_float,
+    readers,
+    value,
+    weight_count,
+)
 from opquant.targets.xnnpack.shapes import example_shape
 
 aten = torch.ops.aten
@@ -31,8 +41,8 @@ _INTEGER_OPS = {getattr(aten, name) for name in _ON_INTEGERS.split()}
 def choose(graph: Graph) -> dict[Node, Amendment]:
     """Return the scheme of each op that should not have static activations, and of each layer, with the reason."""
     layers = [node for node in graph.nodes if has(node, Trait.LAYER)]
-    chained, most = in_chains(graph), _NEGLIGIBLE * sum(map(_weights, layers))
-    chosen = {node: _for_layer(node, node in chained, _weights(node) <= most) for node in layers}
+    chained, most = in_chains(graph), _NEGLIGIBLE * sum(map(weight_count, layers))
+    chosen = {node: _for_layer(node, node in chained, weight_count(node) <= most) for node in layers}
     for node in layers:
         chosen |= _around_gated_depthwise(node, chosen, most)
     static = [node for node in layers if chosen[node].scheme == STATIC]
@@ -80,7 +90,11 @@ def _around_gated_depthwise(node: Node, chosen: Mapping[Node, Amendment], most: 
     of at `most` so many weights may stay in float.
     """
     named = arguments(node)
-    if not has(node, Trait.CONV) or not 1 < named["groups"] == value(named["weight"]).shape[0] or _weights(node) > most:
+    if (
+        not has(node, Trait.CONV)
+        or not 1 < named["groups"] == value(named["weight"]).shape[0]
+        or weight_count(node) > most
+    ):
         return {}
     source = named["input"]
     while source.target is aten.constant_pad_nd.default:
@@ -91,7 +105,7 @@ def _around_gated_depthwise(node: Node, chosen: Mapping[Node, Amendment], most: 
     changes = {node: Amendment(None, "it is a depthwise conv beside a hardswish or SiLU, where one range fits badly")}
     feeder = source.all_input_nodes[0] if _is_gate(source) else source
     if feeder in chosen and chosen[feeder].scheme == STATIC and _has_dynamic_form(feeder):
-        is_thin = value(arguments(feeder)["weight"]).shape[1] <= _THIN and _weights(feeder) <= most
+        is_thin = value(arguments(feeder)["weight"]).shape[1] <= _THIN and weight_count(feeder) <= most
         changes[feeder] = Amendment(None if is_thin else DYNAMIC, "the depthwise conv after it runs in float")
     return changes
 
@@ -107,11 +121,6 @@ def _is_gate(node: Node) -> bool:
 
 def _has_dynamic_form(layer: Node) -> bool:
     return layer.target is aten.conv2d.default and arguments(layer)["groups"] == 1
-
-
-def _weights(layer: Node) -> int:
-    weight = arguments(layer)["weight"]
-    return value(weight).numel() if is_constant(weight) else 0
 
 
 def _passes_integers(node: Node) -> bool:

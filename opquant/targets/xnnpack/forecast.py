@@ -25,7 +25,7 @@ from opquant.backend import (
     value,
 )
 from opquant.rewrites import Call
-from opquant.targets.xnnpack import attention, spellings
+from opquant.targets.xnnpack import attention, conditions, spellings
 from opquant.targets.xnnpack.shapes import example_shape, example_size
 
 aten = torch.ops.aten
@@ -124,29 +124,28 @@ def _is_taken(part: Node) -> bool:
     if any(x.dtype != torch.float32 or x.dim() > _MOST_AXES or not x.numel() for x in tensors):
         return False
     if op in _CONDITIONS:
-        return _CONDITIONS[op](value(part), *arguments(part).values())
+        return _CONDITIONS[op](part)
     return op.__name__ in _ALWAYS.split() and arguments(part).get("alpha", 1) == 1
 
 
-def _takes_average_pool(_: Tensor, x: Node, kernel: Any, stride: Any, padding: Any, *options: Any) -> bool:
-    ceil_mode, counts_padding, divisor = options
+def _is_plain_average(pool: Node) -> bool:
+    *_, padding, ceil_mode, counts_padding, divisor = arguments(pool).values()
     return not ceil_mode and not (counts_padding and any(per_axis(padding, 2))) and divisor is None
 
 
-def _takes_max_pool(_: Tensor, x: Node, kernel: Any, stride: Any, *options: Any) -> bool:
-    return all(step <= size for step, size in zip(per_axis(stride or kernel, 2), per_axis(kernel, 2), strict=True))
+def _is_on_last_axis(part: Node) -> bool:
+    return arguments(part)["dim"] in (-1, value(part).dim() - 1)
 
 
-# Each gets the op's result and then its arguments.
-_CONDITIONS: dict[object, Callable[..., bool]] = {
-    aten.avg_pool2d.default: _takes_average_pool,
-    aten.max_pool2d.default: _takes_max_pool,
-    aten.cat.default: lambda _, parts, axis: len(set(parts)) > 1,
-    aten.constant_pad_nd.default: lambda _, x, amounts, fill: min(amounts, default=0) >= 0,
-    aten.elu.default: lambda _, x, alpha, *factors: alpha > 0 and factors == (1, 1),
-    aten.mean.dim: lambda y, x, axes, keeps, _: keeps and y.dim() == 4 and {a % 4 for a in axes or ()} == {2, 3},
-    aten.pow.Tensor_Scalar: lambda _, x, exponent: isinstance(exponent, int) and exponent == 2,
-    aten.slice.Tensor: lambda _, x, axis, start, end, step: step == 1,
-    aten._softmax.default: lambda y, x, axis, _: axis in (-1, y.dim() - 1),
-    aten.unsqueeze.default: lambda y, x, axis: axis in (-1, y.dim() - 1),
+_CONDITIONS: dict[object, Callable[[Node], bool]] = {
+    aten.avg_pool2d.default: _is_plain_average,
+    aten.max_pool2d.default: conditions.has_no_gaps,
+    aten.cat.default: lambda part: len(part.all_input_nodes) > 1,
+    aten.constant_pad_nd.default: lambda part: min(arguments(part)["pad"], default=0) >= 0,
+    aten.elu.default: conditions.is_plain_elu,
+    aten.mean.dim: conditions.is_image_mean,
+    aten.pow.Tensor_Scalar: lambda part: isinstance(part.args[1], int) and part.args[1] == 2,
+    aten.slice.Tensor: lambda part: arguments(part)["step"] == 1,
+    aten._softmax.default: _is_on_last_axis,
+    aten.unsqueeze.default: _is_on_last_axis,
 }

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opquant.backend import Trait, arguments, has, is_dequantize, is_float, is_quantize, is_tensor, value
+from opquant.backend import Trait, arguments, has, is_dequantize, is_float, is_pointwise, is_quantize, is_tensor, value
 
 aten, _decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -57,9 +57,8 @@ def _computed_for(cut: Node) -> dict[Node, None]:
 def _is_row_by_row(node: Node, rows: int) -> bool:
     if node.target in _PER_TOKEN or (node.target is operator.getitem and node.all_input_nodes[0].target is _CHOOSE):
         return True
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     is_norm = has(node, Trait.NORM) and len(arguments(node)["normalized_shape"]) == 1
-    if not (is_pointwise or is_norm or has(node, Trait.LINEAR)) or not _has_rows(node, rows):
+    if not (is_pointwise(node) or is_norm or has(node, Trait.LINEAR)) or not _has_rows(node, rows):
         return False
     return all(_has_rows(source, rows) or _is_broadcast(source) for source in _row_operands(node))
 
