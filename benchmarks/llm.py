@@ -1,13 +1,13 @@
-"""A language model from its name to a file that generates: accuracy, size, speed and time, beside `export_llm`.
+"""A language model from its name to a file that generates: accuracy, size, speed and time, beside float and `export_llm`.
 
 python -m benchmarks.llm DATA xnnpack
+python -m benchmarks.llm DATA xnnpack --own-texts
 python -m benchmarks.llm DATA htp:SM8650
 """
 
 import argparse
 import json
 import math
-import os
 import re
 import statistics
 import tempfile
@@ -20,8 +20,11 @@ import transformers
 from torch import Tensor, nn
 
 import opquant.llm
+from benchmarks.generating import cpu_seconds, in_float, show
 from benchmarks.tasks import smollm2
+from benchmarks.texts import chats, code
 from opquant.analysis.metrics import sqnr
+from opquant.language import Window
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, PREFILL = 256, 64
@@ -41,14 +44,6 @@ RENAMED = {
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
 }
-
-
-def cpu_seconds() -> float:
-    return sum(os.times()[:4])
-
-
-def show(label: str, figures: dict[str, float]) -> None:
-    print(f"{label}: {', '.join(f'{name} {figure:.4g}' for name, figure in figures.items())}", flush=True)
 
 
 @torch.no_grad()
@@ -139,6 +134,15 @@ def side_by_side(quantized: opquant.llm.LanguageModel, windows: list[Tensor]) ->
     return list(torch.vmap(logits)(torch.stack(windows)))
 
 
+@torch.no_grad()
+def whole_windows(quantized: opquant.llm.LanguageModel, windows: list[Tensor]) -> list[Tensor]:
+    """The same from the graph that takes a whole window, which has no cache."""
+    result, _, backend, *_ = quantized._parts
+    graph = backend.rounding_as_cached(result.module)
+    batches = (backend.batch(Window(ids, torch.arange(ids.shape[1])[None])) for ids in windows)
+    return [graph(*batch)[:, PREFILL - 1 :] for batch in batches]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder that holds text/")
@@ -148,15 +152,19 @@ def main() -> None:
     parser.add_argument("--max-bytes", type=int)
     parser.add_argument("--spare-bits", type=float)
     parser.add_argument("--layers", type=int, help="keep only so many, which leaves sizes and times to compare")
+    parser.add_argument("--own-texts", action="store_true", help="calibrate on what the model writes, not on WikiText")
+    parser.add_argument("--no-float", action="store_true", help="leave out the float file")
     parser.add_argument("--no-peer", action="store_true", help="leave out export_llm, which takes longest")
     parser.add_argument("--windows", type=int, help="score only so many")
-    parser.add_argument("--no-lowering", action="store_true", help="for HTP, only score the converted graphs")
+    parser.add_argument("--no-lowering", action="store_true", help="only score the converted graphs")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the files")
     args = parser.parse_args()
     task, cut = smollm2(args.data), {"num_hidden_layers": args.layers} if args.layers else {}
     texts, windows = ([ids for ids, _ in each] for each in (task.calibration, task.evaluation))
-    windows = windows[: args.windows]
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, **cut)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    kinds = {"WikiText": windows, "chat": chats(model, tokenizer), "code": code(tokenizer)}
+    kinds = {kind: some[: args.windows] for kind, some in kinds.items()}
     scratch = tempfile.TemporaryDirectory()
     folder, is_htp = args.keep or Path(scratch.name), args.target != "xnnpack"
     files = {"opquant": folder / "opquant.pte"}
@@ -164,7 +172,7 @@ def main() -> None:
     start = cpu_seconds()
     quantized = opquant.llm.quantize(
         transformers.AutoModelForCausalLM.from_pretrained(NAME, **cut),
-        texts,
+        None if args.own_texts else texts,
         target=args.target,
         scheme=args.scheme,
         context=CONTEXT,
@@ -174,10 +182,11 @@ def main() -> None:
     )
     seconds = {"quantize": cpu_seconds() - start}
     print(quantized.report, flush=True)
-    if is_htp:
-        show("converted graphs", scores(model, windows, side_by_side(quantized, windows)) | seconds)
-        if args.no_lowering:
-            return
+    for kind, some in kinds.items() if is_htp or args.no_lowering else ():
+        logits = side_by_side(quantized, some) if is_htp else whole_windows(quantized, some)
+        show(f"converted graphs on {kind}", scores(model, some, logits) | seconds)
+    if args.no_lowering:
+        return
     start = cpu_seconds()
     program = quantized.lower()
     program.save(files["opquant"])
@@ -206,11 +215,17 @@ def main() -> None:
         start, files["export_llm"] = cpu_seconds(), folder / "export_llm.pte"
         export_llm(model, files["export_llm"])
         show("export_llm", {"CPU seconds": cpu_seconds() - start, "MB": files["export_llm"].stat().st_size / 1e6})
+    scored = dict(files)
+    if not args.no_float:
+        files["float"] = folder / "float.pte"
+        in_float(model, texts[:5], context=CONTEXT).save(files["float"])
+        show("float", {"MB": files["float"].stat().st_size / 1e6})
     speeds(files, windows[0])
-    for label, path in files.items():
+    for label, path in scored.items():
         loaded = opquant.llm.load(path)
-        show(label, scores(model, windows, [loaded.logits(ids, PREFILL) for ids in windows]))
-    print("TextLLMRunner:", stock_runner(files["opquant"], transformers.AutoTokenizer.from_pretrained(NAME)))
+        for kind, some in kinds.items():
+            show(f"{label} on {kind}", scores(model, some, [loaded.logits(ids, PREFILL) for ids in some]))
+    print("TextLLMRunner:", stock_runner(files["opquant"], tokenizer))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from opquant.core.constants import copy_of, held, rebind
 from opquant.core.devices import follow_inputs
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.diagnostics import at as diagnostic_at
+from opquant.core.documents import validated
 from opquant.core.dynamic import clip_of
 from opquant.core.dynamic import rounded as fake_quantize_dynamic
 from opquant.core.errors import QuantizationError, QuantizationWarning, first_line, require_number, suggest
@@ -50,7 +51,7 @@ from opquant.core.provenance import (
     origin,
     set_mark,
 )
-from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, read_encoding, round_trip
+from opquant.core.qdq import holds_constant, is_dequantize, is_quantize, quantized_constant, read_encoding, round_trip
 from opquant.core.scales import range_encoding
 from opquant.core.schemes import AUTO, Scheme
 from opquant.core.torch_private import OpOverload, Signature, pytree
@@ -130,6 +131,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "inherit",
     "keep_off_chip",
     "own_tensors",
+    "quantized_constant",
     "rebind",
     "replace",
     "round_trip",
@@ -171,5 +173,6 @@ __all__ = [  # noqa: RUF022  (by topic)
     "in_child",
     "save_pt2",
     "taking_turns",
+    "validated",
     "write_atomically",
 ]

@@ -10,7 +10,7 @@ from torch import nn
 from opquant import llm
 from opquant.api import evaluating
 from opquant.llm._generation import Generating
-from opquant.llm._program import is_program
+from opquant.llm._loading import is_saved
 from opquant.report import Report
 
 
@@ -31,7 +31,8 @@ def evaluate(
     Args:
         model: a module in eval mode or an exported program. For a language model it may also be a name or a folder.
         quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`
-            or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are texts or ids.
+            or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are samples as
+            for `opquant.llm.quantize`.
         batches: data that calibration has not seen, with `inputs` as for `quantize`. A program of a fixed batch size
             takes batches of any size. A model that keeps state gets them in their order.
         metric: scores a model; higher is better. `report.score` holds what it gives for both.
@@ -46,7 +47,7 @@ def evaluate(
         "time_limit": time_limit,
         "progress": progress,
     }
-    if isinstance(quantized, str | os.PathLike) and is_program(quantized):
+    if isinstance(quantized, str | os.PathLike) and is_saved(quantized):
         quantized = llm.load(quantized)
     if isinstance(quantized, Generating):
         texts = batches if inputs is None else map(inputs, batches)

@@ -207,7 +207,7 @@ def moved_axis(node: Node, axis: int) -> int | None:
     if node.target is aten.transpose.int:
         first, second = (_from_end(source, fx.arguments(node)[name]) for name in ("dim0", "dim1"))
         return {first: second, second: first}.get(axis, axis)
-    if node.target in (aten.slice.Tensor, aten.select.int, aten.mean.dim):
+    if node.target in (aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.mean.dim):
         dims = fx.arguments(node)["dim"]
         along = [_from_end(source, dim) for dim in (dims if isinstance(dims, list) else [dims or 0])]
         dropped = fx.value(node).dim() < fx.value(source).dim()

@@ -1,7 +1,8 @@
 """What `quantize` returns, and the folder in which it is kept."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -37,6 +38,8 @@ from opquant.report import Report
 from opquant.rules import OpQuantRule, Pattern, Registry
 from opquant.runtimes.lowered import LoweredProgram
 from opquant.targets import Target, get_target, module_to_import
+
+LANGUAGE = "language"  # the key under which `opquant.llm` adds its own section to a saved document
 
 
 @dataclass(frozen=True)
@@ -91,24 +94,7 @@ class Result:
         The folder holds no calibration sample and no local path. Of the inputs it keeps the shapes, types and ranges.
         A buffer that the model writes is saved as it was before any call of `module`.
         """
-        state, tensors = self._state, dict[str, Tensor]()
-        document = _Document(
-            converted=graphs.to_document(with_first_state(self.module, state.graph), "converted", tensors),
-            tuned=graphs.to_document(state.graph, "tuned", tensors),
-            stores_halves=constants.stores_halves(state.graph),
-            diagnostics=self.diagnostics,
-            findings=self.module.meta.get(FINDINGS, []),
-            notes=state.notes,
-            widened={name: str(scheme or FLOAT) for name, scheme in state.widened.items()},
-            report=self.report,
-            recipe=self.recipe,
-            inputs=examples.described(state.graph, self._samples),
-            read_buffers=sorted(self.module.meta.get(READ_BUFFERS, ())),
-        )
-        parts = {"encodings": self._encodings, "given": state.planner.given, "choices": state.choices}
-        stored = {name: storage.from_choices(choices) for name, choices in parts.items()}
-        tensors |= storage.flat(stored | {"calibration": storage.from_calibration(state.calibration)})
-        folders.write(folder, document.model_dump(mode="json"), tensors)
+        folders.write(folder, *contents_of(self))
 
 
 class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
@@ -124,6 +110,28 @@ class _Document(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
     # Format 1 has neither of these, and holds a calibration batch among its tensors.
     inputs: list[examples.Input] | None = None
     read_buffers: list[str] = []
+
+
+def contents_of(result: Result) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the document and the tensors of a saved result."""
+    state, tensors = result._state, dict[str, Tensor]()
+    document = _Document(
+        converted=graphs.to_document(with_first_state(result.module, state.graph), "converted", tensors),
+        tuned=graphs.to_document(state.graph, "tuned", tensors),
+        stores_halves=constants.stores_halves(state.graph),
+        diagnostics=result.diagnostics,
+        findings=result.module.meta.get(FINDINGS, []),
+        notes=state.notes,
+        widened={name: str(scheme or FLOAT) for name, scheme in state.widened.items()},
+        report=result.report,
+        recipe=result.recipe,
+        inputs=examples.described(state.graph, result._samples),
+        read_buffers=sorted(result.module.meta.get(READ_BUFFERS, ())),
+    )
+    parts = {"encodings": result._encodings, "given": state.planner.given, "choices": state.choices}
+    stored = {name: storage.from_choices(choices) for name, choices in parts.items()}
+    tensors |= storage.flat(stored | {"calibration": storage.from_calibration(state.calibration)})
+    return document.model_dump(mode="json"), tensors
 
 
 def with_first_state(converted: GraphModule, tuned: GraphModule) -> GraphModule:
@@ -159,9 +167,21 @@ def load(
     Loading runs no code from the folder, imports no module that it names and opens no file outside it. So if
     `quantize` had a `Target`, `rules` or an `observer` class of your own, pass them again.
     """
-    try:
+    with reading(folder):
         contents, tensors = folders.read(folder)
-        return _read(_Document.model_validate(contents), tensors, target, rules, methods.resolve(observer))
+        if LANGUAGE in contents:
+            raise QuantizationError(
+                f"{str(folder)!r} holds a language model, whose program needs a cache. Open it with opquant.llm.load, "
+                "or lower it with the command opquant llm."
+            )
+        return from_contents(contents, tensors, target, rules, observer)
+
+
+@contextlib.contextmanager
+def reading(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Return a context that turns the errors of a document which opquant has not written into one that says so."""
+    try:
+        yield
     except QuantizationError:
         raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
@@ -185,25 +205,33 @@ def samples_of(result: Result) -> Samples:
     return result._samples
 
 
-def _read(
-    document: _Document,
+def saved_target(name: str, target: Target | str | None) -> Target:
+    """Return the target that a saved result names. `target` is what the user has passed for it."""
+    if target is None and (plugin := module_to_import(name)):
+        raise QuantizationError(
+            f"The result is for {name}, which the module {plugin} adds, and opening a result imports nothing. "
+            f"Pass target={name!r} to opquant.load, or --import {plugin} to the command."
+        )
+    try:
+        target = get_target(target or name)
+    except QuantizationError as error:
+        raise QuantizationError(f"{error} For a Target of your own, pass it to opquant.load as target=.") from None
+    if target.name.lower() != name.lower():
+        raise QuantizationError(f"The result is for {name}, not {target.name}. Leave target= out.")
+    return target
+
+
+def from_contents(
+    contents: Any,
     tensors: dict[str, Tensor],
     target: Target | str | None,
     rules: Registry | Iterable[OpQuantRule],
-    observer: methods.Method,
+    observer: methods.Method = methods.LEAST_ERROR,
 ) -> Result:
-    recipe, parts = document.recipe, storage.nested(tensors)
-    if target is None and (plugin := module_to_import(recipe.target)):
-        raise QuantizationError(
-            f"The result is for {recipe.target}, which the module {plugin} adds, and opening a result imports nothing. "
-            f"Pass target={recipe.target!r} to opquant.load, or --import {plugin} to the command."
-        )
-    try:
-        target = get_target(target or recipe.target)
-    except QuantizationError as error:
-        raise QuantizationError(f"{error} For a Target of your own, pass it to opquant.load as target=.") from None
-    if target.name.lower() != recipe.target.lower():
-        raise QuantizationError(f"The result is for {recipe.target}, not {target.name}. Leave target= out.")
+    """Return the result whose document and tensors `contents_of` gave."""
+    document, parts, observer = _Document.model_validate(contents), storage.nested(tensors), methods.resolve(observer)
+    recipe = document.recipe
+    target = saved_target(recipe.target, target)
     encodings, given, choices = (storage.to_choices(parts.get(name, {})) for name in ("encodings", "given", "choices"))
     quantizer = recipes.quantizer_for(recipe, target, rules, observer, _encodings(given))
     patterns = {repr(op): op for op in quantizer.rules if isinstance(op, Pattern)}

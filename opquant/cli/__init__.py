@@ -163,27 +163,41 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("--lower", action="store_true", help="also find where the target departs from the graph")
 
     def answering(own: argparse.ArgumentParser) -> None:
-        own.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+        own.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64, or an encoder-decoder's context")
         own.add_argument("--chat", action="store_true", help="put the prompt into the tokenizer's chat template")
+        own.add_argument("--image", type=expanded, metavar="FILE", help="a photo that the prompt asks about")
+        own.add_argument("--temperature", type=float, help="draw each token; by default the most likely one is taken")
+        own.add_argument("--top-k", type=int, metavar="N", help="draw from so many of the most likely tokens")
+        own.add_argument("--top-p", type=float, metavar="SHARE", help="draw from the likeliest tokens up to this share")
 
-    llm = command("llm", "Turn a language model into a program that generates text.", takes_model=False)
-    llm.add_argument("model", help="a name on Hugging Face, or a folder")
-    llm.add_argument("text", type=expanded, help="some thousand words to calibrate on: text, CSV, TSV or JSON Lines")
+    prompt = "a text, or an audio file for a speech model"
+    llm = command("llm", "Turn a generative model into a program that writes text.", takes_model=False)
+    llm.add_argument("model", help="a name on Hugging Face, or the folder of a model, an adapter or a saved model")
+    samples = (
+        "to calibrate on: some thousand words as text, CSV, TSV or JSON Lines, or a folder of photos or of audio files. "
+        "Without it, a decoder writes its own text"
+    )
+    llm.add_argument("data", type=expanded, nargs="?", help=samples)
     column(llm, "repeat it to join several")
-    llm.add_argument("-o", "--output", type=expanded, required=True, help="the .pte file")
-    llm.add_argument("--target", required=True, help="xnnpack, or one such as htp:SM8650")
-    llm.add_argument("--scheme", help="default: 8a4w_dynamic, or 16a4w_block on HTP")
+    forms = "a .pte file for the program, or a folder for the quantized model; may be repeated"
+    llm.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
+    llm.add_argument("--target", help="xnnpack (default), or one such as htp:SM8650")
+    llm.add_argument(
+        "--scheme", help="default: 8a4w_dynamic, or 16a4w_block on HTP; 8-bit weights in an encoder-decoder"
+    )
     llm.add_argument("--context", type=int, metavar="TOKENS", help="of a prompt and its answer (default: 1024)")
-    llm.add_argument("--cache-bits", type=int, help="32 (default) or 8 on XNNPACK; 8 (default) or 16 on HTP")
+    llm.add_argument("--cache-bits", type=int, help="32 (default), 16 or 8 on XNNPACK; 8 (default) or 16 on HTP")
+    llm.add_argument("--source-length", type=int, metavar="N", help="an encoder's longest input, in tokens or samples")
     reports(llm)
-    llm.add_argument("--prompt", help="also generate from this")
+    llm.add_argument("--prompt", help=f"also generate from this: {prompt}")
     tuning(llm)
     answering(llm)
 
     generate = command("generate", "Generate text with a program that llm wrote for XNNPACK.", takes_model=False)
-    generate.add_argument("program", type=expanded, help="the .pte file")
+    generate.add_argument("program", type=expanded, help="the .pte file, or the folder of a saved model")
     generate.add_argument("tokenizer", help="the model's name or folder")
-    generate.add_argument("prompt")
+    generate.add_argument("prompt", help=prompt)
+    generate.add_argument("--seed", type=int, help="for the draws; by default they differ each time")
     answering(generate)
 
     command("targets", "List the targets and their schemes.", takes_model=False)

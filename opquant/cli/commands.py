@@ -17,13 +17,14 @@ from opquant.api.recipe import Recipe, with_settings
 from opquant.api.result import samples_of, state_of
 from opquant.api.resuming import float_model
 from opquant.cli import files, language, outputs, sources, tensors
+from opquant.cli.notes import tell
 from opquant.cli.outputs import FOLDER, PROGRAMS, REPORTS
 from opquant.core.errors import QuantizationError, first_line, require_number
 from opquant.core.files import expanded
 from opquant.core.inputs import Inputs, type_name
 from opquant.diagnosis import diagnose as diagnosed
 from opquant.evaluation import evaluate as evaluated
-from opquant.llm._program import is_program
+from opquant.llm._loading import is_saved
 from opquant.quantizer.reporting import renamed
 from opquant.report import Report
 from opquant.report.data import Standing
@@ -84,7 +85,7 @@ def evaluate(args: Namespace) -> Outcome:
         "tolerance": args.tolerance,
         **_time_limit(args),
     }
-    if is_program(args.quantized):
+    if is_saved(args.quantized):
         return _judged(language.evaluated(args, **settings), args, [])
     quantized, like = sources.quantized_model(args.quantized)
     source = sources.float_model(args.model, args, args.seed, like)
@@ -132,9 +133,12 @@ def diagnose(args: Namespace) -> Outcome:
 
 
 def llm(args: Namespace) -> Outcome:
-    outputs.require_writable({args.output: (".pte",)} | dict.fromkeys(args.report, REPORTS), [args.text])
-    report, answer = language.converted(args, **_time_limit(args))
-    shown, status = _judged(report, args, [args.output])
+    forms = dict.fromkeys(args.output, (".pte", outputs.FOLDER)) | dict.fromkeys(args.report, REPORTS)
+    outputs.require_writable(forms, [expanded(args.model), args.data, args.image])
+    report, runner, answer = language.converted(args, **_time_limit(args))
+    shown, status = _judged(report, args, args.output, runner and f"\n{runner}")
+    if args.json and runner:
+        tell(runner)
     if answer is not None and args.json:
         return json.dumps({"report": json.loads(shown), "text": answer}, indent=1), status
     return shown if answer is None else f"{shown}\n\n{answer}", status

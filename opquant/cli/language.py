@@ -1,68 +1,115 @@
-"""The commands for language models."""
+"""The commands for generative models."""
 
 import json
 from argparse import Namespace
-from typing import Any
-
-from torch import Tensor
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from opquant import llm
-from opquant.cli.texts import running_text
+from opquant.cli import prompts
 from opquant.core.errors import QuantizationError, require_number
+from opquant.core.files import expanded
 from opquant.evaluation import evaluate
-from opquant.llm._generation import Generating
-from opquant.llm._source import config_of, tokenizer_of
+from opquant.llm import _samples, _source
+from opquant.llm._loading import is_saved
+from opquant.llm._processing import Processing
+from opquant.llm._sampling import Sampling
 from opquant.report import Report
 
-_SETTINGS = ("scheme", "context", "cache_bits", "effort", "max_bytes", "spare_bits", "seed")
+_SETTINGS = ("target", "scheme", "context", "cache_bits", "source_length", "effort", "max_bytes", "spare_bits", "seed")
+_NEW_TOKENS = 64  # of a decoder's answer; a transcript or a translation runs to its end
+_EVALUATED = 128  # photos or clips
 
 
-def converted(args: Namespace, **judging: Any) -> tuple[Report, str | None]:
-    """Write the program, and return its report and, if there is a prompt, its answer."""
-    require_number("--max-new-tokens", args.max_new_tokens, 0, 2**31, whole=True)
+class Converted(NamedTuple):
+    """What `opquant llm` has made: the report, what to tell of the file's runner, and the answer to a prompt."""
+
+    report: Report
+    runner: str
+    answer: str | None
+
+
+def converted(args: Namespace, **judging: Any) -> Converted:
+    """Quantize or load the model, and write each output: a folder for the model, or a file for its program."""
+    _require_sampling(args)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    text = running_text(args.text, args.column or ())
-    config_of(args.model)  # refuses another kind of model, which may have no tokenizer
-    tokenizer = tokenizer_of(args.model)
-    ids = None if args.prompt is None else _prompt(tokenizer, args)  # before the work, so that none is lost to it
-    model = llm.quantize(args.model, [text], target=args.target, tokenizer=tokenizer, **settings)
-    program = model.lower(**judging)
-    program.save(args.output)
-    return program.report, None if ids is None else _answer(program, tokenizer, ids, args)
+    model = _loaded(args, settings) if expanded(args.model).is_dir() and is_saved(args.model) else None
+    has_encoder = bool(model.interface.encoder) if model else _source.config_of(args.model).is_encoder_decoder
+    processing = Processing(args.model, model and model.processor)
+    if args.prompt is not None:  # a mistake in it shows before the work, so that none is lost
+        prompts.read(args, Processing(args.model, processing.processor), has_encoder)
+    if model is None:
+        most = _samples.MOST_SOURCES if has_encoder else _samples.MOST_PHOTOS
+        samples = args.data and prompts.samples(args.data, args.column, processing, has_encoder, most)
+        if args.image and not _samples.has_images(samples or ()):
+            raise QuantizationError("--image needs a model that was calibrated on photos. Name a folder of them.")
+        model = llm.quantize(args.model, samples, tokenizer=processing.if_any(), **settings)
+    files = [path for path in args.output if path.suffix.lower() == ".pte"]
+    for folder in set(args.output) - {*files}:
+        model.save(folder)
+    program = model.lower(**judging) if files else None
+    for file in files if program else ():
+        program.save(file)  # type: ignore[union-attr]
+    answer = None if args.prompt is None else _answer(program or model, processing.processor, args)
+    return Converted((program or model).report, _runner(program, files[0], args.model) if program else "", answer)
 
 
 def evaluated(args: Namespace, **settings: Any) -> Report:
-    """Compare a language model's program with the float model on a text."""
-    for option in ("samples", "length", "pairs", "objective"):
+    """Compare a generative model's program, or its saved folder, with the float model."""
+    for option in ("length", "pairs", "objective"):
         if getattr(args, option) is not None:
-            raise QuantizationError(f"--{option} is not for a language model's program. Leave it out.")
-    return evaluate(args.model, args.quantized, [running_text(args.data, args.column or ())], **settings)
+            raise QuantizationError(f"--{option} is not for a language model. Leave it out.")
+    most = _EVALUATED if args.samples is None else int(require_number("--samples", args.samples, 1, 2**31))
+    quantized, processing = llm.load(args.quantized), Processing(args.model)
+    samples = prompts.samples(args.data, args.column, processing, bool(quantized.interface.encoder), most)
+    if args.samples is not None and not (quantized.interface.encoder or args.data.is_dir()):
+        raise QuantizationError("--samples counts photos, clips or an encoder's texts, not running text. Leave it out.")
+    return evaluate(args.model, quantized, samples[:most] if quantized.interface.encoder else samples, **settings)
 
 
 def generated(args: Namespace) -> str:
     """Run `opquant generate`, and return the text to print."""
-    program, tokenizer = llm.load(args.program), tokenizer_of(args.tokenizer)
-    if tokenizer.vocab_size > program.vocabulary:
+    _require_sampling(args)
+    program = llm.load(args.program)
+    is_folder = expanded(args.tokenizer).is_dir() and is_saved(args.tokenizer)
+    processing = Processing(args.tokenizer, llm.load(args.tokenizer).processor if is_folder else None)
+    if processing.tokenizer.vocab_size > program.vocabulary:
         raise QuantizationError(
-            f"{args.tokenizer} has {tokenizer.vocab_size} tokens, and the program {program.vocabulary}. "
+            f"{args.tokenizer} has {processing.tokenizer.vocab_size} tokens, and the program {program.vocabulary}. "
             "Name the model that it was made from."
         )
-    text = _answer(program, tokenizer, _prompt(tokenizer, args), args)
+    text = _answer(program, processing.processor, args)
     return json.dumps({"text": text}) if args.json else text
 
 
-def _prompt(tokenizer: Any, args: Namespace) -> Tensor:
-    prompt = args.prompt
-    if args.chat:
-        if not tokenizer.chat_template:
-            raise QuantizationError("This tokenizer has no chat template. Leave --chat out.")
-        turn = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    ids = tokenizer(prompt, add_special_tokens=not args.chat, return_tensors="pt")["input_ids"]
-    if not ids.numel():
-        raise QuantizationError("The prompt is empty. Give some text to go on from.")
-    return ids
+def _loaded(args: Namespace, settings: dict[str, Any]) -> llm.LanguageModel:
+    if fixed := [name for name in settings if name not in ("target", "seed")] or args.data:
+        what = f"--{fixed[0].replace('_', '-')}" if isinstance(fixed, list) else "the data"
+        raise QuantizationError(f"{args.model} is quantized already. Leave {what} out, or name the float model.")
+    return llm.load(args.model, target=args.target)
 
 
-def _answer(program: Generating, tokenizer: Any, ids: Tensor, args: Namespace) -> str:
-    return tokenizer.decode(program.generate(ids, args.max_new_tokens)[0], skip_special_tokens=True)
+def _require_sampling(args: Namespace) -> None:
+    require_number("--max-new-tokens", args.max_new_tokens or 0, 0, 2**31, whole=True)
+    Sampling(args.temperature or 0, args.top_k, 1 if args.top_p is None else args.top_p)
+
+
+def _answer(model: llm.Generating, processor: Any, args: Namespace) -> str:
+    interface = model.interface
+    processing = Processing(processor, None, interface.images and interface.images.photo_size)
+    usual = model.context if interface.encoder else _NEW_TOKENS
+    settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    settings["max_new_tokens"] = usual if args.max_new_tokens is None else args.max_new_tokens
+    calls = prompts.calls(prompts.read(args, processing, bool(interface.encoder)), processing, interface)
+    texts = [
+        processing.tokenizer.decode(model.generate(**settings, **call)[0], skip_special_tokens=True) for call in calls
+    ]
+    return " ".join(text.strip() for text in texts) if interface.encoder else texts[0]
+
+
+def _runner(program: llm.LanguageProgram, file: Path, model: str) -> str:
+    """Return the lines that tell how a stock runner drives the file."""
+    command = program.runner_command(file, _source.file_of(model, "tokenizer.json") or "tokenizer.json")
+    return "\n".join(
+        [*([f"ExecuTorch's runner drives it with:\n  {command}"] if command else []), *program.runner_notes]
+    )

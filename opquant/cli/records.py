@@ -39,6 +39,20 @@ def table_of(path: Path, text: str) -> Table:
     return Table(path, names if any(isinstance(record, dict) for _, record in records) else None, rows)
 
 
+def chats_of(path: Path, text: str) -> list[list[Any]] | None:
+    """Return the messages of each record, or `None` unless all records are chats with a role and a text in each turn."""
+    records = [record for _, record in _values(path, text)]
+    if len(records) == 1 and isinstance(records[0], list) and not _is_chat(records[0]):
+        records = records[0]
+    chats = [record.get("messages") if isinstance(record, dict) else record for record in records]
+    return chats if chats and all(map(_is_chat, chats)) else None
+
+
+def _is_chat(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(isinstance(turn, dict) and "role" in turn and "content" in turn for turn in turns)
+
+
 def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Yield each JSON value in the text, with the number of the line in which it begins."""
     decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from opquant.cli import columns, delimited, records
 from opquant.cli.columns import Table
@@ -40,6 +41,13 @@ def running_text(path: Path, asked: Sequence[str]) -> str:
             return text
         indices = columns.chosen(table, asked, 1, ", and repeat it to join several")
         return "".join(f"{cell}\n" for row in _texts(table, indices, notes, needs_all=False) for cell in row if cell)
+
+
+def chats_of(path: Path) -> list[list[Any]] | None:
+    """Return the chats in a file of JSON, or `None` if it holds anything else."""
+    text = _read(path)
+    is_json = path.suffix.lower() in records.SUFFIXES or records.is_json_lines(text)
+    return records.chats_of(path, text) if is_json else None
 
 
 def _read(path: Path) -> str:

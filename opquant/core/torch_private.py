@@ -1,8 +1,9 @@
 """Every private name of torch that opquant uses, each with its reason."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,9 @@ from torch.fx.graph import _PyTreeInfo as PyTreeInfo
 # Export flattens inputs and outputs with this module; there is no public twin.
 from torch.utils import _pytree as pytree
 
+# Export traces through dispatch modes, and only this suspends them all.
+from torch.utils._python_dispatch import _disable_current_modes
+
 __all__ = [
     "EXPORTED_MODE",
     "FakeTensor",
@@ -59,6 +63,7 @@ __all__ = [
     "flat_arguments",
     "guard_conditions",
     "guard_for",
+    "outside_tracing",
     "pytree",
     "same_storage",
     "schema",
@@ -201,3 +206,10 @@ def schema(op: OpOverload) -> Any:
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Tell whether two tensors alias. Fake tensors have no data pointer to compare."""
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Return a context in which torch computes real values although export is tracing."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield

@@ -71,7 +71,7 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
                 folder.rmdir()  # succeeds only if the save failed and left it empty
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
+def read(path: str | os.PathLike[str], with_tensors: bool = True) -> tuple[Any, dict[str, Tensor]]:
     """Return the document and the tensors, in memory of their own.
 
     If a save replaces the contents during the read, the new contents are read.
@@ -83,7 +83,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     while True:
         stamp = _stamp(folder / MANIFEST)
         try:
-            return _read_files(folder)
+            return _read_files(folder, with_tensors)
         except (QuantizationError, OSError, RuntimeError, safetensors.SafetensorError) as error:
             if _stamp(folder / MANIFEST) != stamp:
                 continue
@@ -114,13 +114,15 @@ def _remove_old_drafts(folder: Path) -> None:
             shutil.rmtree(draft.parent, ignore_errors=True)
 
 
-def _read_files(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+def _read_files(folder: Path, with_tensors: bool) -> tuple[Any, dict[str, Tensor]]:
     data, name = read_bytes(folder / MANIFEST, _MOST_BYTES), f"The saved result's {folder / MANIFEST}"
     manifest = validated(pydantic.TypeAdapter(_Manifest), data, "json", FORMAT_VERSION, name)
-    for file, checksum in manifest.files.items():
+    for file, checksum in list(manifest.files.items())[: 1 + with_tensors]:
         _require_intact(folder / file, checksum)
     document, tensors = (folder / file for file in manifest.files)
     whole = json.loads(document.read_bytes())
+    if not with_tensors:
+        return whole["contents"], {}
     # safetensors maps the file, so its tensors would change when the file does.
     unique = {name: mapped.clone() for name, mapped in safetensors.torch.load_file(tensors).items()}
     return whole["contents"], {name: unique[first] for name, first in whole["tensors"].items()}

@@ -2,7 +2,7 @@
 
 import abc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from opquant.core.schemes import Scheme
-from opquant.language.decoder import Decoder, Layer, Shape, Window
+from opquant.language.decoder import Decoder, Host, Source, Survey, Window
+from opquant.language.shape import Interface, Shape
+from opquant.rules import OpQuantRule
 
 # Generates one text: it takes the next ids as (1, n), and returns the last one's logits as (1, 1, vocabulary).
 Session = Callable[[Tensor], Tensor]
-# Starts a session with an empty cache.
-Sessions = Callable[[], Session]
+# Starts a session with an empty cache, for a text with this source.
+Sessions = Callable[[Source], Session]
 
 
 class FloatCache(Protocol):
@@ -25,7 +27,7 @@ class FloatCache(Protocol):
         """Take the next ids as (1, n), and return the last one's logits as (1, 1, vocabulary)."""
 
     def repeat(self, rows: Tensor) -> None:
-        """Advance without computing, by appending a copy of each of these cached rows. The last one is -1."""
+        """Advance without computing, by appending a copy of each of these rows of keys and values. The last is -1."""
 
 
 @dataclass(frozen=True)
@@ -35,24 +37,40 @@ class QuantizedDecoder:
     Attributes:
         module: the converted graph, on the CPU. It takes whole windows.
         size: the bytes of its constants.
-        tokens: real token ids of the shape (1, n), on which to verify the program.
+        example: a window on which to verify the program.
         compile: compiles and verifies as `opquant.lower` does for this target, and takes the same arguments but for
             `target`. It issues no warning, since `opquant.llm` does that once it has judged the program.
     """
 
     module: GraphModule
     size: int
-    tokens: Tensor
+    example: Window
     compile: Callable[..., Any]
 
 
+class Runner(NamedTuple):
+    """How a stock runner drives a program: the words of its `command`, and `notes` on what an app must know.
+
+    The words may hold "{file}" and "{tokenizer}" for those paths. There are none if no runner can drive the program.
+    """
+
+    command: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class LoweredDecoder(NamedTuple):
+    """What `QuantizedDecoder.compile` returned, the function that starts a session of it, and its runner."""
+
+    program: Any
+    sessions: Sessions
+    runner: Runner = Runner()
+
+
 class SavedDecoder(NamedTuple):
-    """A language model that was read from its file. `end_ids` are the tokens that end a text."""
+    """A language model that was read from its file."""
 
     sessions: Sessions
-    context: int
-    vocabulary: int
-    end_ids: tuple[int, ...]
+    interface: Interface
 
 
 @dataclass(frozen=True)
@@ -67,6 +85,8 @@ class LanguageBackend(abc.ABC):
         CACHE_BITS: the widths that the cache may have, with the default first.
         SPARE_BITS: the default `spare_bits` under a scheme with weights of fewer than 8 bits.
         EXTRA_SCHEMES: schemes that the target lacks and `overrides` names.
+        TAKES_IMAGES: whether a prompt may hold images.
+        PADS_SOURCES: whether an encoder takes one length only, so that shorter sources are padded.
     """
 
     SCHEME: ClassVar[str | None] = None
@@ -74,6 +94,8 @@ class LanguageBackend(abc.ABC):
     # A small model's few sensitive layers gain far more from these bytes than its embedding table does.
     SPARE_BITS: ClassVar[float] = 1.0
     EXTRA_SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
+    TAKES_IMAGES: ClassVar[bool] = False
+    PADS_SOURCES: ClassVar[bool] = True
 
     shape: Shape
     cache_bits: int
@@ -84,11 +106,11 @@ class LanguageBackend(abc.ABC):
         return scheme.name
 
     @abc.abstractmethod
-    def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
-        """Return the module to quantize: `model` with the attention that this backend runs."""
+    def decoder(self, host: Host, survey: Survey) -> Decoder:
+        """Return the module to quantize: the host's model with the mixer that this backend runs."""
 
     @abc.abstractmethod
-    def float_cache(self, decoder: Decoder) -> FloatCache:
+    def float_cache(self, decoder: Decoder, source: Source) -> FloatCache:
         """Return an empty cache of the backend's own form, but in float, that runs this backend's `decoder`."""
 
     @abc.abstractmethod
@@ -103,20 +125,21 @@ class LanguageBackend(abc.ABC):
         """Return the `overrides` for `opquant.quantize` that the cache needs."""
         return {}
 
+    def rules(self) -> list[OpQuantRule]:
+        """Return the `rules` for `opquant.quantize` that the decoder needs."""
+        return []
+
     def rounding_as_cached(self, converted: GraphModule) -> GraphModule:
         """Return a graph for whole windows that also rounds what the cache will, or `converted` if it does already."""
         return converted
 
     @abc.abstractmethod
-    def sessions(self, converted: GraphModule) -> Sessions:
+    def sessions(self, converted: GraphModule, example: Window) -> Sessions:
         """Return a function that starts a session of the converted graph with its cache, in torch."""
 
     @abc.abstractmethod
-    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> tuple[Any, Sessions]:
-        """Return the program from `decoder.compile`, and a function that starts a session of it.
-
-        `options` are the user's, and may be changed.
-        """
+    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> LoweredDecoder:
+        """Compile the decoder with `decoder.compile`. `options` are the user's, and may be changed."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SavedDecoder | None:

@@ -1,232 +1,185 @@
 """A cache in plain torch ops, which any lowering can compile.
 
 The app holds the cache. It passes the past keys and values of each layer, with masks that hide the unused rows, and
-gets the new ones back. So the program has fixed sizes and no state.
+gets the new ones back. The same goes for the states of convs and recurrences. So the program has fixed sizes and no
+state of its own.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
 from opquant.core import graph as fx
-from opquant.core.calling import give_signature
 from opquant.core.errors import QuantizationError
+from opquant.core.inputs import Inputs
 from opquant.core.provenance import inherit
-from opquant.core.qdq import is_quantize, read_encoding, round_trip
-from opquant.core.torch_private import Signature, pytree
-from opquant.language.backend import FloatCache, LanguageBackend, QuantizedDecoder, Session, Sessions
-from opquant.language.decoder import Decoder, Layer, Shape, Window, visible
-from opquant.language.equalizer import Equalizer
-from opquant.language.graphs import for_many_steps, unguarded
+from opquant.core.qdq import is_dequantize, is_quantize, read_encoding, round_trip, through_cast
+from opquant.core.torch_private import Signature
+from opquant.language import mixing
+from opquant.language.backend import FloatCache, LanguageBackend, LoweredDecoder, QuantizedDecoder, Session, Sessions
+from opquant.language.decoder import Decoder, Host, Source, Survey, Window
+from opquant.language.explicit_decoder import CacheJoin, ExplicitDecoder, FloatHostCache
+from opquant.language.graphs import encoded, for_many_steps, new_input, set_ports, unguarded
+from opquant.language.host_cache import HostCache, Step
+from opquant.language.unrolling import unroll
+from opquant.rewrites.specialize import fix_sizes
+from opquant.rules import OpQuantRule, unary
+from opquant.runtimes import FORWARD
 
 aten = torch.ops.aten
 
-# Takes what `HostCache.inputs` returns, and returns the logits and each layer's new keys and values.
-Step = Callable[..., tuple[Tensor, list[Tensor], list[Tensor]]]
+ENCODER = "encoder"  # the name of that method
 
 _PREFILL_LENGTH = 32  # tokens; a prompt is padded to a multiple of this, so more would waste work on short ones
-_HIDDEN = -1e4  # calibration takes this for a mask, and saturates it just below the real scores
+_UNROLLED_LENGTH = 8  # the same with a recurrence, which takes 14 ops for each token
 _UNUSED_PAST = 2  # masked past rows in calibration; export keeps no smaller size open
-
-
-class CacheJoin(nn.Module):
-    """The concatenation of a layer's past and new keys or values. Its scheme in `overrides` is that of the cache."""
-
-    def forward(self, past: Tensor, new: Tensor, axis: int) -> Tensor:
-        return torch.cat([past, new], axis)
-
-
-class CacheProduct(nn.Module):
-    """The product of the queries with the keys, or of the attention weights with the values.
-
-    The query heads that share a cached head form the rows of one matrix, so the cache is not repeated.
-    """
-
-    def forward(self, rows: Tensor, cache: Tensor) -> Tensor:
-        grouped = rows.reshape(1, cache.shape[1], -1, rows.shape[3])
-        return (grouped @ cache).reshape(1, rows.shape[1], rows.shape[2], -1)
-
-
-class _Attention(nn.Module):
-    """Attends to the past keys and values that the app passes, and to the new ones after them."""
-
-    def __init__(self, layer: Layer, equalizes: bool) -> None:
-        super().__init__()
-        self.joined, self.product = CacheJoin(), CacheProduct()
-        self.equalizer = Equalizer(layer, rounds_queries=False) if equalizes else None
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor, keys: Tensor, values: Tensor
-    ) -> Tensor:
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            scores = self.product(query, self.joined(keys, key.transpose(2, 3), 3))
-            return self.product((scores + mask).softmax(-1), self.joined(values, value, 2))
-
-        if self.equalizer is None:
-            return attend(query * scale, key, value).to(keys.dtype)
-        return self.equalizer(query, key, value, scale, attend).to(keys.dtype)
-
-
-class _Decoder(Decoder):
-    """A decoder that takes the masks and each layer's past keys and values as arguments."""
-
-    def __init__(self, model: Any, layers: Sequence[Layer], equalizes: bool) -> None:
-        super().__init__(model)
-        self.cached_attention = nn.ModuleList(_Attention(layer, equalizes) for layer in layers).eval()
-        self._slides = [layer.window is not None for layer in layers]
-
-    def forward(
-        self, tokens: Tensor, masks: list[Tensor], input_pos: Tensor, keys: list[Tensor], values: list[Tensor]
-    ) -> Tensor:
-        def attend(index: int, *parts: Any) -> Tensor:
-            return self.cached_attention[index](*parts, masks[self._slides[index]], keys[index], values[index])
-
-        return self.logits(tokens, input_pos, attend)
 
 
 @dataclass(frozen=True)
 class ExplicitCache(LanguageBackend):
     """A language-model part for any target, with the cache among the program's inputs and outputs.
 
-    The program has one method, which takes one token, and the cache is in float. A subclass may give the cache fewer
-    bits through `CACHE_BITS` and `overrides`, or compile more methods in `lower`.
+    The program's method takes one token, and the cache is in float. An encoder is a second method. A subclass may give
+    the cache fewer bits through `CACHE_BITS` and `overrides`, or compile more methods in `lower`.
     """
 
     @property
     def prefill_length(self) -> int:
         """The number of a prompt's tokens that one call of the graph takes, by default."""
-        return min(_PREFILL_LENGTH, self.shape.context // 2)
+        return min(_UNROLLED_LENGTH if self.shape.is_recurrent else _PREFILL_LENGTH, self.shape.context // 2)
 
-    def decoder(self, model: Any, layers: Sequence[Layer]) -> Decoder:
-        return _Decoder(model, layers, equalizes=self.cache_bits <= 8)
+    def decoder(self, host: Host, survey: Survey) -> Decoder:
+        return ExplicitDecoder(host, survey, self.shape, equalizes=self.cache_bits <= 8)
 
-    def float_cache(self, decoder: Decoder) -> FloatCache:
-        return _FloatCache(self.shape, decoder, self.prefill_length)
+    def float_cache(self, decoder: Decoder, source: Source) -> FloatCache:
+        assert isinstance(decoder, ExplicitDecoder)
+        return FloatHostCache(decoder, source, self.prefill_length)
 
     def batch(self, window: Window) -> tuple[Any, ...]:
-        tokens, masks, _, keys, values = HostCache(self.shape).inputs(window.tokens, _UNUSED_PAST)
-        return tokens, masks, window.positions.int(), keys, values
+        tokens, masks, _, *rest = HostCache(self.shape, window.source).inputs(window.tokens, _UNUSED_PAST)
+        return tokens, masks, window.positions.int(), *rest
 
     def dynamic_shapes(self) -> Any:
-        length, layers = {1: Dim.AUTO}, len(self.shape.windows)
-        masks = [{2: Dim.AUTO, 3: Dim.AUTO}] * len(_mask_windows(self.shape))
-        return length, masks, length, [{3: Dim.AUTO}] * layers, [{2: Dim.AUTO}] * layers
+        encoder, inputs = self.shape.encoder, HostCache(self.shape).inputs(torch.zeros(1, 1), 0)
+        _, masks, _, keys, _, states, distances, _ = map(len, inputs)
+        return (
+            {1: Dim.AUTO},
+            [{2: Dim.AUTO, 3: Dim.AUTO}] * masks,
+            {1: Dim.AUTO},
+            [{3: Dim.AUTO}] * keys,
+            [{2: Dim.AUTO}] * keys,
+            [None] * states,
+            [{0: Dim.AUTO, 1: Dim.AUTO}] * distances,
+            [None] * (0 if encoder is None else 1 + encoder.is_padded),
+        )
 
     def overrides(self) -> Mapping[Any, str | None]:
-        return {CacheJoin: None} if self.cache_bits == 32 else {}
+        return {CacheJoin: None} if self.cache_bits == 32 and self.shape.cached else {}
 
-    def sessions(self, converted: GraphModule) -> Sessions:
-        graph = for_many_steps(self.with_new_rows(converted))
-        return lambda: HostCache(self.shape).session(graph, graph, self.prefill_length)
+    def rules(self) -> list[OpQuantRule]:
+        return [OpQuantRule([mixing.recurrence], "Recurrence", unary)] if self.shape.is_recurrent else []
 
-    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> tuple[Any, Sessions]:
-        graph = self.with_new_rows(decoder.module)
-        _, step = self.examples(graph, decoder.tokens, self.prefill_length)
-        program = decoder.compile(graph, step, **options)
-        return program, lambda: HostCache(self.shape).session(program.run, program.run, 1)
+    def sessions(self, converted: GraphModule, example: Window) -> Sessions:
+        prefill, step = (for_many_steps(self.method(converted, example, n)) for n in (self.prefill_length, 1))
+        encoder = self.encoder(converted)
+        return self.driving(encoder and for_many_steps(encoder), prefill, step, self.prefill_length)
 
-    def with_new_rows(self, converted: GraphModule) -> GraphModule:
-        """Return a copy of the graph that returns the logits, the new keys and the new values.
+    def lower(self, decoder: QuantizedDecoder, options: dict[str, Any]) -> LoweredDecoder:
+        encoder, source = self.encoder(decoder.module), decoder.example.source
+        prefill, step = (self.method(decoder.module, decoder.example, n) for n in (self.prefill_length, 1))
+        _, inputs = self.examples(encoder, prefill, decoder.example, self.prefill_length)
+        if encoder is None:
+            program = decoder.compile(step, inputs, **options)
+            return LoweredDecoder(program, self.driving(None, program.run, program.run, 1))
+        program = decoder.compile({ENCODER: (encoder, source), FORWARD: (step, inputs)}, **options)
+        return LoweredDecoder(program, self.driving(program.methods[ENCODER].run, program.run, program.run, 1))
 
-        The new rows have the encodings in which the graph takes the past ones.
-        """
+    def driving(
+        self,
+        encode: Callable[..., Sequence[Tensor]] | None,
+        prefill: Step,
+        decode: Step,
+        length: int,
+        windows: Sequence[int | None] | None = None,
+    ) -> Sessions:
+        """Return the sessions of an app that calls these methods. `windows` is as for `HostCache`."""
+
+        def start(source: Source) -> Session:
+            memory = encode(*source) if encode else ()
+            return HostCache(self.shape, memory, windows).session(prefill, decode, length)
+
+        return start
+
+    def encoder(self, converted: GraphModule) -> GraphModule | None:
+        """Return the graph that turns a source into the memory of `HostCache`, or `None` if there is no encoder."""
+        if self.shape.encoder is None:
+            return None
         module = unguarded(converted)
-        graph, signature, layers = module.graph, Signature.of(module), len(self.shape.windows)
-        pasts, (logits,) = list(graph.find_nodes(op="placeholder"))[-2 * layers :], graph.output_node().all_input_nodes
-        new = [_new_rows(module, past, 3 if index < layers else 2) for index, past in enumerate(pasts)]
-        graph.output_node().args = ((logits, *new),)
-        nesting = pytree.tree_structure((logits, new[:layers], new[layers:]))
-        give_signature(graph, signature.names, signature.info.in_spec, nesting, None, False)
-        module.recompile()
+        source = _inputs(module)["source"]
+        names = self.shape.encoder.name, "attention_mask"
+        memory = encoded(module, source)
+        for rounding in (node.all_input_nodes[0] for node in memory if is_dequantize(node)):
+            if is_dequantize(
+                wider := rounding.all_input_nodes[0]
+            ):  # a lowering may only requantize for an op that reads
+                with module.graph.inserting_before(rounding):
+                    rounding.replace_input_with(wider, through_cast(module, wider))
+        set_ports(module, dict(zip(names, source, strict=False)), memory)
+        return module
+
+    def method(self, converted: GraphModule, example: Window, length: int) -> GraphModule:
+        """Return the graph of a `Step` that takes `length` tokens.
+
+        It returns the new rows and states with the encodings in which it takes the past ones.
+        """
+        module, shape = unguarded(converted), self.shape
+        sizes = HostCache(shape, example.source).inputs(torch.zeros(1, length), shape.context - length)
+        fix_sizes(module, Inputs(sizes, {}))
+        inputs, (logits,) = _inputs(module), module.graph.output_node().all_input_nodes
+        inputs["memory"] = [_taken_in(module, node) for node in encoded(module, inputs.pop("source"))]
+        kinds = dict(zip(inputs["states"], (state.kind for state in shape.states), strict=True))
+        scanned = iter(unroll(module, [past for past, kind in kinds.items() if kind == "recurrence"]))
+        states = [_new_rows(module, past, 1) if kind == "conv" else next(scanned) for past, kind in kinds.items()]
+        keys = [_new_rows(module, past, 3) for past in inputs["keys"]]
+        values = [_new_rows(module, past, 2) for past in inputs["values"]]
+        set_ports(module, inputs, (logits, keys, values, states))
         return module
 
     @torch.no_grad()
-    def examples(self, graph: GraphModule, tokens: Tensor, length: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Return the inputs of a prefill of `length` tokens and of the next step, for a graph from `with_new_rows`."""
-        cache, context = HostCache(self.shape), self.shape.context
-        tokens = tokens[:, torch.arange(length + 1) % tokens.shape[1]]
-        prefill = cache.inputs(tokens[:, :length], context - length)
-        cache.step(graph, tokens[:, :length], length)
-        return prefill, cache.inputs(tokens[:, length:], context - 1)
+    def examples(
+        self,
+        encoder: GraphModule | None,
+        prefill: GraphModule,
+        example: Window,
+        length: int,
+        windows: Sequence[int | None] | None = None,
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Return the inputs of a `prefill` of `length` tokens, and of the step after it."""
+        cache = HostCache(self.shape, encoder(*example.source) if encoder else (), windows)
+        tokens = example.tokens[:, torch.arange(length + 1) % example.tokens.shape[1]]
+        first = cache.inputs(tokens[:, :length], self.shape.context - length)
+        cache.step(prefill, tokens[:, :length], length)
+        return first, cache.inputs(tokens[:, length:], self.shape.context - 1)
 
 
-class HostCache:
-    """The cache as the app holds it. Past rows come first in a method's inputs, and the new tokens' rows last."""
-
-    def __init__(self, shape: Shape) -> None:
-        self._shape, self._position = shape, 0
-        self._keys = [torch.zeros(1, shape.heads, shape.width, 0)] * len(shape.windows)
-        self._values = [torch.zeros(1, shape.heads, 0, shape.width)] * len(shape.windows)
-
-    def inputs(self, ids: Tensor, rows: int) -> tuple[Any, ...]:
-        """Return the inputs of a method that takes `rows` past rows, for the new tokens `ids`."""
-        positions, past, spare = torch.arange(ids.shape[1]) + self._position, torch.arange(rows), rows - self._position
-        columns = torch.cat([past.where(past < self._position, self._shape.context + rows), positions])
-        windows = _mask_windows(self._shape)
-        masks = [torch.where(visible(positions, columns, window), 0.0, _HIDDEN)[None, None] for window in windows]
-        keys = [nn.functional.pad(cached, (0, spare)) for cached in self._keys]
-        values = [nn.functional.pad(cached, (0, 0, 0, spare)) for cached in self._values]
-        return ids.int(), masks, positions.int()[None], keys, values
-
-    def step(self, run: Step, ids: Tensor, length: int) -> Tensor:
-        """Call a method of that `length` with `ids` padded to it, cache the new rows, and return the last logits."""
-        # The last token is repeated. A pad token's embedding may be zero, of which a quantized norm can make NaN.
-        count = ids.shape[1]
-        padded = ids[:, torch.arange(length).clamp_max(count - 1)]
-        logits, keys, values = run(*self.inputs(padded, self._shape.context - length))
-        self._keys = [torch.cat([old, new[..., :count]], 3) for old, new in zip(self._keys, keys, strict=True)]
-        self._values = [torch.cat([old, new[:, :, :count]], 2) for old, new in zip(self._values, values, strict=True)]
-        self._position += count
-        return logits[:, count - 1 : count]
-
-    def session(self, prefill: Step, decode: Step, length: int) -> Session:
-        """Return a session that calls `prefill` on `length` tokens at a time, and `decode` on a single token."""
-
-        def feed(ids: Tensor) -> Tensor:
-            while ids.shape[1]:
-                fits = ids.shape[1] > 1 and self._position + length <= self._shape.context
-                run, taken = (prefill, length) if fits else (decode, 1)
-                logits, ids = self.step(run, ids[:, :taken], taken), ids[:, taken:]
-            return logits
-
-        return feed
+def _inputs(module: GraphModule) -> dict[str, Any]:
+    """Return the graph's placeholders, nested as its arguments and by their names."""
+    signature = Signature.of(module)
+    arguments, _ = signature.arguments(list(module.graph.find_nodes(op="placeholder")))
+    return dict(zip(signature.names, arguments, strict=True))
 
 
-class _FloatCache(HostCache):
-    """The app's cache around the float decoder, which serves as both methods."""
-
-    def __init__(self, shape: Shape, decoder: Decoder, prefill_length: int) -> None:
-        super().__init__(shape)
-        self._decoder, self._prefill_length = decoder, prefill_length
-
-    def feed(self, ids: Tensor) -> Tensor:
-        return self.session(self._run, self._run, self._prefill_length)(ids)
-
-    def repeat(self, rows: Tensor) -> None:
-        self._keys = [torch.cat([keys, keys[..., rows]], 3) for keys in self._keys]
-        self._values = [torch.cat([values, values[:, :, rows]], 2) for values in self._values]
-        self._position += len(rows)
-
-    def _run(self, *inputs: Any) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Return the logits and the new keys and values, which are the rows that each layer joins to its past."""
-        new: list[Tensor] = []
-        with contextlib.ExitStack() as hooks:
-            for module in self._decoder.modules():
-                if isinstance(module, CacheJoin):
-                    hooks.enter_context(module.register_forward_pre_hook(lambda _, args: new.append(args[1].cpu())))
-            logits = self._decoder(*pytree.tree_map(lambda tensor: tensor.to(self._decoder.device), inputs))
-        return logits, new[0::2], new[1::2]
-
-
-def _mask_windows(shape: Shape) -> list[int | None]:
-    """Return the window of each mask that the decoder takes: one for full attention, and one more if layers slide."""
-    return [None, shape.window] if shape.window else [None]
+def _taken_in(module: GraphModule, node: Node) -> Node:
+    """Let a new placeholder stand for `node`, with the same encoding if it has one, and return that placeholder."""
+    given = new_input(module, "memory", node)
+    with module.graph.inserting_before(node):
+        node.replace_all_uses_with(round_trip(module, given, read_encoding(node)) if is_dequantize(node) else given)
+    return given
 
 
 def _behind_rounding(node: Node) -> Node:
@@ -245,7 +198,7 @@ def _new_rows(module: GraphModule, past: Node, axis: int) -> Node:
     if joining.target is not aten.cat.default or not has_one_format:
         raise QuantizationError("overrides= gives the cache another format than cache_bits= does. Leave the cache out.")
     with graph.inserting_before(whole.next):
-        start = graph.call_function(aten.sym_size.int, (past, axis))
+        start = fx.value(past).shape[axis]
         rows = graph.call_function(aten.slice.Tensor, (whole if is_float else graph.node_copy(whole), axis, start))
         if is_float:
             inherit(rows, joining)  # which keeps it off the chip, as the concatenation is

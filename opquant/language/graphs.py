@@ -1,15 +1,20 @@
-"""Preparing a converted decoder for cached steps."""
+"""Preparing a converted decoder for cached steps, and cutting it into methods."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from opquant.core import graph as fx
+from opquant.core.calling import give_signature
 from opquant.core.constants import copy_of
+from opquant.core.errors import QuantizationError
 from opquant.core.fake_quant import fake_quantize
+from opquant.core.provenance import modules
 from opquant.core.qdq import DEQUANTIZE, QUANTIZE, holds_constant, is_dequantize
+from opquant.core.torch_private import pytree
 
 
 def unguarded(converted: GraphModule) -> GraphModule:
@@ -18,6 +23,77 @@ def unguarded(converted: GraphModule) -> GraphModule:
     for guard in list(filter(fx.is_guard, graph.graph.nodes)):
         graph.graph.erase_node(guard)
     return graph
+
+
+def calls_within(module: GraphModule, target: object, kind: type) -> list[Node]:
+    """Return the nodes that call `target` within a module of this kind, in the graph's order."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    return [node for node in module.graph.nodes if node.target is target and name in dict(modules(node)).values()]
+
+
+def dependents(module: GraphModule, inputs: Collection[Node]) -> set[Node]:
+    """Return the `inputs` and all nodes that are computed from one of them."""
+    found = set(inputs)
+    for node in module.graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def encoded(module: GraphModule, source: Collection[Node]) -> list[Node]:
+    """Return the last tensors that depend on the placeholders `source` alone, such as cross-attention's keys.
+
+    An encoder that returns these has computed everything that stays the same through all steps of the decoder. Several
+    dequantize nodes of the same codes are first made one.
+    """
+    others = [node for node in module.graph.find_nodes(op="placeholder") if node not in source]
+    of_text, of_source = dependents(module, others) & _needed(module.graph.output_node()), dependents(module, source)
+    found, of_source = dict[Node, Node](), of_source - of_text
+    for node in [node for node in module.graph.nodes if node in of_source and of_text & {*node.users}]:
+        if (first := found.setdefault(node.all_input_nodes[0] if is_dequantize(node) else node, node)) is not node:
+            node.replace_all_uses_with(first)
+    return list(found.values())
+
+
+def new_input(module: GraphModule, name: str, like: Node | None = None) -> Node:
+    """Add a placeholder, which `set_ports` then puts in its place. It takes over the shape of `like`."""
+    with module.graph.inserting_before():
+        node = module.graph.placeholder(name)
+    node.target = node.name
+    node.meta |= {} if like is None else {"val": fx.value(like)}
+    return node
+
+
+def set_ports(module: GraphModule, inputs: Mapping[str, Any], outputs: Any) -> None:
+    """Make the graph take the placeholders `inputs` and return `outputs`, both of which may be nested in lists.
+
+    All that the outputs do not need is dropped.
+    """
+    graph = module.graph
+    (taken, takes), (given, gives) = map(pytree.tree_flatten, ((tuple(inputs.values()), {}), outputs))
+    graph.output_node().args = (tuple(given),)
+    needed = _needed(graph.output_node()) | {*taken}
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            graph.erase_node(node)
+        elif node.op == "placeholder" and node not in taken:
+            raise QuantizationError(
+                f"The model cannot be cut into its methods, since more of it than expected reads {node.name!r}. "
+                "Quantize its parts with opquant.quantize_together."
+            )
+    for node in reversed(taken):
+        if node is not (first := next(iter(graph.nodes))):
+            first.prepend(node)
+    give_signature(graph, list(inputs), takes, gives, None, False)
+    module.recompile()
+
+
+def _needed(last: Node) -> set[Node]:
+    needed = {last}
+    for node in reversed(last.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return needed
 
 
 def for_many_steps(converted: GraphModule) -> GraphModule:

@@ -5,23 +5,20 @@ both caches are filled with copies of rows that they already hold. The late step
 and cache lengths, and the check costs about a hundred tokens whatever the context.
 """
 
-import contextlib
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opquant.analysis.metrics import sqnr
-from opquant.core.constants import HALVES, is_half
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.ownership import copy_with
-from opquant.language import Decoder, FloatCache, LanguageBackend, Shape, attention
+from opquant.core.inputs import Inputs
+from opquant.language import Decoder, FloatCache, LanguageBackend, Mixer, Shape, Survey, Window
 from opquant.language.decoder import unsupported
-from opquant.llm._source import transformers
-from opquant.llm._survey import MODEL_ERRORS
-from opquant.quantizer.capture import AllInFloat32
+from opquant.llm import _hosts
+from opquant.llm._reference import MODEL_ERRORS, Reference, TransformersCache, with_float_buffers
 
 # A right decoder has 90 dB or more in float32. This leaves room for TF32, and is still above what 8-bit weights reach.
 _LEAST_DECIBELS = 45.0
@@ -52,7 +49,7 @@ def calls_for(shape: Shape) -> list[Call]:
         start = end - steps - prefill
         # transformers keeps one row less than a sliding window. The copies are in order, not in turns, so that the
         # rows within any window differ from those before it.
-        held = max(min(computed, (shape.window or shape.context) - 1), 1)
+        held = max(min(computed, min(filter(None, (*shape.windows, shape.context))) - 1), 1)
         repeated = torch.linspace(-held, -1, start - position).round().long()
         calls.append(Call(repeated, start, prefill))
         calls += [Call(repeated[:0], step, 1) for step in range(end - steps, end)]
@@ -60,39 +57,68 @@ def calls_for(shape: Shape) -> list[Call]:
     return calls
 
 
-@torch.no_grad()
-def require_same_logits(source: Any, decoder: Decoder, backend: LanguageBackend, tokens: Tensor) -> None:
-    """Refuse the model `source` unless `decoder`, with the cache of `backend`, gives its logits on these `tokens`."""
+def require_same_logits(
+    reference: Reference, model: Any, backend: LanguageBackend, survey: Survey, windows: Sequence[Window]
+) -> None:
+    """Refuse the `model` unless the backend's decoder of it, with its cache, gives the logits of the `reference`."""
+    config, (tokens, _, source, _) = model.config, windows[0]
+    if images := backend.shape.images:
+        _require_same_with_image(reference, model, backend, survey, windows)
+        backend, tokens, source = (
+            replace(backend, shape=replace(backend.shape, images=None)),
+            tokens[tokens != images.token_id][None],
+            (),
+        )
     shape, calls = backend.shape, calls_for(backend.shape)
-    reference, decoder = _with_float_buffers(source), _with_float_buffers(decoder)
-    with _WeightsInFloat32() if is_half(source) else contextlib.nullcontext():
+    decoder = with_float_buffers(backend.decoder(_hosts.host_of(model, shape), survey))
+    try:
+        wanted = list(_logits(TransformersCache(reference, source), calls, tokens))
+    except MODEL_ERRORS as error:
+        reason = f"transformers cannot run it with a cache of {shape.context} tokens ({first_line(error)})"
+        raise unsupported(config, reason) from error
+    with reference.in_float32():
         try:
-            wanted = list(_logits(_TransformersCache(reference), calls, tokens))
-        except MODEL_ERRORS as error:
-            reason = f"transformers cannot run it with a cache of {shape.context} tokens ({first_line(error)})"
-            raise unsupported(source.config, reason) from error
-        try:
-            got = list(_logits(backend.float_cache(decoder), calls, tokens))
+            got = list(_logits(backend.float_cache(decoder, source), calls, tokens))
         except QuantizationError:
             raise
         except MODEL_ERRORS as error:
             reason = f"it does not run in cached steps with another attention function ({first_line(error)})"
-            raise unsupported(source.config, reason) from error
+            raise unsupported(config, reason) from error
         for call, expected, actual in zip(calls, wanted, got, strict=True):
-            if not expected.isfinite().all():
-                raise QuantizationError(
-                    f"The float model's logits at position {call.start + call.length - 1} are not finite. "
-                    "Check its weights, and that transformers generates text with it."
-                )
-            # The softmax ignores what a row's logits share, and in some models that is most of their mean square.
-            decibels = sqnr(expected - expected.mean(), actual - actual.mean())
-            if decibels < _LEAST_DECIBELS:
+            if (decibels := _agreement(expected, actual, call.start + call.length - 1)) < _LEAST_DECIBELS:
                 kind = "a cached step" if call.length == 1 else "a prefill"
                 raise unsupported(
-                    source.config,
+                    config,
                     f"in float, {kind} at position {call.start} gives other logits than transformers does "
-                    f"({decibels:.0f} dB). {_cause(decoder, shape, call, tokens)}",
+                    f"({decibels:.0f} dB). {_cause(decoder, shape, call, Window(tokens, tokens, source))}",
                 )
+
+
+def _require_same_with_image(
+    reference: Reference, model: Any, backend: LanguageBackend, survey: Survey, windows: Sequence[Window]
+) -> None:
+    """Compare a whole window with an image. That is the last one, as the first has shown how images are placed."""
+    window = next(window for window in reversed(windows) if (window.tokens == backend.shape.images.token_id).any())  # type: ignore[union-attr]
+    decoder = with_float_buffers(backend.decoder(_hosts.host_of(model, backend.shape), survey))
+    with reference.in_float32():
+        got = decoder(*Inputs.of(backend.batch(window)).map(lambda tensor: tensor.to(decoder.device)).args).cpu()
+    rows = zip(reference.logits(window.tokens, window.source)[0], got[0], strict=True)
+    if (decibels := min(_agreement(*pair, position) for position, pair in enumerate(rows))) < _LEAST_DECIBELS:
+        raise QuantizationError(
+            f"The images of this {model.config.model_type} model are not supported: in float, a prompt with one gives "
+            f"other logits than transformers does ({decibels:.0f} dB). Pass samples of text, to quantize it without."
+        )
+
+
+def _agreement(expected: Tensor, actual: Tensor, position: int) -> float:
+    """Return the SQNR of one row of logits."""
+    if not expected.isfinite().all():
+        raise QuantizationError(
+            f"The float model's logits at position {position} are not finite. "
+            "Check its weights, and that transformers generates text with it."
+        )
+    # The softmax ignores what a row's logits share, and in some models that is most of their mean square.
+    return sqnr(expected - expected.mean(), actual - actual.mean())
 
 
 def _logits(cache: FloatCache, calls: list[Call], tokens: Tensor) -> Iterator[Tensor]:
@@ -104,67 +130,14 @@ def _logits(cache: FloatCache, calls: list[Call], tokens: Tensor) -> Iterator[Te
         yield cache.feed(tokens[:, places]).cpu()
 
 
-def _cause(decoder: Decoder, shape: Shape, failed: Call, tokens: Tensor) -> str:
+def _cause(decoder: Decoder, shape: Shape, failed: Call, window: Window) -> str:
     """Return a sentence on why `failed` is the first call whose logits differ."""
     if failed.start == 0:
         return "Its attention is not plain causal attention, or its positions do not count from 0"
-
-    def attend(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return attention(query, key, value, scale, shape.windows[index])
-
-    ids, positions = tokens[:, :2].to(decoder.device), torch.arange(2, device=decoder.device)[None]
-    if decoder.logits(ids, positions, attend).equal(decoder.logits(ids, 2 * positions, attend)):
+    ids, *source = (tensor.to(decoder.device) for tensor in (window.tokens[:, :2], *window.source))
+    positions, mixer = torch.arange(2, device=decoder.device)[None], Mixer(shape.attentions, decoder.biases)
+    if torch.equal(*(Decoder.logits(decoder, ids, step * positions, mixer, source) for step in (1, 2))):
         return "It ignores position_ids, so it may count positions from its own cache"
     if failed.start < _FIRST_STRETCH and failed.length == 1:
-        return "It carries more than keys and values from one step to the next, or reads the length of its own cache"
+        return "It carries a state of another kind from one step to the next, or reads the length of its own cache"
     return "On a long text it masks or scales its attention in a way that its configuration does not declare"
-
-
-class _TransformersCache:
-    """Runs a model with transformers' own attention and cache, from which it also takes its positions."""
-
-    def __init__(self, model: Any) -> None:
-        model.set_attn_implementation("eager")  # the fused kernels may refuse float32, or leave out a part of the model
-        self._model, self._cache, self._position = model, transformers().DynamicCache(config=model.config), 0
-        # transformers renamed this argument within version 5.
-        self._keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-    def feed(self, ids: Tensor) -> Tensor:
-        self._position += ids.shape[1]
-        ids = ids.to(self._model.device)
-        inputs = {"input_ids": ids, "attention_mask": ids.new_ones(1, self._position), self._keyword: self._cache}
-        return self._model(**inputs, use_cache=True, return_dict=True).logits[:, -1:]
-
-    def repeat(self, rows: Tensor) -> None:
-        self._position += len(rows)
-        for index, layer in enumerate(self._cache.layers):
-            self._cache.update(layer.keys[:, :, rows], layer.values[:, :, rows], index)
-
-
-def _with_float_buffers(module: nn.Module) -> Any:
-    """Return a copy in eval mode that shares the parameters, and has buffers of its own without 16-bit floats."""
-
-    def own(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter):
-            return tensor
-        return tensor.float() if tensor.dtype in HALVES else tensor.clone()
-
-    return copy_with(module, own).eval()
-
-
-class _WeightsInFloat32(AllInFloat32):
-    """Runs a 16-bit model in float32, and widens each weight only for the op that reads it.
-
-    In bfloat16, two right ways to compute a real model agree to no more than 20 or 30 dB, which would hide a fault.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(argument: Any) -> Any:
-            return argument.float() if isinstance(argument, Tensor) and argument.dtype in HALVES else argument
-
-        if function.__name__ == "__get__":  # an attribute, such as a weight's device, needs none of its values
-            return function(*args)
-        if function is nn.functional.embedding:  # the table is the largest weight, and few of its rows are read
-            return widened(function(*args, **kwargs or {}))
-        kwargs = {name: widened(argument) for name, argument in (kwargs or {}).items()}
-        return super().__torch_function__(function, types, tuple(map(widened, args)), kwargs)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from opquant.analysis.calls import TOKENS_PER_SAMPLE, Call
 from opquant.analysis.compare import Comparison
 from opquant.analysis.further import further_from_float
 from opquant.analysis.outline import Outline, OutputSpec
-from opquant.core.errors import QuantizationError
 from opquant.core.inputs import digest
 from opquant.core.progress import Progress
 from opquant.core.traits import Trait
-from opquant.language import Sessions
+from opquant.language import Sessions, Window
+from opquant.llm._reference import Reference
 from opquant.report.data import Evidence, Measurement, Source
 
 NAME = "output"  # as `quantize` calls a model's only output
@@ -24,33 +24,33 @@ _PASSAGE = 2 * TOKENS_PER_SAMPLE  # rows of logits
 _MOST_PASSAGES = 8  # which are 16 samples, and some seconds of a small model's program
 _SHORTEST_PROMPT = 2  # tokens, so that a prefill is tried too
 
-Logits = Callable[[Tensor], Tensor]  # from a window's ids as (1, n) to all its logits as (1, n, vocabulary)
+Logits = Callable[[Window], Tensor]  # from a window to all its logits as (1, n, vocabulary)
 
 
 class Passage(NamedTuple):
     """The logits of a `window` from the position `start` up to `stop`. The tokens through `start` are the prompt."""
 
-    window: Tensor
+    window: Window
     start: int
     stop: int
 
     @property
     def call(self) -> Call:
         """The passage's own tokens, for the comparer."""
-        return Call([self.window[:, self.start : self.stop]], [True])
+        return Call([self.window.tokens[:, self.start : self.stop]], [True])
 
 
-def whole(window: Tensor) -> Passage:
+def whole(window: Window) -> Passage:
     """Return all of a window after the shortest prompt."""
-    return Passage(window, _SHORTEST_PROMPT - 1, window.shape[1])
+    return Passage(window, max(window.prompt, _SHORTEST_PROMPT) - 1, window.tokens.shape[1])
 
 
-def spread(windows: Sequence[Tensor]) -> list[Passage]:
+def spread(windows: Sequence[Window]) -> list[Passage]:
     """Return some passages that do not overlap, after prompts from the shortest to the longest."""
     passages = [
-        Passage(window, max(start, _SHORTEST_PROMPT - 1), min(start + _PASSAGE, window.shape[1]))
-        for window in windows
-        for start in range(0, window.shape[1], _PASSAGE)
+        Passage(window, max(start, first), min(start + _PASSAGE, end))
+        for window, first, end in map(whole, windows)
+        for start in range(window.prompt - 1, end, _PASSAGE)
     ]
     places = torch.linspace(0, len(passages) - 1, min(len(passages), _MOST_PASSAGES)).round().long()
     return [passages[place] for place in places]
@@ -60,10 +60,10 @@ def stepped(sessions: Sessions, passages: Iterable[Passage], seconds: float) -> 
     """Yield each passage with its logits from cached steps. After `seconds`, the present passage ends early."""
     deadline = time.monotonic() + seconds
     for window, start, stop in passages:
-        feed = sessions()
-        rows = [feed(window[:, : start + 1]).clone()]
+        feed, ids = sessions(window.source), window.tokens
+        rows = [feed(ids[:, : start + 1]).clone()]
         while start + len(rows) < stop and time.monotonic() < deadline:
-            rows.append(feed(window[:, start + len(rows), None]).clone())
+            rows.append(feed(ids[:, start + len(rows), None]).clone())
         yield Passage(window, start, start + len(rows)), torch.cat(rows, 1)
         if time.monotonic() >= deadline:
             return
@@ -88,33 +88,27 @@ def compared(vocabulary: int, rows: Iterable[tuple[Passage, Tensor, Tensor]]) ->
 
 @torch.no_grad()
 def against(
-    model: Any,
+    reference: Reference,
     sessions: Sessions,
-    windows: Sequence[Tensor],
+    windows: Sequence[Window],
     is_program: bool,
     seconds: float,
     progress: Progress,
 ) -> Measurement:
     """Compare cached steps over whole `windows` with a model of transformers. A repeated window counts once."""
-    offered = [whole(window) for window in {digest(window, ""): window for window in windows}.values()]
+    offered = [
+        whole(window) for window in {digest([window.tokens, *window.source], ""): window for window in windows}.values()
+    ]
     done: list[Passage] = []
-
-    def logits(ids: Tensor) -> Tensor:
-        return model(input_ids=ids.to(model.device), use_cache=False, return_dict=True).logits
 
     def rows() -> Iterator[tuple[Passage, Tensor, Tensor]]:
         progress.stage("evaluate", 1)
         for passage, got in stepped(sessions, progress.track(offered), seconds):
-            (wanted,) = at_once(logits, [passage])
-            if wanted.shape != got.shape:
-                raise QuantizationError(
-                    f"The float model has {wanted.shape[-1]} tokens, and the quantized one {got.shape[-1]}. "
-                    "Pass the model that it was made from."
-                )
+            (wanted,) = at_once(lambda window: reference.logits(window.tokens, window.source), [passage])
             done.append(passage)
             yield passage, wanted, got
 
-    comparison = compared(model.config.get_text_config(decoder=True).vocab_size, rows())
+    comparison = compared(reference.interface.vocabulary, rows())
     evidence = Evidence(comparison.samples, Source.GIVEN, is_program, was_cut_short=is_cut_short(done, offered))
     return Measurement(comparison.outputs(), evidence)
 

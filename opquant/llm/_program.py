@@ -1,18 +1,16 @@
-"""A compiled language model, fresh from lowering or from its file."""
+"""A compiled generative model."""
 
 import os
+import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from opquant.core.diagnostics import Diagnostic
-from opquant.core.errors import QuantizationError
-from opquant.language import SavedDecoder, Session, Sessions
+from opquant.language import Interface, Runner, Session, Sessions, Source
 from opquant.llm._generation import Generating
 from opquant.report import Report
-from opquant.runtimes import Fallback, LoadedFile, Profile
+from opquant.runtimes import Fallback, Profile
 from opquant.runtimes.program import costs_of
-from opquant.targets import BUILT_IN_LANGUAGES, Target, get_target, language_of
 
 
 class LanguageProgram(Generating):
@@ -21,11 +19,9 @@ class LanguageProgram(Generating):
     `program` is what `opquant.lower` returned.
     """
 
-    def __init__(
-        self, program: Any, sessions: Sessions, context: int, vocabulary: int, end_ids: tuple[int, ...]
-    ) -> None:
-        super().__init__(context, vocabulary, end_ids)
-        self.program, self._sessions = program, sessions
+    def __init__(self, program: Any, sessions: Sessions, interface: Interface, processor: Any, runner: Runner) -> None:
+        super().__init__(interface, processor)
+        self.program, self._sessions, self._runner = program, sessions, runner
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
@@ -60,33 +56,17 @@ class LanguageProgram(Generating):
         """Write the program's file, atomically."""
         self.program.save(path)
 
-    def _session(self) -> Session:
-        return self._sessions()
+    def runner_command(
+        self, path: str | os.PathLike[str], tokenizer: str | os.PathLike[str] = "tokenizer.json"
+    ) -> str | None:
+        """Return the shell command with which ExecuTorch's own runner drives the file at `path`, if one can."""
+        words = (word.format(file=os.fspath(path), tokenizer=os.fspath(tokenizer)) for word in self._runner.command)
+        return shlex.join(words) or None
 
+    @property
+    def runner_notes(self) -> list[str]:
+        """The limits of the stock runner on this file, or the reason why there is no `runner_command`."""
+        return list(self._runner.notes)
 
-class _Loaded(Generating):
-    def __init__(self, saved: SavedDecoder) -> None:
-        super().__init__(saved.context, saved.vocabulary, saved.end_ids)
-        self._sessions = saved.sessions
-
-    def _session(self) -> Session:
-        return self._sessions()
-
-
-def is_program(path: str | os.PathLike[str]) -> bool:
-    """Tell whether a path names a `.pte` file that holds a language model, by the method that its runners read."""
-    return Path(path).suffix.lower() == ".pte" and "get_vocab_size" in LoadedFile.read(path).names
-
-
-def load(path: str | os.PathLike[str], *, target: str | Target | None = None) -> Generating:
-    """Load a saved language model. It has the `generate`, `logits` and `context` of its program.
-
-    A file of a backend that is not built in needs its `target`.
-    """
-    for language in BUILT_IN_LANGUAGES if target is None else [language_of(get_target(target))]:
-        if (saved := language.load(path)) is not None:
-            return _Loaded(saved)
-    raise QuantizationError(
-        f"{path} holds no language model that {'a built-in' if target is None else 'this'} target can load. "
-        "Write one with opquant.llm."
-    )
+    def _session(self, source: Source = ()) -> Session:
+        return self._sessions(source)

@@ -20,33 +20,46 @@ class RotaryTable(nn.Module):
 
     A long rope or a dynamic NTK rope changes all its frequencies once a text exceeds an `original_length`. The table
     has the short text's rows up to there. Each later row is the one that a cached step at its position gets.
+
+    A rope with several axes (M-RoPE) takes each channel from the position on one of them. If it `reads_axes`, the table
+    is read once for each. Otherwise the text has no image, and all axes are equal.
     """
 
-    def __init__(self, rotary: nn.Module, context: int) -> None:
+    def __init__(self, rotary: nn.Module, context: int, reads_axes: bool) -> None:
         super().__init__()
-        self._rotary, self._context = (rotary,), context
+        self._rotary, self._context, self._reads_axes = (rotary,), context, reads_axes
         self._names: dict[str, Any] = {}
         self.original_length = context
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (kind := repr((args, kwargs))) not in self._names:
-            self._names[kind] = self._add_tables(x.float(), args, kwargs)
-        rows = position_ids.reshape(-1)
-        return pytree.tree_map(
-            lambda name: getattr(self, name).index_select(0, rows)[None].to(x.dtype), self._names[kind]
-        )
+            self._names[kind] = self._add_tables(x.float(), position_ids, args, kwargs)
+        axes = position_ids[:, 0] if position_ids.dim() == 3 else position_ids
 
-    def _add_tables(self, x: Tensor, args: Any, kwargs: Any) -> Any:
+        def rows(name: str) -> Tensor:
+            table = getattr(self, name)
+            if not self._reads_axes:
+                return table.index_select(0, axes[0] if position_ids.dim() == 3 else axes.reshape(-1))[None].to(x.dtype)
+            parts = [table.index_select(0, axes[axis]) * self.axis_channels[axis] for axis in range(len(axes))]
+            return sum(parts[1:], parts[0])[None].to(x.dtype)
+
+        return pytree.tree_map(rows, self._names[kind])
+
+    def _add_tables(self, x: Tensor, position_ids: Tensor, args: Any, kwargs: Any) -> Any:
         """Store the tables for one kind of call, and return their names, nested as the embedding's results are."""
         rotary = copy.deepcopy(self._rotary[0]).float()
 
         def rows(start: int, stop: int) -> Any:
-            return rotary(x, torch.arange(start, stop, device=x.device)[None], *args, **kwargs)
+            places = torch.arange(start, stop, device=x.device)
+            return rotary(x, places.expand(*position_ids.shape[:-1], -1), *args, **kwargs)
 
         def whole_text(length: int) -> list[Tensor]:
             rows(0, _SHORT)  # a dynamic rope keeps the frequencies of its longest text until it sees a short one
             return pytree.tree_leaves(rows(0, length))
 
+        if self._reads_axes:  # a channel's sine is zero unless the position on its own axis is not
+            one_axis_each = torch.eye(len(position_ids), dtype=torch.long, device=x.device)[:, None]
+            self.axis_channels = nn.Buffer((rotary(x, one_axis_each, *args, **kwargs)[1][0] != 0).float())
         nesting = pytree.tree_structure(rows(0, _SHORT))
         length = _original_length(whole_text, self._context)
         self.original_length = min(self.original_length, length)
@@ -69,14 +82,16 @@ def _original_length(whole_text: Callable[[int], list[Tensor]], context: int) ->
     return bisect.bisect_left(range(context + 1), True, lo=_SHORT, key=has_switched) - 1
 
 
-def tabulate(model: nn.Module, context: int) -> list[RotaryTable]:
-    """Replace each rotary embedding of `model` by a table, which is filled in the first call. Return the tables."""
-    tables = []
-    for path, module in list(model.named_modules()):
+def tabulate(decoder: nn.Module, context: int, reads_axes: bool) -> None:
+    """Replace each rotary embedding of `decoder` by a table, which is filled in the first call."""
+    for path, module in list(decoder.named_modules()):
         if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
-            tables.append(RotaryTable(module, context).eval())
-            model.set_submodule(path, tables[-1])
-    return tables
+            decoder.set_submodule(path, RotaryTable(module, context, reads_axes).eval())
+
+
+def original_length(model: nn.Module, context: int) -> int:
+    """Return the length beyond which one of the model's filled tables changes its frequencies, or else `context`."""
+    return min([context, *(table.original_length for table in model.modules() if isinstance(table, RotaryTable))])
 
 
 def stretch(config: Any) -> float:

@@ -1,8 +1,9 @@
-"""Loading a model and its tokenizer."""
+"""Loading a model, and its tokenizer or processor."""
 
 import importlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import nn
 
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.files import expanded
+from opquant.llm import _adapters
 
 Source = str | os.PathLike[str] | nn.Module
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def transformers() -> ModuleType:
@@ -26,26 +30,65 @@ def transformers() -> ModuleType:
 
 
 def config_of(source: Source) -> Any:
-    """Return the transformers config of a model or a model's name. Raise if it is no language model."""
+    """Return the transformers config of a model or a model's name. Raise if it generates no text."""
     if not isinstance(source, nn.Module):
-        config = _loaded("AutoConfig", source, "a model")
-        if type(config) not in transformers().MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
-            raise QuantizationError(f"{str(source)!r} is no causal language model. Use opquant quantize for it.")
+        config = _loaded("AutoConfig", _base_of(source) or source, "a model")
+        if _loader_of(config) is None:
+            raise QuantizationError(f"{str(source)!r} is no model that generates text. Use opquant quantize for it.")
         return config
-    if not isinstance(source, transformers().PreTrainedModel) or not source.can_generate():
+    model: Any = source.get_base_model() if _adapters.is_wrapped(source) else source  # type: ignore[operator]
+    if not isinstance(model, transformers().PreTrainedModel) or not model.can_generate():
         raise QuantizationError(
-            f"{type(source).__name__} is no causal language model of transformers. Load it with AutoModelForCausalLM."
+            f"{type(model).__name__} is no causal language model or encoder-decoder of transformers. Load it with a "
+            "class that generates, such as AutoModelForCausalLM."
         )
-    return source.config
+    return model.config
 
 
-def model_of(source: Source) -> Any:
-    """Return `source` if it is a model, or else load it in the dtype that it was saved in."""
+def model_of(source: Source, with_images: bool = False) -> Any:
+    """Return `source` if it is a model, or else load it in the dtype that it was saved in. Adapters are merged.
+
+    A checkpoint that can be loaded without its vision tower is, unless the samples come `with_images`.
+    """
     if isinstance(source, nn.Module):
-        return source
-    model, loading = _loaded("AutoModelForCausalLM", source, "a causal language model", output_loading_info=True)
-    require_all_weights(str(source), model, loading)
-    return model
+        return _adapters.merged(source)
+    base = _base_of(source)
+    loader = _loader_of(config_of(source), with_images)
+    model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
+    require_all_weights(str(base or source), model, loading)
+    if base is None:
+        return model
+    try:
+        return _adapters.merged(_adapters.peft().PeftModel.from_pretrained(model, str(expanded(source))))
+    except QuantizationError:
+        raise
+    except Exception as error:  # each reader of its files has errors of its own
+        raise QuantizationError(
+            f"The adapter {str(source)!r} does not load onto {base!r}: {first_line(error)}. Save it again."
+        ) from error
+
+
+def _base_of(source: Any) -> str | None:
+    """Return the name of the model that the adapter `source` is for, or `None` if `source` is no adapter."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    try:
+        path = transformers().utils.find_adapter_config_file(str(expanded(source)))
+    except (OSError, ValueError):  # loading it as a model then says what is wrong
+        return None
+    if path is None or Path(path).with_name("config.json").is_file():
+        return None
+    if not (base := _adapters.peft().PeftConfig.from_pretrained(str(Path(path).parent)).base_model_name_or_path):
+        raise QuantizationError(f"The adapter {str(source)!r} does not name its model. Pass a PeftModel instead.")
+    return base
+
+
+def _loader_of(config: Any, with_images: bool = False) -> str | None:
+    """Return the name of transformers' class that loads a model of this `config` with its head."""
+    kinds = ["CausalLM", "ImageTextToText"][:: -1 if with_images else 1]
+    kinds = ["Seq2SeqLM", "SpeechSeq2Seq", "ImageTextToText"] if config.is_encoder_decoder else kinds
+    loaders = (f"AutoModelFor{kind}" for kind in kinds)
+    return next((name for name in loaders if type(config) in getattr(transformers(), name)._model_mapping), None)
 
 
 def require_all_weights(name: str, model: nn.Module, loading: Mapping[str, Any]) -> None:
@@ -67,11 +110,37 @@ def tokenizer_of(source: Any) -> Any:
         )
     if not isinstance(source, str | os.PathLike):
         return source
+    if (base := _base_of(source)) and not (expanded(source) / "tokenizer_config.json").is_file():
+        source = base
     tokenizer = _loaded("AutoTokenizer", source, "a tokenizer")
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise QuantizationError(f"{str(source)!r} has no tokenizer. Save it beside the model, with save_pretrained.")
     return tokenizer
+
+
+def processor_of(source: Any) -> Any:
+    """Return the processor of a name, a folder or a model, or its tokenizer if it takes only text.
+
+    A processor or a tokenizer is returned as it is.
+    """
+    tokenizer = tokenizer_of(source)
+    if tokenizer is source:
+        return source
+    name = tokenizer.name_or_path
+    return (
+        _loaded("AutoProcessor", name, "a processor")
+        if any(file_of(name, file) for file in _PROCESSOR_FILES)
+        else tokenizer
+    )
+
+
+def file_of(source: str, name: str) -> str | None:
+    """Return the local path of a file of the model with this name or folder, or `None` if it has no such file."""
+    try:
+        return transformers().utils.cached_file(str(expanded(source)), name)
+    except OSError:
+        return None
 
 
 def _loaded(loader: str, source: Any, description: str, **options: Any) -> Any:

@@ -1,84 +1,174 @@
-"""Finding out how a causal model of transformers attends, by running it with another attention function.
+"""Finding out how a model's layers mix tokens, by running it with a mixer that takes notes.
 
-The model's code is not read. It calls the attention function that its configuration names, and that is registered here.
+The model's code is not read, and nothing depends on its name.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.ownership import copy_with
-from opquant.language.decoder import Channels, Decoder, Layer, Shape, Window, attention, dispatch_attention, unsupported
+from opquant.core.torch_private import pytree
+from opquant.language import (
+    Attention,
+    Decoder,
+    Heads,
+    Host,
+    Interface,
+    Layer,
+    Mixer,
+    Shape,
+    State,
+    Survey,
+    Window,
+    inputs_of,
+    mixing,
+)
+from opquant.language.decoder import Channels, unsupported
 from opquant.llm import _rotary
+from opquant.llm._reference import MODEL_ERRORS
 from opquant.llm._source import transformers
 
-# What a model's own code raises when it is called in a way that it was not written for.
-MODEL_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
-_NAME = "opquant"  # of the attention function, among those of transformers
-_KINDS = {"full_attention", "sliding_attention"}
+_KINDS = {"full_attention", "sliding_attention", "conv", "linear_attention", "hybrid", "hybrid_sliding", "dummy"}
 
 
 def sliding_windows(config: Any) -> list[int | None]:
-    """Return each layer's sliding window, or `None` for a layer with full attention.
+    """Return the sliding window of each layer that caches keys, or `None` for one with full attention.
 
-    A model that keeps any other state than keys and values is refused.
+    A model whose cache has layers of an unknown kind is refused.
     """
-    if config.is_encoder_decoder:
-        raise QuantizationError(
-            f"{config.model_type} is an encoder-decoder, and its cache is not supported. "
-            "Quantize its two methods with opquant.quantize_together."
-        )
-    library, text = transformers(), config.get_text_config(decoder=True)
-    odd = set(getattr(text, "layer_types", None) or ()) - _KINDS
-    layers = [] if odd else library.DynamicCache(config=config).layers
-    odd |= {type(layer).__name__ for layer in layers if not isinstance(layer, library.cache_utils.DynamicLayer)}
-    if odd:
+    caches = transformers().cache_utils
+    kinds, settings = caches.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+    if odd := set(kinds) - _KINDS:
         raise unsupported(config, f"it has layers of the kind {', '.join(sorted(odd))}")
-    windows = [getattr(layer, "sliding_window", None) for layer in layers]
-    if len(set(windows) - {None}) > 1:
-        raise unsupported(config, "its sliding windows differ in length")
-    return windows
+    has_keys = (issubclass(caches.DYNAMIC_LAYER_TYPE_MAPPING[kind], caches.DynamicLayer) for kind in kinds)
+    return [own.get("sliding_window") for own, is_attention in zip(settings, has_keys, strict=True) if is_attention]
 
 
 @torch.no_grad()
-def surveyed(source: Any, windows: Sequence[Window], context: int) -> tuple[Any, Shape, list[Layer]]:
-    """Return a copy of the model for a `Decoder`, its shape, and each layer's statistics on `windows`.
+def surveyed(host: Host, interface: Interface, windows: Sequence[Window]) -> tuple[Shape, Survey]:
+    """Return the shape of the host's model, and its statistics on `windows`."""
+    config, probe = host.model.config, _Probe()
 
-    The copy shares the weights of `source`.
-    """
-    model: Any = copy_with(source, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone()).eval()
-    config, slides = model.config, sliding_windows(model.config)
-    windows = [Window(*(part.to(model.device) for part in window)) for window in windows]
-    transformers().AttentionInterface.register(_NAME, dispatch_attention)
-    model.set_attn_implementation(_NAME)
-    tables = _rotary.tabulate(model, context)
-    seen: dict[int, list[list[Tensor]]] = {}
+    def run(window: Window, mixer: Mixer) -> None:
+        tokens, positions, given = pytree.tree_map(
+            lambda part: part.to(host.model.device), inputs_of(window, interface)
+        )
+        Decoder(host).logits(tokens, positions, mixer, given)
 
-    def recording(index: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        seen.setdefault(index, []).append([_summary(query), _summary(key), _summary(value)])
-        return attention(query, key, value, scale, slides[index])
+    def probed(length: int) -> _Probe:
+        tokens = windows[0].tokens[:, torch.arange(length) % windows[0].tokens.shape[1]]
+        tokens = tokens.where(tokens != interface.images.token_id, 0) if interface.images else tokens
+        run(Window(tokens, torch.arange(length)[None], windows[0].source), probe := _Probe())
+        return probe
 
-    try:
+    with _refusing(config):
+        probe = probed(4)
+        is_cross = [False] * len(probe.heads)
+        if interface.encoder:
+            is_cross = [
+                one.key.shape == other.key.shape for one, other in zip(probe.heads, probed(3).heads, strict=True)
+            ]
+        if any(heads.bias is not None for heads in probe.heads):
+            probe = probed(interface.context)
+        attentions, biases = _attentions(config, probe.heads, is_cross, interface.context)
+        recorder = _Recorder(attentions, biases)
         for window in windows:
-            got = Decoder(model).logits(*window, recording)
+            run(window, recorder)
+    fields = {name: getattr(interface, name) for name in Interface.__dataclass_fields__}
+    original = _rotary.original_length(host.model, interface.context)
+    shape = Shape(**fields, original_length=original, attentions=tuple(attentions), states=tuple(probe.states))
+    layers = [Layer(*map(_channels, zip(*calls, strict=True))) for calls in recorder.summaries.values()]
+    return shape, Survey(layers, biases, recorder.reaches)
+
+
+@contextlib.contextmanager
+def _refusing(config: Any) -> Iterator[None]:
+    try:
+        yield
     except QuantizationError:
         raise
     except MODEL_ERRORS as error:
         raise unsupported(config, f"it does not run with another attention function ({first_line(error)})") from error
-    layers = [Layer(slides[index], *map(_channels, zip(*calls, strict=True))) for index, calls in seen.items()]
-    if len(layers) != len(slides) or not layers:
-        raise unsupported(config, f"{len(layers)} of its {len(slides)} layers use transformers' attention interface")
-    if len({channels.mean.shape for layer in layers for channels in (layer.keys, layer.values)}) > 1:
-        raise unsupported(config, "its keys and values differ in shape")
-    _, heads, _, width = layers[0].keys.mean.shape
-    ends, start = model.generation_config.eos_token_id, model.generation_config.bos_token_id
-    ends = () if ends is None else tuple(torch.tensor(ends).flatten().tolist())
-    original_length = min((table.original_length for table in tables), default=context)
-    return model, Shape(context, original_length, got.shape[-1], tuple(slides), heads, width, start, ends), layers
+
+
+class _Probe(Mixer):
+    """Notes the operands of each attention and the shape of each state. Its attention is only a stand-in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heads, self.states = list[Heads](), list[State]()
+
+    def attend(self, index: int, heads: Heads) -> Tensor:
+        # A bias has the square of the length, and its last row holds every distance.
+        self.heads.append(heads._replace(bias=None if heads.bias is None else heads.bias[0, :, -1].T.flip(0).float()))
+        scores = mixing.grouped_product(heads.query * heads.scale, heads.key.mT)
+        return mixing.grouped_product(scores.softmax(-1), heads.value)
+
+    def precede(self, index: int, rows: Tensor, count: int) -> Tensor:
+        self.states.append(State("conv", (1, count, rows.shape[2])))
+        return super().precede(index, rows, count)
+
+    def recur(
+        self, index: int, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None
+    ) -> Tensor:
+        self.states.append(State("recurrence", tuple(mixing.empty_state(key, value).shape)))
+        return super().recur(index, query, key, value, decay, beta)
+
+
+class _Recorder(Mixer):
+    """Computes whole windows, and gathers the statistics of a `Survey`."""
+
+    def __init__(self, attentions: Sequence[Attention], biases: Sequence[Tensor]) -> None:
+        super().__init__(attentions, biases)
+        self.summaries, self.reaches = defaultdict[int, list[list[Tensor]]](list), dict[int, Tensor]()
+
+    def attend(self, index: int, heads: Heads) -> Tensor:
+        self.summaries[index].append([_summary(rows) for rows in (heads.query, heads.key, heads.value)])
+        return super().attend(index, heads)
+
+    def recur(
+        self, index: int, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None
+    ) -> Tensor:
+        results, _, reach = mixing.scan(query, key, value, decay, beta, mixing.empty_state(key, value))
+        columns = reach.amax(2, keepdim=True)
+        self.reaches[index] = self.reaches.get(index, columns).maximum(columns)
+        return results
+
+
+def _attentions(
+    config: Any, calls: Sequence[Heads], is_cross: Sequence[bool], context: int
+) -> tuple[list[Attention], list[Tensor]]:
+    """Describe each call of the attention function, and return the different tables of position biases too."""
+    layers, biases = list[Attention](), list[Tensor]()
+    for call, crosses in zip(calls, is_cross, strict=True):
+        owner = next(at for at, other in enumerate(calls) if other is call or _share(other, call))
+        bias = None
+        if call.bias is not None and call.bias.any():
+            bias = next((at for at, table in enumerate(biases) if table.equal(call.bias)), len(biases))
+            biases[bias:] = biases[bias:] or [call.bias.contiguous()]
+        sizes = call.key.shape[1], call.key.shape[3], call.value.shape[3]
+        layers.append(Attention(*sizes, owner, None, crosses, call.cap, call.sinks is not None, bias))
+        if crosses and not layers[-1].is_plain:
+            raise unsupported(config, "its cross-attention caps or biases its scores")
+    own = [index for index, layer in enumerate(layers) if not layer.is_cross]
+    owners, windows = [index for index in own if layers[index].owner == index], sliding_windows(config)
+    if len(windows) not in (len(own), len(owners)) and (any(windows) or not (own or not windows)):
+        raise unsupported(config, f"{len(own)} of its {len(windows)} layers use transformers' attention interface")
+    by_owner = dict(zip(own if len(windows) == len(own) else owners, windows, strict=False))
+    for index in own:
+        window = by_owner.get(layers[index].owner)
+        layers[index] = replace(layers[index], window=window if window and window < context else None)
+    return layers, biases
+
+
+def _share(one: Heads, other: Heads) -> bool:
+    return one.key.equal(other.key) and one.value.equal(other.value)
 
 
 def _summary(rows: Tensor) -> Tensor:

@@ -2,49 +2,40 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.errors import QuantizationError
-from opquant.language import Window
+from opquant.core.errors import QuantizationError, first_line
+from opquant.language import Interface, Window
 
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 1024  # fewer than a layer has inputs cannot fix its Hessian
-_MOST_TOKENS = 8192  # the steps would not use more
+_ENOUGH_SOURCES = 8
+MOST_TOKENS = 8192  # the steps would not use more
 _LONGEST = 512  # tokens in a window; attention's cost grows with the square, and the statistics do not improve
 _SHORTEST = 16
 _FEWEST_WINDOWS = 5  # so that one is held out
 # A tokenizer takes about 200 bytes of memory for each character. Texts up to this size are tokenized whole, and longer
 # ones have enough tokens for every window even at 16 characters per token.
-_MOST_CHARACTERS = 16 * _MOST_TOKENS
+_MOST_CHARACTERS = 16 * MOST_TOKENS
 _CHARACTERS_PER_TOKEN = 6  # a little more than English has, so that the first try at an excerpt is usually enough
 _EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word gets other tokens than a whole one
-
-
-def listed(texts: Iterable[Any]) -> list[Any]:
-    """Return `texts` as a list. A single string or tensor counts as one text."""
-    if isinstance(texts, str | Tensor):
-        return [texts]
-    if not isinstance(texts, Iterable):
-        raise QuantizationError(f"texts must be strings or token ids, not {type(texts).__name__}. Read the file first.")
-    return list(texts)
 
 
 def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> list[Window]:
     """Return equal windows, spread over the joined texts. Each starts as a prompt does, with the start token if any.
 
     A row of a causal model is the same whether a prefill or a cached step computes it, so a window stands for both.
-    If it is shorter than the context, some skip ahead in their middle, so that late positions are seen too.
     """
-    opening = torch.tensor(_opening(tokenizer), dtype=torch.long)
+    start = torch.tensor(opening(tokenizer), dtype=torch.long)
     longest = min(context, _LONGEST)
-    parts = [_cleaned(text) for text in texts]
+    parts = [cleaned(text) for text in texts]
     if sum(len(part) for part in parts if isinstance(part, str)) > _MOST_CHARACTERS:
-        stream = _Corpus(parts, tokenizer).excerpts(_MOST_TOKENS // longest, longest - len(opening))
+        stream = _Corpus(parts, tokenizer).excerpts(MOST_TOKENS // longest, longest - len(start))
     else:
         stream = _ids(parts, tokenizer)
     if len(stream) < (fewest := min(context, _FEWEST_TOKENS)):
@@ -55,22 +46,45 @@ def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> 
     if not 0 <= int(stream.min()) <= int(stream.max()) < vocabulary:
         raise QuantizationError(f"The texts hold ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
     length = min(longest, max(len(stream) // _FEWEST_WINDOWS, _SHORTEST))
-    rows = stream.unfold(0, length - len(opening), length - len(opening))
-    rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_TOKENS // length)).round().long()]
+    rows = stream.unfold(0, length - len(start), length - len(start))
+    rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), MOST_TOKENS // length)).round().long()]
+    return spread_over(context, [torch.cat([start, row]) for row in rows])
+
+
+def spread_over(context: int, rows: Sequence[Tensor]) -> list[Window]:
+    """Return a window of each row of ids. Some skip ahead in their middle, so that late positions are seen too."""
     result = []
     for index, row in enumerate(rows):
-        positions = torch.arange(length)
-        positions[length // 2 :] += max(2 * index + 1 - len(rows), 0) * (context - length) // max(len(rows) - 1, 1)
-        result.append(Window(torch.cat([opening, row])[None], positions[None]))
+        positions = torch.arange(len(row))
+        positions[len(row) // 2 :] += max(2 * index + 1 - len(rows), 0) * (context - len(row)) // max(len(rows) - 1, 1)
+        result.append(Window(row[None], positions[None]))
     return result
 
 
-def shortage(windows: list[Window]) -> list[Diagnostic]:
-    """Return a finding if the windows hold too few tokens to calibrate well."""
-    count = sum(window.tokens.numel() for window in windows)
-    reason = f"calibration saw only {count} tokens, which costs accuracy"
-    remedy = f"Pass more text, of at least {_ENOUGH_TOKENS} tokens"
-    return [Diagnostic("tokens", "", reason, remedy, Kind.RANGE)] if count < _ENOUGH_TOKENS else []
+def shortage(windows: list[Window], interface: Interface) -> list[Diagnostic]:
+    """Return a finding if the windows are too few or too short to calibrate well."""
+    count, enough, unit, kind = sum(window.tokens.numel() for window in windows), _ENOUGH_TOKENS, "tokens", "text"
+    if interface.encoder:
+        count, enough, unit, kind = len(windows), _ENOUGH_SOURCES, "samples", "data"
+    reason = f"calibration saw only {count} {unit}, which costs accuracy"
+    remedy = f"Pass more {kind}, of at least {enough} {unit}"
+    return [Diagnostic("tokens", "", reason, remedy, Kind.RANGE)] if count < enough else []
+
+
+def rendered(chat: Sequence[Any], tokenizer: Any, asks: bool = False) -> str:
+    """Return chat messages in the tokenizer's template, without a start token that the tokenizer would add.
+
+    If the chat `asks`, it ends where the model's answer begins.
+    """
+    if not getattr(tokenizer, "chat_template", None):
+        raise QuantizationError("The texts hold chat messages, and this tokenizer has no chat template. Pass strings.")
+    try:
+        text = tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=asks)
+    except Exception as error:  # a template raises what it likes
+        raise QuantizationError(
+            f"The chat template refuses some messages: {first_line(error)}. Give each a 'role' and a 'content'."
+        ) from error
+    return text.removeprefix(tokenizer.bos_token) if opening(tokenizer) else text
 
 
 class _Corpus:
@@ -117,7 +131,7 @@ def _ids(parts: list[str | Tensor], tokenizer: Any) -> Tensor:
     return torch.cat(pieces)
 
 
-def _cleaned(text: Any) -> str | Tensor:
+def cleaned(text: Any) -> str | Tensor:
     """Return a string without what Windows adds to it, or token ids as one row."""
     if isinstance(text, str):
         return text.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -130,7 +144,7 @@ def _cleaned(text: Any) -> str | Tensor:
     return ids.flatten().long().cpu()
 
 
-def _opening(tokenizer: Any) -> list[int]:
+def opening(tokenizer: Any) -> list[int]:
     """Return the start token in a list if the tokenizer puts one before a text, or else an empty list."""
     start = [] if tokenizer is None else tokenizer("a")["input_ids"][:1]
     return start if start and start == [tokenizer.bos_token_id] else []

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
 from opquant.analysis.verification import departure_from_float
@@ -11,45 +10,44 @@ from opquant.api import Result
 from opquant.api.result import samples_of, state_of
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic, Kind
-from opquant.core.inputs import Inputs
+from opquant.core.inputs import Inputs, digest
+from opquant.core.torch_private import pytree
 from opquant.language import LanguageBackend, Sessions, Window
 from opquant.llm import _judging
+from opquant.llm._saving import Parts
 from opquant.report.data import Evidence, Measurement, Output
 from opquant.runtimes.lowered import LoweredProgram, checks_of, with_checks
 from opquant.runtimes.reference import Reference
-from opquant.targets import Target
 
 
-def with_cache(result: Result, backend: LanguageBackend) -> tuple[Measurement, list[Diagnostic]] | None:
-    """Judge the graph again with its cache's rounding, or return `None` if the cache adds none.
+def as_cached(parts: Parts) -> tuple[Measurement, list[Diagnostic]] | None:
+    """Judge the graph again as it will run: with its cache's rounding, and on no row that belongs to an image.
 
-    Return the measurement, and a finding if that rounding makes the logits poor.
+    Return the measurement, and a finding if the logits are poor only now. Return `None` if neither makes a difference.
     """
+    result, backend = parts.result, parts.backend
     graph, earlier = backend.rounding_as_cached(result.module), result.report.evidence
-    if graph is result.module or earlier is None:
+    if (graph is result.module and not backend.shape.images) or earlier is None:
         return None
-    passages = [_judging.Passage(window, 0, window.shape[1]) for window in _windows(result)]
+    passages = [_judging.Passage(window, window.prompt - 1, window.tokens.shape[1]) for window in _windows(parts)]
     rows = (_judging.at_once(_logits(module, backend), passages) for module in (state_of(result).graph, graph))
-    outputs = _judging.compared(backend.shape.vocabulary, zip(passages, *rows, strict=True)).outputs()
-    remedy = f"Pass cache_bits={backend.CACHE_BITS[0]}"
-    return Measurement(outputs, earlier), _newly_poor(
-        result, outputs[0], f"with a cache of {backend.cache_bits} bits", remedy
-    )
+    comparison = _judging.compared(backend.shape.vocabulary, zip(passages, *rows, strict=True))
+    outputs = comparison.outputs()
+    where, remedy = f"with a cache of {backend.cache_bits} bits", f"Pass cache_bits={backend.CACHE_BITS[0]}"
+    if graph is result.module:
+        where, remedy = "on the text after an image", "Try a scheme with more bits"
+    return Measurement(
+        outputs, replace(earlier, samples=comparison.samples) if backend.shape.images else earlier
+    ), _newly_poor(result, outputs[0], where, remedy)
 
 
-def judged(
-    program: LoweredProgram,
-    sessions: Sessions,
-    result: Result,
-    target: Target,
-    backend: LanguageBackend,
-    seconds: float,
-) -> LoweredProgram:
+def judged(program: LoweredProgram, sessions: Sessions, parts: Parts, seconds: float) -> LoweredProgram:
     """Return the program with its figures against the float model, from cached steps on the held-out text."""
+    result, target, backend, *_ = parts
     earlier, checks = result.report.evidence, checks_of(program)
-    if earlier is None or not checks.verified:
+    if earlier is None or not checks.verified or not parts.windows:
         return program
-    offered = _judging.spread(_windows(result))
+    offered = _judging.spread(_windows(parts))
     with torch.no_grad():
         passages, got = zip(*_judging.stepped(sessions, offered, seconds), strict=True)
     graphs = state_of(result).graph, backend.rounding_as_cached(result.module)
@@ -66,16 +64,18 @@ def judged(
     return with_checks(program, findings, replace(checks, measurement=measurement))
 
 
-def _windows(result: Result) -> list[Tensor]:
-    """Return the ids of the windows on which `quantize` judged the graph. Every decoder takes them first."""
-    samples = samples_of(result).judged
+def _windows(parts: Parts) -> list[Window]:
+    """Return the windows on which `quantize` judged the graph, with positions that skip nothing."""
+    samples = samples_of(parts.result).judged
     assert samples is not None
-    return [call.inputs[0].long() for call in samples.calls if any(call.counted)]
+    known = {digest(pytree.tree_leaves(parts.backend.batch(window)), ""): window for window in parts.windows}
+    windows = (known[digest(list(call.inputs), "")] for call in samples.calls if any(call.counted))
+    return [window._replace(positions=torch.arange(window.tokens.shape[1])[None]) for window in windows]
 
 
 def _logits(graph: GraphModule, backend: LanguageBackend) -> _judging.Logits:
     reference = Reference(on_cpu(graph))
-    return lambda ids: reference(Inputs.of(backend.batch(Window(ids, torch.arange(ids.shape[1])[None]))))
+    return lambda window: reference(Inputs.of(backend.batch(window)))
 
 
 def _newly_poor(result: Result, output: Output, where: str, remedy: str) -> list[Diagnostic]:

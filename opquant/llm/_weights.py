@@ -5,12 +5,13 @@ from typing import Any
 from torch import nn
 
 from opquant.core.errors import QuantizationError
+from opquant.llm._experts import is_stacked
 
 _QAT_PACKAGES = ("torchao.quantization.qat.", "torchao.prototype.qat.", "torch.ao.nn.qat.")
 
 
 def require_plain(model: Any) -> None:
-    """Refuse a model that is prepared for QAT, is quantized already, or has experts."""
+    """Refuse a model that is prepared for QAT, is quantized already, or has experts of an unknown form."""
     for path, module in model.named_modules():
         if any(kind.__module__.startswith(_QAT_PACKAGES) for kind in type(module).__mro__):
             raise QuantizationError(
@@ -26,9 +27,13 @@ def require_plain(model: Any) -> None:
             )
     for path, module in model.get_decoder().named_modules():
         for name, weight in module.named_parameters(path, recurse=False):
-            if weight.dim() == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d):
+            if (
+                weight.dim() == 3
+                and min(weight.shape) > 1
+                and not isinstance(module, nn.Conv1d)
+                and not is_stacked(module)
+            ):
                 raise QuantizationError(
-                    f"This {model.config.model_type} model has experts: {name!r} is a stack of {len(weight)} matrices. "
-                    "No quantized layer chooses its weight for each token. "
-                    "Use a dense model."
+                    f"This {model.config.model_type} model has experts outside transformers' experts interface: "
+                    f"{name!r} is a stack of {len(weight)} matrices, which no quantized layer reads. Use another model."
                 )

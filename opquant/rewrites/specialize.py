@@ -60,7 +60,7 @@ def specialized(
         module.meta.clear()  # export would hand it on to the program
         lacks_kernels = any(node.target in portable.SUBSTITUTES for node in module.graph.nodes)
         if dynamic or (fixes and lacks_kernels):
-            _fix_sizes(module, inputs)
+            fix_sizes(module, inputs)
         if dynamic or lacks_kernels or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
             engine.walk(module, lambda node: _float_parts(node, kept_whole))
         edit(module)
@@ -90,7 +90,7 @@ def _exported(module: GraphModule, inputs: Inputs, dynamic_shapes: Any) -> Expor
     return program
 
 
-def _fix_sizes(module: GraphModule, inputs: Inputs) -> None:
+def fix_sizes(module: GraphModule, inputs: Inputs) -> None:
     """Replace each symbolic size in `module` by its value for `inputs`."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))

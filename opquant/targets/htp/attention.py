@@ -1,5 +1,7 @@
 """Giving a converted decoder's attention the form that HTP's compiler fuses, and marking it for the split by head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -9,14 +11,13 @@ from opquant.backend import (
     is_dequantize,
     is_off_chip,
     is_quantize,
-    modules,
     range_encoding,
     read_encoding,
     round_trip,
     set_mark,
     value,
 )
-from opquant.language import CacheJoin, CacheProduct
+from opquant.language import Attention, CacheJoin, CacheProduct, calls_within
 from opquant.targets.htp.table import UINT16
 
 aten = torch.ops.aten
@@ -27,19 +28,16 @@ BY_HEAD, JOIN = "opquant_htp_by_head", "opquant_htp_join"
 _BELOW_LEAST = -20.0
 
 
-def calls_within(module: GraphModule, target: object, kind: type) -> list[Node]:
-    """Return the nodes that call `target` within a module of this kind, in the graph's order."""
-    name = f"{kind.__module__}.{kind.__qualname__}"
-    return [node for node in module.graph.nodes if node.target is target and name in dict(modules(node)).values()]
+def prepare(module: GraphModule, layers: Sequence[Attention]) -> None:
+    """Rewrite the mask of each self-attention that runs on the chip, in place, and mark it for `heads`.
 
-
-def prepare(module: GraphModule) -> None:
-    """Rewrite the mask of each layer whose attention runs on the chip, in place, and mark it for `heads`."""
+    Cross-attention keeps its added mask, since the simulator computes it wrongly in the fused form.
+    """
     for join in calls_within(module, aten.cat.default, CacheJoin):
         set_mark(join, JOIN, True)
     products = calls_within(module, aten.matmul.default, CacheProduct)
-    for first, second in zip(products[::2], products[1::2], strict=True):
-        chain = _chain(first, second)
+    for first, second, layer in zip(products[::2], products[1::2], layers, strict=True):
+        chain = [] if layer.is_cross else _chain(first, second)
         ops = [node.target for node in chain if node.target is not aten.reshape.default]
         if ops == [aten.matmul.default, aten.add.Tensor, aten.softmax.int, aten.matmul.default]:
             _select_scores(module, next(node for node in chain if node.target is aten.add.Tensor))

@@ -12,8 +12,7 @@ from opquant.backend import (
     set_mark,
     value,
 )
-from opquant.language import CacheProduct
-from opquant.targets.htp.attention import calls_within
+from opquant.language import CacheProduct, calls_within
 
 aten = torch.ops.aten
 

@@ -145,6 +145,20 @@ def _both_bounds_spelled_out(node: Node, scheme: Scheme) -> Call | None:
     )
 
 
+@pattern(aten.conv3d.default)
+def _conv_of_whole_patches(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite a 3D conv whose kernel covers its whole input as a linear layer. XNNPACK has no such conv."""
+    x, weight, bias, _, pads, _, groups = arguments(node).values()
+    sizes = [str(size) for size in value(x).shape[1:]]
+    if groups != 1 or any(pads) or sizes != [str(size) for size in value(weight).shape[1:]]:
+        return None
+
+    def layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(x.flatten(1), weight.flatten(1), bias).reshape(-1, len(weight), 1, 1, 1)
+
+    return Call(layer, x, weight, bias)
+
+
 @pattern(*movement.PERMUTES)
 def _idle_permute(node: Node, scheme: Scheme) -> Node | None:
     order = movement.axis_order(node)
@@ -159,6 +173,6 @@ REWRITES = (
     *map(_for_static_floats, (elementwise.without_alpha, elementwise.uniform_operands)),
     *(_squeeze_as_reshape, _idle_permute, _constant_pad, movement.plain_pad, movement.overwritten),
     *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _pool_with_a_batch, _both_bounds_spelled_out),
-    *faster.REWRITES,
+    *(_conv_of_whole_patches, *faster.REWRITES),
     *(_linear_behind_a_reshape, _softmax_behind_a_reshape, _clamp_as_hardtanh),
 )

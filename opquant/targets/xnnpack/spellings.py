@@ -273,7 +273,13 @@ def _swapped_halves(node: Node) -> Call | None:
     if back is None or back is not _half(parts[1], width, 0) or is_dequantize(back):
         return None
     front_rows, back_rows = torch.eye(width).chunk(2)
-    return Call(aten.linear.default, back, torch.cat([-back_rows, front_rows]))
+    turn = _linear_of_a_copy if back.target is aten.slice.Tensor else aten.linear.default
+    return Call(turn, back, torch.cat([-back_rows, front_rows]))
+
+
+def _linear_of_a_copy(x: Tensor, weight: Tensor) -> Tensor:
+    """Apply a linear layer to a slice. Export would rule out each length at which the slice is contiguous by chance."""
+    return functional.linear(x.clone(memory_format=torch.contiguous_format), weight)
 
 
 def _half(part: Node, width: int, start: int) -> Node | None:

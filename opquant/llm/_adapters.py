@@ -1,0 +1,53 @@
+"""Merging a model's PEFT adapters into its weights."""
+
+import copy
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from opquant.core.errors import QuantizationError, first_line
+
+
+def peft() -> ModuleType:
+    """Import peft, or raise an error that says how to install it."""
+    try:
+        return importlib.import_module("peft")
+    except ImportError as error:
+        raise QuantizationError("An adapter needs the package peft, which is missing: pip install peft.") from error
+
+
+def is_wrapped(model: Any) -> bool:
+    """Tell whether `model` is a `PeftModel`."""
+    return "peft" in sys.modules and isinstance(model, peft().PeftModel | peft().PeftMixedModel)
+
+
+def merged(model: Any) -> Any:
+    """Return a plain copy of a model with its active adapters merged, or `model` itself if it has none."""
+    if not is_wrapped(model) and not getattr(model, "peft_config", None):
+        return model
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise QuantizationError("This adapter adds virtual tokens, which no weight can hold. Use one such as LoRA.")
+    own = copy.deepcopy(model.get_base_model() if is_wrapped(model) else model)
+    wrappers = peft().tuners.tuners_utils.BaseTunerLayer, peft().utils.other.AuxiliaryTrainingWrapper
+    try:
+        while found := next(((path, part) for path, part in own.named_modules() if isinstance(part, wrappers)), None):
+            own.set_submodule(found[0], _plain(found[1]))
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise QuantizationError(f"This adapter cannot be merged: {first_line(error)}. Use one such as LoRA.") from error
+    vars(own).pop("peft_config", None)
+    return own.eval()
+
+
+def _plain(wrapper: Any) -> nn.Module:
+    """Return the layer that computes what a `wrapper` of peft does."""
+    if hasattr(wrapper, "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None)
+    layer = wrapper.get_base_layer()
+    if isinstance(getattr(layer, "weight", None), nn.Parameter):  # a tied head and table each have their own adapter
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    if not wrapper.disable_adapters:
+        wrapper.merge(safe_merge=True)
+    return wrapper.base_layer

@@ -1,0 +1,211 @@
+"""Quantizing a generative model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from opquant import api
+from opquant.core.diagnostics import summary, warn
+from opquant.core.errors import QuantizationError
+from opquant.core.inputs import Inputs
+from opquant.core.progress import Progress
+from opquant.core.schemes import Scheme
+from opquant.language import Decoder, Interface, LanguageBackend, Window
+from opquant.llm import (
+    _check,
+    _experts,
+    _hosts,
+    _interface,
+    _rotary,
+    _samples,
+    _saving,
+    _source,
+    _survey,
+    _texts,
+    _verdict,
+    _weights,
+    _writing,
+)
+from opquant.llm._generation import Uncached
+from opquant.llm._model import LanguageModel
+from opquant.llm._processing import Processing
+from opquant.llm._reference import Reference
+from opquant.quantizer import reporting
+from opquant.rules import Registry
+from opquant.targets import Target, get_target, language_of
+
+
+def quantize(
+    model: _source.Source,
+    texts: Iterable[Any] | None = None,
+    *,
+    target: str | Target = "xnnpack",
+    scheme: str | None = None,
+    context: int | None = None,
+    cache_bits: int | None = None,
+    source_length: int | None = None,
+    tokenizer: Any = None,
+    metric: Callable[[Any], float] | None = None,
+    **settings: Any,
+) -> LanguageModel:
+    """Quantize a generative model of transformers: a name on Hugging Face, a folder or a model. It stays as it is.
+
+    The model may be a decoder, a decoder that also takes images, or an encoder-decoder. Adapters of PEFT are merged.
+
+    Args:
+        texts: the samples. Each is a string, token ids, a list of chat messages, a photo of PIL, a waveform at the
+            model's sampling rate, or a dict of the processor's tensors. Without any, a decoder writes its own.
+        target: a target that has a language-model part, its `language`. That part sets the defaults below.
+        scheme: for the built-in targets, the default has 4-bit weights in blocks, or 8-bit ones in an encoder-decoder.
+        context: the most tokens of a prompt and its answer. The default is 1024, or 512 for an encoder-decoder, or the
+            model's own if that is less.
+        cache_bits: the width of the cached keys and values.
+        source_length: the longest input of an encoder that takes several lengths.
+        tokenizer: a tokenizer or a processor, or its name or folder. By default it comes from where the model did.
+        metric: scores a model that has the `generate` and `logits` of the result, and can be called as transformers'.
+        settings: for `opquant.quantize`, such as `effort`, `tolerance`, `overrides` and `work_dir`.
+    """
+    chip, config = get_target(target), _source.config_of(model)
+    kind = language_of(chip)
+    chosen = chip.scheme(scheme or kind.SCHEME or chip.schemes[0].name)
+    chosen = _at_8_bits(chip, chosen) if config.is_encoder_decoder and not scheme else chosen
+    kind.table_scheme(chosen)
+    if cache_bits not in (None, *kind.CACHE_BITS):
+        offered = " or ".join(map(str, kind.CACHE_BITS))
+        raise QuantizationError(
+            f"cache_bits={cache_bits!r} is not supported: a cache on {chip.name} has {offered} bits."
+        )
+    _survey.sliding_windows(config)  # refuses before the weights are loaded
+    context, samples = _interface.context_of(config, context), None if texts is None else _samples.listed(texts)
+    _require_kind(config, samples, source_length, kind, chip)
+    processing = Processing(model, tokenizer)
+
+    with torch.inference_mode(False):
+        source = _source.model_of(model, _samples.has_images(samples or ()))
+        _weights.require_plain(source)
+        processor = processing.if_any()
+        interface, prepared = _interface_of(source, samples, processing, context, source_length, kind)
+        reference = Reference(source, interface)
+        with Progress(settings.get("progress", True)) as shown:
+            if prepared is None:
+                windows = _writing.own_windows(
+                    reference, processing.tokenizer if processor else None, settings.get("seed", 0), shown
+                )
+            else:
+                windows = _writing.windows_of(prepared, reference, processing, settings.get("seed", 0), shown)
+        warn(short := _texts.shortage(windows, interface), "model.report")
+        windows = _samples.with_padding(windows, interface)
+        own = _hosts.own_copy(source, interface)
+        shape, survey = _survey.surveyed(_hosts.host_of(own, interface), interface, windows)
+        backend = kind(shape, cache_bits or kind.CACHE_BITS[0])
+        decoder = backend.decoder(_hosts.host_of(own, shape), survey)
+        _check.require_same_logits(reference, own, backend, survey, windows)
+
+    if callable(metric):
+        settings["metric"] = lambda module: metric(
+            Uncached(shape, processor, lambda window: _run(module, backend, window))
+        )
+    elif metric is not None:
+        settings["metric"] = metric  # which `quantize` refuses
+    result = api.quantize(
+        decoder,
+        list(map(backend.batch, windows)),
+        target=_saving.with_schemes(chip),
+        scheme=chosen.name,
+        dynamic_shapes=backend.dynamic_shapes(),
+        **_with_defaults(settings, chip, chosen, backend, own),
+    )
+    name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
+    parts = _saving.Parts(result, chip, backend, processor, windows[0], tuple(windows))
+    report, findings = reporting.renamed(result.report, name), short + _rotary.notes(shape.original_length, context)
+    if (cached := _verdict.as_cached(parts)) is not None:
+        report, ruined = report.with_measurement(cached[0]), cached[1]
+        if ruined and result.recipe.strict:
+            raise QuantizationError(f"With strict=True, {summary(ruined, 'a run without it')}")
+        warn(ruined, "model.report")
+        findings += ruined
+    report = replace(report, diagnostics=(*findings, *report.diagnostics))
+    result = replace(result, report=report, diagnostics=[*findings, *result.diagnostics])
+    return LanguageModel(parts._replace(result=result))
+
+
+def _require_kind(
+    config: Any, samples: list[Any] | None, source_length: int | None, kind: type[LanguageBackend], chip: Target
+) -> None:
+    """Refuse samples and settings that do not go with this kind of model, or with the target."""
+    if config.is_encoder_decoder and not samples:
+        raise QuantizationError("An encoder-decoder cannot write its encoder's inputs. Pass some dozen of them.")
+    if not config.is_encoder_decoder and source_length is not None:
+        raise QuantizationError(
+            "source_length is for an encoder-decoder, and this model is none. Pass context instead."
+        )
+    if not config.is_encoder_decoder and _samples.has_images(samples or ()) and not kind.TAKES_IMAGES:
+        raise QuantizationError(
+            f"On {chip.name}, a prompt can hold no image. Pass samples of text, or target='xnnpack'."
+        )
+
+
+def _interface_of(
+    model: Any,
+    samples: list[Any] | None,
+    processing: Processing,
+    context: int,
+    source_length: int | None,
+    kind: type[LanguageBackend],
+) -> tuple[Interface, _samples.Samples | None]:
+    """Return the model's interface for such samples, and the samples as its processor prepares them."""
+    processor, has_encoder = processing.if_any(), model.config.is_encoder_decoder
+    tokens = _interface.tokens_of(model, processing.tokenizer if processor else None)
+    interface = Interface(context, _interface.vocabulary_of(model), tokens)
+    if samples is None:
+        return interface, None
+    name, most = (model.main_input_name, _samples.MOST_SOURCES) if has_encoder else (None, _samples.MOST_PHOTOS)
+    prepared = _samples.prepared(samples, processing, name, most)
+    if has_encoder:
+        interface = _interface.with_encoder(
+            interface, model, prepared.prompts, source_length, kind.PADS_SOURCES, processor
+        )
+    elif prepared.prompts:
+        interface = _interface.with_images(interface, model, prepared.prompts[0], processing.photo_size)
+    return interface, prepared
+
+
+def _with_defaults(
+    settings: dict[str, Any], chip: Target, scheme: Scheme, backend: LanguageBackend, model: Any
+) -> dict[str, Any]:
+    """Return the user's `settings` for `opquant.quantize`, with what a generative model and its cache need."""
+    defaults: dict[str, Any] = {"objective": "kl"}
+    wider = _at_8_bits(chip, scheme)
+    overrides: dict[Any, Any] = dict.fromkeys(_experts.routers(model), None if chip.runs_float else wider.name)
+    if scheme.dynamic and backend.shape.encoder and any(isinstance(part, nn.Conv1d) for part in model.modules()):
+        overrides[nn.Conv1d] = None  # a speech encoder's stem is small, and no dynamic kernel takes one axis
+    if settings.get("max_bytes") is None:  # a budget chooses these itself
+        overrides[torch.ops.aten.embedding.default] = backend.table_scheme(scheme)
+        if backend.shape.images and wider != scheme:
+            overrides |= dict.fromkeys(_hosts.vision_paths(model, backend.shape), wider.name)
+        may_widen = (scheme.weight_bits or 8) < 8 and settings.get("effort") != "low" and not settings.get("strict")
+        defaults |= {"spare_bits": backend.SPARE_BITS} if may_widen else {}
+    overrides = {**backend.overrides(), **overrides, **(settings.get("overrides") or {})}
+    rules = Registry(backend.rules()).extended(settings.get("rules", ()))
+    return defaults | settings | {"overrides": overrides, "rules": rules}
+
+
+def _at_8_bits(chip: Target, scheme: Scheme) -> Scheme:
+    """Return the target's scheme with the activations of `scheme` and weights of at least 8 bits."""
+    alike = (
+        other
+        for other in chip.schemes
+        if (other.activation_bits, other.dynamic) == (scheme.activation_bits, scheme.dynamic)
+    )
+    return (
+        scheme if (scheme.weight_bits or 8) >= 8 else next((other for other in alike if other.weight_bits == 8), scheme)
+    )
+
+
+def _run(module: Any, backend: LanguageBackend, window: Window) -> torch.Tensor:
+    """Return a window's logits from a float decoder or a converted graph."""
+    device = module.device if isinstance(module, Decoder) else next(iter(module.state_dict().values())).device
+    return module(*Inputs.of(backend.batch(window)).map(lambda tensor: tensor.to(device)).args)
