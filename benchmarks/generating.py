@@ -88,37 +88,35 @@ def in_float(model: Any, samples: list[Any], **settings: Any) -> opquant.llm.Lan
 
 @torch.no_grad()
 def scores(case: Case, program: opquant.llm.Generating) -> dict[str, float]:
-    """Score the program on the float model's greedy answers from transformers, and compare its own answers' words."""
+    """Score the program on the float model's greedy answers from transformers, and an encoder-decoder's own words too."""
     divergences, agreements, answers = [], [], []
     for inputs in case.evaluation:
-        own = program.generate(max_new_tokens=case.answer_length, **inputs)
         settings = {"max_new_tokens": case.answer_length, "do_sample": False, "num_beams": 1}
-        ids = case.model.generate(**inputs, **settings, return_dict_in_generate=True)["sequences"]
+        generated = case.model.generate(**inputs, **settings, return_dict_in_generate=True, output_logits=True)
+        ids, wanted = generated["sequences"], torch.cat(generated["logits"]).log_softmax(-1)
         if case.model.config.is_encoder_decoder:
             source, prompt = inputs, 1 + len(program.interface.tokens.forced)
-            wanted = case.model(**inputs, decoder_input_ids=ids[:, :-1]).logits
+            own = program.generate(max_new_tokens=case.answer_length, **inputs)
+            answers.append(
+                [case.processor.decode(text, skip_special_tokens=True) for text in (ids[0, prompt:], own[0])]
+            )
         else:
             source, prompt = (
                 {name: inputs[name] for name in inputs if name.startswith("pixel")},
                 inputs["input_ids"].shape[1],
             )
-            wanted = case.model(ids[:, :-1], **source).logits
-        wanted, got = (
-            wanted[0, prompt - 1 :].log_softmax(-1),
-            program.logits(ids[:, :-1], prompt, **source)[0].log_softmax(-1),
-        )
+        got = program.logits(ids[:, :-1], prompt, **source)[0].log_softmax(-1)
         divergences += (wanted.exp() * (wanted - got)).sum(-1).tolist()
         agreements += (wanted.argmax(-1) == got.argmax(-1)).tolist()
-        answers.append([case.processor.decode(text, skip_special_tokens=True) for text in (ids[0, prompt:], own[0])])
-    words = (
-        [" ".join(re.findall(r"[\w']+", text.lower())) or "-" for text in side] for side in zip(*answers, strict=True)
-    )
     figures = {
-        "samples": len(answers),
+        "samples": len(case.evaluation),
         "KL": statistics.mean(divergences),
         "token agreement": statistics.mean(agreements),
     }
-    return figures | {"words that differ": jiwer.wer(*words)}
+    words = [
+        [" ".join(re.findall(r"[\w']+", text.lower())) or "-" for text in side] for side in zip(*answers, strict=True)
+    ]
+    return figures | ({"words that differ": jiwer.wer(*words)} if words else {})
 
 
 def speeds(programs: dict[str, opquant.llm.Generating], inputs: dict[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""A language model from its name to a file that generates: accuracy, size, speed and time, beside float and `export_llm`.
+"""A language model from its name to its file: accuracy, size, speed and time, beside float and `export_llm`.
 
 python -m benchmarks.llm DATA xnnpack
 python -m benchmarks.llm DATA xnnpack --own-texts
@@ -24,7 +24,7 @@ from benchmarks.generating import cpu_seconds, in_float, show
 from benchmarks.tasks import smollm2
 from benchmarks.texts import chats, code
 from opquant.analysis.metrics import sqnr
-from opquant.language import Window
+from opquant.language import Window, for_many_steps
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, PREFILL = 256, 64
@@ -138,7 +138,7 @@ def side_by_side(quantized: opquant.llm.LanguageModel, windows: list[Tensor]) ->
 def whole_windows(quantized: opquant.llm.LanguageModel, windows: list[Tensor]) -> list[Tensor]:
     """The same from the graph that takes a whole window, which has no cache."""
     result, _, backend, *_ = quantized._parts
-    graph = backend.rounding_as_cached(result.module)
+    graph = for_many_steps(backend.rounding_as_cached(result.module))
     batches = (backend.batch(Window(ids, torch.arange(ids.shape[1])[None])) for ids in windows)
     return [graph(*batch)[:, PREFILL - 1 :] for batch in batches]
 

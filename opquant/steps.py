@@ -10,7 +10,7 @@ from opquant.algorithms.distillation import Distill
 from opquant.algorithms.dynamic_activations import DynamicActivations
 from opquant.algorithms.equalization import Equalize, rescale
 from opquant.algorithms.gptq import Gptq
-from opquant.algorithms.heads import RotateHead
+from opquant.algorithms.heads import RotateHead, SplitHead
 from opquant.algorithms.joins import JoinInFloat
 from opquant.algorithms.rotation import QuaRot, spreading
 from opquant.algorithms.shortcuts import RotateShortcuts
@@ -35,6 +35,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "RotateHead",
     "DynamicActivations",
     "Equalize",
+    "SplitHead",
     "AllocateBits",
     "FisherClipping",
     "Lapq",

@@ -1,10 +1,7 @@
-"""A separate transform for a low-bit layer with far more outputs than inputs, such as a language model's head.
-
-A square layer before it partly whitens its weight and then rotates it, and the inverse is folded into the weight. The
-rows become evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
-"""
+"""Steps for a low-bit layer with far more outputs than inputs, such as a language model's head."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -20,16 +17,21 @@ from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.thresholds import LARGE_SHARE, LOW_BITS, USUAL_BITS
 from opquant.engine.workbench import Workbench
-from opquant.rewrites.splice import Call, emit
+from opquant.rewrites.splice import Call, emit, splice
 
 _TALL = 16  # outputs per input; from here on, the added layer takes at most an eighth of the head's bytes
 _WHITENING = 0.25  # the power of the weight's Gram matrix; a half would whiten it fully, and blow up the inputs
+# The shares of a vocabulary at which its head is cut. A word's frequency falls with its rank, so the parts grow.
+_CUTS = (0, 1 / 16, 1 / 4, 1)
 
 
 @register
 @dataclass(frozen=True)
 class RotateHead(Step):
     """Put a square layer before a tall, low-bit head, which makes the head's weight easier to round.
+
+    That layer partly whitens the weight and then rotates it, and the inverse is folded into the weight. The rows become
+    evenly spread, which suits a few bits. The added layer is small only because the head is so tall.
 
     The gain shows only under GPTQ, so it is predicted from the Hessian and not judged by plain rounding.
     """
@@ -58,6 +60,37 @@ class RotateHead(Step):
             return None
         _insert(bench, head, forth, back)
         return f"1 layer added; GPTQ should leave {left:.0%} of the head's error"
+
+
+@register
+@dataclass(frozen=True)
+class SplitHead(Step):
+    """Cut a tall, low-bit head into a few layers by its rows, so that `AllocateBits` can widen the rows that matter.
+
+    A logit's error counts only while its token is likely. Most tokenizers number their tokens by frequency, so the
+    first few rows cause most of the head's error, and take few bytes at 8 bits.
+    """
+
+    name, invalidates, adds_ops, rough, judged = "split_head", Invalidates.STATISTICS, True, True, False
+    spare_bits: float = SPARE_BITS
+
+    def __post_init__(self) -> None:
+        require_number("spare_bits", self.spare_bits, 0, 8)
+
+    def apply(self, bench: Workbench) -> str | None:
+        heads = [head for head in _tall_layers(bench.simulation) if len(head.shape) == 2] if self.spare_bits else []
+        if not heads:
+            return None
+        layer, ends = bench.draft(heads[-1].node), [round(share * heads[-1].outputs) for share in _CUTS]
+        tensor, *whole = fx.arguments(layer).values()
+        values = [fx.stored(constant).detach() for constant in whole if constant is not None]
+        parts = [[constant[start:stop] for constant in values] for start, stop in pairwise(ends)]
+        splice(fx.owner(layer), layer, Call(_side_by_side, tensor, parts))
+        return f"cut after the rows {' and '.join(map(str, ends[1:-1]))}"
+
+
+def _side_by_side(tensor: Tensor, parts: list[list[Tensor]]) -> Tensor:
+    return torch.cat([torch.nn.functional.linear(tensor, *part) for part in parts], -1)
 
 
 def _tall_layers(sim: Simulation) -> list[Layer]:

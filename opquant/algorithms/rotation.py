@@ -19,12 +19,19 @@ from opquant.core import graph as fx
 from opquant.core.traits import Trait, has
 from opquant.engine.layers import Layer
 from opquant.engine.sharing import Changes, in_step
+from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import LOW_BITS
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Edge
+from opquant.planning.points import Dynamic
 from opquant.planning.ties import DisjointSets
 
 aten = torch.ops.aten
+
+# Plain rounding of 4-bit weights hides what a rotation gains under GPTQ and for activations with scales per token. So
+# such a model keeps one that costs up to 1 dB before GPTQ.
+_HIDDEN_GAIN = 1.26
 
 
 @dataclass
@@ -48,6 +55,11 @@ class QuaRot(Step):
     """Rotate each residual stream by a random orthogonal matrix, which is folded into the weights."""
 
     name, invalidates, rough = "quarot", Invalidates.STATISTICS, True
+
+    def is_gain(self, sim: Simulation, before: float, after: float) -> bool:
+        weights = (layer for layer in sim.layers.values() if layer.weight_point.format.bits <= LOW_BITS)
+        is_hidden = any(isinstance(sim.plan.points.get((layer.input, layer.node)), Dynamic) for layer in weights)
+        return super().is_gain(sim, before * (_HIDDEN_GAIN if is_hidden else 1), after)
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

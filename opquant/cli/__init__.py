@@ -174,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     llm = command("llm", "Turn a generative model into a program that writes text.", takes_model=False)
     llm.add_argument("model", help="a name on Hugging Face, or the folder of a model, an adapter or a saved model")
     samples = (
-        "to calibrate on: some thousand words as text, CSV, TSV or JSON Lines, or a folder of photos or of audio files. "
+        "to calibrate on: some thousand words as text, CSV, TSV or JSON Lines, or a folder of photos or of clips. "
         "Without it, a decoder writes its own text"
     )
     llm.add_argument("data", type=expanded, nargs="?", help=samples)

@@ -7,15 +7,18 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy
+from numpy.typing import NDArray
 
 from opquant.cli.folders import files_below
 from opquant.cli.notes import Notes
 from opquant.core.errors import QuantizationError
 
+Waveform = NDArray[numpy.float32]
+
 MOST_SECONDS = 3600  # of one file, which is held in memory
 
 
-def waveform(path: Path, rate: int) -> numpy.ndarray:
+def waveform(path: Path, rate: int) -> Waveform:
     """Return a file's samples at `rate`, with its channels mixed. Its contents decide the format, not its suffix."""
     soundfile = _library("soundfile")
     try:
@@ -32,7 +35,7 @@ def waveform(path: Path, rate: int) -> numpy.ndarray:
     return samples if own_rate == rate else _library("soxr").resample(samples, own_rate, rate)
 
 
-def clips(source: Path, rate: int, most: int) -> list[numpy.ndarray]:
+def clips(source: Path, rate: int, most: int) -> list[Waveform]:
     """Return the waveform of a file, or of up to `most` files spread evenly over a folder. Others there are noted."""
     if not source.is_dir():
         return [waveform(source, rate)]
@@ -50,7 +53,7 @@ def spread(paths: list[Path], count: int) -> list[Path]:
     return [path for start in range(step) for path in paths[start::step]]
 
 
-def _readable(paths: list[Path], rate: int, notes: Notes) -> Iterator[numpy.ndarray]:
+def _readable(paths: list[Path], rate: int, notes: Notes) -> Iterator[Waveform]:
     for path in paths:
         try:
             yield waveform(path, rate)

@@ -96,7 +96,7 @@ def _require_sampling(args: Namespace) -> None:
 
 def _answer(model: llm.Generating, processor: Any, args: Namespace) -> str:
     interface = model.interface
-    processing = Processing(processor, None, interface.images and interface.images.photo_size)
+    processing = Processing(processor, None, interface.photo_size)
     usual = model.context if interface.encoder else _NEW_TOKENS
     settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
     settings["max_new_tokens"] = usual if args.max_new_tokens is None else args.max_new_tokens

@@ -27,7 +27,7 @@ def samples(path: Path, columns: list[str] | None, processing: Processing, has_e
     if has_encoder:
         return [text for (text,) in texts.samples_of(path, columns or (), pairs=False)]
     chats = None if columns or not processing.tokenizer.chat_template else texts.chats_of(path)
-    return chats or [texts.running_text(path, columns or ())]
+    return [texts.running_text(path, columns or ())] if chats is None else chats
 
 
 def read(args: Namespace, processing: Processing, has_encoder: bool) -> Any:
@@ -41,7 +41,7 @@ def read(args: Namespace, processing: Processing, has_encoder: bool) -> Any:
     if has_encoder and processing.takes("image_processor"):
         return processing.photo(*_photos(expanded(args.prompt), 1))
     if args.image:
-        return processing.photo_prompt(*_photos(args.image, 1), args.prompt)
+        return processing.photo_prompt(_photos(args.image, 1)[0], args.prompt)
     if not args.prompt:
         raise QuantizationError("The prompt is empty. Give some text to go on from.")
     if has_encoder:
@@ -53,7 +53,7 @@ def read(args: Namespace, processing: Processing, has_encoder: bool) -> Any:
     return {"input_ids": tokenizer(text, return_tensors="pt")["input_ids"]}
 
 
-def calls(prompt: Any, processing: Processing, interface: Interface) -> list[dict[str, Tensor]]:
+def calls(prompt: Any, processing: Processing, interface: Interface) -> list[dict[str, Any]]:
     """Return the inputs of `generate` for a prompt from `read`. A clip that is too long for one call is cut evenly."""
     if isinstance(prompt, dict):
         return [prompt]

@@ -40,11 +40,11 @@ def table_of(path: Path, text: str) -> Table:
 
 
 def chats_of(path: Path, text: str) -> list[list[Any]] | None:
-    """Return the messages of each record, or `None` unless all records are chats with a role and a text in each turn."""
+    """Return the messages of each record, or `None` unless all are chats with a role and a text in each turn."""
     records = [record for _, record in _values(path, text)]
     if len(records) == 1 and isinstance(records[0], list) and not _is_chat(records[0]):
         records = records[0]
-    chats = [record.get("messages") if isinstance(record, dict) else record for record in records]
+    chats: list[Any] = [record.get("messages") if isinstance(record, dict) else record for record in records]
     return chats if chats and all(map(_is_chat, chats)) else None
 
 

@@ -130,7 +130,7 @@ class Runner:
         if nodes is None and (fault := checks.fault(sim, candidate)):  # a recipe's nodes are the user's own choice
             return replace(dropped, detail=fault, findings=(*edit.findings, *_unmet(step, sim, fault)))
         after = candidate.loss()
-        if judged and not after < before * step.max_loss_ratio:
+        if judged and not step.is_gain(sim, before, after):
             return replace(dropped, after=after)
         self._keep(step, candidate)
         # The nodes stand in for the step in a recipe, which they cannot if the step has also chosen something.

@@ -64,6 +64,10 @@ class Step(ABC):
         """The largest ratio of the loss after a `judged` edit to the loss before it, at which the edit is kept."""
         return GAIN_FOR_OPS if self.adds_ops else GAIN
 
+    def is_gain(self, sim: Simulation, before: float, after: float) -> bool:
+        """Tell whether to keep a `judged` edit of `sim` that takes the loss from `before` to `after`."""
+        return after < before * self.max_loss_ratio
+
     @property
     def note(self) -> tuple[str, str]:
         """The reason and the remedy that the report gives at each node whose scheme the step changes."""

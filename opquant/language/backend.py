@@ -85,6 +85,7 @@ class LanguageBackend(abc.ABC):
         CACHE_BITS: the widths that the cache may have, with the default first.
         SPARE_BITS: the default `spare_bits` under a scheme with weights of fewer than 8 bits.
         EXTRA_SCHEMES: schemes that the target lacks and `overrides` names.
+        EXTRA_STEPS: the names of steps to try beside the target's own.
         TAKES_IMAGES: whether a prompt may hold images.
         PADS_SOURCES: whether an encoder takes one length only, so that shorter sources are padded.
     """
@@ -94,6 +95,7 @@ class LanguageBackend(abc.ABC):
     # A small model's few sensitive layers gain far more from these bytes than its embedding table does.
     SPARE_BITS: ClassVar[float] = 1.0
     EXTRA_SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
+    EXTRA_STEPS: ClassVar[tuple[str, ...]] = ()
     TAKES_IMAGES: ClassVar[bool] = False
     PADS_SOURCES: ClassVar[bool] = True
 

@@ -41,7 +41,8 @@ class _Attention(nn.Module):
             key = (equalizer("key", heads.key) if equalizer else heads.key).transpose(2, 3)
             value = equalizer("value", heads.value) if equalizer else heads.value
             if not layer.is_cross:
-                mixer.new_keys.append(key), mixer.new_values.append(value)
+                mixer.new_keys.append(key)
+                mixer.new_values.append(value)
                 key, value = self.joined(next(mixer.keys), key, 3), self.joined(next(mixer.values), value, 2)
             mixer.joined[layer.owner] = key, value
         keys, values = mixer.joined[layer.owner]
@@ -131,7 +132,7 @@ class _SteppingMixer(_Mixer):
     """One call in which each recurrence goes on from its state."""
 
     def _scanned(self, index: int, *operands: Any) -> Tensor:
-        results, state, _ = mixing.scan(*operands, self.states[index])
+        results, state, _ = mixing.scan(*[*operands, self.states[index]])
         self.new_states.append(state)
         return results
 

@@ -35,7 +35,7 @@ def dependents(module: GraphModule, inputs: Collection[Node]) -> set[Node]:
     """Return the `inputs` and all nodes that are computed from one of them."""
     found = set(inputs)
     for node in module.graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
+        if not found.isdisjoint(node.all_input_nodes) and node.target is not fx.DEVICE_OF:
             found.add(node)
     return found
 

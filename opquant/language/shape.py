@@ -120,6 +120,11 @@ class Interface:
     encoder: Encoder | None = None
     images: Images | None = None
 
+    @property
+    def photo_size(self) -> tuple[int, int] | None:
+        """The width and height to which a prompt's photos are resized, or `None` if the processor does that."""
+        return self.images.photo_size if self.images else None
+
 
 @dataclass(frozen=True)
 class Attention:

@@ -144,9 +144,9 @@ class Generating(abc.ABC):
                 "Pass the model that it was made from."
             )
         given = self.processor if tokenizer is None else tokenizer
-        processing = Processing(model, given, interface.images and interface.images.photo_size)
+        processing = Processing(model, given, interface.photo_size)
         samples = _samples.prepared(
-            _samples.listed(texts), processing, interface.encoder and interface.encoder.name, 2**31
+            _samples.listed(texts), processing, interface.encoder.name if interface.encoder else None, 2**31
         )
         reference = Reference(source, interface)
         with Progress(progress) as shown:

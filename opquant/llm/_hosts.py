@@ -79,6 +79,7 @@ class _WithEncoder(_TextOnly):
 class _WithImages(_TextOnly):
     def __call__(self, tokens: Tensor, positions: Tensor, given: Sequence[Tensor]) -> Tensor:
         (rows, *deeper), order = self.features(given[0]), given[1][0]
+        torch._check(order.shape[0] == tokens.shape[1])  # or export takes the logits for no scores of the tokens
         text = self.model.image_merge(rows, self.model.get_input_embeddings()(tokens), order)
         with contextlib.ExitStack() as hooks:
             for index, features in enumerate(deeper):  # DeepStack adds them to the results of the first layers

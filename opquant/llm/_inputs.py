@@ -129,7 +129,7 @@ def _images(images: Images, ids: Tensor, inputs: Mapping[str, Any]) -> Source:
     if pixels is not None and not is_alike:
         size = f" Resize photos to {images.photo_size[0]}x{images.photo_size[1]} first." if images.photo_size else ""
         raise QuantizationError(
-            f"The model takes images of the size of its calibration samples: {PIXELS} of the shape {list(images.sizes)} "
+            f"The model takes images like its calibration samples: {PIXELS} of the shape {list(images.sizes)} "
             f"for each, with the same grid and no padding. These differ, and have the shape {list(pixels.shape)}.{size}"
         )
     if len(places) != count * images.tokens or (places.view(count, -1).diff() != 1).any():

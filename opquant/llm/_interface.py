@@ -86,7 +86,7 @@ def _end_of_turn(tokenizer: Any) -> int | None:
 def with_encoder(
     interface: Interface, model: Any, samples: Sequence[Sample], length: int | None, pads: bool, processor: Any
 ) -> Interface:
-    """Return the interface with the encoder that takes such `samples`, up to `length`. A backend that `pads` has one."""
+    """Return the interface with an encoder for such `samples`, up to `length`, padded if the backend `pads`."""
     name = model.main_input_name
     if missing := [sample for sample in samples if name not in sample]:
         raise QuantizationError(f"Each sample needs the encoder's input {name!r}, and one has only {list(missing[0])}.")

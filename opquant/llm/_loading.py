@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str], *, target: str | Target | None = None, ru
     """Load the `LanguageModel` in a folder that its `save` wrote, or a program's file.
 
     A file has the `generate`, `logits` and `context` of its program. A backend that is not built in must be named as
-    the `target`, and `rules` of your own must be passed again. For a folder, `target` may be another chip of the family.
+    the `target`, and `rules` of your own must be passed again. For a folder, `target` may be a related chip.
     """
     chip = None if target is None else get_target(target)
     if expanded(path).is_dir():

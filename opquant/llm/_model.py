@@ -60,9 +60,9 @@ class LanguageModel(Generating):
 
     @taking_turns()
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model and its tokenizer to a folder, for `opquant.llm.load`. An earlier one is replaced in one step.
+        """Write the model and its tokenizer to a folder, for `opquant.llm.load`.
 
-        The folder holds no calibration sample and no local path.
+        An earlier model there is replaced in one step. The folder holds no calibration sample and no local path.
         """
         _saving.save(folder, self._parts)
 

@@ -113,7 +113,7 @@ def quantize(
     result = api.quantize(
         decoder,
         list(map(backend.batch, windows)),
-        target=_saving.with_schemes(chip),
+        target=_saving.for_language(chip),
         scheme=chosen.name,
         dynamic_shapes=backend.dynamic_shapes(),
         **_with_defaults(settings, chip, chosen, backend, own),

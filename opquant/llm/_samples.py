@@ -22,7 +22,7 @@ _IGNORED = -100  # among labels
 
 
 class Samples(NamedTuple):
-    """A user's samples: `texts` that are strings or ids, and `prompts` that are a processor's tensors for one source."""
+    """A user's samples. `texts` are strings or ids, and each of the `prompts` is a processor's tensors."""
 
     texts: list[Any]
     prompts: list[dict[str, Tensor]]

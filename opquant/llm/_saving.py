@@ -77,14 +77,16 @@ def load(folder: str | os.PathLike[str], target: Target | None, rules: Any) -> P
         own = results.saved_target(name, target if target and target.name.lower() == name.lower() else None)
         backend = language_of(own)(document.shape, document.cache_bits)
         processor = _processor({name: tensors.pop(_PREFIX + name) for name in document.files})
-        result = results.from_contents(contents, tensors, with_schemes(own), [*backend.rules(), *rules])
+        result = results.from_contents(contents, tensors, for_language(own), [*backend.rules(), *rules])
     return Parts(result, sibling(own, target or own), backend, processor, _made_up(document.shape))
 
 
-def with_schemes(target: Target) -> Target:
-    """Return the target with the further schemes that its language-model part names."""
-    extra = language_of(target).EXTRA_SCHEMES
-    return dataclasses.replace(target, schemes=(*target.schemes, *extra)) if extra else target
+def for_language(target: Target) -> Target:
+    """Return the target with the further schemes and steps that its language-model part names."""
+    kind = language_of(target)
+    return dataclasses.replace(
+        target, schemes=(*target.schemes, *kind.EXTRA_SCHEMES), steps=(*target.steps, *kind.EXTRA_STEPS)
+    )
 
 
 def sibling(own: Target, other: Target) -> Target:

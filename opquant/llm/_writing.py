@@ -15,7 +15,8 @@ from opquant.llm._reference import Reference, TransformersCache
 from opquant.llm._samples import Samples
 from opquant.llm._sampling import Sampling, continuation
 
-_LENGTH = 256  # tokens in a window that the model writes; more and shorter texts cover more subjects
+_LENGTH = 128  # tokens in a window that the model writes; longer ones take more steps, and calibrate no better
+_WITH_IMAGE = 256  # tokens in the window of a photo, of which there are few
 _MOST_ROWS = 64
 _LONGEST_ANSWER = 128  # tokens of an encoder-decoder's
 _SHORTEST_ANSWER = 3  # so that there is a prefill, a cached step and a length that export leaves open
@@ -109,7 +110,7 @@ def _answered(prompt: _samples.Prompt, reference: Reference, generator: torch.Ge
     if interface.encoder:
         fewest, most = _SHORTEST_ANSWER + len(interface.tokens.forced), _LONGEST_ANSWER
     else:  # a decoder's weights need some thousand tokens, which few photos must give
-        fewest = most = max(_LENGTH - ids.shape[1], _LENGTH // 4)
+        fewest = most = max(_WITH_IMAGE - ids.shape[1], _WITH_IMAGE // 4)
     if not has_answer or ids.shape[1] < _SHORTEST_ANSWER:
         feed = TransformersCache(reference, source).feed
         new: Tensor = continuation(feed, interface, ids, Sampling(1.0), generator, most, fewest)

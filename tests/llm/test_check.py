@@ -8,7 +8,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 from opquant import QuantizationError
-from opquant.language import Shape
+from opquant.language import Attention, Shape
 from opquant.llm import _survey
 from opquant.llm._check import calls_for
 from tests.helpers import TARGET
@@ -56,7 +56,10 @@ def test_a_dynamic_rope_forgets_a_long_text_that_it_saw_before():
 
 @pytest.mark.parametrize("target", SCHEMES)
 def test_a_model_that_counts_positions_from_its_own_cache_is_refused(target):
-    model = tiny("bart", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=32, init_std=0.15)
+    model = tiny("llama", layers=1)
+    model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
     with pytest.raises(QuantizationError, match=r"cached step at position 10 .* ignores position_ids"):
         quantized(model, target)
 
@@ -87,7 +90,10 @@ def test_a_window_that_opquant_misreads_is_refused(target, assumed, monkeypatch)
 @given(st.integers(8, 5000), st.integers(2, 5000), st.none() | st.integers(1, 5000))
 def test_the_calls_reach_the_end_of_the_context_with_few_tokens(context, original, window):
     original = min(original, context)
-    calls, position = calls_for(Shape(context, original, 96, (window,), 1, 8, None, ())), 0
+    calls, position = (
+        calls_for(Shape(context, 96, original_length=original, attentions=(Attention(1, 8, 8, 0, window),))),
+        0,
+    )
     for repeated, start, length in calls:
         assert start == position + len(repeated) and length >= 1
         assert length == 1 or start + length <= original
@@ -104,9 +110,9 @@ def test_weights_that_are_not_finite_are_named():
         quantized(model)
 
 
-def test_experts_and_quantized_weights_are_refused():
-    with pytest.raises(QuantizationError, match="mixtral model has experts"):
-        quantized(tiny("mixtral", layers=1, num_local_experts=4))
+def test_experts_of_another_form_and_quantized_weights_are_refused():
+    with pytest.raises(QuantizationError, match="jetmoe model has experts outside"):
+        quantized(tiny("jetmoe", layers=1, num_local_experts=4, kv_channels=16))
     quantize_(model := tiny("llama", layers=1), Int8WeightOnlyConfig())
     with pytest.raises(QuantizationError, match="quantized or sharded already"):
         quantized(model)

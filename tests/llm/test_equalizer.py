@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opquant.analysis.metrics import sqnr
-from opquant.language import Equalizer, Layer, attention
+from opquant.language import Attention, Equalizer, Heads, Layer, Mixer
 from opquant.language.decoder import Channels
 from tests.llm.models import FLOOR, SCHEMES, cached_logits, prompt, quantized, tiny, worst_row
 
@@ -15,8 +15,8 @@ def channels(rows):
     return Channels(*rows.aminmax(dim=2, keepdim=True), rows.mean(2, True), rows.std(2, keepdim=True))
 
 
-@given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 3), st.booleans())
-def test_equalizing_leaves_the_attention_as_it_is(seed, heads, group, rounds_queries):
+@given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 3), st.booleans(), st.none() | st.just(2.0))
+def test_equalizing_leaves_the_attention_as_it_is(seed, heads, group, rounds_queries, cap):
     generator = torch.Generator().manual_seed(seed)
 
     def operand(heads):
@@ -25,9 +25,11 @@ def test_equalizing_leaves_the_attention_as_it_is(seed, heads, group, rounds_que
         return (rows * spread[:, :, :1].exp() + centre[:, :, :1]) * is_alive
 
     operands = operand(heads * group), operand(heads), operand(heads)
-    equalizer = Equalizer(Layer(None, *map(channels, operands)), rounds_queries=rounds_queries)
-    got = equalizer(*operands, 0.3, lambda *parts: attention(*parts, 1.0, None))
-    assert sqnr(attention(*operands, 0.3, None), got) > 200
+    layer = Attention(heads, 8, 8, 0, cap=cap)
+    equalizer, mixer = Equalizer(layer, Layer(*map(channels, operands)), rounds_queries=rounds_queries), Mixer([layer])
+    scaled = (equalizer(part, rows, 0.3) for part, rows in zip(("query", "key", "value"), operands, strict=True))
+    got = equalizer("result", mixer.attend(0, Heads(*scaled, 1.0, cap)))
+    assert sqnr(mixer.attend(0, Heads(*operands, 0.3, cap)), got) > (200 if cap is None else 120)  # a cap is in float32
 
 
 def with_uneven_channels():

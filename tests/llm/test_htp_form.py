@@ -14,8 +14,9 @@ from tests.llm.models import FLOOR, VOCABULARY, cached_logits, prompt, quantized
 aten = torch.ops.aten
 
 
-def for_chip(result, shards=1):
-    return result._backend.for_chip(result._result.module, shards)
+def for_chip(result, shards=1, length=1):
+    converted, _, backend, _, example, _ = result._parts
+    return backend.for_chip(converted.module, example, length, shards, backend.shape.windows)
 
 
 def calls(graph, target):
@@ -23,7 +24,7 @@ def calls(graph, target):
 
 
 def logits_of(graph, result, ids):
-    feed = HostCache(result._backend.shape).session(graph, graph, 4)
+    feed = HostCache(result.interface).session(for_chip(result, 2, 4), graph, 4)
     return torch.cat([feed(piece) for piece in ids.split([6, 1, 1], 1)], 1)
 
 
@@ -48,7 +49,7 @@ def test_a_softmax_in_float_keeps_its_mask_and_a_bias_its_scale():
     result = quantized(model, TARGET, cache_bits=16, overrides=in_float)
     graph = for_chip(result, shards=2)
     assert not calls(graph, aten.where.self)
-    before, after = (calls(each, aten.rms_norm.default)[0] for each in (result._result.module, graph))
+    before, after = (calls(each, aten.rms_norm.default)[0] for each in (result._parts.result.module, graph))
     assert read_encoding(readers(before)[0]) == read_encoding(readers(after)[0])
     assert worst_row(result.logits(ids, prefill=6), logits_of(graph, result, ids)) > 45
 
@@ -84,6 +85,6 @@ def test_many_heads_spill_nothing_and_a_row_that_sees_nothing_stays_in_range():
     assert "MaskedSoftmax" in decode.compiler_log and program.costs["bytes spilled"] == 0
     assert worst_row(cached_logits(model, ids[:, :3], 1), program.logits(ids[:, :3], prefill=1)) > FLOOR
 
-    tokens, (mask,), *rest = HostCache(result._backend.shape).inputs(ids[:, :1], 1023)
+    tokens, (mask,), *rest = HostCache(result.interface).inputs(ids[:, :1], 1023)
     hidden = (tokens, [torch.full_like(mask, mask.min())], *rest)
     assert sqnr(for_chip(result)(*hidden)[0], decode.trial([Inputs(hidden, {})])[0][0]) > FLOOR

@@ -47,7 +47,7 @@ def test_prefill_and_steps_match_transformers(name, target):
         assert worst_row(cached_logits(wider, ids, 15), logits) < FLOOR - 5
 
 
-@pytest.mark.parametrize(("target", "bits"), [("xnnpack", 8), (TARGET, 16)])
+@pytest.mark.parametrize(("target", "bits"), [("xnnpack", 8), ("xnnpack", 16), (TARGET, 16)])
 def test_the_other_cache_and_a_model_in_bfloat16_that_stays_as_it_is(target, bits):
     model, ids = tiny("llama", layers=1).bfloat16().train(), prompt()
     before = copy.deepcopy(model)
@@ -192,14 +192,18 @@ def other(kind, **sizes):
 @pytest.mark.parametrize(
     ("message", "model", "settings"),
     [
-        ("cache of this mamba model is not supported", lambda: other("mamba", num_hidden_layers=1), {}),
+        (
+            "layers of the kind chunked_attention",
+            lambda: other("llama4_text", num_hidden_layers=1, intermediate_size=8, intermediate_size_mlp=8),
+            {},
+        ),
+        ("cache of this rwkv model is not supported", lambda: other("rwkv", num_hidden_layers=2), {}),
         ("cache of this bloom model is not supported", lambda: other("bloom", n_layer=1, n_head=2), {}),
-        ("caps its scores", lambda: other("gemma2", num_hidden_layers=1, intermediate_size=8, head_dim=8), {}),
         ("gives other logits", lambda: tiny("llama", is_causal=False), {}),
         ("too little text to calibrate on: 3 tokens", lambda: tiny("llama"), {"texts": [[5, 6, 7]]}),
         ("pass its tokenizer=", lambda: tiny("llama"), {"texts": ["words"]}),
         ("context must be a whole number from 8 to 64", lambda: tiny("gpt2"), {"context": 65}),
-        ("has 32 or 8 bits", lambda: tiny("llama"), {"cache_bits": 4}),
+        ("has 32 or 16 or 8 bits", lambda: tiny("llama"), {"cache_bits": 4}),
         ("masks and logits have 16 bits", lambda: tiny("llama"), {"target": TARGET, "scheme": "8a8w"}),
         ("ascend:910B has no language-model part", lambda: tiny("llama"), {"target": "ascend:910B"}),
         ("no causal language model", lambda: torch.nn.Linear(2, 2), {}),

@@ -9,7 +9,7 @@ import torch
 
 import opquant.llm
 from opquant import QuantizationError
-from opquant.language import ExplicitCache, HostCache, SavedDecoder, Shape
+from opquant.language import Attention, ExplicitCache, HostCache, SavedDecoder, Shape
 from tests.llm.models import CONTEXT, VOCABULARY, cached_logits, prompt, quantized, tiny, worst_row
 
 TOY = runpy.run_path(str(Path(__file__).parents[2] / "examples/toy_backend/toy_backend.py"))["TARGET"]
@@ -34,8 +34,9 @@ def test_the_example_backend_quantizes_lowers_and_generates(tmp_path):
     class Loading(ExplicitCache):
         @classmethod
         def load(cls, path):
-            step, shape = torch.export.load(path).module(), Shape(CONTEXT, CONTEXT, VOCABULARY, (None,), 2, 16, 1, (2,))
-            return SavedDecoder(lambda: HostCache(shape).session(step, step, 1), CONTEXT, VOCABULARY, shape.end_ids)
+            step = torch.export.load(path).module()
+            shape = Shape(CONTEXT, VOCABULARY, original_length=CONTEXT, attentions=(Attention(2, 16, 16, 0),))
+            return SavedDecoder(lambda source: HostCache(shape).session(step, step, 1), shape)
 
     program.save(file := tmp_path / "model.pt2")
     loaded = opquant.llm.load(file, target=dataclasses.replace(TOY, language=Loading))

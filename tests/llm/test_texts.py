@@ -34,7 +34,8 @@ def test_a_long_text_is_tokenized_only_where_its_windows_lie(context, words_per_
 
 def test_a_short_text_has_the_windows_of_its_ids():
     as_text = windows([" ".join(map(str, range(12_000)))], Numbers(), 256, COUNT + 1)
-    torch.testing.assert_close(as_text, windows([torch.arange(12_000)], Numbers(), 256, COUNT + 1))
+    as_ids = windows([torch.arange(12_000)], Numbers(), 256, COUNT + 1)
+    torch.testing.assert_close([each[:2] for each in as_text], [each[:2] for each in as_ids])
 
 
 def test_a_long_text_of_few_tokens_repeats_none():

@@ -5,7 +5,8 @@ import torch
 
 import opquant
 from opquant import QuantizationError, QuantizationWarning
-from opquant.targets.xnnpack import kernels, language
+from opquant.targets.xnnpack import kernels
+from opquant.targets.xnnpack.language.cache import Call
 from tests.llm.models import CONTEXT, VOCABULARY, quantized, tiny
 
 
@@ -42,7 +43,6 @@ def test_the_program_is_judged_through_cached_steps(monkeypatch, tmp_path):
     assert opquant.evaluate(tiny("llama", layers=1), program, text, progress=False).verdict.standing == "poor"
 
     # The example stands at position 0, and so does not show this.
-    positions = language._positions
-    monkeypatch.setattr(language, "_positions", lambda tokens, first: positions(tokens, first * 0))
+    monkeypatch.setattr(Call, "positions", lambda call: (call.places - call.places[:1])[None])
     with pytest.warns(QuantizationWarning, match="against the float model"):
         assert result.lower().report.verdict.standing == "wrong"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.backend import AUTO, Scheme, arguments, is_float, result_index, results, value
+from opquant.backend import AUTO, Scheme, arguments, is_constant, is_float, result_index, results, value
 from opquant.rewrites import (
     PLAIN_LAYERS,
     Call,
@@ -145,6 +145,17 @@ def _both_bounds_spelled_out(node: Node, scheme: Scheme) -> Call | None:
     )
 
 
+@replaces(
+    aten.matmul.default,
+    when=lambda node, scheme: (
+        scheme.dynamic and is_constant(node.args[0]) and value(node.args[0]).dim() == 2 < value(node).dim()
+    ),
+)
+def _weight_times_columns(weight: Tensor, x: Tensor) -> Tensor:
+    """Rewrite `weight @ x` as a linear layer on the columns of `x`, so that the weight is quantized."""
+    return torch.nn.functional.linear(x.mT, weight).mT
+
+
 @pattern(aten.conv3d.default)
 def _conv_of_whole_patches(node: Node, scheme: Scheme) -> Call | None:
     """Rewrite a 3D conv whose kernel covers its whole input as a linear layer. XNNPACK has no such conv."""
@@ -166,6 +177,7 @@ def _idle_permute(node: Node, scheme: Scheme) -> Node | None:
 
 
 REWRITES = (
+    _weight_times_columns,
     *PLAIN_LAYERS,
     # As one op with a gain, an RMS norm lets the residual stream be rotated.
     Rewrite((aten.rms_norm.default,), reductions.plain_norm.match),

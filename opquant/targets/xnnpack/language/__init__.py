@@ -43,6 +43,7 @@ class XnnpackLanguage(LanguageBackend):
     """The language-model part for XNNPACK. The program keeps the cache in its buffers, at 32, 16 or 8 bits."""
 
     SCHEME, CACHE_BITS, TAKES_IMAGES, PADS_SOURCES = "8a4w_dynamic", (32, 16, 8), True, False
+    EXTRA_STEPS = ("split_head",)
 
     def decoder(self, host: Host, survey: Survey) -> Decoder:
         crossing = [layer for layer in self.shape.attentions if layer.is_cross]

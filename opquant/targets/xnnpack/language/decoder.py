@@ -78,7 +78,7 @@ class FloatBuffers(Mixer):
         self._position += len(rows)
 
     def attend(self, index: int, heads: Heads) -> Tensor:
-        operands = (rows.transpose(1, 2).contiguous() for rows in heads[:3])  # type: ignore[union-attr]
+        operands = (rows.transpose(1, 2).contiguous() for rows in heads[:3])
         biases = None if (table := self.attentions[index].bias) is None else self.biases[table]
         return self._on_cpu(self._call.attend, index, *operands, heads.scale, heads.sinks, biases).transpose(1, 2)
 

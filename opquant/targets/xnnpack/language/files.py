@@ -12,7 +12,7 @@ from opquant.backend import validated
 from opquant.language import ENCODER, Interface, Runner, SavedDecoder, Session, Sessions, Shape, Source, Tokens
 from opquant.runtimes import FORWARD, LoadedFile
 from opquant.targets.xnnpack import kernels
-from opquant.targets.xnnpack.language.methods import EMBEDDING, VISION, decoder_name
+from opquant.targets.xnnpack.language.methods import DECODER, EMBEDDING, VISION, decoder_name
 
 Run = Callable[..., Tensor]  # takes a method's name and its inputs
 
@@ -94,7 +94,7 @@ def runner_of(interface: Interface) -> Runner:
     if interface.images:
         note = (
             "ExecuTorch's MultimodalRunner drives the file, and has no general command. Pass it the text before an "
-            f"image's tokens, the processor's pixel_values in the shape {list(interface.images.program_sizes)}, and the "
+            f"image's tokens, its pixel_values in the shape {list(interface.images.program_sizes)}, and the "
             "text after those tokens."
         )
         return Runner(notes=(note,))
@@ -105,7 +105,7 @@ def runner_of(interface: Interface) -> Runner:
         )
         return Runner(("whisper_runner", *paths, *files, "--temperature=0"), (note,))
     if encoder:
-        note = f"No stock runner takes {encoder.name}. An app calls {ENCODER} once, and {decoder_name(interface)} for each token."
+        note = f"No stock runner takes {encoder.name}. An app calls {ENCODER} once, and then {DECODER} for each token."
         return Runner(notes=(note,))
     # The runner ignores get_bos_id, and by default starts a prompt without that token.
     settings = f"--num_bos={int(interface.tokens.adds_start)}", f"--seq_len={interface.context}", "--temperature=0"

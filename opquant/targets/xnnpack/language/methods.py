@@ -69,8 +69,8 @@ def _decoder(converted: GraphModule, shape: Shape, bits: int) -> GraphModule:
     _fuse_attentions(attentions, shape, call, inputs.get("memory"))
     takes_state = {mixing.preceded: cache.Call.precede, mixing.recurrence: cache.Call.recur}
     for index, node in enumerate([node for node in graph.nodes if node.target in takes_state]):
-        node.target, node.args = takes_state[node.target], (call, index, *node.args)  # type: ignore[assignment]
-    _last_row_only(module, shape.vocabulary)
+        node.target, node.args = takes_state[node.target], (call, index, *node.args)
+    _last_row_only(module)
     set_ports(module, inputs, graph.output_node().all_input_nodes[0])
     return module
 
@@ -132,10 +132,9 @@ def _swapped(node: Node) -> Node:
     return node.graph.call_function(aten.contiguous.default, (source,))
 
 
-def _last_row_only(module: GraphModule, vocabulary: int) -> None:
+def _last_row_only(module: GraphModule) -> None:
     """Make the head compute only the last token's logits. It is the largest layer, and only that row is sampled."""
-    layers = (node for node in reversed(module.graph.nodes) if has(node, Trait.LINEAR))
-    rows = next(node for node in layers if value(node).shape[-1] == vocabulary).all_input_nodes[0]
+    rows = next(node for node in reversed(module.graph.nodes) if has(node, Trait.LINEAR)).all_input_nodes[0]
     while is_quantize(rows) or is_dequantize(rows):
         rows = rows.all_input_nodes[0]
     later = readers(rows)
