@@ -88,7 +88,7 @@ def in_float(model: Any, samples: list[Any], **settings: Any) -> opquant.llm.Lan
 
 @torch.no_grad()
 def scores(case: Case, program: opquant.llm.Generating) -> dict[str, float]:
-    """Score the program on the float model's greedy answers from transformers, and an encoder-decoder's own words too."""
+    """Score the program on the float model's greedy answers, and compare an encoder-decoder's own words too."""
     divergences, agreements, answers = [], [], []
     for inputs in case.evaluation:
         settings = {"max_new_tokens": case.answer_length, "do_sample": False, "num_beams": 1}

@@ -37,7 +37,7 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     has_encoder = bool(model.interface.encoder) if model else _source.config_of(args.model).is_encoder_decoder
     processing = Processing(args.model, model and model.processor)
     if args.prompt is not None:  # a mistake in it shows before the work, so that none is lost
-        prompts.read(args, Processing(args.model, processing.processor), has_encoder)
+        prompts.read(args, Processing(args.model, processing.if_any()), has_encoder)
     if model is None:
         most = _samples.MOST_SOURCES if has_encoder else _samples.MOST_PHOTOS
         samples = args.data and prompts.samples(args.data, args.column, processing, has_encoder, most)
@@ -50,7 +50,7 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     program = model.lower(**judging) if files else None
     for file in files if program else ():
         program.save(file)  # type: ignore[union-attr]
-    answer = None if args.prompt is None else _answer(program or model, processing.processor, args)
+    answer = None if args.prompt is None else _answer(program or model, processing.if_any(), args)
     return Converted((program or model).report, _runner(program, files[0], args.model) if program else "", answer)
 
 
@@ -78,7 +78,7 @@ def generated(args: Namespace) -> str:
             f"{args.tokenizer} has {processing.tokenizer.vocab_size} tokens, and the program {program.vocabulary}. "
             "Name the model that it was made from."
         )
-    text = _answer(program, processing.processor, args)
+    text = _answer(program, processing.if_any(), args)
     return json.dumps({"text": text}) if args.json else text
 
 

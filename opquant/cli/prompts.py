@@ -50,7 +50,7 @@ def read(args: Namespace, processing: Processing, has_encoder: bool) -> Any:
     if args.chat and not tokenizer.chat_template:
         raise QuantizationError("This tokenizer has no chat template. Leave --chat out.")
     text = _texts.rendered([{"role": "user", "content": text}], tokenizer, asks=True) if args.chat else text
-    return {"input_ids": tokenizer(text, return_tensors="pt")["input_ids"]}
+    return {"input_ids": tokenizer(text, add_special_tokens=not args.chat, return_tensors="pt")["input_ids"]}
 
 
 def calls(prompt: Any, processing: Processing, interface: Interface) -> list[dict[str, Any]]:

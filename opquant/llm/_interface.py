@@ -75,12 +75,11 @@ def tokens_of(model: Any, tokenizer: Any) -> Tokens:
 
 def _end_of_turn(tokenizer: Any) -> int | None:
     """Return the special token that the chat template puts right after an answer, if there is one."""
-    if not getattr(tokenizer, "chat_template", None):
+    if not _texts.takes_chats(tokenizer):
         return None
-    answer = "Quite so"
-    text = _texts.rendered([{"role": "user", "content": "Is it?"}, {"role": "assistant", "content": answer}], tokenizer)
-    after = tokenizer(text.rpartition(answer)[2].strip(), add_special_tokens=False)["input_ids"][:1]
-    return after[0] if answer in text and after and after[0] in tokenizer.added_tokens_decoder else None
+    end = _texts.rendered(_texts.EXCHANGE, tokenizer).rpartition(_texts.ANSWER)[2].strip()
+    after = tokenizer(end, add_special_tokens=False)["input_ids"][:1]
+    return after[0] if after and after[0] in tokenizer.added_tokens_decoder else None
 
 
 def with_encoder(

@@ -1,5 +1,6 @@
 """A model's processor, which is loaded when it is first needed, and what it makes of texts, photos and clips."""
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -33,9 +34,10 @@ class Processing:
         """The model's processor, which for a model of text alone is its tokenizer."""
         return _source.processor_of(self._origin)
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        loaded = _source.tokenizer_of(self._origin)
+        return getattr(loaded, "tokenizer", loaded)
 
     @property
     def given(self) -> Any:
@@ -43,13 +45,15 @@ class Processing:
         return self.tokenizer if self._is_given else None
 
     def if_any(self) -> Any:
-        """Return the processor, or `None` if the user has named none and the model has none."""
-        try:
+        """Return the processor, or else the tokenizer, or `None` if the user has named none and the model has none.
+
+        A processor of images may need packages that text does not.
+        """
+        with contextlib.suppress(QuantizationError):
             return self.processor
-        except QuantizationError:
-            if self._is_given:
-                raise
-            return None
+        with contextlib.nullcontext() if self._is_given else contextlib.suppress(QuantizationError):
+            return self.tokenizer
+        return None
 
     @property
     def sampling_rate(self) -> int:

@@ -1,5 +1,6 @@
 """Quantizing a generative model."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -88,21 +89,17 @@ def quantize(
         _weights.require_plain(source)
         processor = processing.if_any()
         interface, prepared = _interface_of(source, samples, processing, context, source_length, kind)
-        reference = Reference(source, interface)
+        reference, seed = Reference(source, interface), settings.get("seed", 0)
+        checked = functools.partial(_checked, source, reference, kind, cache_bits or kind.CACHE_BITS[0])
         with Progress(settings.get("progress", True)) as shown:
             if prepared is None:
-                windows = _writing.own_windows(
-                    reference, processing.tokenizer if processor else None, settings.get("seed", 0), shown
-                )
+                checked([_samples.made_up(interface)])  # a model is refused before it spends minutes on writing
+                windows = _writing.own_windows(reference, processor and processing.tokenizer, seed, shown)
             else:
-                windows = _writing.windows_of(prepared, reference, processing, settings.get("seed", 0), shown)
+                windows = _writing.windows_of(prepared, reference, processing, seed, shown)
         warn(short := _texts.shortage(windows, interface), "model.report")
-        windows = _samples.with_padding(windows, interface)
-        own = _hosts.own_copy(source, interface)
-        shape, survey = _survey.surveyed(_hosts.host_of(own, interface), interface, windows)
-        backend = kind(shape, cache_bits or kind.CACHE_BITS[0])
-        decoder = backend.decoder(_hosts.host_of(own, shape), survey)
-        _check.require_same_logits(reference, own, backend, survey, windows)
+        own, backend, decoder = checked(windows := _samples.with_padding(windows, interface))
+    shape = backend.shape
 
     if callable(metric):
         settings["metric"] = lambda module: metric(
@@ -130,6 +127,19 @@ def quantize(
     report = replace(report, diagnostics=(*findings, *report.diagnostics))
     result = replace(result, report=report, diagnostics=[*findings, *result.diagnostics])
     return LanguageModel(parts._replace(result=result))
+
+
+def _checked(
+    source: Any, reference: Reference, kind: type[LanguageBackend], cache_bits: int, windows: list[Window]
+) -> tuple[Any, LanguageBackend, Decoder]:
+    """Return a copy of the model, its backend and its decoder, or raise unless that computes what the model does."""
+    interface = reference.interface
+    own = _hosts.own_copy(source, interface)
+    shape, survey = _survey.surveyed(_hosts.host_of(own, interface), interface, windows)
+    backend = kind(shape, cache_bits)
+    decoder = backend.decoder(_hosts.host_of(own, shape), survey)
+    _check.require_same_logits(reference, own, backend, survey, windows)
+    return own, backend, decoder
 
 
 def _require_kind(

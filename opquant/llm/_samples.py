@@ -18,6 +18,7 @@ MOST_PHOTOS = 16  # a vision tower costs far more than the text, and has 8-bit w
 MOST_SOURCES = 64
 
 _ANSWERS = ("decoder_input_ids", "labels")
+_MADE_UP_TOKENS = 64
 _IGNORED = -100  # among labels
 
 
@@ -70,7 +71,7 @@ def prepared(samples: Sequence[Any], processing: Processing, source_name: str | 
         elif source_name or _is_photo(sample):
             prompts.append(sample)
         else:
-            texts.append(_texts.rendered(sample, processing.tokenizer) if _is_chat(sample) else sample)
+            texts.append(_chat_text(sample, processing.tokenizer) if _is_chat(sample) else sample)
     places = torch.linspace(0, len(prompts) - 1, min(len(prompts), most)).round().long().tolist()
     chosen = (prompts[place] for place in places)
     return Samples(texts, [_processed(sample, processing, source_name, index) for index, sample in enumerate(chosen)])
@@ -127,12 +128,31 @@ def with_padding(windows: list[Window], interface: Interface) -> list[Window]:
     return [*windows, windows[0]._replace(source=_inputs.padded(encoder, half))]
 
 
+def made_up(interface: Interface) -> Window:
+    """Return a window of random tokens with a random source."""
+    generator, length = torch.Generator().manual_seed(0), min(interface.context, _MADE_UP_TOKENS)
+    tokens, source = torch.randint(interface.vocabulary, (1, length), generator=generator), tuple[Tensor, ...]()
+    if interface.images:
+        tokens = tokens.where(tokens != interface.images.token_id, 0)
+        source = (torch.rand(interface.images.program_sizes, generator=generator) - 0.5,)
+    elif encoder := interface.encoder:
+        values = torch.rand(encoder.sizes, generator=generator)
+        values = values - 0.5 if encoder.vocabulary is None else (values * encoder.vocabulary).long()
+        source = _inputs.padded(encoder, values) if encoder.is_padded else (values,)
+    return Window(tokens, torch.arange(length)[None], source)
+
+
 def _is_chat(sample: Any) -> bool:
     return (
         isinstance(sample, list | tuple)
         and bool(sample)
         and all(isinstance(m, Mapping) and "role" in m for m in sample)
     )
+
+
+def _chat_text(chat: Sequence[Any], tokenizer: Any) -> str:
+    """Return a chat as a text, without the start token that each window gets anyway."""
+    return _texts.rendered(chat, tokenizer).removeprefix(tokenizer.bos_token if _texts.opening(tokenizer) else "")
 
 
 def _is_photo(sample: Any) -> bool:

@@ -15,13 +15,12 @@ from opquant.api import result as results
 from opquant.core.errors import QuantizationError
 from opquant.export import folder as folders
 from opquant.language import LanguageBackend, Shape, Window
-from opquant.llm import _inputs, _source
+from opquant.llm import _samples, _source
 from opquant.targets import Target, language_of
 
 FORMAT_VERSION = 1
 
 _PREFIX = "processor/"  # of the tensors that hold the bytes of the processor's files
-_MADE_UP_TOKENS = 64
 
 
 class _Document(pydantic.BaseModel, extra="forbid"):
@@ -78,7 +77,7 @@ def load(folder: str | os.PathLike[str], target: Target | None, rules: Any) -> P
         backend = language_of(own)(document.shape, document.cache_bits)
         processor = _processor({name: tensors.pop(_PREFIX + name) for name in document.files})
         result = results.from_contents(contents, tensors, for_language(own), [*backend.rules(), *rules])
-    return Parts(result, sibling(own, target or own), backend, processor, _made_up(document.shape))
+    return Parts(result, sibling(own, target or own), backend, processor, _samples.made_up(document.shape))
 
 
 def for_language(target: Target) -> Target:
@@ -107,17 +106,3 @@ def _processor(files: dict[str, Tensor]) -> Any:
             (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(data.numpy().tobytes())
         return _source.processor_of(scratch)
-
-
-def _made_up(shape: Shape) -> Window:
-    """Return a window of random tokens with a random source. A saved folder holds no calibration sample."""
-    generator, length = torch.Generator().manual_seed(0), min(shape.context, _MADE_UP_TOKENS)
-    tokens, source = torch.randint(shape.vocabulary, (1, length), generator=generator), tuple[Tensor, ...]()
-    if shape.images:
-        tokens = tokens.where(tokens != shape.images.token_id, 0)
-        source = (torch.rand(shape.images.program_sizes, generator=generator) - 0.5,)
-    elif encoder := shape.encoder:
-        values = torch.rand(encoder.sizes, generator=generator)
-        values = values - 0.5 if encoder.vocabulary is None else (values * encoder.vocabulary).long()
-        source = _inputs.padded(encoder, values) if encoder.is_padded else (values,)
-    return Window(tokens, torch.arange(length)[None], source)

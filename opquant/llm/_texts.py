@@ -25,6 +25,9 @@ _MOST_CHARACTERS = 16 * MOST_TOKENS
 _CHARACTERS_PER_TOKEN = 6  # a little more than English has, so that the first try at an excerpt is usually enough
 _EDGE_TOKENS = 8  # dropped where an excerpt cuts the text, since a cut word gets other tokens than a whole one
 
+ANSWER = "Quite so"
+EXCHANGE = ({"role": "user", "content": "Is it?"}, {"role": "assistant", "content": ANSWER})
+
 
 def windows(texts: list[Any], tokenizer: Any, context: int, vocabulary: int) -> list[Window]:
     """Return equal windows, spread over the joined texts. Each starts as a prompt does, with the start token if any.
@@ -72,19 +75,23 @@ def shortage(windows: list[Window], interface: Interface) -> list[Diagnostic]:
 
 
 def rendered(chat: Sequence[Any], tokenizer: Any, asks: bool = False) -> str:
-    """Return chat messages in the tokenizer's template, without a start token that the tokenizer would add.
-
-    If the chat `asks`, it ends where the model's answer begins.
-    """
+    """Return chat messages in the tokenizer's template. If the chat `asks`, it ends where an answer begins."""
     if not getattr(tokenizer, "chat_template", None):
         raise QuantizationError("The texts hold chat messages, and this tokenizer has no chat template. Pass strings.")
     try:
-        text = tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=asks)
+        return tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=asks)
     except Exception as error:  # a template raises what it likes
         raise QuantizationError(
             f"The chat template refuses some messages: {first_line(error)}. Give each a 'role' and a 'content'."
         ) from error
-    return text.removeprefix(tokenizer.bos_token) if opening(tokenizer) else text
+
+
+def takes_chats(tokenizer: Any) -> bool:
+    """Tell whether there is a tokenizer whose chat template takes a plain question and its answer."""
+    try:
+        return ANSWER in rendered(EXCHANGE, tokenizer)
+    except QuantizationError:
+        return False
 
 
 class _Corpus:

@@ -34,6 +34,6 @@ def require_plain(model: Any) -> None:
                 and not is_stacked(module)
             ):
                 raise QuantizationError(
-                    f"This {model.config.model_type} model has experts outside transformers' experts interface: "
-                    f"{name!r} is a stack of {len(weight)} matrices, which no quantized layer reads. Use another model."
+                    f"This {model.config.model_type} model has a stack of {len(weight)} matrices, {name!r}, which no "
+                    "quantized layer reads. Only experts in transformers' experts interface can. Use another model."
                 )

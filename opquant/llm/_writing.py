@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.progress import Progress
 from opquant.language import Window
 from opquant.llm import _inputs, _samples, _texts
 from opquant.llm._processing import Processing
-from opquant.llm._reference import Reference, TransformersCache
+from opquant.llm._reference import MODEL_ERRORS, Reference, TransformersCache
 from opquant.llm._samples import Samples
 from opquant.llm._sampling import Sampling, continuation
 
@@ -49,7 +50,7 @@ def own_windows(reference: Reference, tokenizer: Any, seed: int, progress: Progr
     """
     interface, generator = reference.interface, torch.Generator().manual_seed(seed)
     length = min(interface.context, _LENGTH)
-    count, has_chats = min(_texts.MOST_TOKENS // length, _MOST_ROWS), bool(getattr(tokenizer, "chat_template", None))
+    count, has_chats = min(_texts.MOST_TOKENS // length, _MOST_ROWS), _texts.takes_chats(tokenizer)
     requests = itertools.cycle(_REQUESTS)
     known = min(len(tokenizer), interface.vocabulary) if tokenizer else interface.vocabulary
 
@@ -58,7 +59,7 @@ def own_windows(reference: Reference, tokenizer: Any, seed: int, progress: Progr
             text = _texts.rendered([{"role": "user", "content": next(requests)}], tokenizer, asks=True)
             chat = tokenizer(text, add_special_tokens=False)["input_ids"]
             if 2 * len(chat) <= length:
-                return iter([*_texts.opening(tokenizer), *chat])
+                return iter(chat)
         return iter([*_texts.opening(tokenizer), int(torch.randint(known, (), generator=generator))])
 
     scripts, cache = [opening(row) for row in range(count)], TransformersCache(reference)
@@ -84,7 +85,14 @@ def windows_of(
     if samples.prompts:
         prompts = [_samples.prompt_of(interface, sample) for sample in samples.prompts]
         progress.stage("answer the samples", 1)
-        answered = [_answered(prompt, reference, generator) for prompt in progress.track(prompts)]
+        try:
+            answered = [_answered(prompt, reference, generator) for prompt in progress.track(prompts)]
+        except QuantizationError:
+            raise
+        except MODEL_ERRORS as error:
+            raise QuantizationError(
+                f"transformers cannot run the model on a sample: {first_line(error)}. Prepare each with its processor."
+            ) from error
     if interface.encoder:
         spread = _texts.spread_over(interface.context, [window.tokens[0] for window in answered])
         return [window._replace(positions=moved.positions) for window, moved in zip(answered, spread, strict=True)]

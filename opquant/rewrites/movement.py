@@ -59,12 +59,13 @@ def pick(x: Tensor, dim: int, mover: Callable[[Tensor], Tensor]) -> Tensor:
 @pattern(
     *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default),
     *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default, aten.fill.Scalar, aten.zero.default),
-    *(aten.zeros.default, aten.ones.default, aten.full.default),
+    *(aten.zeros.default, aten.ones.default, aten.full.default, aten.new_empty.default, aten.empty.memory_format),
 )
 def filled(node: Node, scheme: Scheme) -> Call | None:
     """Rewrite `zeros_like`, `full` and similar ops as an expanded constant.
 
-    Such an op reads only a shape, so with static sizes it then folds into a constant.
+    Such an op reads only a shape, so with static sizes it then folds into a constant. An empty tensor becomes zeros, so
+    that no range is calibrated on what its memory happened to hold.
     """
     named, result = fx.arguments(node), fx.value(node)
     fill = named.get("fill_value", named.get("value", "ones" in str(node.target)))

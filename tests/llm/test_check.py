@@ -111,7 +111,7 @@ def test_weights_that_are_not_finite_are_named():
 
 
 def test_experts_of_another_form_and_quantized_weights_are_refused():
-    with pytest.raises(QuantizationError, match="jetmoe model has experts outside"):
+    with pytest.raises(QuantizationError, match="jetmoe model has a stack of 4 matrices"):
         quantized(tiny("jetmoe", layers=1, num_local_experts=4, kv_channels=16))
     quantize_(model := tiny("llama", layers=1), Int8WeightOnlyConfig())
     with pytest.raises(QuantizationError, match="quantized or sharded already"):

@@ -81,6 +81,6 @@ def test_a_saved_model_lowers_to_a_file_for_the_multimodal_runner(name, tmp_path
             runner.make_image_input(pixels.view(1, 3, 32, 32)),
             runner.make_text_input("is what?"),
         ]
-        pieces, settings = [], runner.GenerationConfig(echo=False, max_new_tokens=3, temperature=0.0, ignore_eos=True)
+        pieces, settings = [], runner.GenerationConfig(echo=False, max_new_tokens=3, temperature=0.0)
         runner.MultimodalRunner(str(file), str(tmp_path / "tokenizer.json")).generate(parts, settings, pieces.append)
         assert "".join(pieces) == tokenizer.decode(program.generate(ids, 3, pixel_values=pixels)[0])

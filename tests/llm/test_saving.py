@@ -10,6 +10,7 @@ import opquant.llm
 from opquant import QuantizationError
 from opquant.cli import main
 from opquant.export import folder as folders
+from opquant.runtimes.lowered import checks_of
 from tests.helpers import TARGET
 from tests.llm.models import FLOOR, TEMPLATE, cached_logits, letters, of_kind, prompt, quantized, tiny, worst_row
 
@@ -70,5 +71,5 @@ def test_a_loaded_model_lowers_for_another_chip(chip, tmp_path):
     model, ids = tiny("llama", layers=1), prompt(6)
     quantized(model, TARGET).save(tmp_path)
     program = opquant.llm.load(tmp_path, target=chip).lower(strict=True)
-    assert (program.report.program.target, program.fallbacks) == (chip, [])
+    assert (checks_of(program.program).target, program.fallbacks) == (chip, [])
     assert worst_row(cached_logits(model, ids, 5), program.logits(ids, 5)) > FLOOR

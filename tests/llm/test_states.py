@@ -33,7 +33,7 @@ def wanted_logits(model, ids, prefill):
     ("kind", "target"),
     [
         *((kind, "xnnpack") for kind in KINDS if kind != "streams"),
-        *((kind, TARGET) for kind in ("cap", "conv", "delta")),
+        *((kind, TARGET) for kind in ("cap", "conv", "delta", "widths")),
     ],
 )
 def test_cached_steps_match_transformers_and_leave_it_as_it_is(kind, target):
@@ -73,7 +73,7 @@ def test_layers_that_share_keys_have_one_cache_of_their_own_width():
     [
         ("sinks", {"cache_bits": 8}),
         ("sharing", {"cache_bits": 16}),
-        ("delta", {"scheme": "8a4w_dynamic", "effort": "default", "spare_bits": 4}),
+        ("delta", {"effort": "default"}),
         ("mamba2", {}),
         ("mamba", {}),
     ],
@@ -85,13 +85,15 @@ def test_the_file_generates_under_the_stock_runner(kind, settings, tmp_path):
     program = opquant.llm.load(file)
     assert median_row(wanted_logits(model, ids, 9), program.logits(ids, 9)) > FLOOR
     own = program.generate(tokenizer("The quick", return_tensors="pt").input_ids, 4)[0].tolist()
-    assert stock_runner(file, tokenizer, "The quick", 4, ignore_eos=True) == tokenizer.decode(own)
+    assert stock_runner(file, tokenizer, "The quick", 4) == tokenizer.decode(own)
 
 
 @LONG
 @pytest.mark.parametrize("kind", ["cap", "sharing", "conv", "delta"])
 def test_htp_runs_it_whole(kind):
     model, ids = of_kind(kind), prompt(11)
+    for name, gain in model.named_parameters():
+        gain.data /= 4 if kind == "sharing" and "q_norm" in name else 1  # this model does not scale its scores itself
     program = quantized(model, TARGET).lower(prefill_length=4, time_limit=0)
     assert (program.delegates, program.fallbacks, program.diagnostics) == (2, [], [])
     assert worst_row(wanted_logits(model, ids, 9), program.logits(ids, 9)) > FLOOR

@@ -147,6 +147,19 @@ def test_qualcomms_runner_gets_the_version_for_the_masks_and_the_end_token(windo
     assert "more than 48 tokens" in longest and [warned in note for note in notes] == [True] * bool(warned)
 
 
+def test_the_frequent_rows_of_a_tall_head_get_8_bits_alone():
+    model, ids = (
+        tiny("llama", layers=1, vocab_size=1024, hidden_size=32, intermediate_size=32, initializer_range=0.05),
+        prompt(),
+    )
+    model.lm_head.weight.data[:64] *= 16  # which makes these the likely tokens
+    result = quantized(model, scheme="8a4w_dynamic", effort="default", spare_bits=1.5)
+    assert {"quarot", "split_head"} <= {step.name for step in result.report.steps if step.kept}
+    head = [op.formats["weight"] for op in result.report.ops if op.module == "lm_head" and op.op == "linear.default"]
+    assert ["int8" in str(format) for format in head] == [True, False, False]
+    assert worst_row(cached_logits(model, ids, 9), result.logits(ids, 9)) > FLOOR - 5
+
+
 def test_a_window_as_long_as_the_context_is_none():
     assert quantized(tiny("phi3", layers=1, sliding_window=262_144), TARGET).interface.windows == [None]
 
