@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,23 @@ def peft() -> ModuleType:
 def is_wrapped(model: Any) -> bool:
     """Tell whether `model` is a `PeftModel`."""
     return "peft" in sys.modules and isinstance(model, peft().PeftModel | peft().PeftMixedModel)
+
+
+def attached(model: Any, adapter: str) -> Any:
+    """Return `model` with the `adapter` of this name or folder, or `None` if that lacks weights for this model."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # peft only warns of weights that it does not find
+            wrapped = peft().PeftModel.from_pretrained(model, adapter)
+        wanted = peft().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        return wrapped if wanted.keys() <= peft().load_peft_weights(adapter, device="cpu").keys() else None
+    except QuantizationError:
+        raise
+    except peft().utils.error.NoMatchingPeftModuleError:
+        return None
+    except Exception as error:  # each reader of its files has errors of its own
+        raise QuantizationError(
+            f"The adapter {adapter!r} does not load: {first_line(error)}. Save it again."
+        ) from error
 
 
 def merged(model: Any) -> Any:

@@ -102,13 +102,16 @@ class Generating(abc.ABC):
     def __call__(self, input_ids: Tensor | None = None, labels: Tensor | None = None, **inputs: Any) -> Output:
         """Return the logits of every position of a batch of texts without images, as a model of transformers does."""
         encoder, start = self.interface.encoder, self.interface.tokens.start_id
-        inputs |= {} if input_ids is None else {"input_ids": input_ids}
+        inputs = _inputs.given({"input_ids": input_ids} | inputs)
         texts = inputs.pop("decoder_input_ids" if encoder else "input_ids", None)
         if encoder and texts is None and labels is not None:
             texts = nn.functional.pad(labels[:, :-1].clamp_min(0), (1, 0), value=start)
         if not isinstance(texts, Tensor) or texts.dim() != 2:
             raise QuantizationError(f"Pass {'decoder_' * bool(encoder)}input_ids of the shape (batch, n).")
-        rows = [{name: tensor[row, None] for name, tensor in inputs.items()} for row in range(len(texts))]
+        rows = [
+            {name: value[row, None] if isinstance(value, Tensor) else value for name, value in inputs.items()}
+            for row in range(len(texts))
+        ]
         for row in () if encoder else rows:  # padding on the right changes no earlier row
             if _inputs.MASK in row and (row[_inputs.MASK].long().diff() <= 0).all():
                 del row[_inputs.MASK]

@@ -12,6 +12,8 @@ from opquant.language import Encoder, Images, Interface, Source
 
 PIXELS, MASK = "pixel_values", "attention_mask"
 
+_IDLE = ("use_cache", "return_dict", "pad_token_id")
+
 
 def checked_ids(interface: Interface, ids: Any, most: int, more: str = "") -> Tensor:
     """Return `ids` as int64 on the CPU, or raise if they are not one text of at most `most` of the model's tokens."""
@@ -29,15 +31,23 @@ def checked_ids(interface: Interface, ids: Any, most: int, more: str = "") -> Te
     return ids.long().cpu()
 
 
+def given(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of a call, without those that are `None` or that only transformers' own classes need."""
+    return {name: value for name, value in inputs.items() if value is not None and name not in _IDLE}
+
+
 def source_of(interface: Interface, ids: Tensor, inputs: Mapping[str, Any]) -> Source:
     """Return the source in a processor's tensors `inputs`, for the text `ids`."""
-    inputs = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    inputs = given(inputs)
     encoder, images = interface.encoder, interface.images
     known = [MASK, *([encoder.name] if encoder else [PIXELS, *images.constants, *images.marks] if images else [])]
     for name in inputs.keys() - known:
         if name.endswith("token_type_ids") and not inputs[name].any():  # which says that all is text
             continue
         how = "Quantize it with samples that have images." if name == PIXELS else suggest(name, known)
+        how = (
+            "Pass the tokens of the language and the task in ids." if encoder and name in ("language", "task") else how
+        )
         raise QuantizationError(f"The model takes no {name}=. {how}")
     if encoder:
         return _encoder_source(encoder, inputs)
@@ -103,13 +113,13 @@ def _encoder_source(encoder: Encoder, inputs: Mapping[str, Any]) -> Source:
     tensor = tensor.detach().to("cpu", torch.float32 if encoder.vocabulary is None else torch.long)
     if axis is None:
         return (tensor,)
-    given, tensor = tensor.shape[axis], unpadded(tensor, inputs.get(MASK), axis)
+    length, tensor = tensor.shape[axis], unpadded(tensor, inputs.get(MASK), axis)
     if tensor.shape[axis] > encoder.sizes[axis]:
         raise QuantizationError(
             f"{name} has a length of {tensor.shape[axis]}, and the encoder takes at most {encoder.sizes[axis]}. "
             "Split it, or quantize with a larger source_length."
         )
-    if (given if encoder.is_padded else tensor.shape[axis]) < encoder.shortest or not tensor.numel():
+    if (length if encoder.is_padded else tensor.shape[axis]) < encoder.shortest or not tensor.numel():
         raise QuantizationError(
             f"{name} has a length of {tensor.shape[axis]}, and the encoder takes no less than {encoder.shortest}. "
             "Pass a longer one, or have the processor pad it."
@@ -145,5 +155,5 @@ def _require_known(ids: Tensor, vocabulary: int, name: str) -> None:
         raise QuantizationError(f"{name} must lie from 0 to {vocabulary - 1}. Use the model's own tokenizer.")
 
 
-def _described(given: Any) -> str:
-    return f"{given.dtype} of shape {list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+def _described(value: Any) -> str:
+    return f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -1,6 +1,7 @@
 """Finding out what an app passes to a model, from its configuration and from its first samples."""
 
 import bisect
+import importlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -61,6 +62,9 @@ def tokens_of(model: Any, tokenizer: Any) -> Tokens:
         if not starts:
             raise QuantizationError("The model has no token that starts its decoder. Set its decoder_start_token_id.")
         forced = dict(setting("forced_decoder_ids") or ((1, id) for id in ids(setting("forced_bos_token_id"))))
+    if setting("lang_to_id") and setting("task_to_id") and getattr(settings, "is_multilingual", True):
+        forced[1] = _language_id(settings) if setting("language") else forced.get(1)
+        forced[2] = settings.task_to_id.get(setting("task")) or forced.get(2) or settings.task_to_id.get("transcribe")
     without_times = [id for id in ids(setting("no_timestamps_token_id")) if id not in forced.values()]
     return Tokens(
         start_id=next(iter(starts), None),
@@ -71,6 +75,16 @@ def tokens_of(model: Any, tokenizer: Any) -> Tokens:
         suppressed=ids(setting("suppress_tokens"), [word for word in setting("bad_words_ids") or () if len(word) == 1]),
         suppressed_first=ids(setting("begin_suppress_tokens")),
     )
+
+
+def _language_id(settings: Any) -> int:
+    """Return the token of the language that a speech model's generation settings name, in full or by its code."""
+    from_name = importlib.import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
+    language = str(settings.language).lower()
+    token = language if language in settings.lang_to_id else f"<|{from_name.get(language, language)}|>"
+    if token not in settings.lang_to_id:
+        raise QuantizationError(f"The model has no token for generation_config.language={language!r}. Name another.")
+    return settings.lang_to_id[token]
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
@@ -104,8 +118,11 @@ def with_encoder(
         rate = (
             getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", 0) if first.dim() == 2 else 0
         )
-        usual = min(interface.context, most or 2**31) if vocabulary else 0 if pads else _USUAL_SECONDS * rate
-        length = min(max(usual, *(source.shape[axis] for source in sources)), most or 2**31)
+        longest = max(source.shape[axis] for source in sources)
+        if vocabulary:
+            length = min(max(interface.context, min(longest, _USUAL_ANSWER)), most or 2**31)
+        else:
+            length = min(longest, _USUAL_SECONDS * rate or longest) if pads else _USUAL_SECONDS * rate or longest
     require_number("For this model, source_length", length, 2, most or 2**31, whole=True)
     encoder = replace(encoder, sizes=(*first.shape[:axis], length, *first.shape[axis + 1 :]))
     source = max(sources, key=Tensor.numel)

@@ -19,6 +19,7 @@ MOST_SOURCES = 64
 
 _ANSWERS = ("decoder_input_ids", "labels")
 _MADE_UP_TOKENS = 64
+_UNBATCHED_RANKS = {"input_features": 2, PIXELS: 3}  # of one source; any other has one axis
 _IGNORED = -100  # among labels
 
 
@@ -61,6 +62,13 @@ def prepared(samples: Sequence[Any], processing: Processing, source_name: str | 
     """
     texts, prompts = list[Any](), list[Any]()
     for sample in samples:
+        if _has_chat_photos(sample):
+            raise QuantizationError(
+                "A chat among the samples holds images, which its text would lose. Pass each photo as a sample, "
+                "or the tensors from processor.apply_chat_template(chat, tokenize=True, return_dict=True)."
+            )
+        if source_name and isinstance(sample, Tensor | numpy.ndarray) and sample.ndim > 1:
+            sample = {source_name: sample}
         sample = sample["messages"] if isinstance(sample, Mapping) and "messages" in sample else sample
         if isinstance(sample, os.PathLike):
             raise QuantizationError(f"A sample cannot be a path such as {str(sample)!r}. Read the file first.")
@@ -150,6 +158,14 @@ def _is_chat(sample: Any) -> bool:
     )
 
 
+def _has_chat_photos(sample: Any) -> bool:
+    if isinstance(sample, Mapping) and "messages" in sample:
+        return bool(sample.get("images") or sample.get("image")) or _has_chat_photos(sample["messages"])
+    contents = [turn.get("content") for turn in sample] if _is_chat(sample) else []
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, Mapping) and "image" in str(part.get("type")) for part in parts)
+
+
 def _chat_text(chat: Sequence[Any], tokenizer: Any) -> str:
     """Return a chat as a text, without the start token that each window gets anyway."""
     return _texts.rendered(chat, tokenizer).removeprefix(tokenizer.bos_token if _texts.opening(tokenizer) else "")
@@ -170,7 +186,10 @@ def _tensor(name: str, given: Any) -> Tensor:
 
 def _rows(sample: dict[str, Tensor], source_name: str | None) -> list[dict[str, Tensor]]:
     """Return each row of a batch as a sample of its own."""
-    sample = {name: tensor[None] if tensor.dim() == 1 else tensor for name, tensor in sample.items()}
+    unbatched = {source_name: _UNBATCHED_RANKS.get(str(source_name), 1)}
+    sample = {
+        name: tensor[None] if tensor.dim() == unbatched.get(name, 1) else tensor for name, tensor in sample.items()
+    }
     if (main := source_name or "input_ids") not in sample:
         raise QuantizationError(f"Each sample needs {main!r}, and one has only {list(sample)}. Use the processor.")
     if (count := len(sample[main])) == 1:

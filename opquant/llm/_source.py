@@ -52,20 +52,17 @@ def model_of(source: Source, with_images: bool = False) -> Any:
     """
     if isinstance(source, nn.Module):
         return _adapters.merged(source)
-    base = _base_of(source)
-    loader = _loader_of(config_of(source), with_images)
-    model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
-    require_all_weights(str(base or source), model, loading)
-    if base is None:
-        return model
-    try:
-        return _adapters.merged(_adapters.peft().PeftModel.from_pretrained(model, str(expanded(source))))
-    except QuantizationError:
-        raise
-    except Exception as error:  # each reader of its files has errors of its own
-        raise QuantizationError(
-            f"The adapter {str(source)!r} does not load onto {base!r}: {first_line(error)}. Save it again."
-        ) from error
+    base, config = _base_of(source), config_of(source)
+    # An adapter names its layers as the class that it was trained on does, which may be the one with the tower.
+    for loader in dict.fromkeys(_loader_of(config, has_tower) for has_tower in (with_images, True)):
+        model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
+        require_all_weights(str(base or source), model, loading)
+        if base is None or (model := _adapters.attached(model, str(expanded(source)))) is not None:
+            return _adapters.merged(model)
+    raise QuantizationError(
+        f"The adapter {str(source)!r} has no weights for some layers of {base!r} that it names. Load it onto the "
+        "model that it was trained on, and pass that PeftModel."
+    )
 
 
 def _base_of(source: Any) -> str | None:
@@ -76,7 +73,7 @@ def _base_of(source: Any) -> str | None:
         path = transformers().utils.find_adapter_config_file(str(expanded(source)))
     except (OSError, ValueError):  # loading it as a model then says what is wrong
         return None
-    if path is None or Path(path).with_name("config.json").is_file():
+    if path is None or any(Path(path).parent.glob("model*.safetensors")):  # transformers loads both then
         return None
     if not (base := _adapters.peft().PeftConfig.from_pretrained(str(Path(path).parent)).base_model_name_or_path):
         raise QuantizationError(f"The adapter {str(source)!r} does not name its model. Pass a PeftModel instead.")

@@ -49,17 +49,20 @@ def own_windows(reference: Reference, tokenizer: Any, seed: int, progress: Progr
     The others are documents, each of which starts with a random token. Where a text ends, the next one follows.
     """
     interface, generator = reference.interface, torch.Generator().manual_seed(seed)
-    length = min(interface.context, _LENGTH)
-    count, has_chats = min(_texts.MOST_TOKENS // length, _MOST_ROWS), _texts.takes_chats(tokenizer)
-    requests = itertools.cycle(_REQUESTS)
-    known = min(len(tokenizer), interface.vocabulary) if tokenizer else interface.vocabulary
+    chats = [_asking(request, tokenizer) for request in _REQUESTS] if _texts.takes_chats(tokenizer) else []
+    length = min(interface.context, max([_LENGTH, *(2 * len(chat) for chat in chats)]))  # a template may be long
+    count, chats = (
+        min(-(-_texts.MOST_TOKENS // length), _MOST_ROWS),
+        [chat for chat in chats if 2 * len(chat) <= length],
+    )
+    asked, known = (
+        itertools.cycle(chats),
+        min(len(tokenizer), interface.vocabulary) if tokenizer else interface.vocabulary,
+    )
 
     def opening(row: int) -> Iterator[int]:
-        if has_chats and row % 2:
-            text = _texts.rendered([{"role": "user", "content": next(requests)}], tokenizer, asks=True)
-            chat = tokenizer(text, add_special_tokens=False)["input_ids"]
-            if 2 * len(chat) <= length:
-                return iter(chat)
+        if chats and row % 2:
+            return iter(next(asked))
         return iter([*_texts.opening(tokenizer), int(torch.randint(known, (), generator=generator))])
 
     scripts, cache = [opening(row) for row in range(count)], TransformersCache(reference)
@@ -105,6 +108,12 @@ def windows_of(
         if interface.images
         else texts
     )
+
+
+def _asking(request: str, tokenizer: Any) -> list[int]:
+    """Return the ids of a chat up to where the answer to `request` begins."""
+    text = _texts.rendered([{"role": "user", "content": request}], tokenizer, asks=True)
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
 def _some(windows: Sequence[Window], count: int) -> Sequence[Window]:

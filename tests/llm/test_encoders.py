@@ -15,6 +15,8 @@ from opquant.backend import module_path
 from opquant.cli import audio, main
 from opquant.cli.prompts import calls
 from opquant.core.devices import on_cpu
+from opquant.llm import _samples
+from opquant.llm._interface import tokens_of
 from opquant.llm._processing import Processing
 from opquant.targets.xnnpack.language.methods import methods_of
 from tests.helpers import TARGET
@@ -86,6 +88,23 @@ def test_forced_and_suppressed_tokens_are_those_of_the_generation_settings():
     model.generation_config.forced_decoder_ids, model.generation_config.no_timestamps_token_id = [[1, None], [2, 7]], 8
     language, *rest = quantized(model, texts=[sample() for _ in range(3)]).generate(**sample(), max_new_tokens=6)[0]
     assert language >= 90 and rest[:3] == [7, 8, 95] and min(rest[3:]) >= 90
+
+
+@pytest.mark.parametrize(
+    ("settings", "forced"), [({}, (None, 6, 8)), ({"language": "Hindi", "task": "translate"}, (5, 7, 8))]
+)
+def test_a_speech_model_keeps_its_language_and_its_task(settings, forced):
+    model, _ = encoder_decoder("whisper")
+    tables = {"lang_to_id": {"<|en|>": 4, "<|hi|>": 5}, "task_to_id": {"transcribe": 6, "translate": 7}}
+    vars(model.generation_config).update(tables | settings, no_timestamps_token_id=8)
+    assert tokens_of(model, None).forced == forced
+
+
+def test_sources_may_be_stacked_or_lack_their_batch_axis():
+    features, name = torch.randn(3, 8, 20), "input_features"
+    for samples in (features, list(features), [{name: features}], [{name: row.numpy()} for row in features]):
+        prompts = _samples.prepared(_samples.listed(samples), Processing(None), name, 9).prompts
+        assert torch.stack([prompt[name] for prompt in prompts]).equal(features[:, None])
 
 
 def test_audio_files_give_one_waveform_however_they_were_saved(tmp_path, capsys):

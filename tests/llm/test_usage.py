@@ -7,6 +7,7 @@ import shlex
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,6 +26,7 @@ from tests.llm.models import (
     TEMPLATE,
     cached_logits,
     letters,
+    of_kind,
     prompt,
     quantized,
     stock_runner,
@@ -48,7 +50,7 @@ def test_without_texts_the_model_writes_its_own():
     rows = calibrated_on(result)
     assert model(rows, labels=rows).loss < model(random := rows[:, torch.randperm(CONTEXT)], labels=random).loss - 0.5
 
-    chatting = opquant.llm.quantize(model, tokenizer=letters(True, TEMPLATE), **SETTINGS)
+    chatting = opquant.llm.quantize(model, tokenizer=letters(True, TEMPLATE), **SETTINGS | {"context": 32})
     texts = chatting.tokenizer.batch_decode(calibrated_on(chatting))
     assert texts[1].startswith("<s>uExplain <|im_end|><s>a") and all(text.startswith("<s>") for text in texts)
     assert chatting.interface.tokens.end_ids == (2, 3)  # the checkpoint names only the first
@@ -60,6 +62,8 @@ def test_chats_go_through_the_template(tmp_path):
     assert tokenizer.decode(calibrated_on(result)[0]).startswith("<s>uWhy?<|im_end|><s>aWell<|im_end|>")
     with pytest.raises(QuantizationError, match="no chat template"):
         quantized(model, texts=[CHAT] * 8, tokenizer=letters())
+    with pytest.raises(QuantizationError, match="holds images"):
+        quantized(model, texts=[[{"role": "user", "content": [{"type": "image"}]}]], tokenizer=tokenizer)
     for text in (f"{json.dumps({'messages': CHAT})}\r\n" * 2, json.dumps([CHAT, CHAT], indent=1)):
         (file := tmp_path / "chats.json").write_text(text, "utf-8-sig")
         assert chats_of(file) == [CHAT, CHAT]
@@ -91,6 +95,16 @@ def test_an_adapter_is_merged_into_a_copy(adapter, tmp_path):
     assert _source.processor_of(tmp_path / "adapter").eos_token == "</s>"
 
 
+def test_an_adapter_of_a_model_with_a_tower_is_merged_into_that(tmp_path):
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config=of_kind("delta").config.to_dict(), vision_config=tower)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    base, ids = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base"), prompt()
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter"), config.save_pretrained(tmp_path / "adapter")
+    assert worst_row(model(ids).logits, _source.model_of(tmp_path / "adapter")(ids).logits) > 80
+
+
 def test_an_adapter_of_virtual_tokens_is_refused():
     model = peft.get_peft_model(tiny("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(QuantizationError, match="virtual tokens"):
@@ -113,7 +127,7 @@ def test_generate_samples_and_a_metric_scores_each_model_alike():
     def metric(scored):
         assert scored.generate(ids[:, :4], 2).shape == (1, 2)
         seen.append(scored.logits(ids, 20))
-        return -float(scored(ids.repeat(2, 1), labels=ids.repeat(2, 1)).loss)
+        return -float(scored(ids.repeat(2, 1), labels=ids.repeat(2, 1), attention_mask=None, use_cache=False).loss)
 
     result = quantized(model, TARGET, metric=metric, tolerance=1.0)
     score = opquant.evaluate(model, result, [prompt(80)], metric=metric, progress=False).score
