@@ -48,8 +48,9 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     for folder in set(args.output) - {*files}:
         model.save(folder)
     program = model.lower(**judging) if files else None
-    for file in files if program else ():
-        program.save(file)  # type: ignore[union-attr]
+    if program:
+        for file in files:
+            program.save(file)
     answer = None if args.prompt is None else _answer(program or model, processing.if_any(), args)
     return Converted((program or model).report, _runner(program, files[0], args.model) if program else "", answer)
 

@@ -98,7 +98,7 @@ def _require_same_with_image(
     reference: Reference, model: Any, backend: LanguageBackend, survey: Survey, windows: Sequence[Window]
 ) -> None:
     """Compare a whole window with an image. That is the last one, as the first has shown how images are placed."""
-    window = next(window for window in reversed(windows) if (window.tokens == backend.shape.images.token_id).any())  # type: ignore[union-attr]
+    window = next(window for window in reversed(windows) if window.prompt > 1)
     decoder = with_float_buffers(backend.decoder(_hosts.host_of(model, backend.shape), survey))
     with reference.in_float32():
         got = decoder(*Inputs.of(backend.batch(window)).map(lambda tensor: tensor.to(decoder.device)).args).cpu()

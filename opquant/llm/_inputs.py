@@ -82,8 +82,9 @@ def prompt_length(interface: Interface, ids: Tensor, source: Source) -> int:
 
 def unpadded(tensor: Tensor, mask: Tensor | None, axis: int | None) -> Tensor:
     """Return a source without the positions that its mask hides."""
-    is_for_it = mask is not None and axis is not None and mask.shape == (1, tensor.shape[axis])
-    return tensor.index_select(axis, mask[0].nonzero()[:, 0].to(tensor.device)) if is_for_it else tensor  # type: ignore[arg-type,index]
+    if mask is None or axis is None or mask.shape != (1, tensor.shape[axis]):
+        return tensor
+    return tensor.index_select(axis, mask[0].nonzero()[:, 0].to(tensor.device))
 
 
 def padded(encoder: Encoder, tensor: Tensor) -> Source:
@@ -129,14 +130,16 @@ def _encoder_source(encoder: Encoder, inputs: Mapping[str, Any]) -> Source:
 
 def _images(images: Images, ids: Tensor, inputs: Mapping[str, Any]) -> Source:
     places, pixels = (ids[0] == images.token_id).nonzero()[:, 0], inputs.get(PIXELS)
-    if pixels is None and not len(places):
+    if pixels is None:
+        if len(places):
+            raise QuantizationError(f"The prompt has {len(places)} image tokens, and no image. Pass its {PIXELS}.")
         return ()
-    count, rest = divmod(0 if pixels is None else pixels.numel(), math.prod(images.sizes))
-    is_alike = count and not rest and pixels.shape[-1] == images.sizes[-1]  # type: ignore[union-attr]
+    count, rest = divmod(pixels.numel(), math.prod(images.sizes))
+    is_alike = count and not rest and pixels.shape[-1] == images.sizes[-1]
     for name in images.constants.keys() & inputs.keys() if is_alike else ():
         wanted = torch.cat([images.constants[name].tensor] * count, image_axis(images.sizes))
         is_alike = is_alike and wanted.shape == inputs[name].shape and wanted.equal(inputs[name].to(wanted))
-    if pixels is not None and not is_alike:
+    if not is_alike:
         size = f" Resize photos to {images.photo_size[0]}x{images.photo_size[1]} first." if images.photo_size else ""
         raise QuantizationError(
             f"The model takes images like its calibration samples: {PIXELS} of the shape {list(images.sizes)} "
@@ -147,7 +150,7 @@ def _images(images: Images, ids: Tensor, inputs: Mapping[str, Any]) -> Source:
             f"The prompt has {len(places)} image tokens, and its {count} image(s) need {images.tokens} in a row each. "
             f"Pass the ids and the {PIXELS} of one call of the processor."
         )
-    return tuple(pixels.detach().to("cpu", torch.float32).reshape(count, *images.program_sizes))  # type: ignore[union-attr]
+    return tuple(pixels.detach().to("cpu", torch.float32).reshape(count, *images.program_sizes))
 
 
 def _require_known(ids: Tensor, vocabulary: int, name: str) -> None:

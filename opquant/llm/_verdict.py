@@ -27,9 +27,9 @@ def as_cached(parts: Parts) -> tuple[Measurement, list[Diagnostic]] | None:
     """
     result, backend = parts.result, parts.backend
     graph, earlier = backend.rounding_as_cached(result.module), result.report.evidence
-    if (graph is result.module and not backend.shape.images) or earlier is None:
+    if (graph is result.module and not backend.shape.images) or earlier is None or not (windows := _windows(parts)):
         return None
-    passages = [_judging.Passage(window, window.prompt - 1, window.tokens.shape[1]) for window in _windows(parts)]
+    passages = [_judging.Passage(window, window.prompt - 1, window.tokens.shape[1]) for window in windows]
     rows = (_judging.at_once(_logits(module, backend), passages) for module in (state_of(result).graph, graph))
     comparison = _judging.compared(backend.shape.vocabulary, zip(passages, *rows, strict=True))
     outputs = comparison.outputs()
@@ -45,9 +45,9 @@ def judged(program: LoweredProgram, sessions: Sessions, parts: Parts, seconds: f
     """Return the program with its figures against the float model, from cached steps on the held-out text."""
     result, target, backend, *_ = parts
     earlier, checks = result.report.evidence, checks_of(program)
-    if earlier is None or not checks.verified or not parts.windows:
+    if earlier is None or not checks.verified or not parts.windows or not (windows := _windows(parts)):
         return program
-    offered = _judging.spread(_windows(parts))
+    offered = _judging.spread(windows)
     with torch.no_grad():
         passages, got = zip(*_judging.stepped(sessions, offered, seconds), strict=True)
     graphs = state_of(result).graph, backend.rounding_as_cached(result.module)
@@ -68,8 +68,12 @@ def _windows(parts: Parts) -> list[Window]:
     """Return the windows on which `quantize` judged the graph, with positions that skip nothing."""
     samples = samples_of(parts.result).judged
     assert samples is not None
-    known = {digest(pytree.tree_leaves(parts.backend.batch(window)), ""): window for window in parts.windows}
-    windows = (known[digest(list(call.inputs), "")] for call in samples.calls if any(call.counted))
+    calls, shape = [call for call in samples.calls if any(call.counted)], parts.backend.shape
+    if shape.encoder or shape.images:  # another process may have given some of the samples, and holds their source
+        known = {digest(pytree.tree_leaves(parts.backend.batch(window)), ""): window for window in parts.windows}
+        windows = [window for call in calls if (window := known.get(digest(list(call.inputs), "")))]
+    else:
+        windows = [Window(call.inputs[0].long(), call.inputs[0]) for call in calls]
     return [window._replace(positions=torch.arange(window.tokens.shape[1])[None]) for window in windows]
 
 

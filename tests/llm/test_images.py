@@ -35,11 +35,17 @@ def test_one_image_two_or_none_match_transformers(name):
     for message, changes in (
         ("prefill must be a whole number from [57]", {"prefill": 2}),
         ("like its calibration samples", {"pixel_values": inputs["pixel_values"][..., :16]}),
-        ("image tokens, and its 0 image", {"pixel_values": None}),
+        ("image tokens, and no image", {"pixel_values": None}),
         *([("the same grid", {"image_grid_thw": torch.tensor([[1, 6, 4]])})] if name == "qwen3_vl" else []),
     ):
         with pytest.raises(QuantizationError, match=message):
             result.logits(**inputs | changes)
+
+
+def test_a_model_in_bfloat16_takes_images():
+    model, sample = with_images("qwen3_vl")
+    result = quantized(model.bfloat16(), texts=[sample() for _ in range(4)])
+    assert matches(model.float(), result, sample(), 7) > FLOOR
 
 
 def test_images_are_refused_where_they_cannot_be_right():
