@@ -10,6 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+__all__ = [
+    "bias_at",
+    "distances",
+    "empty_state",
+    "general_attention",
+    "grouped_product",
+    "preceded",
+    "recurrence",
+    "scan",
+    "visible",
+    "weights_of",
+]
+
 
 def visible(queries: Tensor, keys: Tensor, window: int | None, ahead: Tensor | None = None) -> Tensor:
     """Return a mask of the `keys` that each of the `queries` attends to. Both arguments hold positions.

@@ -34,7 +34,9 @@ def config_of(source: Source) -> Any:
     if not isinstance(source, nn.Module):
         config = _loaded("AutoConfig", _base_of(source) or source, "a model")
         if _loader_of(config) is None:
-            raise QuantizationError(f"{str(source)!r} is no model that generates text. Use opquant quantize for it.")
+            raise QuantizationError(
+                f"{str(source)!r} is no causal language model or encoder-decoder. Use opquant quantize for it."
+            )
         return config
     model: Any = source.get_base_model() if _adapters.is_wrapped(source) else source  # type: ignore[operator]
     if not isinstance(model, transformers().PreTrainedModel) or not model.can_generate():

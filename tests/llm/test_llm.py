@@ -150,6 +150,7 @@ def test_a_file_whose_calls_are_shorter_than_its_context_still_generates(tmp_pat
     assert opquant.llm.load(file).generate(ids, max_new_tokens=6).tolist() == [[16, 13, 30, 30, 30, 13]]
 
 
+@pytest.mark.long
 def test_htp_follows_qualcomms_runner_in_two_shards(tmp_path):
     model, ids = tiny("llama", intermediate_size=32), prompt(8)
     program = quantized(model, TARGET).lower(prefill_length=4, shards=2, time_limit=0)
