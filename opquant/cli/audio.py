@@ -1,6 +1,5 @@
 """Reading audio files as one channel at a model's sampling rate."""
 
-import importlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from opquant.cli.folders import files_below
 from opquant.cli.notes import Notes
 from opquant.core.errors import QuantizationError
+from opquant.core.extras import imported
 
 Waveform = NDArray[numpy.float32]
 
@@ -62,10 +62,4 @@ def _readable(paths: list[Path], rate: int, notes: Notes) -> Iterator[Waveform]:
 
 
 def _library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise QuantizationError(
-            f"Audio files need the package {name}, which is missing. Install the extra opquant[llm]: in a checkout, "
-            "pip install '.[llm]'."
-        ) from error
+    return imported(name, "llm", "Audio files need")

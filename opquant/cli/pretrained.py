@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import importlib
 import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.extras import imported
 from opquant.core.files import expanded
 from opquant.llm._source import require_all_weights, tokenizer_of
 
@@ -161,13 +161,7 @@ def _only_tensors(model: nn.Module, inputs: Any, outputs: Any) -> Any:
 
 
 def _imported(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise QuantizationError(
-            f"A model by name or from a folder needs the package {package}, which is missing. Install the extra "
-            "opquant[models]: in a checkout, pip install '.[models]'."
-        ) from error
+    return imported(package, "models", "A model by name or from a folder needs")
 
 
 def _unknown(name: str, error: Exception) -> QuantizationError:

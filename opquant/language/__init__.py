@@ -18,7 +18,16 @@ from opquant.language.decoder import Decoder, Heads, Host, ImageMerge, Layer, Mi
 from opquant.language.equalizer import Equalizer
 from opquant.language.explicit_cache import ENCODER, ExplicitCache
 from opquant.language.explicit_decoder import CacheJoin, CacheProduct
-from opquant.language.graphs import calls_within, dependents, encoded, for_many_steps, new_input, set_ports, unguarded
+from opquant.language.graphs import (
+    calls_within,
+    dependents,
+    encoded,
+    for_many_steps,
+    named_inputs,
+    new_input,
+    set_ports,
+    unguarded,
+)
 from opquant.language.host_cache import HostCache
 from opquant.language.shape import Attention, Encoder, Images, Interface, Shape, State, Tokens
 from opquant.language.windows import inputs_of
@@ -60,6 +69,7 @@ __all__ = [
     "for_many_steps",
     "inputs_of",
     "mixing",
+    "named_inputs",
     "new_input",
     "set_ports",
     "unguarded",

@@ -19,12 +19,11 @@ from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import inherit
 from opquant.core.qdq import is_dequantize, is_quantize, read_encoding, round_trip, through_cast
-from opquant.core.torch_private import Signature
 from opquant.language import mixing
 from opquant.language.backend import FloatCache, LanguageBackend, LoweredDecoder, QuantizedDecoder, Session, Sessions
 from opquant.language.decoder import Decoder, Host, Source, Survey, Window
 from opquant.language.explicit_decoder import CacheJoin, ExplicitDecoder, FloatHostCache
-from opquant.language.graphs import encoded, for_many_steps, new_input, set_ports, unguarded
+from opquant.language.graphs import encoded, for_many_steps, named_inputs, new_input, set_ports, unguarded
 from opquant.language.host_cache import HostCache, Step
 from opquant.language.unrolling import unroll
 from opquant.rewrites.specialize import fix_sizes
@@ -120,7 +119,7 @@ class ExplicitCache(LanguageBackend):
         if self.shape.encoder is None:
             return None
         module = unguarded(converted)
-        source = _inputs(module)["source"]
+        source = named_inputs(module)["source"]
         names = self.shape.encoder.name, "attention_mask"
         memory = encoded(module, source)
         for rounding in (node.all_input_nodes[0] for node in memory if is_dequantize(node)):
@@ -140,7 +139,7 @@ class ExplicitCache(LanguageBackend):
         module, shape = unguarded(converted), self.shape
         sizes = HostCache(shape, example.source).inputs(torch.zeros(1, length), shape.context - length)
         fix_sizes(module, Inputs(sizes, {}))
-        inputs, (logits,) = _inputs(module), module.graph.output_node().all_input_nodes
+        inputs, (logits,) = named_inputs(module), module.graph.output_node().all_input_nodes
         inputs["memory"] = [_taken_in(module, node) for node in encoded(module, inputs.pop("source"))]
         kinds = dict(zip(inputs["states"], (state.kind for state in shape.states), strict=True))
         scanned = iter(unroll(module, [past for past, kind in kinds.items() if kind == "recurrence"]))
@@ -165,13 +164,6 @@ class ExplicitCache(LanguageBackend):
         first = cache.inputs(tokens[:, :length], self.shape.context - length)
         cache.step(prefill, tokens[:, :length], length)
         return first, cache.inputs(tokens[:, length:], self.shape.context - 1)
-
-
-def _inputs(module: GraphModule) -> dict[str, Any]:
-    """Return the graph's placeholders, nested as its arguments and by their names."""
-    signature = Signature.of(module)
-    arguments, _ = signature.arguments(list(module.graph.find_nodes(op="placeholder")))
-    return dict(zip(signature.names, arguments, strict=True))
 
 
 def _taken_in(module: GraphModule, node: Node) -> Node:

@@ -14,7 +14,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.fake_quant import fake_quantize
 from opquant.core.provenance import modules
 from opquant.core.qdq import DEQUANTIZE, QUANTIZE, holds_constant, is_dequantize
-from opquant.core.torch_private import pytree
+from opquant.core.torch_private import Signature, pytree
 
 
 def unguarded(converted: GraphModule) -> GraphModule:
@@ -62,6 +62,13 @@ def new_input(module: GraphModule, name: str, like: Node | None = None) -> Node:
     node.target = node.name
     node.meta |= {} if like is None else {"val": fx.value(like)}
     return node
+
+
+def named_inputs(module: GraphModule) -> dict[str, Any]:
+    """Return the graph's placeholders by their arguments' names, and nested as those are, as `set_ports` takes them."""
+    signature = Signature.of(module)
+    arguments, _ = signature.arguments(list(module.graph.find_nodes(op="placeholder")))
+    return dict(zip(signature.names, arguments, strict=True))
 
 
 def set_ports(module: GraphModule, inputs: Mapping[str, Any], outputs: Any) -> None:

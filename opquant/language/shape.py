@@ -106,7 +106,7 @@ class Images:
 
     @property
     def ahead(self) -> Tensor:
-        """For each token of an image, the number of later tokens that it attends to."""
+        """How many later tokens of its image each image token attends to. They are 0 under causal attention."""
         return torch.arange(self.tokens).flip(0) * self.is_bidirectional
 
 

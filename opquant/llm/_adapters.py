@@ -1,7 +1,6 @@
 """Merging a model's PEFT adapters into its weights."""
 
 import copy
-import importlib
 import sys
 import warnings
 from types import ModuleType
@@ -10,14 +9,12 @@ from typing import Any
 from torch import nn
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.extras import imported
 
 
 def peft() -> ModuleType:
     """Import peft, or raise an error that says how to install it."""
-    try:
-        return importlib.import_module("peft")
-    except ImportError as error:
-        raise QuantizationError("An adapter needs the package peft, which is missing: pip install peft.") from error
+    return imported("peft", "llm", "An adapter needs")
 
 
 def is_wrapped(model: Any) -> bool:

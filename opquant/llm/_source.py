@@ -1,6 +1,5 @@
 """Loading a model, and its tokenizer or processor."""
 
-import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from opquant.core.errors import QuantizationError, first_line
+from opquant.core.extras import imported
 from opquant.core.files import expanded
 from opquant.llm import _adapters
 
@@ -20,13 +20,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 def transformers() -> ModuleType:
     """Import transformers, or raise an error that says how to install it."""
-    try:
-        return importlib.import_module("transformers")
-    except ImportError as error:
-        raise QuantizationError(
-            "Language models need the package transformers, which is missing. Install the extra opquant[llm]: in a "
-            "checkout, pip install '.[llm]'."
-        ) from error
+    return imported("transformers", "llm", "Language models need")
 
 
 def config_of(source: Source) -> Any:

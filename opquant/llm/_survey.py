@@ -53,7 +53,7 @@ def sliding_windows(config: Any) -> list[int | None]:
 @torch.no_grad()
 def surveyed(host: Host, interface: Interface, windows: Sequence[Window]) -> tuple[Shape, Survey]:
     """Return the shape of the host's model, and its statistics on `windows`."""
-    config, probe = host.model.config, _Probe()
+    config = host.model.config
 
     def run(window: Window, mixer: Mixer) -> None:
         tokens, positions, given = pytree.tree_map(
@@ -151,14 +151,15 @@ def _attentions(
         bias = None
         if call.bias is not None and call.bias.any():
             bias = next((at for at, table in enumerate(biases) if table.equal(call.bias)), len(biases))
-            biases[bias:] = biases[bias:] or [call.bias.contiguous()]
+            if bias == len(biases):
+                biases.append(call.bias.contiguous())
         sizes = call.key.shape[1], call.key.shape[3], call.value.shape[3]
         layers.append(Attention(*sizes, owner, None, crosses, call.cap, call.sinks is not None, bias))
         if crosses and not layers[-1].is_plain:
             raise unsupported(config, "its cross-attention caps or biases its scores")
     own = [index for index, layer in enumerate(layers) if not layer.is_cross]
     owners, windows = [index for index in own if layers[index].owner == index], sliding_windows(config)
-    if len(windows) not in (len(own), len(owners)) and (any(windows) or not (own or not windows)):
+    if len(windows) not in (len(own), len(owners)) and (any(windows) or not own):
         raise unsupported(config, f"{len(own)} of its {len(windows)} layers use transformers' attention interface")
     by_owner = dict(zip(own if len(windows) == len(own) else owners, windows, strict=False))
     for index in own:

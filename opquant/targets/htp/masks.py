@@ -16,15 +16,14 @@ from opquant.backend import (
     round_trip,
     value,
 )
-from opquant.language import set_ports
+from opquant.language import named_inputs, set_ports
 
 aten = torch.ops.aten
 
 
 def derive_from_first(module: GraphModule, windows: Sequence[int | None]) -> None:
     """Make a method that takes a mask for each of the `windows` take a single mask, which has no window."""
-    signature = Signature.of(module)
-    inputs = dict(zip(signature.names, signature.arguments(module.graph.find_nodes(op="placeholder"))[0], strict=True))
+    inputs = named_inputs(module)
     given = [_dequantized(mask) for mask in inputs["masks"]]
     with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
         causal = round_trip(module, inputs["masks"][0], read_encoding(given[0][0]))
@@ -32,7 +31,7 @@ def derive_from_first(module: GraphModule, windows: Sequence[int | None]) -> Non
             mask = _windowed(module, causal, inputs["input_pos"], window, uses[0]) if window else causal
             for use in uses:
                 use.replace_all_uses_with(mask)
-    outputs = signature.results(module.graph.output_node().args[0])
+    outputs = Signature.of(module).results(module.graph.output_node().args[0])
     set_ports(module, inputs | {"masks": inputs["masks"][:1]}, outputs)
 
 
