@@ -2,7 +2,7 @@
 
 A graph that *borrows* may share storage with the user's model, since nothing will write to it. If that model is in
 bfloat16 or float16 (the *halves*), its large constants keep that type, although the graph's own types all say float32.
-The constants that are changed in a large model are stored that way too.
+The constants that are changed in a large model are stored that way too, and those of a very large one are spilled.
 """
 
 import copy
@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from opquant.core import spill
 from opquant.core.torch_private import copy_names, shallow_copy
 
 HALVES = (torch.bfloat16, torch.float16)
 
 _BORROWS = "opquant_borrows"  # in a module's meta; the value says whether it stores halves
+_SPILLS = "opquant_spills"  # in a module's meta
 _FACTORS = "opquant_factors"  # in a node's meta
 _FLOAT16_ERROR = 2.0**-11  # half a unit in the last place, which is far below the error of 8 bits
 _VALUES_AT_ONCE = 2**22  # keeps temporaries small compared with any model that must be processed in parts
@@ -36,6 +38,18 @@ def is_half(model: nn.Module) -> bool:
 def borrow(module: GraphModule, halves: bool) -> None:
     """Mark `module` as free to share storage with the model. With `halves`, it may store 16-bit constants."""
     module.meta[_BORROWS] = halves
+    module.meta.setdefault(_SPILLS, is_very_large(module))
+
+
+def is_very_large(model: nn.Module) -> bool:
+    """Tell whether a model's tensors are too large for several copies of them to be held in memory."""
+    tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cpu}
+    return sum(tensor.numel() for tensor in tensors.values()) > spill.MOST_HELD
+
+
+def kept(module: GraphModule, tensor: Tensor) -> Tensor:
+    """Return a finished tensor in the form in which to keep it: spilled, if `module` is a very large model."""
+    return spill.spilled(tensor) if module.meta.get(_SPILLS) else tensor
 
 
 def is_borrowing(module: GraphModule) -> bool:
@@ -65,6 +79,7 @@ def stored(node: Node, rows: Any = None, device: torch.device | None = None) -> 
     if not isinstance(whole, Tensor):
         return whole
     values = whole if rows is None else whole[rows]
+    spill.note_read(whole)
     values = values if device is None else values.to(device)
     if values.dtype in HALVES and getattr(node.meta.get("val"), "dtype", None) == torch.float32:
         values = values.float()
@@ -81,6 +96,7 @@ def is_plain(node: Node) -> bool:
 
 def compact(node: Node, device: torch.device) -> Tensor:
     """Return a constant's values, still in bfloat16 or float16 if possible, for a caller that converts in parts."""
+    spill.note_read(held(node))
     return (stored(node, device=device) if _FACTORS in node.meta else held(node).to(device)).detach()
 
 
@@ -89,7 +105,10 @@ def to_store(module: GraphModule, tensor: Tensor) -> Tensor:
 
     A tensor stays in float32 if it has fewer than two axes, or if 16 bits would change it too much.
     """
-    tensor = tensor.detach()
+    return kept(module, _narrowed(module, tensor.detach()))
+
+
+def _narrowed(module: GraphModule, tensor: Tensor) -> Tensor:
     if stores_halves(module) and tensor.dtype == torch.float32 and tensor.dim() > 1:
         for dtype in HALVES[::-1]:
             narrow = tensor.to(dtype, memory_format=torch.contiguous_format)
@@ -113,10 +132,10 @@ def by_rows(node: Node, function: Callable[[Tensor], Tensor], device: torch.devi
     module, whole = node.graph.owning_module, held(node)
     assert module is not None
     results = (function(stored(node, rows, device).detach()) for rows in row_slices(whole.shape))
-    parts = [to_store(module, result).to(whole.device) for result in results]
+    parts = [_narrowed(module, result).to(whole.device) for result in results]
     # torch would promote a mix of both halves to float32.
     dtype = max((part.dtype for part in parts), key=lambda dtype: -torch.finfo(dtype).eps)
-    return parts[0] if len(parts) == 1 else torch.cat([part.to(dtype) for part in parts])
+    return kept(module, parts[0] if len(parts) == 1 else torch.cat([part.to(dtype) for part in parts]))
 
 
 def scale_lazily(node: Node, source: Node, *factors: Tensor) -> None:

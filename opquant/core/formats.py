@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opquant.core.constants import row_slices
+from opquant.core.spill import note_read
 
 
 class Granularity(enum.StrEnum):
@@ -181,6 +182,7 @@ class Encoding:
         return (self._in_steps(values) + self._spread(self.zero_point, values)).reshape(values.shape)
 
     def dequantize(self, codes: Tensor) -> Tensor:
+        note_read(codes)
         steps = self._grouped(codes.to(torch.float32, copy=True)).sub_(self._spread(self.zero_point, codes))
         scale = self._spread(self.scale, codes)
         return (steps * scale if self.scale.requires_grad else steps.mul_(scale)).reshape(codes.shape)

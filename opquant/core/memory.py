@@ -5,12 +5,15 @@ import platform
 
 import torch
 
+from opquant.core import spill
+
 
 def release() -> None:
-    """Return freed heap memory to the system, where the C library is glibc.
+    """Return the pages of spilled tensors to the system, and freed heap memory too where the C library is glibc.
 
     glibc keeps freed tensors below 32 MB for reuse, and takes new memory for larger ones, so the two add up.
     """
+    spill.page_out()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

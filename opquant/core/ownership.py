@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from opquant.core import constants
+from opquant.core.spill import is_spilled
 from opquant.core.torch_private import pytree
 
 
@@ -28,7 +29,7 @@ def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Modu
 
 
 def part_from(model: nn.Module, graph: GraphModule) -> None:
-    """Give `graph` copies of the constants that still lie in the model's storage."""
+    """Give `graph` copies of the constants that still lie in the model's storage. Nobody writes to a spilled one."""
     model_storages = {
         tensor.untyped_storage().data_ptr() for tensor in tensors_of(model) if tensor.layout == torch.strided
     }
@@ -36,7 +37,8 @@ def part_from(model: nn.Module, graph: GraphModule) -> None:
     for node, tensor in [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]:
         if isinstance(tensor, Tensor) and tensor.untyped_storage().data_ptr() in model_storages:
             if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().clone()
+                own = constants.kept(graph, tensor.detach())
+                copies[id(tensor)] = own if is_spilled(own) else own.clone()
             constants.rebind(node, copies[id(tensor)])
 
 

@@ -8,6 +8,7 @@ import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the ope
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from opquant.core.constants import kept
 from opquant.core.formats import Encoding, Format, Granularity
 from opquant.core.graph import add_constant, is_constant, stored, value
 from opquant.core.torch_private import schema
@@ -74,7 +75,7 @@ def is_requantizing_cast(node: Node) -> bool:
 def quantized_constant(module: GraphModule, source: Node, values: Tensor, encoding: Encoding) -> Node:
     """Store `values`, the codes that stand for `source`, and dequantize them at the graph's insertion point."""
     format = encoding.format
-    codes = add_constant(module, f"{source.name}_codes", values.contiguous(), as_it_is=True)
+    codes = add_constant(module, f"{source.name}_codes", kept(module, values.contiguous()), as_it_is=True)
     call = module.graph.call_function
     if format.granularity is Granularity.TENSOR:
         return _like(call(DEQUANTIZE, (codes, *_per_tensor(encoding))), source)

@@ -7,6 +7,7 @@ from opquant.core.provenance import module_path
 from opquant.engine.offers import least_bytes, size_of
 from opquant.engine.sharing import split_weight
 from opquant.engine.simulation import Simulation
+from opquant.engine.tying import tied
 
 
 def fault(before: Simulation, after: Simulation) -> str | None:
@@ -17,9 +18,11 @@ def fault(before: Simulation, after: Simulation) -> str | None:
 
 
 def _split_weight(before: Simulation, after: Simulation) -> str | None:
-    if (read := split_weight(before.plan, after.state)) is None:
+    still_tied = {lookup.name for lookup, _ in tied(after.plan)}
+    untied = (head for lookup, head in tied(before.plan) if lookup.name not in still_tied)
+    if (reader := read[1] if (read := split_weight(before.plan, after.state)) else next(untied, None)) is None:
         return None
-    return f"it would store the shared weight of {place(read[1].name, module_path(read[1]))} more than once"
+    return f"it would store the shared weight of {place(reader.name, module_path(reader))} more than once"
 
 
 def _new_fallback(before: Simulation, after: Simulation) -> str | None:

@@ -14,6 +14,7 @@ from opquant.core.traits import Trait, has
 from opquant.engine.float_model import FloatModel, executor_for, measure_sizes
 from opquant.engine.sharing import rejoin
 from opquant.engine.simulation import Simulation
+from opquant.engine.tying import retie
 from opquant.planning.plan import tensor_of
 from opquant.planning.state import Schemes, State
 
@@ -68,6 +69,7 @@ def _with_schemes(sim: Simulation, schemes: Schemes) -> Simulation:
 def _with_graph(sim: Simulation, graph: GraphModule, schemes: Schemes) -> Simulation:
     before, widened = sim.state, sim.state.widened_by(schemes)
     rejoin(before.plan, graph.graph)
+    retie(before.plan, graph.graph)
     fx.tidy(graph)
     graph = constants.copy_of(graph)  # which lets go of the tensors that were replaced
     calls = {node.name: _call(node) for node in before.graph.graph.nodes}

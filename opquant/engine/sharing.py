@@ -87,7 +87,7 @@ def in_step(plan: Plan, parts: Sequence[Changes]) -> list[list[int]]:
 def _shared_constants(plan: Plan) -> Iterator[list[Edge]]:
     """Yield the reads of each stored tensor that has several.
 
-    A lookup and a layer count apart, so a language model's tied table and head may take other values and formats.
+    A lookup and a layer count apart, so a step may give a tied table and head other values; see `tying`.
     """
     reads: dict[Hashable, list[Edge]] = defaultdict(list)
     for reader in plan.requests:

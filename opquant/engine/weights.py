@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.core import constants, memory
+from opquant.core import constants, memory, spill
 from opquant.core.qdq import is_dequantize, read_encoding
 
 
@@ -29,6 +29,7 @@ class WeightStore:
             return self.made(node, None, lambda: read_encoding(node).dequantize(constants.held(codes).to(self.device)))
         held = constants.held(node)
         if constants.is_plain(node) and held.device == self.device and not self._is_restrided(held):
+            spill.note_read(held)
             return held.detach()
         return self.made(node, None, lambda: constants.stored(node, device=self.device).detach())
 

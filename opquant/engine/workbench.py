@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.calibration import storage
-from opquant.calibration.encodings import Choices, Encodings
+from opquant.calibration.encodings import Choices, Encodings, Rounded
 from opquant.core import constants
 from opquant.core import graph as fx
 from opquant.core.diagnostics import Diagnostic
@@ -48,6 +48,13 @@ class Workbench:
 
     def choose(self, choices: Choices) -> None:
         """Propose a range, an encoding, codes or a bias correction for the points with these names."""
+        graph = self._start.state.graph
+        choices = {
+            name: Rounded(choice.encoding, constants.kept(graph, choice.codes))
+            if isinstance(choice, Rounded)
+            else choice
+            for name, choice in choices.items()
+        }
         self.edit = replace(self.edit, choices={**self.edit.choices, **choices})
         self.simulation = self.simulation.choosing(choices)
 

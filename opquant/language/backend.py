@@ -84,6 +84,8 @@ class LanguageBackend(abc.ABC):
         SCHEME: the default scheme. `None` stands for the target's first.
         CACHE_BITS: the widths that the cache may have, with the default first.
         SPARE_BITS: the default `spare_bits` under a scheme with weights of fewer than 8 bits.
+        TIED_BITS: the widths at which the program stores a tied table and head once. With 8 among them, those two
+            get 8 bits by default, and the other layers `TIED_SPARE_BITS`.
         EXTRA_SCHEMES: schemes that the target lacks and `overrides` names.
         EXTRA_STEPS: the names of steps to try beside the target's own.
         TAKES_IMAGES: whether a prompt may hold images.
@@ -94,6 +96,8 @@ class LanguageBackend(abc.ABC):
     CACHE_BITS: ClassVar[tuple[int, ...]] = (32,)
     # A small model's few sensitive layers gain far more from these bytes than its embedding table does.
     SPARE_BITS: ClassVar[float] = 1.0
+    TIED_BITS: ClassVar[tuple[int, ...]] = ()
+    TIED_SPARE_BITS: ClassVar[float] = 0.375  # the head would have taken most of the others
     EXTRA_SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
     EXTRA_STEPS: ClassVar[tuple[str, ...]] = ()
     TAKES_IMAGES: ClassVar[bool] = False

@@ -36,6 +36,7 @@ class LanguageModel(Generating):
         target: str | Target | None = None,
         time_limit: float = TIME_LIMIT,
         strict: bool | None = None,
+        external_data: bool = False,
         **options: Any,
     ) -> LanguageProgram:
         """Compile and verify the model. The options are those of `opquant.lower`, and of the target's `language`.
@@ -43,6 +44,9 @@ class LanguageModel(Generating):
         `target` may name another chip of the model's family. `program.report` judges the program against the float
         model, through cached steps on the held-out text, for at most `time_limit` seconds. A loaded model has no such
         text, so its program is only compared with its graph.
+
+        `external_data=True` allows a second file for the weights. No built-in target needs one: even a tied table is
+        stored once in the program's own file.
         """
         require_number("time_limit", time_limit, 0, math.inf)
         result, own, backend, _, example, _ = self._parts

@@ -13,11 +13,10 @@ from opquant.core.diagnostics import summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.progress import Progress
-from opquant.core.schemes import Scheme
 from opquant.language import Decoder, Interface, LanguageBackend, Window
 from opquant.llm import (
     _check,
-    _experts,
+    _defaults,
     _hosts,
     _interface,
     _rotary,
@@ -35,7 +34,6 @@ from opquant.llm._model import LanguageModel
 from opquant.llm._processing import Processing
 from opquant.llm._reference import Reference
 from opquant.quantizer import reporting
-from opquant.rules import Registry
 from opquant.targets import Target, get_target, language_of
 
 
@@ -72,7 +70,7 @@ def quantize(
     chip, config = get_target(target), _source.config_of(model)
     kind = language_of(chip)
     chosen = chip.scheme(scheme or kind.SCHEME or chip.schemes[0].name)
-    chosen = _at_8_bits(chip, chosen) if config.is_encoder_decoder and not scheme else chosen
+    chosen = _defaults.at_8_bits(chip, chosen) if config.is_encoder_decoder and not scheme else chosen
     kind.table_scheme(chosen)
     if cache_bits not in (None, *kind.CACHE_BITS):
         offered = " or ".join(map(str, kind.CACHE_BITS))
@@ -113,7 +111,7 @@ def quantize(
         target=_saving.for_language(chip),
         scheme=chosen.name,
         dynamic_shapes=backend.dynamic_shapes(),
-        **_with_defaults(settings, chip, chosen, backend, own),
+        **_defaults.completed(settings, chip, chosen, backend, own),
     )
     name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
     parts = _saving.Parts(result, chip, backend, processor, windows[0], tuple(windows))
@@ -181,38 +179,6 @@ def _interface_of(
     elif prepared.prompts:
         interface = _interface.with_images(interface, model, prepared.prompts[0], processing.photo_size)
     return interface, prepared
-
-
-def _with_defaults(
-    settings: dict[str, Any], chip: Target, scheme: Scheme, backend: LanguageBackend, model: Any
-) -> dict[str, Any]:
-    """Return the user's `settings` for `opquant.quantize`, with what a generative model and its cache need."""
-    defaults: dict[str, Any] = {"objective": "kl"}
-    wider = _at_8_bits(chip, scheme)
-    overrides: dict[Any, Any] = dict.fromkeys(_experts.routers(model), None if chip.runs_float else wider.name)
-    if scheme.dynamic and backend.shape.encoder and any(isinstance(part, nn.Conv1d) for part in model.modules()):
-        overrides[nn.Conv1d] = None  # a speech encoder's stem is small, and no dynamic kernel takes one axis
-    if settings.get("max_bytes") is None:  # a budget chooses these itself
-        overrides[torch.ops.aten.embedding.default] = backend.table_scheme(scheme)
-        if backend.shape.images and wider != scheme:
-            overrides |= dict.fromkeys(_hosts.vision_paths(model, backend.shape), wider.name)
-        may_widen = (scheme.weight_bits or 8) < 8 and settings.get("effort") != "low" and not settings.get("strict")
-        defaults |= {"spare_bits": backend.SPARE_BITS} if may_widen else {}
-    overrides = {**backend.overrides(), **overrides, **(settings.get("overrides") or {})}
-    rules = Registry(backend.rules()).extended(settings.get("rules", ()))
-    return defaults | settings | {"overrides": overrides, "rules": rules}
-
-
-def _at_8_bits(chip: Target, scheme: Scheme) -> Scheme:
-    """Return the target's scheme with the activations of `scheme` and weights of at least 8 bits."""
-    alike = (
-        other
-        for other in chip.schemes
-        if (other.activation_bits, other.dynamic) == (scheme.activation_bits, scheme.dynamic)
-    )
-    return (
-        scheme if (scheme.weight_bits or 8) >= 8 else next((other for other in alike if other.weight_bits == 8), scheme)
-    )
 
 
 def _run(module: Any, backend: LanguageBackend, window: Window) -> torch.Tensor:

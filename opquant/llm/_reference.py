@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opquant.core.constants import HALVES, is_half
+from opquant.core.constants import HALVES, is_half, row_slices
 from opquant.core.ownership import copy_with
+from opquant.core.spill import note_read
 from opquant.language import Interface, Source
 from opquant.llm import _inputs
 from opquant.quantizer.capture import AllInFloat32
@@ -101,11 +102,19 @@ class _WeightsInFloat32(AllInFloat32):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(argument: Any) -> Any:
-            return argument.float() if isinstance(argument, Tensor) and argument.dtype in HALVES else argument
+            if not isinstance(argument, Tensor) or argument.dtype not in HALVES:
+                return argument
+            note_read(argument)
+            return argument.float()
 
         if function.__name__ == "__get__":  # an attribute, such as a weight's device, needs none of its values
             return function(*args)
         if function is nn.functional.embedding:  # the table is the largest weight, and few of its rows are read
             return widened(function(*args, **kwargs or {}))
+        if function is nn.functional.linear and len(args) > 1 and not kwargs and len(row_slices(args[1].shape)) > 1:
+            # In parts, the widened weight stays in the processor's cache, and a head takes no gigabyte.
+            parts = ([each if each is None else each[rows] for each in args[1:]] for rows in row_slices(args[1].shape))
+            note_read(args[1])
+            return torch.cat([function(*map(widened, (args[0], *part))) for part in parts], -1)
         kwargs = {name: widened(argument) for name, argument in (kwargs or {}).items()}
         return super().__torch_function__(function, types, tuple(map(widened, args)), kwargs)

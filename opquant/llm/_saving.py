@@ -81,11 +81,10 @@ def load(folder: str | os.PathLike[str], target: Target | None, rules: Any) -> P
 
 
 def for_language(target: Target) -> Target:
-    """Return the target with the further schemes and steps that its language-model part names."""
+    """Return the target with the further schemes, steps and ties that its language-model part names."""
     kind = language_of(target)
-    return dataclasses.replace(
-        target, schemes=(*target.schemes, *kind.EXTRA_SCHEMES), steps=(*target.steps, *kind.EXTRA_STEPS)
-    )
+    schemes, steps = (*target.schemes, *kind.EXTRA_SCHEMES), (*target.steps, *kind.EXTRA_STEPS)
+    return dataclasses.replace(target, schemes=schemes, steps=steps, tied_bits=kind.TIED_BITS)
 
 
 def sibling(own: Target, other: Target) -> Target:

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from opquant.core.constants import is_very_large
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.extras import imported
 from opquant.core.files import expanded
+from opquant.core.spill import spilled
 from opquant.llm import _adapters
 
 Source = str | os.PathLike[str] | nn.Module
@@ -54,11 +56,18 @@ def model_of(source: Source, with_images: bool = False) -> Any:
         model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
         require_all_weights(str(base or source), model, loading)
         if base is None or (model := _adapters.attached(model, str(expanded(source)))) is not None:
-            return _adapters.merged(model)
+            return _spilled(_adapters.merged(model))
     raise QuantizationError(
         f"The adapter {str(source)!r} has no weights for some layers of {base!r} that it names. Load it onto the "
         "model that it was trained on, and pass that PeftModel."
     )
+
+
+def _spilled(model: Any) -> Any:
+    """Move a very large model's weights from its checkpoint's files into scratch files, one at a time."""
+    for parameter in model.parameters() if is_very_large(model) else ():
+        parameter.data = spilled(parameter.data) if type(parameter) is nn.Parameter else parameter.data
+    return model
 
 
 def _base_of(source: Any) -> str | None:

@@ -43,7 +43,7 @@ def planned(
     builder, fills = _Builder(solution), Fills(graph)
     names = builder.add_activations(target)
     for op in solution.ops.values():
-        builder.add_operands(op)
+        builder.add_operands(op, target)
     if target.float_type != torch.float32:
         builder.add_floats(Float(target.float_type), fills)
     paths, softmaxes = masks.paths(graph, solution, names)
@@ -144,14 +144,15 @@ class _Builder:
             )
         return names
 
-    def add_operands(self, op: PlannedOp) -> None:
+    def add_operands(self, op: PlannedOp, target: Target) -> None:
         """Add the points of an op's dynamic operands, weights and biases."""
         for operand in op.demand.inputs:
             edge, format = (operand.node, op.node), op.formats[operand.port]
             if format is not None and format.dynamic:
                 self.points[edge] = Dynamic(*self._place(edge), format)
             elif format is not None and operand.role is not Role.BIAS and not op.demand.is_activation(operand):
-                calls = self._weights.setdefault((operand.node, op.backend_op, format), [])
+                is_tied = format.bits in target.tied_bits and (operand.role is Role.TABLE or has(op.node, Trait.LINEAR))
+                calls = self._weights.setdefault((operand.node, "" if is_tied else op.backend_op, format), [])
                 self.points[edge] = self.points[calls[0]] if calls else Weight(*self._place(edge), format, operand.role)
                 calls.append(edge)
                 self._add_bias(op, calls)

@@ -62,6 +62,7 @@ class Quirks:
         amend: enforces the limits that no row can hold, such as those among layers that the backend's loader joins.
         keeps_constants: tells whether the backend loads an op's constants from elsewhere, so no step may rotate them.
         keeps_ops: whether the backend rebuilds the model from its own modules, so no step may fold or add their ops.
+        tied_bits: the widths at which a table and a linear layer can read one stored tensor, so steps keep them tied.
         spare_activations: limits the tensors that tuning may add, as a share of the elements of all the others.
     """
 
@@ -80,4 +81,5 @@ class Quirks:
     )
     keeps_constants: Callable[[Node], bool] = field(default=_never, repr=False)
     keeps_ops: bool = field(default=False, repr=False)
+    tied_bits: tuple[int, ...] = field(default=(), repr=False)
     spare_activations: float = field(default=1.0, repr=False)

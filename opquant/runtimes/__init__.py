@@ -10,6 +10,7 @@ from opquant.runtimes.profile import OpTime, Profile, cpu_name, in_turns
 from opquant.runtimes.program import FORWARD, Fallback, Lowering, Method, Program
 from opquant.runtimes.pte import LoadedFile, PteFile
 from opquant.runtimes.saved import FileInput, FixedInput, TensorInput, checked_inputs, shapes_of
+from opquant.runtimes.segments import merged
 from opquant.runtimes.tolerance import FLOAT32_CPU, Tolerance
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "checked_inputs",
     "cpu_name",
     "in_turns",
+    "merged",
     "register_kernels",
     "shapes_of",
 ]

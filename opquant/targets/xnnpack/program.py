@@ -25,7 +25,7 @@ from opquant.backend import (
     write_back,
     written_positions,
 )
-from opquant.runtimes import Profile
+from opquant.runtimes import Profile, merged
 from opquant.targets.xnnpack import profiling
 from opquant.targets.xnnpack.tables import KERNELS
 
@@ -133,7 +133,7 @@ def programs_of(lowered: Any, exported: Mapping[str, Specialized]) -> dict[str, 
     programs = {name: XnnpackProgram(name, lowered.exported_program(name), export) for name, export in exported.items()}
     emitted = edge.serialized(lowered)
     ops = [op.name for plan in emitted.executorch_program.execution_plan for op in plan.operators]
-    file = _File(emitted.buffer, list(programs), ops)
+    file = _File(merged(emitted.buffer), list(programs), ops)
     for program in programs.values():
         program._file = file
     return programs

@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.backend import (
+    Trait,
     add_constant,
     faking,
+    has,
     holds_constant,
     inherit,
     is_dequantize,
@@ -62,6 +64,9 @@ def _fused(module: GraphModule, lookup: Node, table: Node, ids: Node) -> Node:
     format, scales = encoding.format, encoding.scale
     if format.bits == 4:
         codes = add_constant(module, f"{codes.name}_packed", _packed(stored(codes)))
+    elif any(has(user, Trait.LINEAR) for values in codes.users for user in values.users):
+        # The delegate takes a constant only if nothing else reads it. The file still holds these codes once.
+        codes = add_constant(module, f"{codes.name}_rows", stored(codes), as_it_is=True)
     narrow = scales.bfloat16()
     kept_scales = add_constant(module, f"{lookup.name}_scales", narrow if narrow.float().equal(scales) else scales)
     if value(ids).dtype != torch.int64:

@@ -44,6 +44,7 @@ class XnnpackLanguage(LanguageBackend):
 
     SCHEME, CACHE_BITS, TAKES_IMAGES, PADS_SOURCES = "8a4w_dynamic", (32, 16, 8), True, False
     EXTRA_STEPS = ("split_head",)
+    TIED_BITS = (8,)  # XNNPACK and the lookup's kernel pack 4-bit codes in opposite orders
 
     def decoder(self, host: Host, survey: Survey) -> Decoder:
         crossing = [layer for layer in self.shape.attentions if layer.is_cross]

@@ -1,0 +1,80 @@
+"""Keeping a large model's tensors in scratch files, so that only those in use take memory.
+
+A *spilled* tensor is an ordinary one whose storage is mapped from a file without a name. Reading it brings its pages
+into the process, and `page_out` gives them back. The file goes when the tensor does, or when the process is killed.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+
+import torch
+from torch import Tensor
+
+from opquant.core.files import NoRoomError
+
+MOST_HELD = 2**28  # weights of a model that is not spilled; its few copies then take at most 3 GB
+
+_LEAST_BYTES = 2**16  # smaller tensors add up to little, and each mapping takes a few pages
+_MOST_RESIDENT = 2**28  # bytes of spilled tensors that may have been read before their pages are given back
+_BYTES_AT_ONCE = 2**26
+_MADV_PAGEOUT = 21  # Linux's; unlike MADV_DONTNEED, it is harmless on memory of any kind
+
+_sizes: dict[int, int] = {}  # of each spilled storage, by its address
+_resident = 0
+
+
+def spilled(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy of `tensor` in a file of the temporary folder, or `tensor` if that would save nothing.
+
+    If `tensor` is itself mapped from a file, such as a checkpoint, its pages are given back as they are copied.
+    """
+    if not tensor.is_cpu or tensor.nbytes < _LEAST_BYTES or is_spilled(tensor) or os.name != "posix":
+        return tensor
+    try:
+        # Writing through the mapping would end the process if the disk were full.
+        with tempfile.NamedTemporaryFile(prefix="opquant-") as file:
+            for part in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_BYTES_AT_ONCE):
+                file.write(part.numpy().data)
+                _advise(part.data_ptr(), part.nbytes, _MADV_PAGEOUT)
+            file.flush()
+            storage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=tensor.nbytes)
+    except OSError as error:
+        raise NoRoomError(
+            f"The weights of a large model are kept in {tempfile.gettempdir()}, which fails: {error.strerror}. Free "
+            "some space there, or name a folder on another disk in the environment variable TMPDIR."
+        ) from error
+    _sizes[storage.data_ptr()] = tensor.nbytes
+    weakref.finalize(storage, _sizes.pop, storage.data_ptr(), None)
+    return torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape)
+
+
+def is_spilled(tensor: Tensor) -> bool:
+    """Tell whether `tensor` is one that `spilled` has made."""
+    return bool(_sizes) and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.data_ptr() in _sizes
+
+
+def note_read(tensor: Tensor) -> None:
+    """Count a read of `tensor`, and give back the pages of all spilled tensors once those reads add up."""
+    global _resident
+    if is_spilled(tensor):
+        if _resident > _MOST_RESIDENT:
+            page_out()
+        _resident += tensor.nbytes
+
+
+def page_out() -> None:
+    """Take the pages of all spilled tensors out of the process. They stay in the system's cache while it has room."""
+    global _resident
+    _resident = 0
+    for address, size in list(_sizes.items()):
+        _advise(address, size, mmap.MADV_DONTNEED)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    if sys.platform == "linux":  # other systems take a file's pages back only when memory runs short
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
