@@ -13,7 +13,8 @@ from opquant.core.documents import validated
 from opquant.core.dynamic import clip_of
 from opquant.core.dynamic import rounded as fake_quantize_dynamic
 from opquant.core.errors import QuantizationError, QuantizationWarning, first_line, require_number, suggest
-from opquant.core.files import drafting, write_atomically
+from opquant.core.extras import imported
+from opquant.core.files import drafting, expanded, replacing, write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.graph import (
     CLAMPS,
@@ -170,7 +171,10 @@ __all__ = [  # noqa: RUF022  (by topic)
     # Calling a toolchain, and saving
     "captured_output",
     "drafting",
+    "expanded",
+    "imported",
     "in_child",
+    "replacing",
     "save_pt2",
     "taking_turns",
     "validated",

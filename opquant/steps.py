@@ -12,6 +12,7 @@ from opquant.algorithms.equalization import Equalize, rescale
 from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead, SplitHead
 from opquant.algorithms.joins import JoinInFloat
+from opquant.algorithms.keeping import KeepCodes
 from opquant.algorithms.rotation import QuaRot, spreading
 from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.algorithms.weight_options import bits_left
@@ -28,6 +29,7 @@ from opquant.planning.points import edge_name
 
 __all__ = [  # noqa: RUF022  (by topic)
     # The steps, in the order in which they should run
+    "KeepCodes",
     "JoinInFloat",
     "Absorb",
     "QuaRot",

@@ -2,28 +2,28 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.algorithms import hessian
+from opquant.algorithms import hessian, yaqa
 from opquant.algorithms.clipping import Lapq, tunable
 from opquant.algorithms.hessian import Moments
+from opquant.algorithms.weight_rounding import Refit, WeightRounding, in_parts
 from opquant.analysis.losses import KLDivergence
 from opquant.analysis.metrics import decibels
 from opquant.analysis.outline import source_of
 from opquant.calibration.blueprint import Activation, Weight
-from opquant.calibration.encodings import Choice, Choices, Rounded
+from opquant.calibration.encodings import Choice, Choices
 from opquant.core import graph as fx
-from opquant.core.formats import Encoding, Granularity
-from opquant.core.scales import weight_encoding
+from opquant.core.formats import Granularity
 from opquant.core.traits import Trait, has
 from opquant.engine.executor import IN_FLOAT, Values
 from opquant.engine.fisher import Positions
+from opquant.engine.held import on_grids
 from opquant.engine.layers import Layer, by_weight
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
@@ -40,14 +40,13 @@ _ASYMMETRIC_BELOW = 20.0
 _ASYMMETRIC_BITS = USUAL_BITS - 1  # with fewer, the weights' own error leads; a backend may give up one of its 8
 # GPTQ removes about half of the weights' error. If they cause less than this share of the loss, it gains under 0.2 dB.
 _LEAST_SHARE = 0.1
-# Factors on the scales to try, since error feedback enlarges the values that are rounded. The search is left out for a
-# 4-bit linear layer, which would gain only 0.03 dB.
-_STRETCHES = (1.0, 1.1, 1.2)
-# The extra importance of large weights under `_Weight.spares_peaks`. With it, an outlier keeps over 70% of its value.
-_PEAK_STRESS = 0.3
+# The share of a refit that a low-bit weight takes. The whole would shrink it, as any regression on noisy inputs does,
+# and those losses add up over the layers.
+_REFIT_SHARE = 0.5
+_WIDE = 4  # outputs per input, beyond which it is cheaper to refit the inputs than the outputs
+_FEWEST_OUTPUTS = 128  # for `yaqa`; a layer with fewer has little freedom, and most of its time goes into each turn
 # Positions with less than this share of the mean sensitivity, such as padding, are not drawn as rows of the Hessian.
 _NEGLIGIBLE = 0.02
-_OUTPUTS_AT_ONCE = 2048  # on a CPU, so that the columns in work stay in its cache
 # The cost grows with the cube of the columns, so a wider layer gets a block-diagonal Hessian. At 8 bits, blocks of the
 # usual size lose little. At 4 bits they grow up to twice the number of rows, beyond which the Hessian is mostly noise.
 _USUAL_COLUMNS, _MOST_COLUMNS = 1200, 2**13
@@ -61,19 +60,21 @@ class Gptq(Step):
     Attributes:
         asymmetric: whether each layer aims at the float model's result, as in GPTAQ, and so also makes up for the
             errors in its input. Otherwise it aims at what its float weights make of that input.
+        two_sided: whether the outputs of a low-bit layer also make up for each other's errors, as in YAQA.
     """
 
     name, cost = "gptq", 6.0
     asymmetric: bool = False
+    two_sided: bool = True
 
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if self.name in sim.state.steps:
             return "the weights are rounded already"
         bits = {point.name: point.format.bits for point in sim.points.values() if isinstance(point, Weight)}
         narrowest, is_large = min(bits.values(), default=0), sim.context.policy.is_large
-        if self.asymmetric:
+        if self.asymmetric and not (is_large and 0 < narrowest <= LOW_BITS):
             if not is_large or narrowest < _ASYMMETRIC_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
-                return "its asymmetric form is for a large model that loses much in its activations"
+                return "its asymmetric form is for a large model with few bits, or that loses much in its activations"
             return "its asymmetric form cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
         if is_large and narrowest > LOW_BITS and (share := sim.loss(sim.quantizing(bits)) / (loss or 1)) < _LEAST_SHARE:
             return f"the weights cause only {share:.0%} of the error"
@@ -82,7 +83,7 @@ class Gptq(Step):
     def apply(self, bench: Workbench) -> str | None:
         if not (jobs := _jobs(bench.simulation, self.asymmetric)):
             return None
-        rounding = _Rounding(bench, [job.calls[0] for job in jobs], self.asymmetric)
+        rounding = _Rounding(bench, jobs, self)
         for job in bench.simulation.context.progress.track(jobs):
             bench.decide(job.calls[0].node.name, functools.partial(rounding.rounded, job))
         return f"{sum(1 + len(job.siblings) for job in jobs)} weights" + (", asymmetric" if self.asymmetric else "")
@@ -94,20 +95,35 @@ class _Job(NamedTuple):
     calls: list[Layer]
     siblings: list[Layer]
 
+    @property
+    def layers(self) -> list[Layer]:
+        """One call of each weight."""
+        return [self.calls[0], *self.siblings]
+
+    @property
+    def is_narrow(self) -> bool:
+        return any(layer.weight_point.format.bits <= LOW_BITS for layer in self.layers)
+
+    @property
+    def refits_inputs(self) -> bool:
+        """Whether a refit predicts the float inputs from the quantized ones, which serves any number of outputs."""
+        return bool(self.siblings) or self.calls[0].outputs // self.calls[0].groups > _WIDE * self.calls[0].columns
+
 
 class _Rows(NamedTuple):
     """Some positions of a layer's input, as rows for its `Moments`."""
 
     inputs: Tensor  # quantized
-    missed: Tensor  # the wanted result, minus what the float weights make of `inputs`
+    missed: Tensor  # the wanted result, minus what the float weights make of `inputs`; see `refits_inputs`
     weights: Tensor  # how much each row counts
 
 
 def _jobs(sim: Simulation, asymmetric: bool) -> list[_Job]:
     """Return the weights that GPTQ can round, in the graph's order, grouped by the Hessian that they need."""
     jobs: dict[object, _Job] = {}
+    is_low_bit = any(layer.weight_point.format.bits <= LOW_BITS for layer in sim.layers.values())
     for first, *others in by_weight(sim.layers):
-        key = first if others or asymmetric else _input_of(sim, first)
+        key = first if others or (asymmetric and not is_low_bit) else _input_of(sim, first)
         if key in jobs:
             jobs[key].siblings.append(first)
         elif _has_scales_by_output(first):
@@ -136,64 +152,78 @@ def _has_scales_by_output(layer: Layer) -> bool:
     )
 
 
+def _suits_two_sides(layer: Layer) -> bool:
+    format = layer.weight_point.format
+    is_plain = layer.groups == 1 and not layer.is_transposed and format.granularity is not Granularity.TENSOR
+    return is_plain and format.bits <= LOW_BITS and layer.outputs >= _FEWEST_OUTPUTS
+
+
 class _Rounding:
     """The rounding of all jobs in turn. It caches the samples' quantized values, and float ones if `asymmetric`."""
 
-    def __init__(self, bench: Workbench, firsts: list[Layer], asymmetric: bool) -> None:
-        sim = bench.simulation
-        self._bench, self._positions = bench, Positions(sim)
+    def __init__(self, bench: Workbench, jobs: list[_Job], step: Gptq) -> None:
+        self._bench, sim = bench, bench.simulation
         terms = (term for term in sim.objective.terms if isinstance(term.loss, KLDivergence))
         self._logits = {source_of(sim.outputs[term.output]) for term in terms}
-        self._samples = cacheable(sim, 1, (sim.executor.position[layer.node] for layer in firsts))
+        self._samples = cacheable(sim, 1, (sim.executor.position[job.calls[0].node] for job in jobs))
         self._rounded = Stream(sim, self._samples, lambda: bench.simulation.quantized)
-        self._exact = Stream(sim, self._samples, lambda: IN_FLOAT) if asymmetric else None
+        self._exact = Stream(sim, self._samples, lambda: IN_FLOAT) if step.asymmetric else None
+        single = (layer for job in jobs for layer in job.layers if len(job.calls) == 1)
+        two_sided = {layer.node for layer in single if step.two_sided and _suits_two_sides(layer)} - self._logits
+        self._gradients = yaqa.Gradients(sim, two_sided, self._samples)
+        self._positions = Positions(sim, self._samples if two_sided else ())
+        self._is_low_bit, self._on_grids = any(job.is_narrow for job in jobs), on_grids(sim.plan, sim.floats)
 
     def rounded(self, job: _Job) -> Choices:
         """Round the job's weights, and return the choices of their codes and of their bias offsets."""
+        sim, layer, layers = self._bench.simulation, job.calls[0], job.layers
+        gradients = [self._gradients.take(member.node) for member in layers]  # which also measures the positions
         self._positions.prepare()
-        sim = self._bench.simulation
-        layer, layers = job.calls[0], [job.calls[0], *job.siblings]
         # If the bias can take the mean error, the weights need only fit the inputs' deviations from their mean.
-        subtracts_mean, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(layers)
+        subtracts_mean, parts = layer.bias_point is not None and len(job.calls) == 1, self._parts(job)
         fit, check, origin = self._gathered(job, parts, subtracts_mean)
         if fit is None or not (moments := fit if check is None else fit + check).hessian.isfinite().all():
             return {}
         if subtracts_mean:
             fit, check = fit.centred(), check and check.centred()
         generator = sim.context.generator(f"probes {layer.node.name}")
-        ridge, separation, damping = hessian.choose_damping(fit, check, layer.taps, generator)
+        ridge, separation, damping = hessian.choose_damping(fit, check, layer.taps, generator, not self._is_low_bit)
+        ridge = damping if self._is_low_bit and moments.cross.numel() else ridge
         del fit, check
         centred = moments.centred() if subtracts_mean else moments
         # The asymmetric form first changes the float weights, to make up for the errors in their input.
         change = None if ridge is None else hessian.refit(centred, ridge).nan_to_num_(0, 0, 0)
+        change = change.mul_(_REFIT_SHARE) if change is not None and self._is_low_bit else change
         coherence = min(self._positions.coherence(call.node) for call in (*job.calls, *job.siblings))
         regularized = hessian.regularized(centred.hessian, layer.taps, separation, damping, coherence)
         mean, missed = origin + moments.inputs / moments.count, moments.missed / moments.count
         rounders = functools.cache(functools.partial(hessian.Rounder, regularized))
         chosen: dict[str, Choice] = {}
-        for member in layers:
+        for member, at_outputs in zip(layers, gradients, strict=True):
             is_undersampled_head = member.node in self._logits and member.taps == 1 and moments.count < member.columns
-            format, floor = member.weight_point.format, sim.encodings.floor(member.weight_point)
-            weight = _Weight(
+            weight = WeightRounding(
                 member,
-                rounders(format),
+                rounders(member.weight_point.format),
                 regularized.diagonal(0, 1, 2),
                 is_undersampled_head,
                 sim.context.budget.weights,
+                at_outputs,
             )
-            chosen[member.weight_point.name], shift = weight.rounded(floor, change, mean.view(member.groups, -1))
+            # A weight that lies on a grid loses more by leaving it than a refit gains.
+            refit = Refit(None if (member.weight, member.node) in self._on_grids else change, missed, job.refits_inputs)
+            floor = sim.encodings.floor(member.weight_point)
+            chosen[member.weight_point.name], offset = weight.rounded(floor, refit, mean.view(member.groups, -1))
             if subtracts_mean and member.bias_point is not None:
-                chosen[member.bias_point.name] = (missed.flatten().cpu() if missed.numel() else 0) - shift
+                chosen[member.bias_point.name] = offset
         return chosen
 
-    def _parts(self, layers: list[Layer]) -> int:
+    def _parts(self, job: _Job) -> int:
         """Return the number of independent parts into which the layers' columns are split."""
-        layer, sim = layers[0], self._bench.simulation
+        layer, sim = job.calls[0], self._bench.simulation
         rows = sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(self._samples)
-        is_narrow = any(member.weight_point.format.bits <= LOW_BITS for member in layers)
-        most = min(max(2 * rows, _USUAL_COLUMNS), _MOST_COLUMNS) if is_narrow else _USUAL_COLUMNS
+        most = min(max(2 * rows, _USUAL_COLUMNS), _MOST_COLUMNS) if job.is_narrow else _USUAL_COLUMNS
         if self._exact:  # the asymmetric fit needs the whole Hessian, and a layer that is still split gets none
-            most = _MOST_COLUMNS
+            most = min(max(2 * rows, _USUAL_COLUMNS), _MOST_COLUMNS) if self._is_low_bit else _MOST_COLUMNS
         channels = layer.columns // layer.taps
         fitting = (parts for parts in range(1, channels + 1) if not channels % parts and layer.columns / parts <= most)
         return next(fitting, channels)
@@ -253,10 +283,12 @@ class _Rounding:
         picks = picks[weights[picks] > _NEGLIGIBLE][:most]
         inputs = layer.rows(windows, picks)
         if self._exact is None or parts > 1:
-            inputs = _in_parts(inputs, parts)
+            inputs = in_parts(inputs, parts)
             return _Rows(inputs, inputs.new_zeros(*inputs.shape[:2], 0), weights[picks])
         exact = reached(self._exact)
         wanted = layer.rows(layer.windows(sim.executor.operand(edge, exact, IN_FLOAT)), picks)
+        if job.refits_inputs:
+            return _Rows(inputs, wanted - inputs, weights[picks])
         missed = (wanted - inputs) @ layer.matrices(sim.executor.weights.load(layer.weight)).mT
         if (drift := _drift(sim, layer, exact, rounded, len(weights))) is not None:
             missed += drift[picks].unflatten(1, (layer.groups, -1)).transpose(0, 1)
@@ -279,94 +311,3 @@ def _drift(sim: Simulation, layer: Layer, exact: Values, rounded: Values, count:
     drift = (exact[shortcut] - rounded[shortcut]).movedim(layer.channel_axis if tensor is layer.node else -1, -1)
     fits = (drift.shape[-1], drift.numel()) == (layer.outputs, count * layer.outputs)
     return drift.reshape(count, layer.outputs) if fits else None
-
-
-@dataclass(frozen=True)
-class _Weight:
-    """One weight and how it is rounded. `powers` is the Hessian's diagonal: each input's sum of squares.
-
-    `spares_peaks` is for logits under the KL divergence. There a logit's error matters only while its class is likely.
-    Such inputs align with that class's row of weights, so the row's largest weights matter more than the Hessian of all
-    inputs says, and they are clipped less.
-    """
-
-    layer: Layer
-    rounder: hessian.Rounder
-    powers: Tensor
-    spares_peaks: bool
-    most_bytes: int  # of the values that an accelerator rounds at a time
-
-    def rounded(self, floor: Tensor | None, change: Tensor | None, mean: Tensor) -> tuple[Rounded, Tensor]:
-        """Return the rounded weight, and how far rounding moves each output for the `mean` input.
-
-        `change` is added to the weight first.
-        """
-        layer, format = self.layer, self.layer.weight_point.format
-        encodings, codes, shifts = [], [], []
-        for outputs, matrices in self._by_outputs():
-            wanted = matrices if change is None else matrices + change[:, outputs]
-            encoding, part_codes = self._round(wanted, None if floor is None else floor[outputs])
-            error = (
-                encoding.dequantize(part_codes.flatten(0, 1).unflatten(1, (-1, layer.taps))).reshape(matrices.shape)
-                - matrices
-            )
-            encodings.append(encoding.to("cpu"))
-            codes.append(part_codes.cpu())
-            shifts.append((error @ mean[..., None]).flatten().cpu())
-        if format.granularity is Granularity.TENSOR:
-            whole = replace(encodings[0], format=format)
-        else:
-            zero_point = 0 if format.symmetric else torch.cat([part.zero_points for part in encodings])
-            whole = Encoding(format, torch.cat([part.scale for part in encodings]), zero_point)
-        return Rounded(whole, layer.from_matrices(torch.cat(codes, 1))), torch.cat(shifts)
-
-    def _by_outputs(self) -> Iterator[tuple[slice, Tensor]]:
-        """Yield slices of the output channels, each with its weights as matrices."""
-        layer = self.layer
-        if layer.groups > 1 or layer.is_transposed or layer.weight_point.format.granularity is Granularity.TENSOR:
-            yield slice(None), layer.matrices(layer.values())
-            return
-        fitting = max(self.most_bytes // torch.float32.itemsize // layer.columns, 1)
-        count = _OUTPUTS_AT_ONCE if layer.device.type == "cpu" else fitting
-        for start in range(0, layer.outputs, count):
-            yield (outputs := slice(start, start + count)), layer.matrices(layer.values(outputs))
-
-    def _round(self, wanted: Tensor, floor: Tensor | None) -> tuple[Encoding, Tensor]:
-        """Return the encoding and the codes for `wanted`. The encoding has one row for each output."""
-        format, (groups, outputs, columns) = replace(self.layer.weight_point.format, axis=0), wanted.shape
-        parts, shape = len(self.powers) // groups, (groups * outputs, columns // self.layer.taps, self.layer.taps)
-        importance = self.powers.reshape(groups, 1, columns).expand_as(wanted)
-        if self.spares_peaks:
-            importance = importance * (
-                1 + _PEAK_STRESS * (wanted.square() / wanted.square().mean(2, True)).nan_to_num(0)
-            )
-        encoding = weight_encoding(format, wanted.reshape(shape), floor, importance.reshape(shape))
-        searches_scales = format.bits < LOW_BITS or (format.bits == LOW_BITS and self.layer.taps > 1)
-        stretches, per_tensor = _STRETCHES if searches_scales else _STRETCHES[:1], not encoding.scale.dim()
-
-        def spread(values: Tensor) -> Tensor:
-            """Reshape scales or zero points so that they broadcast over the matrices in parts."""
-            if format.block_size is None:
-                return values.to(wanted).expand(groups * outputs).view(groups, outputs, 1).repeat_interleave(parts, 0)
-            return _in_parts(
-                values.to(wanted).repeat_interleave(columns // values.shape[1], 1).view(wanted.shape), parts
-            )
-
-        def best(costs: Tensor) -> Tensor:
-            costs = costs.unflatten(0, (groups, parts)).sum(1)
-            return (
-                (costs.sum((0, 2), True).expand_as(costs) if per_tensor else costs)
-                .argmin(1)
-                .repeat_interleave(parts, 0)
-            )
-
-        zeros = None if format.symmetric else spread(encoding.zero_points)
-        codes, picks = self.rounder.rounded(_in_parts(wanted, parts), spread(encoding.scale), zeros, stretches, best)
-        chosen = wanted.new_tensor(stretches)[picks[::parts].flatten()]
-        codes = codes.unflatten(0, (groups, parts)).transpose(1, 2).flatten(2).contiguous()
-        return encoding.stretched(chosen[0] if per_tensor else chosen), codes
-
-
-def _in_parts(matrices: Tensor, parts: int) -> Tensor:
-    """Split each group's columns into `parts` groups of their own."""
-    return matrices.unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1)

@@ -18,6 +18,7 @@ Pick = Callable[[Tensor], Tensor]
 
 ROWS_PER_COLUMN = 14  # fitting n columns to 14 n rows adds a fourteenth to the error, which is 0.3 dB
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # from GPTQ's own, for ample data, to one that nearly turns the feedback off
+_BETWEEN = 0.3  # the damping where the two middle ones do about equally well
 _SEPARATIONS = (0.0, 0.5)  # the candidates for how far a conv's Hessian moves towards a Kronecker product
 _MOST_COHERENCE = 0.8  # the taps of a kernel never read quite the same, least of all on a small map
 _PROBES = 32  # random noise vectors with which a damping is scored; all dampings get the same, so few will do
@@ -41,13 +42,10 @@ class Moments:
 
     @classmethod
     def of(cls, inputs: Tensor, missed: Tensor, weights: Tensor) -> "Moments":
-        weighted, columns = inputs * weights[:, None], inputs.shape[2]
-        hessian = inputs.new_empty(len(inputs), columns, columns)
-        for start in range(0, columns, _TILE):
-            stop = start + _TILE
-            hessian[:, start:stop, :stop] = inputs[..., start:stop].mT @ weighted[..., :stop]
-            hessian[:, :start, start:stop] = hessian[:, start:stop, :start].mT
-        return cls(float(weights.sum()), weighted.sum(1), hessian, weights @ missed, missed.mT @ weighted)
+        weighted = inputs * weights[:, None]
+        return cls(
+            float(weights.sum()), weighted.sum(1), gram(inputs, weighted), weights @ missed, missed.mT @ weighted
+        )
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -62,6 +60,16 @@ class Moments:
     def cost(self, change: Tensor, outputs: slice) -> Tensor:
         """Return how much a change to the weights of some outputs adds to the squared error."""
         return ((change @ self.hessian - 2 * self.cross[:, outputs]) * change).sum()
+
+
+def gram(rows: Tensor, weighted: Tensor) -> Tensor:
+    """Return `rows.mT @ weighted`, which must be symmetric, for little more than half the work."""
+    product = rows.new_empty(len(rows), rows.shape[2], rows.shape[2])
+    for start in range(0, rows.shape[2], _TILE):
+        stop = start + _TILE
+        product[:, start:stop, :stop] = rows[..., start:stop].mT @ weighted[..., :stop]
+        product[:, :start, start:stop] = product[:, start:stop, :start].mT
+    return product
 
 
 def damped(hessian: Tensor, damping: float, in_place: bool = False) -> Tensor:
@@ -123,7 +131,9 @@ class Damping(NamedTuple):
     damping: float  # what is added to the diagonal, relative to it
 
 
-def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: torch.Generator) -> Damping:
+def choose_damping(
+    fit: Moments, check: Moments | None, taps: int, generator: torch.Generator, tries_ridges: bool = True
+) -> Damping:
     """Return the regularization under which the moments of `fit` do best on those of `check`."""
     separations = _SEPARATIONS if 1 < taps < fit.hessian.shape[1] else _SEPARATIONS[:1]
     if check is None:
@@ -131,7 +141,7 @@ def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: to
     noise = torch.randn(len(fit.hessian), _PROBES, fit.hessian.shape[1], generator=generator).to(fit.hessian)
     refits: dict[float | None, float] = {None: 0.0}
     outputs = slice(None, None, max(fit.cross.shape[1] // 1024, 1))
-    for ridge in DAMPINGS if fit.cross.any() else ():
+    for ridge in DAMPINGS if tries_ridges and fit.cross.any() else ():
         refits[ridge] = float(check.cost(refit(fit, ridge, outputs), outputs))
 
     @functools.cache
@@ -144,10 +154,10 @@ def choose_damping(fit: Moments, check: Moments | None, taps: int, generator: to
     # The error has one minimum over the dampings, and each try costs a factorization.
     error_at = functools.partial(error, separations[-1])
     index, other = (1, 2) if error_at(1) <= error_at(2) else (2, 1)
-    if error_at(index) < CLEAR_GAIN * error_at(other):  # or else the minimum lies between these two
+    if not (is_between := error_at(index) >= CLEAR_GAIN * error_at(other)):
         index = min(index, 2 * index - other, key=error_at)
     separation = min(separations, key=lambda candidate: error(candidate, index))
-    return Damping(min(refits, key=refits.__getitem__), separation, DAMPINGS[index])
+    return Damping(min(refits, key=refits.__getitem__), separation, _BETWEEN if is_between else DAMPINGS[index])
 
 
 def refit(moments: Moments, ridge: float, outputs: slice = slice(None)) -> Tensor:

@@ -29,9 +29,9 @@ from opquant.planning.ties import DisjointSets
 
 aten = torch.ops.aten
 
-# Plain rounding of 4-bit weights hides what a rotation gains under GPTQ and for activations with scales per token. So
-# such a model keeps one that costs up to 1 dB before GPTQ.
-_HIDDEN_GAIN = 1.26
+# Plain rounding of 4-bit weights hides what a rotation gains for activations with scales per token. A rotation that costs
+# DistilGPT2 4 dB before GPTQ gains it 6 dB in the end. So such a model keeps one that costs up to 9 dB.
+_HIDDEN_GAIN = 8.0
 
 
 @dataclass

@@ -33,6 +33,8 @@ class _Draw(Reference):
             (values, *rest), settings = execution.operands(node, live)
             return node.target(self._without_ties(values), *rest, **settings)
         result = super().compute(node, live)
+        if not self.in_parts.isdisjoint(node.all_input_nodes):  # the errors of its weights, as they add up
+            result = result + self._tolerance.float_error * self._uniform(result) * result.square().mean().sqrt()
         if _is_rounded_as_float(node, self._written):
             return pytree.tree_map_only(Tensor, self._blurred, result)
         return result
@@ -116,6 +118,10 @@ class FloatGuess(ShiftedDraw):
 
     def compute(self, node: Node, live: dict[Node, Any]) -> Any:
         result = super().compute(node, live)
+        if node in self.in_parts:
+            return result
+        for weight in filter(is_dequantize, self.in_parts.intersection(node.all_input_nodes)):
+            return result + self._uniform(result) / 2 * _summed_steps(node, read_encoding(weight).scale, live)
         if is_dequantize(node) and node.all_input_nodes[0].op == "get_attr" and result.dim() > 1 and result.numel():
             step, sizes = _step_size(node, live[node.all_input_nodes[0]], live), result.abs()
             is_rounded = (sizes > 0) & (sizes < sizes.flatten(1).amax(1).view(-1, *[1] * (result.dim() - 1)))
@@ -124,6 +130,16 @@ class FloatGuess(ShiftedDraw):
 
     def _moved(self, values: Tensor, step: Tensor) -> Tensor:
         return values
+
+
+def _summed_steps(reader: Node, scale: Tensor, live: dict[Node, Any]) -> Tensor:
+    """Return, for each result of a linear layer or a lookup, the root of the summed squares of its weights' steps."""
+    named = fx.arguments(reader)
+    outputs, columns = fx.value(named["weight"]).shape
+    squares = scale.square().reshape(len(scale) if scale.dim() else 1, -1).expand(outputs, -1)
+    if "indices" in named:
+        return squares[live[named["indices"]]].sqrt().repeat_interleave(columns // squares.shape[1], -1)
+    return (live[named["input"]].square().unflatten(-1, (squares.shape[1], -1)).sum(-1) @ squares.T).sqrt()
 
 
 def _applied(node: Node, first: Tensor, live: dict[Node, Any]) -> Tensor:

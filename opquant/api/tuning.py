@@ -9,7 +9,8 @@ from torch.fx import GraphModule
 
 from opquant.algorithms.bit_allocation import Promote, require_reachable
 from opquant.algorithms.joins import uneven_joins
-from opquant.algorithms.presets import PRESETS, Allowance
+from opquant.algorithms.keeping import KeepCodes
+from opquant.algorithms.presets import PRESETS, Allowance, Entry
 from opquant.api import recipe as recipes
 from opquant.api import recipe_migration
 from opquant.api.examples import Samples, sketches_of
@@ -24,6 +25,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.ownership import part_from
 from opquant.core.provenance import module_path
 from opquant.engine.context import Setup
+from opquant.engine.held import on_grids
 from opquant.engine.offers import size_of
 from opquant.engine.runner import Runner
 from opquant.engine.simulation import Simulation
@@ -76,6 +78,8 @@ def _run_preset(runner: Runner, recipe: Recipe, may_promote: bool) -> None:
     promote = recipe.promote if may_promote else 0.0
     allowed = Allowance(promote, recipes.spare_bits_of(recipe), recipe.spare_bits, recipe.max_bytes)
     entries = list(PRESETS[recipe.effort](runner.simulation.state.target, allowed))
+    if on_grids(runner.simulation.plan, runner.simulation.floats):
+        entries.insert(0, Entry(KeepCodes(), always=True))
     runner.simulation.context.progress.expect(sum(step.cost for step, _ in entries))
     for step, always in entries:
         runner.run(step, may_decline=not always)

@@ -79,7 +79,7 @@ def _parts(choice: Choice) -> Tensors:
             return {**_parts(choice.encoding), "codes": choice.codes}
         case Encoding():
             entries = vars(choice.format) | {"granularity": _GRANULARITIES.index(choice.format.granularity)}
-            format = {f"format.{name}": _tensor(entry) for name, entry in entries.items() if entry is not None}
+            format = {f"format.{name}": _tensor(entry) for name, entry in entries.items() if _is_set(entry)}
             return {"scale": choice.scale, "zero_point": torch.as_tensor(choice.zero_point), **format}
         case Tensor():
             return {"offset": choice}
@@ -93,6 +93,10 @@ def _choice(parts: Tensors) -> Choice:
     format, zero = Format(**entries | {"granularity": _GRANULARITIES[entries["granularity"]]}), parts["zero_point"]
     encoding = Encoding(format, parts["scale"], zero if zero.dim() else int(zero))
     return Rounded(encoding, parts["codes"]) if "codes" in parts else encoding
+
+
+def _is_set(entry: Any) -> bool:
+    return entry is not None and entry is not False
 
 
 def _tensor(entry: Any) -> Tensor:

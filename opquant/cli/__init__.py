@@ -172,18 +172,21 @@ def _parser() -> argparse.ArgumentParser:
 
     prompt = "a text, or an audio file for a speech model"
     llm = command("llm", "Turn a generative model into a program that writes text.", takes_model=False)
-    llm.add_argument("model", help="a name on Hugging Face, or the folder of a model, an adapter or a saved model")
+    llm.add_argument(
+        "model", help="a name on Hugging Face, a .gguf file, or the folder of a model, an adapter or a saved model"
+    )
     samples = (
         "to calibrate on: some thousand words as text, CSV, TSV or JSON Lines, or a folder of photos or of clips. "
         "Without it, a decoder writes its own text"
     )
     llm.add_argument("data", type=expanded, nargs="?", help=samples)
     column(llm, "repeat it to join several")
-    forms = "a .pte file for the program, or a folder for the quantized model; may be repeated"
+    forms = "a .pte or .gguf file for the program, or a folder for the quantized model; may be repeated"
     llm.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
-    llm.add_argument("--target", help="xnnpack (default), or one such as htp:SM8650")
+    llm.add_argument("--target", help="xnnpack (default), gguf, or one such as htp:SM8650")
+    llm.add_argument("--template", type=expanded, metavar="FILE", help="for gguf: the model's float GGUF file")
     llm.add_argument(
-        "--scheme", help="default: 8a4w_dynamic, or 16a4w_block on HTP; 8-bit weights in an encoder-decoder"
+        "--scheme", help="default: 8a4w_dynamic, q4_0 or on HTP 16a4w_block; 8-bit weights in an encoder-decoder"
     )
     llm.add_argument("--context", type=int, metavar="TOKENS", help="of a prompt and its answer (default: 1024)")
     llm.add_argument("--cache-bits", type=int, help="32 (default), 16 or 8 on XNNPACK; 8 (default) or 16 on HTP")
@@ -193,8 +196,10 @@ def _parser() -> argparse.ArgumentParser:
     tuning(llm)
     answering(llm)
 
-    generate = command("generate", "Generate text with a program that llm wrote for XNNPACK.", takes_model=False)
-    generate.add_argument("program", type=expanded, help="the .pte file, or the folder of a saved model")
+    generate = command(
+        "generate", "Generate text with a program that llm wrote for XNNPACK or GGUF.", takes_model=False
+    )
+    generate.add_argument("program", type=expanded, help="the .pte or .gguf file, or a saved model's folder")
     generate.add_argument("tokenizer", help="the model's name or folder")
     generate.add_argument("prompt", help=prompt)
     generate.add_argument("--seed", type=int, help="for the draws; by default they differ each time")

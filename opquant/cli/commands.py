@@ -133,8 +133,8 @@ def diagnose(args: Namespace) -> Outcome:
 
 
 def llm(args: Namespace) -> Outcome:
-    forms = dict.fromkeys(args.output, (".pte", outputs.FOLDER)) | dict.fromkeys(args.report, REPORTS)
-    outputs.require_writable(forms, [expanded(args.model), args.data, args.image])
+    forms = dict.fromkeys(args.output, (".pte", ".gguf", outputs.FOLDER)) | dict.fromkeys(args.report, REPORTS)
+    outputs.require_writable(forms, [expanded(args.model), args.data, args.image, args.template])
     report, runner, answer = language.converted(args, **_time_limit(args))
     shown, status = _judged(report, args, args.output, runner and f"\n{runner}")
     if args.json and runner:

@@ -17,6 +17,7 @@ from opquant.llm._sampling import Sampling
 from opquant.report import Report
 
 _SETTINGS = ("target", "scheme", "context", "cache_bits", "source_length", "effort", "max_bytes", "spare_bits", "seed")
+_PROGRAMS = (".pte", ".gguf")
 _NEW_TOKENS = 64  # of a decoder's answer; a transcript or a translation runs to its end
 _EVALUATED = 128  # photos or clips
 
@@ -33,6 +34,13 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     """Quantize or load the model, and write each output: a folder for the model, or a file for its program."""
     _require_sampling(args)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    files = [path for path in args.output if path.suffix.lower() in _PROGRAMS]
+    if args.target is None and (args.template or any(map(_source.is_gguf, files))):
+        settings["target"] = "gguf"
+    for file in files:
+        if _source.is_gguf(file) != (str(settings.get("target")).lower() == "gguf"):
+            raise QuantizationError(f"{file} has the wrong suffix: the target gguf writes .gguf, and the others .pte.")
+    options = {"template": args.template} if args.template else {}
     model = _loaded(args, settings) if expanded(args.model).is_dir() and is_saved(args.model) else None
     has_encoder = bool(model.interface.encoder) if model else _source.config_of(args.model).is_encoder_decoder
     processing = Processing(args.model, model and model.processor)
@@ -43,11 +51,10 @@ def converted(args: Namespace, **judging: Any) -> Converted:
         samples = args.data and prompts.samples(args.data, args.column, processing, has_encoder, most)
         if args.image and not _samples.has_images(samples or ()):
             raise QuantizationError("--image needs a model that was calibrated on photos. Name a folder of them.")
-        model = llm.quantize(args.model, samples, tokenizer=processing.if_any(), **settings)
-    files = [path for path in args.output if path.suffix.lower() == ".pte"]
+        model = llm.quantize(args.model, samples, tokenizer=processing.if_any(), **settings, **options)
     for folder in set(args.output) - {*files}:
         model.save(folder)
-    program = model.lower(**judging) if files else None
+    program = model.lower(**judging, **options) if files else None
     if program:
         for file in files:
             program.save(file)
@@ -87,7 +94,7 @@ def _loaded(args: Namespace, settings: dict[str, Any]) -> llm.LanguageModel:
     if fixed := [name for name in settings if name not in ("target", "seed")] or args.data:
         what = f"--{fixed[0].replace('_', '-')}" if isinstance(fixed, list) else "the data"
         raise QuantizationError(f"{args.model} is quantized already. Leave {what} out, or name the float model.")
-    return llm.load(args.model, target=args.target)
+    return llm.load(args.model, target=settings.get("target"))
 
 
 def _require_sampling(args: Namespace) -> None:
@@ -111,6 +118,4 @@ def _answer(model: llm.Generating, processor: Any, args: Namespace) -> str:
 def _runner(program: llm.LanguageProgram, file: Path, model: str) -> str:
     """Return the lines that tell how a stock runner drives the file."""
     command = program.runner_command(file, _source.file_of(model, "tokenizer.json") or "tokenizer.json")
-    return "\n".join(
-        [*([f"ExecuTorch's runner drives it with:\n  {command}"] if command else []), *program.runner_notes]
-    )
+    return "\n".join([*([f"The stock runner drives it with:\n  {command}"] if command else []), *program.runner_notes])

@@ -73,15 +73,21 @@ def drafting(target: Path) -> Iterator[Path]:
         raise no_room from error
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace the file at `path` in one step, so that a failure leaves the older one whole. It keeps its mode."""
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a path to write to, and then replace the file at `path` by it in one step. The file keeps its mode."""
     target = expanded(path).resolve()
     with drafting(target) as scratch:
-        draft = scratch / target.name
-        draft.write_bytes(data)
+        yield (draft := scratch / target.name)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replace the file at `path` in one step, so that a failure leaves the older one whole. It keeps its mode."""
+    with replacing(path) as draft:
+        draft.write_bytes(data)
 
 
 def require_size(path: str | os.PathLike[str], most: int) -> None:

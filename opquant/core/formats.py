@@ -9,6 +9,8 @@ from torch import Tensor
 from opquant.core.constants import row_slices
 from opquant.core.spill import note_read
 
+_LEAST_HALF = 2.0**-24
+
 
 class Granularity(enum.StrEnum):
     """How many values share one scale, from coarse to fine."""
@@ -28,8 +30,9 @@ class Format:
     is a whole multiple of its channel's largest scale divided by `block_steps` (LPBQ).
 
     A `dynamic` activation gets its scales at run time. A scale has `scale_bits` significant bits at most: 1 makes it a
-    power of two, and 8 a bfloat16. A bias that `stays_float` is stored in float, and the backend rounds it. A bias's
-    scale is the input's times the weight's, unless it has its `own_scale`.
+    power of two, and 8 a bfloat16. With `half_scales`, a scale is a float16 and may be negative. A bias that
+    `stays_float` is stored in float, and the backend rounds it. A bias's scale is the input's times the weight's,
+    unless it has its `own_scale`.
     """
 
     bits: int
@@ -43,6 +46,7 @@ class Format:
     scale_bits: int | None = None
     stays_float: bool = False
     own_scale: bool = False
+    half_scales: bool = False
 
     def __post_init__(self) -> None:
         if not 2 <= self.bits <= 32:
@@ -58,11 +62,21 @@ class Format:
 
     def snapped(self, scale: Tensor) -> Tensor:
         """Return `scale` rounded up to `scale_bits` significant bits, with a straight-through gradient."""
+        if self.half_scales:  # to the nearest, and never to 0 or to infinity
+            nearest = scale.detach().abs().clamp(_LEAST_HALF, torch.finfo(torch.float16).max).half().float()
+            return nearest.copysign(scale.detach()) + (scale - scale.detach())
         if self.scale_bits is None:
             return scale
         dropped = 2 ** (24 - self.scale_bits) - 1
         held = ((scale.detach().float().view(torch.int32) + dropped) & ~dropped).view(torch.float32)
         return held + (scale - scale.detach())
+
+    def nearest(self, scale: Tensor) -> Tensor:
+        """Return the scale that the format holds and that is nearest to `scale`."""
+        if self.scale_bits is None:
+            return self.snapped(scale)
+        mantissa, exponent = scale.frexp()
+        return (mantissa * 2**self.scale_bits).round().ldexp(exponent - self.scale_bits)
 
     def holds_scale(self, scale: Tensor | float) -> bool:
         scale = torch.as_tensor(scale)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,17 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
 
 
-def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Return a deep copy of `model` that holds `function` of each tensor. A parameter stays a parameter."""
+def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor], shared: Iterable[object] = ()) -> nn.Module:
+    """Return a deep copy of `model` that holds `function` of each tensor, and the `shared` objects themselves.
+
+    A parameter stays a parameter.
+    """
 
     def like(old: Tensor, new: Tensor) -> Tensor:
         return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) and new is not old else new
 
-    return copy.deepcopy(model, {id(tensor): like(tensor, function(tensor)) for tensor in tensors_of(model)})
+    tensors = {id(tensor): like(tensor, function(tensor)) for tensor in tensors_of(model)}
+    return copy.deepcopy(model, tensors | {id(part): part for part in shared})
 
 
 def part_from(model: nn.Module, graph: GraphModule) -> None:

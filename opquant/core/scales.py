@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from opquant.core import grids
 from opquant.core.formats import Encoding, Format, Granularity
 
 # A product of two scales must stay a normal float32.
@@ -64,11 +65,19 @@ def weight_encoding(
 ) -> Encoding:
     """Return an encoding for `weight`, with no channel's accumulator scale below `floor`.
 
-    `importance`, which broadcasts to the weight's shape, multiplies each value's squared error.
+    `importance`, which broadcasts to the weight's shape, multiplies each value's squared error. A weight that lies on a
+    grid already keeps that grid's step sizes wherever they lose less, and so its codes if the format holds them.
     """
     groups = _grouped(format, weight.float())
     emphasis = None if importance is None else _grouped(format, importance.sqrt().expand_as(weight))
     low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)
+    steps_found = grids.step_sizes(groups.detach()) if format.symmetric and grids.is_on_grid(groups) else None
+    signs = None
+    if format.half_scales and format.qmin < -format.qmax:
+        # A negative scale mirrors a group, so that its largest value gets the code that has no opposite.
+        fits = False if steps_found is None else high < (format.qmax + grids.SLACK) * steps_found
+        signs = torch.where((high <= -low) | fits, 1.0, -1.0)
+        groups, low, high = groups * signs[..., None], low.where(signs > 0, -high), high.where(signs > 0, -low)
     if format.symmetric:
         zero, scale = None, torch.maximum(low / format.qmin, high / format.qmax)
     else:
@@ -85,6 +94,8 @@ def weight_encoding(
         whole = scale
         scale = least_error([format.snapped(whole * (1 - _CLIP_STEP * step)) for step in range(1, _CLIP_STEPS, 3)])
         scale = least_error([format.snapped(scale + whole * (_CLIP_STEP * step)) for step in (1, 0, -1)])
+    if steps_found is not None:
+        scale = least_error([format.nearest(steps_found).where(steps_found > 0, scale), format.snapped(scale)])
     # An all-zero channel is exact at any scale. It takes the largest of the others, which the backend can rescale.
     idle = scale.amax(1, keepdim=True) == 0
     scale = torch.where(idle, scale.max() if scale.any() else 1 / format.qmax, scale).clamp_min(MIN_SCALE)
@@ -96,6 +107,7 @@ def weight_encoding(
         scale = _on_block_grid(format.block_steps, scale, least, least_error)
     else:
         scale = torch.maximum(scale, least)
+    scale = scale if signs is None else scale * signs
     shape = scale.shape[:1] if format.granularity is Granularity.CHANNEL else scale.shape
     return Encoding(format, scale.reshape(shape), 0 if zero is None else zero.int().reshape(shape))
 

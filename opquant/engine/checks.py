@@ -1,9 +1,10 @@
-"""The checks that the runner makes on every edit, whatever it gains: sharing, fallbacks and size."""
+"""The checks that the runner makes on every edit, whatever it gains: sharing, kept codes, fallbacks and size."""
 
 import math
 
 from opquant.core.diagnostics import Kind, departures, place
 from opquant.core.provenance import module_path
+from opquant.engine.held import held
 from opquant.engine.offers import least_bytes, size_of
 from opquant.engine.sharing import split_weight
 from opquant.engine.simulation import Simulation
@@ -14,7 +15,8 @@ def fault(before: Simulation, after: Simulation) -> str | None:
     """Return why the edit that leads from `before` to `after` cannot be kept, or `None` if it can."""
     if after.plan is before.plan:
         return None
-    return _split_weight(before, after) or _new_fallback(before, after) or _excess_size(before, after)
+    faults = (check(before, after) for check in (_split_weight, _lost_codes, _new_fallback, _excess_size))
+    return next(filter(None, faults), None)
 
 
 def _split_weight(before: Simulation, after: Simulation) -> str | None:
@@ -23,6 +25,16 @@ def _split_weight(before: Simulation, after: Simulation) -> str | None:
     if (reader := read[1] if (read := split_weight(before.plan, after.state)) else next(untied, None)) is None:
         return None
     return f"it would store the shared weight of {place(reader.name, module_path(reader))} more than once"
+
+
+def _lost_codes(before: Simulation, after: Simulation) -> str | None:
+    """Refuse an edit of the graph that moves a weight off the grid which its format holds."""
+    if after.state.graph is before.state.graph:
+        return None
+    still_held = {reader.name for _, reader in held(after.plan, after.floats)}
+    for reader in sorted(reader for _, reader in held(before.plan, before.floats) if reader.name not in still_held):
+        return f"the weight of {place(reader.name, module_path(reader))} would lose the codes that it has"
+    return None
 
 
 def _new_fallback(before: Simulation, after: Simulation) -> str | None:

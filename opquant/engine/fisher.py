@@ -6,7 +6,7 @@ squared error in it adds to the loss: the diagonal of the Fisher information. On
 
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from opquant.planning.plan import Slot
 _HEAVIEST = 2.0  # caps a position's weight, relative to the mean, so that a few positions do not dominate
 
 OnGradient = Callable[[Slot, Tensor, Tensor], None]
+Reduce = Callable[[Slot, Tensor, Tensor], Tensor]
 
 
 class Importance(NamedTuple):
@@ -87,27 +88,35 @@ def must_recompute(sim: Simulation, sample: Sample) -> bool:
     return held > sim.context.budget.backward or sim.executor.is_streaming
 
 
-def mean_over_samples(
-    sim: Simulation, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor], share: float
-) -> dict[Slot, Tensor]:
+def mean_over_samples(sim: Simulation, slots: Container[Slot], reduce: Reduce, share: float) -> dict[Slot, Tensor]:
     """Return, for each slot, the mean of `reduce(slot, values, sensitivities)` over a `share` of the samples.
 
     A sensitivity is a squared gradient. Times the value's squared error, it is what that error adds to the loss.
     """
-    samples, executor, sums = sim.context.fit_subset(share), sim.executor, dict[Slot, Tensor]()
+    samples, sums = sim.context.fit_subset(share), dict[Slot, Tensor]()
+
+    def of_squares(slot: Slot, values: Tensor, gradient: Tensor) -> Tensor:
+        return reduce(slot, values, gradient.square().nan_to_num_(0, 0))
+
+    for outcomes in each_sample(sim, slots, of_squares, samples, share=0.6):
+        for slot, outcome in outcomes.items():
+            sums[slot] = outcome / len(samples) + sums.get(slot, 0)
+    return sums
+
+
+def each_sample(
+    sim: Simulation, slots: Container[Slot], reduce: Reduce, samples: Sequence[Sample], share: float
+) -> Iterator[dict[Slot, Tensor]]:
+    """Yield, for each sample, `reduce(slot, values, gradient)` by slot. The passes are that `share` of the progress."""
     passes = sim.context.processes.map(lambda sample: _run_backward(sim, sample, slots, reduce), samples)
-    for sample, (outcomes, by_node) in zip(
-        samples, sim.context.progress.track(passes, len(samples), share=0.6), strict=True
-    ):
+    tracked = sim.context.progress.track(passes, len(samples), share=share)
+    for sample, (outcomes, by_node) in zip(samples, tracked, strict=True):
         # Cache the importances only if no edge was probed. That would change the order in which gradients add up, so a
         # recipe that skips this pass would get slightly other values.
         if all(len(places) == 1 for places in outcomes):
             sim.floats.cache[Importance, sample.key] = by_node
-        for places, outcome in outcomes.items():
-            nodes = [executor.nodes[place] for place in places]
-            slot = (nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]
-            sums[slot] = outcome / len(samples) + sums.get(slot, 0)
-    return sums
+        by_nodes = (([sim.executor.nodes[place] for place in places], outcome) for places, outcome in outcomes.items())
+        yield {(nodes[0], nodes[1]) if len(nodes) > 1 else nodes[0]: outcome for nodes, outcome in by_nodes}
 
 
 def importances(sim: Simulation, samples: Sequence[Sample]) -> list[Importances]:
@@ -127,11 +136,11 @@ class Positions:
     """The weights of a tensor's positions in a layer's statistics.
 
     Errors matter little at padding, or at a token whose huge activations a later norm shrinks, so neither must steer
-    those statistics. The weights are measured on only some samples. The others take their mean, position by position.
+    those statistics. The weights are `measured` on only some samples. The others take their mean, position by position.
     """
 
-    def __init__(self, sim: Simulation) -> None:
-        self._sim, self._samples = sim, sim.context.fit_subset(MEDIUM_SHARE)
+    def __init__(self, sim: Simulation, measured: Sequence[Sample] = ()) -> None:
+        self._sim, self._samples = sim, measured or sim.context.fit_subset(MEDIUM_SHARE)
 
     def prepare(self) -> None:
         """Measure the weights. All processes must call this together."""
@@ -167,7 +176,7 @@ class Positions:
 
 
 def _run_backward(
-    sim: Simulation, sample: Sample, slots: Container[Slot], reduce: Callable[[Slot, Tensor, Tensor], Tensor]
+    sim: Simulation, sample: Sample, slots: Container[Slot], reduce: Reduce
 ) -> tuple[dict[tuple[int, ...], Tensor], Importances]:
     """Run one backward pass, and return the results of `reduce` and the sample's importances.
 
@@ -176,13 +185,12 @@ def _run_backward(
     axes, outcomes, by_node = sim.floats.cached(_channel_axes, lambda: _channel_axes(sim)), {}, {}
 
     def on_gradient(slot: Slot, values: Tensor, gradient: Tensor) -> None:
-        sensitivities = gradient.square().nan_to_num_(0, 0)
         if slot in slots:
             outcomes[tuple(map(sim.executor.position.__getitem__, pytree.tree_leaves(slot)))] = reduce(
-                slot, values, sensitivities
+                slot, values, gradient
             ).cpu()
         if isinstance(slot, Node) and slot in axes:
-            rows = as_rows(sensitivities, axes[slot])
+            rows = as_rows(gradient.square().nan_to_num_(0, 0), axes[slot])
             positions, channels = ((sums / sums.mean()).nan_to_num_(1.0).cpu() for sums in (rows.sum(1), rows.sum(0)))
             has_taps = slot in sim.layers and sim.layers[slot].taps > 1
             by_node[slot.name] = Importance(positions, channels, _neighbours_correlation(gradient) if has_taps else 0.0)

@@ -24,6 +24,7 @@ from opquant.engine.journal import Journal
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step
+from opquant.engine.tying import tied
 from opquant.engine.workbench import Workbench
 from opquant.planning.state import State
 from opquant.report.data import StepResult
@@ -120,6 +121,8 @@ class Runner:
         sim, before = self.simulation, self.loss
         if judged and step.learns and not sim.context.all_validation:
             return _Outcome(before, before, "needs a second batch, to check the result on")
+        if step.invalidates is Invalidates.STATISTICS and sim.state.target.takes_only_codes:
+            return _Outcome(before, before, f"{sim.state.target.name} takes only the weights' codes")
         if may_decline and (reason := step.why_not(sim, before)):
             return _Outcome(before, before, reason)
         edit, detail = self._proposal(step, key, nodes)
@@ -205,7 +208,10 @@ def _notes(step: Step, before: State, after: State) -> Iterator[Diagnostic]:
     widened, (reason, remedy) = _newly_widened(before, after), step.note
     for node in after.plan.requests:
         op = after.plan.ops.get(node)
-        if node.name in after.added - before.added:
+        if node.name in after.added - before.added and any(node in lookup.users for lookup, _ in tied(after.plan)):
+            why = "this small layer lets the lookup read the head's weight, so that a tied table is stored once"
+            yield diagnostics.at(node, Kind.NOTE, why, diagnostics.NOTHING_TO_DO)
+        elif node.name in after.added - before.added:
             why = "this small layer was added, so that the layers around it lose less by rounding"
             yield diagnostics.at(node, Kind.NOTE, why, "To add no ops, pass spare_bits=0")
         elif node.name in widened and node.name not in after.added and not (op and op.demand.shared):

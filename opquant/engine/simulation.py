@@ -18,6 +18,7 @@ from opquant.engine.context import Context
 from opquant.engine.executor import IN_FLOAT, Executor, Hook, Values
 from opquant.engine.fake_quantizer import FakeQuantizer, rounding_points, uncalibrated
 from opquant.engine.float_model import FloatModel
+from opquant.engine.held import held
 from opquant.engine.layers import Layer, layers
 from opquant.engine.listening import listened
 from opquant.engine.objective import Objective, OwnObjective, Term
@@ -32,7 +33,7 @@ class Simulation:
     """A read-only view of a state on a context's samples: its layers, its encodings and its loss.
 
     Statistics and float outputs are measured when they are first needed. `points` holds the places at which rounding
-    changes values.
+    changes values. `layers` leaves out those whose weights lie on the grid of their format already.
     """
 
     context: Context
@@ -45,7 +46,11 @@ class Simulation:
     @classmethod
     def of(cls, context: Context, state: State, floats: FloatModel) -> "Simulation":
         calibrator = Calibrator(context, state, floats)
-        return cls(context, state, floats, calibrator, layers(state.plan, context.device), rounding_points(state.plan))
+        kept = held(state.plan, floats)
+        free = {
+            node: each for node, each in layers(state.plan, context.device).items() if (each.weight, node) not in kept
+        }
+        return cls(context, state, floats, calibrator, free, rounding_points(state.plan))
 
     def choosing(self, choices: Choices) -> "Simulation":
         """Return the simulation with these further choices, at almost no cost."""

@@ -33,7 +33,7 @@ class Workbench:
 
     @property
     def layers(self) -> Mapping[Node, Layer]:
-        """The linear layers and convolutions that have quantized weights, in the graph's order."""
+        """The linear layers and convolutions that have weights to round, in the graph's order."""
         return self.simulation.layers
 
     @property

@@ -4,9 +4,9 @@ import abc
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from opquant.core.schemes import Scheme
@@ -37,6 +37,7 @@ class QuantizedDecoder:
     Attributes:
         module: the converted graph, on the CPU. It takes whole windows.
         size: the bytes of its constants.
+        original: the float graph that it was converted from, with the weights as the steps have left them.
         example: a window on which to verify the program.
         compile: compiles and verifies as `opquant.lower` does for this target, and takes the same arguments but for
             `target`. It issues no warning, since `opquant.llm` does that once it has judged the program.
@@ -44,6 +45,7 @@ class QuantizedDecoder:
 
     module: GraphModule
     size: int
+    original: GraphModule
     example: Window
     compile: Callable[..., Any]
 
@@ -88,6 +90,7 @@ class LanguageBackend(abc.ABC):
             get 8 bits by default, and the other layers `TIED_SPARE_BITS`.
         EXTRA_SCHEMES: schemes that the target lacks and `overrides` names.
         EXTRA_STEPS: the names of steps to try beside the target's own.
+        OPTIONS: the names of further arguments that `opquant.llm.quantize` takes for this backend.
         TAKES_IMAGES: whether a prompt may hold images.
         PADS_SOURCES: whether an encoder takes one length only, so that shorter sources are padded.
     """
@@ -100,6 +103,7 @@ class LanguageBackend(abc.ABC):
     TIED_SPARE_BITS: ClassVar[float] = 0.375  # the head would have taken most of the others
     EXTRA_SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
     EXTRA_STEPS: ClassVar[tuple[str, ...]] = ()
+    OPTIONS: ClassVar[tuple[str, ...]] = ()
     TAKES_IMAGES: ClassVar[bool] = False
     PADS_SOURCES: ClassVar[bool] = True
 
@@ -110,6 +114,14 @@ class LanguageBackend(abc.ABC):
     def table_scheme(cls, scheme: Scheme) -> str:
         """Return the scheme of the embedding tables in a model of `scheme`, or raise if no model can have `scheme`."""
         return scheme.name
+
+    @classmethod  # noqa: B027  (by default, there is nothing to check)
+    def check_options(cls, config: Any, options: Mapping[str, Any]) -> None:
+        """Raise if a model of transformers' `config` cannot have the user's `OPTIONS`. No weight is loaded yet."""
+
+    def with_options(self, model: nn.Module, options: Mapping[str, Any]) -> Self:
+        """Return the backend for a float `model` with the user's `OPTIONS`, or raise if they do not suit it."""
+        return self
 
     @abc.abstractmethod
     def decoder(self, host: Host, survey: Survey) -> Decoder:

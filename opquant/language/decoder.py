@@ -2,7 +2,7 @@
 
 import contextvars
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -50,18 +50,28 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """What was measured on the float model.
+    """What is measured on the float model. The statistics take a pass over all texts, once they are first read.
 
     Attributes:
-        layers: the statistics of each attention layer.
         biases: the tables of position biases, each of the shape (context, heads). A row is for one distance.
-        reaches: for each recurrence by the index of its state, the greatest magnitude in each column of that state, as
-            (1, heads, 1, value width).
+        measure: returns `layers` and `reaches`.
     """
 
-    layers: Sequence[Layer]
     biases: Sequence[Tensor]
-    reaches: dict[int, Tensor]
+    measure: Callable[[], tuple[Sequence[Layer], dict[int, Tensor]]]
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """The statistics of each attention layer."""
+        return self.measure()[0]
+
+    @property
+    def reaches(self) -> dict[int, Tensor]:
+        """For each recurrence by the index of its state, the greatest magnitude in each column of that state.
+
+        Each has the shape (1, heads, 1, value width).
+        """
+        return self.measure()[1]
 
 
 class Heads(NamedTuple):

@@ -67,11 +67,12 @@ class ExplicitDecoder(Decoder):
     def __init__(self, host: Host, survey: Survey, shape: Shape, equalizes: bool) -> None:
         super().__init__(host, survey.biases)
         equalizers = [
-            Equalizer(attention, layer, rounds_queries=False) if equalizes else None
-            for attention, layer in zip(shape.attentions, survey.layers, strict=True)
+            Equalizer(attention, survey.layers[index], rounds_queries=False) if equalizes else None
+            for index, attention in enumerate(shape.attentions)
         ]
         self.cached_attention = nn.ModuleList(_Attention(equalizers[layer.owner]) for layer in shape.attentions)
-        self.state_columns = nn.ModuleDict({str(index): _Columns(reach) for index, reach in survey.reaches.items()})
+        reaches = survey.reaches if shape.is_recurrent else {}
+        self.state_columns = nn.ModuleDict({str(index): _Columns(reach) for index, reach in reaches.items()})
         self.shape = shape
         self.eval()
 

@@ -22,6 +22,11 @@ def is_wrapped(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, peft().PeftModel | peft().PeftMixedModel)
 
 
+def has_any(model: Any) -> bool:
+    """Tell whether `model` has adapters, in a `PeftModel` or loaded into it."""
+    return is_wrapped(model) or bool(getattr(model, "peft_config", None))
+
+
 def attached(model: Any, adapter: str) -> Any:
     """Return `model` with the `adapter` of this name or folder, or `None` if that lacks weights for this model."""
     try:
@@ -41,7 +46,7 @@ def attached(model: Any, adapter: str) -> Any:
 
 def merged(model: Any) -> Any:
     """Return a plain copy of a model with its active adapters merged, or `model` itself if it has none."""
-    if not is_wrapped(model) and not getattr(model, "peft_config", None):
+    if not has_any(model):
         return model
     if any(config.is_prompt_learning for config in model.peft_config.values()):
         raise QuantizationError("This adapter adds virtual tokens, which no weight can hold. Use one such as LoRA.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from opquant.analysis.running import TIME_LIMIT
 from opquant.api.lowering import EXAMPLE, compiled, reported
+from opquant.api.result import state_of
 from opquant.core.devices import on_cpu
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import require_number
@@ -56,7 +57,8 @@ class LanguageModel(Generating):
             return compiled(module, example, chip, EXAMPLE, **settings)[0]
 
         with taking_turns():
-            decoder = QuantizedDecoder(on_cpu(result.module), result.report.quantized_bytes, example, compile)
+            size, original = result.report.quantized_bytes, state_of(result).graph
+            decoder = QuantizedDecoder(on_cpu(result.module), size, original, example, compile)
             program, sessions, runner = backend.lower(decoder, options)
             program = _verdict.judged(program, sessions, self._parts._replace(target=chip), time_limit)
         program = reported(program, self.report, result.recipe.strict if strict is None else strict)

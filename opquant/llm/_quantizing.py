@@ -53,6 +53,7 @@ def quantize(
     """Quantize a generative model of transformers: a name on Hugging Face, a folder or a model. It stays as it is.
 
     The model may be a decoder, a decoder that also takes images, or an encoder-decoder. Adapters of PEFT are merged.
+    It may be quantized already, or be a `.gguf` file. Its weights then keep their codes if the target can hold them.
 
     Args:
         texts: the samples. Each is a string, token ids, a list of chat messages, a photo of PIL, a waveform at the
@@ -65,13 +66,18 @@ def quantize(
         source_length: the longest input of an encoder that takes several lengths.
         tokenizer: a tokenizer or a processor, or its name or folder. By default it comes from where the model did.
         metric: scores a model that has the `generate` and `logits` of the result, and can be called as transformers'.
-        settings: for `opquant.quantize`, such as `effort`, `tolerance`, `overrides` and `work_dir`.
+        settings: for `opquant.quantize`, such as `effort`, `tolerance`, `overrides` and `work_dir`. The target
+            "gguf" needs `template`, the path of the model's float GGUF file.
     """
     chip, config = get_target(target), _source.config_of(model)
     kind = language_of(chip)
     chosen = chip.scheme(scheme or kind.SCHEME or chip.schemes[0].name)
     chosen = _defaults.at_8_bits(chip, chosen) if config.is_encoder_decoder and not scheme else chosen
     kind.table_scheme(chosen)
+    options = {name: settings.pop(name) for name in kind.OPTIONS if name in settings}
+    if "template" in settings:
+        raise QuantizationError(f"template= is for the target 'gguf', not for {chip.name}. Leave it out.")
+    kind.check_options(config, options)
     if cache_bits not in (None, *kind.CACHE_BITS):
         offered = " or ".join(map(str, kind.CACHE_BITS))
         raise QuantizationError(
@@ -88,14 +94,14 @@ def quantize(
         processor = processing.if_any()
         interface, prepared = _interface_of(source, samples, processing, context, source_length, kind)
         reference, seed = Reference(source, interface), settings.get("seed", 0)
-        checked = functools.partial(_checked, source, reference, kind, cache_bits or kind.CACHE_BITS[0])
+        checked = functools.partial(_checked, source, reference, kind, cache_bits or kind.CACHE_BITS[0], options)
         with Progress(settings.get("progress", True)) as shown:
             if prepared is None:
                 checked([_samples.made_up(interface)])  # a model is refused before it spends minutes on writing
                 windows = _writing.own_windows(reference, processor and processing.tokenizer, seed, shown)
             else:
                 windows = _writing.windows_of(prepared, reference, processing, seed, shown)
-        warn(short := _texts.shortage(windows, interface), "model.report")
+        warn(short := _texts.shortage(windows, interface) + _weights.off_grid(source), "model.report")
         own, backend, decoder = checked(windows := _samples.with_padding(windows, interface))
     shape = backend.shape
 
@@ -111,7 +117,7 @@ def quantize(
         target=_saving.for_language(chip),
         scheme=chosen.name,
         dynamic_shapes=backend.dynamic_shapes(),
-        **_defaults.completed(settings, chip, chosen, backend, own),
+        **_defaults.completed(settings, chip, chosen, scheme is not None, backend, own),
     )
     name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
     parts = _saving.Parts(result, chip, backend, processor, windows[0], tuple(windows))
@@ -128,13 +134,18 @@ def quantize(
 
 
 def _checked(
-    source: Any, reference: Reference, kind: type[LanguageBackend], cache_bits: int, windows: list[Window]
+    source: Any,
+    reference: Reference,
+    kind: type[LanguageBackend],
+    cache_bits: int,
+    options: dict[str, Any],
+    windows: list[Window],
 ) -> tuple[Any, LanguageBackend, Decoder]:
     """Return a copy of the model, its backend and its decoder, or raise unless that computes what the model does."""
     interface = reference.interface
     own = _hosts.own_copy(source, interface)
-    shape, survey = _survey.surveyed(_hosts.host_of(own, interface), interface, windows)
-    backend = kind(shape, cache_bits)
+    shape, survey = _survey.surveyed(_hosts.host_of(own, interface), reference, windows)
+    backend = kind(shape, cache_bits).with_options(own, options)
     decoder = backend.decoder(_hosts.host_of(own, shape), survey)
     _check.require_same_logits(reference, own, backend, survey, windows)
     return own, backend, decoder

@@ -13,7 +13,7 @@ from opquant.core.errors import QuantizationError, first_line
 from opquant.core.extras import imported
 from opquant.core.files import expanded
 from opquant.core.spill import spilled
-from opquant.llm import _adapters
+from opquant.llm import _adapters, _weights
 
 Source = str | os.PathLike[str] | nn.Module
 
@@ -46,15 +46,17 @@ def config_of(source: Source) -> Any:
 def model_of(source: Source, with_images: bool = False) -> Any:
     """Return `source` if it is a model, or else load it in the dtype that it was saved in. Adapters are merged.
 
-    A checkpoint that can be loaded without its vision tower is, unless the samples come `with_images`.
+    Quantized layers become plain ones. A checkpoint that can be loaded without its vision tower is, unless the samples
+    come `with_images`.
     """
     if isinstance(source, nn.Module):
-        return _adapters.merged(source)
+        return _adapters.merged(source if _adapters.has_any(source) else _weights.plain(source))
     base, config = _base_of(source), config_of(source)
     # An adapter names its layers as the class that it was trained on does, which may be the one with the tower.
     for loader in dict.fromkeys(_loader_of(config, has_tower) for has_tower in (with_images, True)):
         model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
         require_all_weights(str(base or source), model, loading)
+        model = _weights.plain(model)
         if base is None or (model := _adapters.attached(model, str(expanded(source)))) is not None:
             return _spilled(_adapters.merged(model))
     raise QuantizationError(
@@ -72,7 +74,7 @@ def _spilled(model: Any) -> Any:
 
 def _base_of(source: Any) -> str | None:
     """Return the name of the model that the adapter `source` is for, or `None` if `source` is no adapter."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or is_gguf(source):
         return None
     try:
         path = transformers().utils.find_adapter_config_file(str(expanded(source)))
@@ -127,8 +129,8 @@ def processor_of(source: Any) -> Any:
     A processor or a tokenizer is returned as it is.
     """
     tokenizer = tokenizer_of(source)
-    if tokenizer is source:
-        return source
+    if tokenizer is source or is_gguf(source):
+        return tokenizer
     name = tokenizer.name_or_path
     return (
         _loaded("AutoProcessor", name, "a processor")
@@ -145,13 +147,22 @@ def file_of(source: str, name: str) -> str | None:
         return None
 
 
+def is_gguf(source: Any) -> bool:
+    """Tell whether `source` names a GGUF file, by its path or as "owner/model/file.gguf" on Hugging Face."""
+    return (
+        isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".gguf" and not Path(source).is_dir()
+    )
+
+
 def _loaded(loader: str, source: Any, description: str, **options: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         raise QuantizationError(f"The model must be a name, a folder or a model, not {type(source).__name__}.")
+    place = expanded(source)
+    if is_gguf(source):
+        imported("gguf", "gguf", "GGUF files need")
+        place, options = place.parent, options | {"gguf_file": place.name}
     try:
-        return getattr(transformers(), loader).from_pretrained(
-            str(expanded(source)), trust_remote_code=False, **options
-        )
+        return getattr(transformers(), loader).from_pretrained(str(place), trust_remote_code=False, **options)
     except QuantizationError:
         raise
     except Exception as error:  # each reader of its files has errors of its own

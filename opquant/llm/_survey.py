@@ -4,6 +4,7 @@ The model's code is not read, and nothing depends on its name.
 """
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +32,7 @@ from opquant.language import (
 )
 from opquant.language.decoder import Channels, unsupported
 from opquant.llm import _rotary
-from opquant.llm._reference import MODEL_ERRORS
+from opquant.llm._reference import MODEL_ERRORS, Reference
 from opquant.llm._source import transformers
 
 _KINDS = {"full_attention", "sliding_attention", "conv", "linear_attention", "hybrid", "hybrid_sliding", "dummy"}
@@ -50,16 +51,16 @@ def sliding_windows(config: Any) -> list[int | None]:
     return [own.get("sliding_window") for own, is_attention in zip(settings, has_keys, strict=True) if is_attention]
 
 
-@torch.no_grad()
-def surveyed(host: Host, interface: Interface, windows: Sequence[Window]) -> tuple[Shape, Survey]:
-    """Return the shape of the host's model, and its statistics on `windows`."""
-    config = host.model.config
+def surveyed(host: Host, reference: Reference, windows: Sequence[Window]) -> tuple[Shape, Survey]:
+    """Return the shape of the host's model, and its statistics on `windows`. It computes as the `reference` does."""
+    config, interface = host.model.config, reference.interface
 
     def run(window: Window, mixer: Mixer) -> None:
         tokens, positions, given = pytree.tree_map(
             lambda part: part.to(host.model.device), inputs_of(window, interface)
         )
-        Decoder(host).logits(tokens, positions, mixer, given)
+        with reference.in_float32():
+            Decoder(host).logits(tokens, positions, mixer, given)
 
     def probed(length: int) -> _Probe:
         tokens = windows[0].tokens[:, torch.arange(length) % windows[0].tokens.shape[1]]
@@ -77,14 +78,20 @@ def surveyed(host: Host, interface: Interface, windows: Sequence[Window]) -> tup
         if any(heads.bias is not None for heads in probe.heads):
             probe = probed(interface.context)
         attentions, biases = _attentions(config, probe.heads, is_cross, interface.context)
+
+    @functools.cache
+    def recorded() -> tuple[list[Layer], dict[int, Tensor]]:
         recorder = _Recorder(attentions, biases)
-        for window in windows:
-            run(window, recorder)
+        with _refusing(config):
+            for window in windows:
+                run(window, recorder)
+        layers = [Layer(*map(_channels, zip(*calls, strict=True))) for calls in recorder.summaries.values()]
+        return layers, recorder.reaches
+
     fields = {name: getattr(interface, name) for name in Interface.__dataclass_fields__}
     original = _rotary.original_length(host.model, interface.context)
     shape = Shape(**fields, original_length=original, attentions=tuple(attentions), states=tuple(probe.states))
-    layers = [Layer(*map(_channels, zip(*calls, strict=True))) for calls in recorder.summaries.values()]
-    return shape, Survey(layers, biases, recorder.reaches)
+    return shape, Survey(biases, recorded)
 
 
 @contextlib.contextmanager

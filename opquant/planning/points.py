@@ -155,7 +155,8 @@ class _Builder:
                 calls = self._weights.setdefault((operand.node, "" if is_tied else op.backend_op, format), [])
                 self.points[edge] = self.points[calls[0]] if calls else Weight(*self._place(edge), format, operand.role)
                 calls.append(edge)
-                self._add_bias(op, calls)
+                if not target.takes_only_codes:
+                    self._add_bias(op, calls)
 
     def add_floats(self, format: Float, fills: Fills) -> None:
         """Add a point for each tensor that a planned op reads or writes in the backend's own floating point."""

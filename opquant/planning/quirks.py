@@ -62,6 +62,8 @@ class Quirks:
         amend: enforces the limits that no row can hold, such as those among layers that the backend's loader joins.
         keeps_constants: tells whether the backend loads an op's constants from elsewhere, so no step may rotate them.
         keeps_ops: whether the backend rebuilds the model from its own modules, so no step may fold or add their ops.
+        takes_only_codes: whether the backend takes nothing but the weights' codes and scales, so that no step may
+            change the graph or a bias.
         tied_bits: the widths at which a table and a linear layer can read one stored tensor, so steps keep them tied.
         spare_activations: limits the tensors that tuning may add, as a share of the elements of all the others.
     """
@@ -81,5 +83,6 @@ class Quirks:
     )
     keeps_constants: Callable[[Node], bool] = field(default=_never, repr=False)
     keeps_ops: bool = field(default=False, repr=False)
+    takes_only_codes: bool = field(default=False, repr=False)
     tied_bits: tuple[int, ...] = field(default=(), repr=False)
     spare_activations: float = field(default=1.0, repr=False)

@@ -36,9 +36,10 @@ def validate(
     findings: list[Diagnostic] = list(converted.meta.get(FINDINGS, ()))
     if any(isinstance(op, Pattern) for op in registry):
         collapse(converted := copy_of(converted), registry)
+    has_halves = any(port.format and port.format.half_scales for row in target.table for port in row.ports.values())
     for node in converted.graph.nodes:
         if is_quantize(node) or is_dequantize(node):
-            violations = scale_checks.encoding_violations(read_encoding(node))
+            violations = scale_checks.encoding_violations(read_encoding(node), has_halves)
             findings += [diagnostics.at(_concerned(node), Kind.INVALID, *violation) for violation in violations]
         elif makes_tensors(node) and node.target in registry and not (is_off_chip(node) or is_requantizing_cast(node)):
             violations = _op_violations(node, registry, target)

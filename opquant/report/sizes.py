@@ -20,7 +20,8 @@ def stored_bytes(tensor: Tensor, format: Format | None) -> int:
         return tensor.numel() * tensor.element_size()
     per_channel = tensor.shape[format.axis] if format.granularity is Granularity.CHANNEL else 1
     scales = tensor.numel() // format.block_size if format.block_size else per_channel
-    per_scale = 1 if format.block_steps else 2 if format.block_size and format.scale_bits == _BFLOAT16 else 4
+    is_half = format.half_scales or (format.block_size and format.scale_bits == _BFLOAT16)
+    per_scale = 1 if format.block_steps else 2 if is_half else 4
     return tensor.numel() * format.bits // 8 + scales * (per_scale + (scales > 1 and not format.symmetric))
 
 

@@ -10,12 +10,17 @@ from torch.fx import GraphModule, Node
 
 from opquant.core import execution
 from opquant.core import graph as fx
+from opquant.core.constants import row_slices
 from opquant.core.inputs import Inputs
+from opquant.core.qdq import holds_constant, is_dequantize, read_encoding
 from opquant.core.torch_private import Signature, flat_arguments, pytree
 
 # A value at or below this is a mask in any tensor, and a backend may replace it by its own lowest value. One between
 # this and `-MASK_THRESHOLD` may be a real number, unless the graph or the other values show that it is a mask.
 MASK = -1e9
+
+_BY_ROWS = (torch.ops.aten.linear.default, torch.ops.aten.embedding.default)
+_LARGE_WEIGHT = 2**22  # values; a language model's head may take a gigabyte in float32
 
 
 class Reference:
@@ -27,6 +32,7 @@ class Reference:
         self._stored: dict[object, Tensor] = {}
         graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
         self.may_write = any(fx.is_mutable(node) for graph in graphs for node in graph.nodes)
+        self.in_parts = set(filter(_is_large_weight, module.graph.nodes))
 
     @property
     def has_state(self) -> bool:
@@ -39,8 +45,14 @@ class Reference:
             return self.module.graph.process_outputs(pytree.tree_map_only(Tensor, torch.clone, flat))
 
     def compute(self, node: Node, values: dict[Node, Any]) -> Any:
-        """Return the result of `node`, given the live `values`. A subclass may change that result."""
-        result = execution.evaluate(node, values)
+        """Return the result of `node`, given the live `values`. A subclass may change that result.
+
+        A very large weight has the value `None`, and its readers take it a part at a time.
+        """
+        if node in self.in_parts:
+            return None
+        is_large = not self.in_parts.isdisjoint(node.all_input_nodes)
+        result = _from_parts(node, values) if is_large else execution.evaluate(node, values)
         if node.op == "get_attr" and self.may_write and isinstance(result, Tensor) and result is fx.held(node):
             if node.target not in self._stored:
                 self._stored[node.target] = result.clone()
@@ -59,6 +71,35 @@ def placeholder_values(module: Any, example: Inputs) -> list[Any]:
 def arguments_for(module: GraphModule, flat: Sequence[Any]) -> Inputs:
     """Return the arguments whose leaves are `flat`, which undoes `placeholder_values`."""
     return Inputs(*Signature.of(module).arguments(flat)) if Signature.codegen(module) else Inputs(tuple(flat), {})
+
+
+def _is_large_weight(node: Node) -> bool:
+    """Tell whether `node` is a large matrix, in float or as codes, that only linear layers and lookups read."""
+    if not holds_constant(node) or not fx.is_float(node) or fx.value(node).dim() != 2:
+        return False
+    are_layers = all(user.target in _BY_ROWS and fx.arguments(user)["weight"] is node for user in node.users)
+    is_large = are_layers and fx.value(node).numel() >= _LARGE_WEIGHT
+    return is_large and not (is_dequantize(node) and read_encoding(node).format.axis)
+
+
+def _from_parts(layer: Node, values: dict[Node, Any]) -> Tensor:
+    """Compute a linear layer or a lookup without holding all of its weight in float32."""
+    named = fx.arguments(layer)
+    source = named["weight"].all_input_nodes[0] if is_dequantize(named["weight"]) else named["weight"]
+    encoding = read_encoding(named["weight"]) if source is not named["weight"] else None
+
+    def rows(places: slice | Tensor) -> Tensor:
+        stored = fx.stored(source, places)
+        return stored if encoding is None else encoding.of_rows(places).dequantize(stored)
+
+    if layer.target is torch.ops.aten.embedding.default:
+        ids = values[named["indices"]]
+        every = torch.arange(len(fx.held(source)), device=ids.device)  # so that an id out of range raises
+        return rows(every.index_select(0, ids.flatten())).view(*ids.shape, -1)
+    parts = [
+        torch.nn.functional.linear(values[named["input"]], rows(part)) for part in row_slices(fx.held(source).shape)
+    ]
+    return torch.cat(parts, -1) + (0 if named["bias"] is None else values[named["bias"]])
 
 
 def _overflows(result: object) -> bool:

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.language import LanguageBackend
 from opquant.planning.target import Target
-from opquant.targets import arm, ascend, htp, lpai, onnx, xnnpack
+from opquant.targets import arm, ascend, gguf, htp, lpai, onnx, xnnpack
 
 __all__ = ["Target", "get_target", "target_names"]
 
@@ -18,6 +18,7 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
     **{f"lpai:{soc}": functools.partial(lpai.target, soc) for soc in lpai.VERSIONS},
     "xnnpack": xnnpack.target,
     "onnxruntime": onnx.target,
+    "gguf": gguf.target,
     **{f"ascend:{chip}": functools.partial(ascend.target, chip) for chip in ascend.CHIPS},
     "tosa": arm.target,
     **{f"ethos-u:{npu}": functools.partial(arm.target, npu) for npu in arm.NPUS},
@@ -64,7 +65,7 @@ def language_of(target: Target) -> type[LanguageBackend]:
     """Return the target's language-model part, or refuse a target that has none."""
     if target.language is None:
         raise QuantizationError(
-            f"{target.name} has no language-model part, which opquant.llm needs. Choose 'xnnpack' or an HTP target, "
-            "or give the Target a language=, such as opquant.language.ExplicitCache."
+            f"{target.name} has no language-model part, which opquant.llm needs. Choose 'xnnpack', 'gguf' or an HTP "
+            "target, or give the Target a language=, such as opquant.language.ExplicitCache."
         )
     return target.language

@@ -52,8 +52,9 @@ def fits(wanted: Format | None, encoding: Encoding | None) -> bool:
     return all(getattr(wanted, name) == getattr(given, name) for name in layout) and given.symmetric >= wanted.symmetric
 
 
-def encoding_violations(encoding: Encoding) -> Iterator[Violation]:
-    if not (encoding.scale.isfinite() & (encoding.scale > 0)).all():
+def encoding_violations(encoding: Encoding, may_be_negative: bool = False) -> Iterator[Violation]:
+    scale = encoding.scale.abs() if may_be_negative else encoding.scale
+    if not (scale.isfinite() & (scale > 0)).all():
         yield "a scale is not finite and positive", "Look for NaN, infinities or all-zero tensors in the calibration"
     format, zeros = encoding.format, encoding.zero_points
     if len(outside := zeros[(zeros < format.qmin) | (zeros > format.qmax)]):
@@ -72,8 +73,9 @@ def row_violations(row: Row, op: ConvertedOp) -> Iterator[Violation]:
             if not math.isclose(encoding.scale, scale, rel_tol=_TOLERANCE) or encoding.zero_point != zero_point:
                 yield f"{row.op}'s {name} needs the fixed scale {scale:g} and zero point {zero_point}", _REQUANTIZE
         if port.format is not None and not port.format.holds_scale(encoding.scale):
-            yield f"{row.op}'s {name} needs scales of {port.format.scale_bits} significant bits", _REQUANTIZE
-        if (encoding.scale < port.min_scale).any():
+            precision = "float16" if port.format.half_scales else f"{port.format.scale_bits} significant bits"
+            yield f"{row.op}'s {name} needs scales of {precision}", _REQUANTIZE
+        if (encoding.scale.abs() < port.min_scale).any():
             yield f"{row.op}'s {name} needs a scale of at least {port.min_scale:g}", _REQUANTIZE
         if port.max_refinement is not None:
             varying = (operand.node for operand in op.demand.inputs if not holds_constant(operand.node))

@@ -26,7 +26,7 @@ _SCHEMES = (
     choice.STATIC,
     choice.DYNAMIC,
     Scheme("8a4w_dynamic", 8, 4, Granularity.BLOCK, dynamic=True),
-    Scheme("8a4w_dynamic_g32", 8, 4, Granularity.BLOCK, block_size=32, dynamic=True),
+    *(Scheme(f"8a4w_dynamic_g{size}", 8, 4, Granularity.BLOCK, size, dynamic=True) for size in (32, 64, 128)),
 )
 _RULES = by_name(
     {
