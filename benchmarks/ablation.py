@@ -72,7 +72,7 @@ def ablate(name: str, args: argparse.Namespace) -> None:
             print(f"  {step.name:<17}{verdict:<18}{new - level:+6.2f} dB{seconds:6.1f} s  {outcome.detail}", flush=True)
         return new
 
-    for step, _ in presets.default(planner.target, presets.Allowance(case.promote, SPARE_BITS, None, None)):
+    for step, *_ in presets.default(planner.target, presets.Allowance(case.promote, SPARE_BITS, None, None)):
         if step.name in args.without:
             continue
         if not step.rough and runner.simulation.context.policy.is_quick:

@@ -14,6 +14,7 @@ from opquant.algorithms.heads import RotateHead, SplitHead
 from opquant.algorithms.joins import JoinInFloat
 from opquant.algorithms.keeping import KeepCodes
 from opquant.algorithms.rotation import QuaRot, spreading
+from opquant.algorithms.scale_distillation import DistillScales
 from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.algorithms.weight_options import bits_left
 from opquant.engine.executor import IN_FLOAT, Hook, has_fast_bfloat16
@@ -44,6 +45,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Promote",
     "Gptq",
     "Brecq",
+    "DistillScales",
     "Distill",
     # Writing a step
     "Invalidates",

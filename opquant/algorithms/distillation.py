@@ -16,7 +16,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.clipping import tunable
-from opquant.algorithms.trainer import MOST_OFFSET, LearnedBias, LearnedConstant, LearnedRange, LearnedWeight, Trainer
+from opquant.algorithms.trainer import (
+    MOST_OFFSET,
+    LearnedBias,
+    LearnedConstant,
+    LearnedRange,
+    LearnedWeight,
+    Trainer,
+    shuffled,
+)
 from opquant.analysis.losses import KLDivergence, SquaredError
 from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.errors import require_number
@@ -68,7 +76,7 @@ class Distill(Step):
         updates = self.updates or min(max(2 * len(bench.fit) // per_update, _FEWEST_UPDATES), _MOST_UPDATES)
         teacher, judge, generator = _Teacher(sim), _Judge(sim), sim.context.generator(f"distill {self.seed}")
         trainer = _student(sim, teacher.spans, updates, self.rate * _RATE / math.sqrt(updates), generator)
-        order, processes = _shuffled(bench.fit, generator), sim.context.processes
+        order, processes = shuffled(bench.fit, generator), sim.context.processes
 
         def gradients(hook: Hook, tensors: Sequence[Tensor]) -> list[Tensor]:
             samples = list(itertools.islice(order, max(per_update, processes.size)))
@@ -199,8 +207,3 @@ def _examples(sample: Sample) -> int:
         if node.op == "placeholder" and isinstance(value, Tensor) and value.dim()
     ]
     return max(sizes[0] if sizes else 1, sample.count)
-
-
-def _shuffled(samples: Sequence[Sample], generator: torch.Generator) -> Iterator[Sample]:
-    while True:
-        yield from (samples[index] for index in torch.randperm(len(samples), generator=generator))

@@ -152,6 +152,15 @@ def _has_scales_by_output(layer: Layer) -> bool:
     )
 
 
+def _share_without_moves(sim: Simulation) -> float:
+    """Return the share of a pass that has the budget's work if reshapes and transposes count for nothing.
+
+    They are half of the elements where linear layers have become convs, and low-bit weights need every sample.
+    """
+    moved = sum(size for node, size in sim.sizes.items() if has(node, Trait.RESHAPE | Trait.PERMUTE))
+    return sum(sim.sizes.values()) / max(sum(sim.sizes.values()) - moved, 1)
+
+
 def _suits_two_sides(layer: Layer) -> bool:
     format = layer.weight_point.format
     is_plain = layer.groups == 1 and not layer.is_transposed and format.granularity is not Granularity.TENSOR
@@ -165,14 +174,15 @@ class _Rounding:
         self._bench, sim = bench, bench.simulation
         terms = (term for term in sim.objective.terms if isinstance(term.loss, KLDivergence))
         self._logits = {source_of(sim.outputs[term.output]) for term in terms}
-        self._samples = cacheable(sim, 1, (sim.executor.position[job.calls[0].node] for job in jobs))
+        self._is_low_bit, self._on_grids = any(job.is_narrow for job in jobs), on_grids(sim.plan, sim.floats)
+        share = _share_without_moves(sim) if self._is_low_bit else 1
+        self._samples = cacheable(sim, share, (sim.executor.position[job.calls[0].node] for job in jobs))
         self._rounded = Stream(sim, self._samples, lambda: bench.simulation.quantized)
         self._exact = Stream(sim, self._samples, lambda: IN_FLOAT) if step.asymmetric else None
         single = (layer for job in jobs for layer in job.layers if len(job.calls) == 1)
         two_sided = {layer.node for layer in single if step.two_sided and _suits_two_sides(layer)} - self._logits
         self._gradients = yaqa.Gradients(sim, two_sided, self._samples)
         self._positions = Positions(sim, self._samples if two_sided else ())
-        self._is_low_bit, self._on_grids = any(job.is_narrow for job in jobs), on_grids(sim.plan, sim.floats)
 
     def rounded(self, job: _Job) -> Choices:
         """Round the job's weights, and return the choices of their codes and of their bias offsets."""

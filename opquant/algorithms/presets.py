@@ -18,6 +18,7 @@ from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead
 from opquant.algorithms.joins import JoinInFloat
 from opquant.algorithms.rotation import QuaRot
+from opquant.algorithms.scale_distillation import DistillScales
 from opquant.algorithms.shortcuts import RotateShortcuts
 from opquant.engine.steps import Step, kind_of
 from opquant.planning.target import Target
@@ -37,10 +38,14 @@ class Allowance:
 
 
 class Entry(NamedTuple):
-    """A step of a preset. One that is `always` tried is not asked `why_not`."""
+    """A step of a preset. One that is `always` tried is not asked `why_not`.
+
+    One that is `outdone` is left out where `DistillScales` runs, which gains more in less time.
+    """
 
     step: Step
     always: bool = False
+    outdone: bool = False
 
 
 def low(target: Target, allowed: Allowance) -> Iterator[Entry]:
@@ -60,12 +65,13 @@ def default(target: Target, allowed: Allowance) -> Iterator[Entry]:
 
 
 def high(target: Target, allowed: Allowance) -> Iterator[Entry]:
-    """Yield the default's steps, with both kinds of GPTQ and with BRECQ on the weights too."""
+    """Yield the default's steps with both kinds of GPTQ, and then train the weights' codes or only their scales."""
     yield from _before_rounding(target, allowed)
-    yield Entry(Gptq(), always=True)
+    yield Entry(Gptq(), always=True, outdone=True)
     yield Entry(Gptq(asymmetric=True), always=True)
     yield Entry(Brecq())
-    yield Entry(Brecq(MANY_UPDATES, whole_updates=0, weights=True), always=True)
+    yield Entry(Brecq(MANY_UPDATES, whole_updates=0, weights=True), always=True, outdone=True)
+    yield Entry(DistillScales())
 
 
 PRESETS = {"low": low, "default": default, "high": high}

@@ -29,9 +29,10 @@ from opquant.planning.ties import DisjointSets
 
 aten = torch.ops.aten
 
-# Plain rounding of 4-bit weights hides what a rotation gains for activations with scales per token. A rotation that costs
-# DistilGPT2 4 dB before GPTQ gains it 6 dB in the end. So such a model keeps one that costs up to 9 dB.
-_HIDDEN_GAIN = 8.0
+# Plain rounding of 4-bit weights hides what a rotation gains after GPTQ. So a large model keeps one that multiplies its
+# loss by up to the first factor, or by the second with scales per token: there, one that costs DistilGPT2 4 dB at first
+# gains it 6 dB in the end.
+_HIDDEN_GAINS = (2.0, 8.0)
 
 
 @dataclass
@@ -57,9 +58,10 @@ class QuaRot(Step):
     name, invalidates, rough = "quarot", Invalidates.STATISTICS, True
 
     def is_gain(self, sim: Simulation, before: float, after: float) -> bool:
-        weights = (layer for layer in sim.layers.values() if layer.weight_point.format.bits <= LOW_BITS)
-        is_hidden = any(isinstance(sim.plan.points.get((layer.input, layer.node)), Dynamic) for layer in weights)
-        return super().is_gain(sim, before * (_HIDDEN_GAIN if is_hidden else 1), after)
+        narrow = [layer for layer in sim.layers.values() if layer.weight_point.format.bits <= LOW_BITS]
+        is_dynamic = any(isinstance(sim.plan.points.get((layer.input, layer.node)), Dynamic) for layer in narrow)
+        is_hidden = is_dynamic or (narrow and sim.context.policy.is_large)
+        return super().is_gain(sim, before * (_HIDDEN_GAINS[is_dynamic] if is_hidden else 1), after)
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation

@@ -5,7 +5,8 @@ of a factor. A code is learned as a real number, so it can move further than bet
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from opquant.calibration.blueprint import Activation, Tie
 from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.fake_quant import fake_quantize_within, round_codes
+from opquant.core.formats import Encoding
 from opquant.engine.executor import Hook
 from opquant.engine.fake_quantizer import FakeQuantizer
 from opquant.engine.layers import Layer
+from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 from opquant.planning.plan import Edge, Slot
 
@@ -113,11 +116,36 @@ class LearnedWeight:
         return round_codes(self.codes, self._encoding.format.qmin, self._encoding.format.qmax)
 
 
+class LearnedScales:
+    """A factor on each scale of a weight whose codes stay. Calling it dequantizes the weight, under autograd.
+
+    Block scales that lie on a grid of their channel's can only move together.
+    """
+
+    def __init__(self, sim: Simulation, calls: Sequence[Layer]) -> None:
+        self.name, self.edges = calls[0].weight_point.name, [(call.weight, call.node) for call in calls]
+        self._encoding, self._codes = sim.encodings[self.name].to(sim.context.device), sim.encodings.codes(self.name)
+        scale = self._encoding.scale
+        self.stretch = torch.zeros_like(
+            scale[:, :1] if self._encoding.format.block_steps else scale, requires_grad=True
+        )
+
+    def __call__(self) -> Tensor:
+        return self._stretched(self.stretch).dequantize(self._codes.to(self.stretch.device))
+
+    def choice(self) -> Choice:
+        return Rounded(self._stretched(self.stretch.detach()).to("cpu"), self._codes)
+
+    def _stretched(self, stretch: Tensor) -> Encoding:
+        format, scale = self._encoding.format, self._encoding.scale * stretch.exp()
+        return replace(self._encoding, scale=format.nearest(scale.detach()) + (scale - scale.detach()))
+
+
 LearnedConstant = LearnedWeight | LearnedBias
 
 
 class Trainer:
-    """Adam on some `constants` and `ranges` of a simulation, for a given number of `updates`.
+    """Adam on some `constants`, `ranges` and `scales` of a simulation, for a given number of `updates`.
 
     A parameter's learning rate starts at its travel times `rate(span)`, and falls linearly to zero over `span` updates.
     """
@@ -129,11 +157,15 @@ class Trainer:
         ranges: Sequence[LearnedRange],
         updates: int,
         rate: Callable[[float], float],
+        scales: Sequence[LearnedScales] = (),
     ) -> None:
         self._quantized, self._constants, self._ranges = sim.quantized, constants, ranges
+        self._scales = scales
         by_travel: dict[float, list[Tensor]] = {}
         for tensor, travel in (pair for constant in constants for pair in constant.travels.items()):
             by_travel.setdefault(travel, []).append(tensor)
+        for learned in scales:
+            by_travel.setdefault(_SCALE_TRAVEL, []).append(learned.stretch)
         groups = [{"params": tensors, "lr": travel * rate(updates)} for travel, tensors in by_travel.items()]
         spans: list[float] = [updates] * len(groups)
         spans.append(updates * _RANGES_REST)
@@ -150,7 +182,7 @@ class Trainer:
     def update(self, gradients: Gradients) -> None:
         """Make one update of all parameters."""
         values = [constant.values().requires_grad_() for constant in self._constants]
-        stretches = [learned.stretch for learned in self._ranges]
+        stretches = [learned.stretch for learned in self._ranges] + [learned.stretch for learned in self._scales]
         finite = [gradient.nan_to_num_(0, 0, 0) for gradient in gradients(self._hook(values), [*values, *stretches])]
         for constant, rounded, gradient in zip(self._constants, values, finite, strict=False):
             constant.take_gradient(rounded, gradient)
@@ -162,12 +194,17 @@ class Trainer:
 
     def choices(self) -> dict[str, Choice]:
         """Return the parameters' present values, for `Workbench.choose`."""
-        parameters: list[LearnedRange | LearnedConstant] = [*self._ranges, *self._constants]
+        parameters: list[LearnedRange | LearnedConstant | LearnedScales] = [
+            *self._ranges,
+            *self._constants,
+            *self._scales,
+        ]
         return {parameter.name: parameter.choice() for parameter in parameters}
 
     def _hook(self, values: Sequence[Tensor]) -> Hook:
         pairs = zip(self._constants, values, strict=True)
-        operands = {edge: tensor for constant, tensor in pairs for edge in constant.edges}
+        operands: dict[Edge, Tensor | LearnedScales] = {edge: each for each in self._scales for edge in each.edges}
+        operands |= {edge: tensor for constant, tensor in pairs for edge in constant.edges}
         return _WithLearned(self._quantized, operands, {learned.name: learned for learned in self._ranges})
 
 
@@ -175,7 +212,10 @@ class _WithLearned(Hook):
     """A hook that rounds as `quantized` does, except for the constants and the ranges that are being learned."""
 
     def __init__(
-        self, quantized: FakeQuantizer, operands: Mapping[Edge, Tensor], ranges: Mapping[str, LearnedRange]
+        self,
+        quantized: FakeQuantizer,
+        operands: Mapping[Edge, Tensor | LearnedScales],
+        ranges: Mapping[str, LearnedRange],
     ) -> None:
         self._quantized, self._operands, self._ranges = quantized, operands, ranges
 
@@ -186,7 +226,15 @@ class _WithLearned(Hook):
         return self._quantized(slot, value)
 
     def constant(self, edge: Edge) -> Tensor | None:
-        return self._operands[edge] if edge in self._operands else self._quantized.constant(edge)
+        if (learned := self._operands.get(edge)) is None:
+            return self._quantized.constant(edge)
+        return learned if isinstance(learned, Tensor) else learned()
+
+
+def shuffled(samples: Sequence[Sample], generator: torch.Generator) -> Iterator[Sample]:
+    """Yield the samples without end, in a new order for each pass."""
+    while True:
+        yield from (samples[index] for index in torch.randperm(len(samples), generator=generator))
 
 
 def _faded(span: float, update: int) -> float:

@@ -194,6 +194,7 @@ def quantize(
                 max_bytes=recipe.max_bytes or math.inf,
                 reserves=True,
             )
+            setup = replace(setup, budget=setup.budget.for_high_effort()) if recipe.effort == "high" else setup
             result = tuning.run(module, graph, quantizer, data, recipe, setup, until)
         if recipe.strict and departures(result.diagnostics):
             worst_first = departures(result.report.diagnostics)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import nn
 from torch.fx import GraphModule
 
+from opquant.algorithms import scale_distillation
 from opquant.algorithms.bit_allocation import Promote, require_reachable
 from opquant.algorithms.joins import uneven_joins
 from opquant.algorithms.keeping import KeepCodes
@@ -80,9 +81,10 @@ def _run_preset(runner: Runner, recipe: Recipe, may_promote: bool) -> None:
     entries = list(PRESETS[recipe.effort](runner.simulation.state.target, allowed))
     if on_grids(runner.simulation.plan, runner.simulation.floats):
         entries.insert(0, Entry(KeepCodes(), always=True))
-    runner.simulation.context.progress.expect(sum(step.cost for step, _ in entries))
-    for step, always in entries:
-        runner.run(step, may_decline=not always)
+    runner.simulation.context.progress.expect(sum(step.cost for step, *_ in entries))
+    for step, always, outdone in entries:
+        if not (outdone and scale_distillation.suits(runner.simulation)):
+            runner.run(step, may_decline=not always)
 
 
 def _repeat(runner: Runner, recipe: Recipe) -> None:

@@ -1,6 +1,6 @@
 """The limits on time and memory that all algorithms keep to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,7 @@ class Budget:
     outputs: int = 2**26
     # Samples are packed until a weight multiplies about this many rows; with fewer, reading the weights dominates.
     rows: int = 256
+
+    def for_high_effort(self) -> "Budget":
+        """Return the budget with four times the data in a pass, from which low-bit weights still gain."""
+        return replace(self, longest_pass=4 * self.longest_pass)

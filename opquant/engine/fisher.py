@@ -72,14 +72,21 @@ def backward_through(
         probed = _Probe.apply(value, anchor, lambda *pair: on_gradient(slot, *pair))
         return probed.clone() if executor.writes_in_place else probed
 
+    objective.backward(
+        sample, outputs_with_gradients(executor, sample, ChainedHook(hook, probing), recomputes), [anchor]
+    )
+
+
+def outputs_with_gradients(executor: Executor, sample: Sample, hook: Hook, recomputes: bool) -> list[Tensor]:
+    """Run the graph under autograd. If it `recomputes`, the backward pass holds one block at a time."""
     count, values = len(executor.nodes), Values(sample)
     values.count = sample.count
     cuts = executor.cuts if executor.is_streaming else [*range(0, count, 4 * math.isqrt(count)), count]
     with torch.enable_grad():
         for start, stop in itertools.pairwise(cuts) if recomputes else [(0, count)]:
-            stretch = (values, ChainedHook(hook, probing), start, stop)
+            stretch = (values, hook, start, stop)
             values = checkpoint(executor.run, *stretch, use_reentrant=False) if recomputes else executor.run(*stretch)
-    objective.backward(sample, executor.outputs(values), [anchor])
+    return executor.outputs(values)
 
 
 def must_recompute(sim: Simulation, sample: Sample) -> bool:

@@ -13,6 +13,7 @@ from opquant.core.diagnostics import summary, warn
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.progress import Progress
+from opquant.core.schemes import Scheme
 from opquant.language import Decoder, Interface, LanguageBackend, Window
 from opquant.llm import (
     _check,
@@ -101,6 +102,8 @@ def quantize(
                 windows = _writing.own_windows(reference, processor and processing.tokenizer, seed, shown)
             else:
                 windows = _writing.windows_of(prepared, reference, processing, seed, shown)
+                if _takes_own_text(settings, chosen, interface):
+                    windows += _writing.own_windows(reference, processor and processing.tokenizer, seed, shown)
         warn(short := _texts.shortage(windows, interface) + _weights.off_grid(source), "model.report")
         own, backend, decoder = checked(windows := _samples.with_padding(windows, interface))
     shape = backend.shape
@@ -131,6 +134,12 @@ def quantize(
     report = replace(report, diagnostics=(*findings, *report.diagnostics))
     result = replace(result, report=report, diagnostics=[*findings, *result.diagnostics])
     return LanguageModel(parts._replace(result=result))
+
+
+def _takes_own_text(settings: dict[str, Any], scheme: Scheme, interface: Interface) -> bool:
+    """Tell whether the model should write texts beside the user's, since training its scales needs more than GPTQ."""
+    has_source = interface.encoder or interface.images
+    return settings.get("effort") == "high" and (scheme.weight_bits or 8) < 8 and not has_source
 
 
 def _checked(
