@@ -19,11 +19,12 @@ from opquant.engine.fake_quantizer import FakeQuantizer
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Step, register
 from opquant.engine.streams import Stream
-from opquant.engine.thresholds import CLEAR_GAIN, GAIN, LARGE_SHARE, MEDIUM_SHARE, SAFEGUARD, SHORTLIST
+from opquant.engine.thresholds import CLEAR_GAIN, GAIN, LARGE_SHARE, LOW_BITS, MEDIUM_SHARE, SAFEGUARD, SHORTLIST
 from opquant.engine.workbench import Workbench
 from opquant.planning.plan import Slot, node_of
 
 _SHRINK = 0.75  # the factor on both bounds at each try; a smaller change would drown in the chance of a new grid
+_LEAST_SHARE = 0.03  # of the loss; clipping removes under a third of that, which is too little for a step to be kept
 _FEW_STEPS = 8  # a range has outliers if nine tenths of its values lie within so many steps, which is 3 bits
 
 
@@ -33,6 +34,13 @@ class FisherClipping(Step):
     """Give each range the least squared error, with each value weighed by its Fisher information."""
 
     name, cost = "fisher_clipping", 1.5
+
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        is_low_bit = any(layer.weight_point.format.bits <= LOW_BITS for layer in sim.layers.values())
+        if not (sim.context.policy.is_large and is_low_bit and (slots := tunable(sim))):
+            return None
+        share = sim.loss(sim.quantizing({sim.points[slot].name for slot in slots})) / (loss or 1)
+        return f"the ranges cause only {share:.1%} of the error" if share < _LEAST_SHARE else None
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
