@@ -8,7 +8,7 @@ unexport PHOTOS DATA
 export OPQUANT_PHOTOS := $(value PHOTOS)
 export OPQUANT_DATA := $(value DATA)
 
-.PHONY: demo test test-long lint docs conformance sweep benchmark
+.PHONY: demo test test-long test-gptq lint docs conformance sweep benchmark
 
 demo: $(READY)
 	@$(BIN)/python examples/demo.py $${OPQUANT_PHOTOS:+-- "$$OPQUANT_PHOTOS"}
@@ -18,6 +18,12 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -n 2 -q -m long
+
+# gptqmodel needs a newer NumPy than Arm's tools allow, and two workers even on a small machine.
+test-gptq: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-gptq
+	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)-gptq/bin/python --editable '.[llm]' gptqmodel optimum torchvision hypothesis pytest
+	GPTQMODEL_CPU_WORKERS=2 $(VENV)-gptq/bin/python -m pytest -q tests/llm/test_checkpoints.py -k gptq_and_awq
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ class Gptq(Step):
         narrow = [layer for layer in sim.layers.values() if layer.weight_point.format.bits <= LOW_BITS]
         if self.asymmetric and not (is_large and narrow and all(layer.taps == 1 for layer in narrow)):
             if not is_large or narrowest < _ASYMMETRIC_BITS or decibels(loss) >= _ASYMMETRIC_BELOW or not tunable(sim):
-                return "its asymmetric form is for a large model with low-bit linear layers, or that loses much in its activations"
+                return "its asymmetric form is for a large model with low-bit linear layers or coarse activations"
             return "its asymmetric form cannot repair clipped outliers" if Lapq.name in sim.state.steps else None
         if is_large and narrowest > LOW_BITS and (share := sim.loss(sim.quantizing(bits)) / (loss or 1)) < _LEAST_SHARE:
             return f"the weights cause only {share:.0%} of the error"

@@ -59,6 +59,7 @@ def is_borrowing(module: GraphModule) -> bool:
 
 def stop_borrowing(module: GraphModule) -> None:
     module.meta.pop(_BORROWS, None)
+    module.meta.pop(_SPILLS, None)
 
 
 def stores_halves(module: GraphModule) -> bool:

@@ -23,14 +23,14 @@ _MOST_RESIDENT = 2**28  # bytes of spilled tensors that may have been read befor
 _BYTES_AT_ONCE = 2**26
 _MADV_PAGEOUT = 21  # Linux's; unlike MADV_DONTNEED, it is harmless on memory of any kind
 
-_sizes: dict[int, int] = {}  # of each spilled storage, by its address
+_storages = weakref.WeakValueDictionary[int, torch.UntypedStorage]()  # those that are spilled, by address
 _resident = 0
 
 
-def spilled(tensor: Tensor) -> Tensor:
+def spilled(tensor: Tensor, is_mapped: bool = False) -> Tensor:
     """Return a contiguous copy of `tensor` in a file of the temporary folder, or `tensor` if that would save nothing.
 
-    If `tensor` is itself mapped from a file, such as a checkpoint, its pages are given back as they are copied.
+    If `tensor` itself `is_mapped` from a file, such as a checkpoint, its pages are given back as they are copied.
     """
     if not tensor.is_cpu or tensor.nbytes < _LEAST_BYTES or is_spilled(tensor) or os.name != "posix":
         return tensor
@@ -39,22 +39,22 @@ def spilled(tensor: Tensor) -> Tensor:
         with tempfile.NamedTemporaryFile(prefix="opquant-") as file:
             for part in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_BYTES_AT_ONCE):
                 file.write(part.numpy().data)
-                _advise(part.data_ptr(), part.nbytes, _MADV_PAGEOUT)
+                if is_mapped:
+                    _advise(part.data_ptr(), part.nbytes, _MADV_PAGEOUT)
             file.flush()
-            storage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=tensor.nbytes)
+            mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
     except OSError as error:
         raise NoRoomError(
             f"The weights of a large model are kept in {tempfile.gettempdir()}, which fails: {error.strerror}. Free "
             "some space there, or name a folder on another disk in the environment variable TMPDIR."
         ) from error
-    _sizes[storage.data_ptr()] = tensor.nbytes
-    weakref.finalize(storage, _sizes.pop, storage.data_ptr(), None)
-    return torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape)
+    _storages[mapped.data_ptr()] = mapped.untyped_storage()
+    return mapped.view(tensor.shape).detach()
 
 
 def is_spilled(tensor: Tensor) -> bool:
     """Tell whether `tensor` is one that `spilled` has made."""
-    return bool(_sizes) and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.data_ptr() in _sizes
+    return bool(_storages) and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.data_ptr() in _storages
 
 
 def note_read(tensor: Tensor) -> None:
@@ -70,8 +70,8 @@ def page_out() -> None:
     """Take the pages of all spilled tensors out of the process. They stay in the system's cache while it has room."""
     global _resident
     _resident = 0
-    for address, size in list(_sizes.items()):
-        _advise(address, size, mmap.MADV_DONTNEED)
+    for storage in list(_storages.values()):  # held, since the advice would wipe other memory at its address
+        _advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
 
 
 def _advise(address: int, size: int, advice: int) -> None:

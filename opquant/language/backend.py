@@ -119,8 +119,11 @@ class LanguageBackend(abc.ABC):
     def check_options(cls, config: Any, options: Mapping[str, Any]) -> None:
         """Raise if a model of transformers' `config` cannot have the user's `OPTIONS`. No weight is loaded yet."""
 
-    def with_options(self, model: nn.Module, options: Mapping[str, Any]) -> Self:
-        """Return the backend for a float `model` with the user's `OPTIONS`, or raise if they do not suit it."""
+    def with_options(self, modules: Mapping[str, nn.Module], options: Mapping[str, Any]) -> Self:
+        """Return the backend with the user's `OPTIONS`, or raise if they do not suit the float model.
+
+        `modules` are those of the model that the decoder calls, by path.
+        """
         return self
 
     @abc.abstractmethod

@@ -4,14 +4,14 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opquant.core.ownership import copy_with
-from opquant.core.torch_private import pytree
+from opquant.core.torch_private import pytree, shallow_copy
 from opquant.language import Host, ImageMerge, Interface
 from opquant.language.decoder import Calls
 from opquant.llm import _experts, _kernels, _rotary
@@ -26,6 +26,9 @@ def own_copy(source: Any, interface: Interface) -> Any:
         for module in model.get_encoder().modules():
             if hasattr(module, "config"):
                 module.config = copy.deepcopy(module.config, configs)
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(module, nn.Embedding):  # a table with several paths gets a module for each, to tell which run
+            model.set_submodule(path, shallow_copy(module))
     _kernels.reroute(model.get_decoder())
     _experts.make_dense(model)
     _rotary.tabulate(model.get_decoder(), interface.context, bool(interface.images and interface.images.offsets))
@@ -42,12 +45,19 @@ def host_of(model: Any, interface: Interface) -> Host:
 def vision_paths(model: Any, interface: Interface) -> list[str]:
     """Return the paths of the model's parts that compute an image's rows, which are those that such a call runs."""
     assert interface.images is not None
-    called: set[nn.Module] = set()
-    with contextlib.ExitStack() as hooks, torch.no_grad():
-        for child in model.base_model.children():
-            hooks.enter_context(child.register_forward_pre_hook(lambda module, _: called.add(module)))
+    with calls_of(model.base_model.children()) as called, torch.no_grad():
         _WithImages(model, interface).features(torch.ones(interface.images.program_sizes, device=model.device))
     return [path for path, module in model.named_modules() if module in called]
+
+
+@contextlib.contextmanager
+def calls_of(modules: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
+    """Yield a set that gathers those of the `modules` which are called within the context."""
+    called: set[nn.Module] = set()
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+        yield called
 
 
 class _TextOnly:

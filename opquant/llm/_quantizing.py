@@ -105,7 +105,7 @@ def quantize(
                 if _takes_own_text(settings, chosen, interface):
                     windows += _writing.own_windows(reference, processor and processing.tokenizer, seed, shown)
         warn(short := _texts.shortage(windows, interface) + _weights.off_grid(source), "model.report")
-        own, backend, decoder = checked(windows := _samples.with_padding(windows, interface))
+        own, called, backend, decoder = checked(windows := _samples.with_padding(windows, interface))
     shape = backend.shape
 
     if callable(metric):
@@ -120,7 +120,7 @@ def quantize(
         target=_saving.for_language(chip),
         scheme=chosen.name,
         dynamic_shapes=backend.dynamic_shapes(),
-        **_defaults.completed(settings, chip, chosen, scheme is not None, backend, own),
+        **_defaults.completed(settings, chip, chosen, scheme is not None, backend, own, called),
     )
     name = reporting.name_of(model) if isinstance(model, nn.Module) else str(model)
     parts = _saving.Parts(result, chip, backend, processor, windows[0], tuple(windows))
@@ -149,15 +149,20 @@ def _checked(
     cache_bits: int,
     options: dict[str, Any],
     windows: list[Window],
-) -> tuple[Any, LanguageBackend, Decoder]:
-    """Return a copy of the model, its backend and its decoder, or raise unless that computes what the model does."""
+) -> tuple[Any, dict[str, nn.Module], LanguageBackend, Decoder]:
+    """Return a copy of the model, its modules that run by their paths, its backend and its decoder.
+
+    Raise unless that decoder computes what the model does.
+    """
     interface = reference.interface
     own = _hosts.own_copy(source, interface)
-    shape, survey = _survey.surveyed(_hosts.host_of(own, interface), reference, windows)
-    backend = kind(shape, cache_bits).with_options(own, options)
+    with _hosts.calls_of(own.modules()) as called:
+        shape, survey = _survey.surveyed(_hosts.host_of(own, interface), reference, windows)
+    parts = {path: module for path, module in own.named_modules() if module in called}
+    backend = kind(shape, cache_bits).with_options(parts, options)
     decoder = backend.decoder(_hosts.host_of(own, shape), survey)
     _check.require_same_logits(reference, own, backend, survey, windows)
-    return own, backend, decoder
+    return own, parts, backend, decoder
 
 
 def _require_kind(

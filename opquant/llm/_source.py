@@ -68,7 +68,7 @@ def model_of(source: Source, with_images: bool = False) -> Any:
 def _spilled(model: Any) -> Any:
     """Move a very large model's weights from its checkpoint's files into scratch files, one at a time."""
     for parameter in model.parameters() if is_very_large(model) else ():
-        parameter.data = spilled(parameter.data) if type(parameter) is nn.Parameter else parameter.data
+        parameter.data = spilled(parameter.data, is_mapped=True) if type(parameter) is nn.Parameter else parameter.data
     return model
 
 

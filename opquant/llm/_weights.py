@@ -18,6 +18,7 @@ from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, first_line
 from opquant.core.grids import Grid, grid_of
 from opquant.core.ownership import copy_with
+from opquant.core.torch_private import shallow_copy
 from opquant.engine.thresholds import SAMPLED_ROWS
 from opquant.llm._experts import is_stacked
 
@@ -32,7 +33,8 @@ def plain(model: Any) -> Any:
     if not (paths := [path for path, module in model.named_modules() if _is_quantized(module)]):
         return model
     shared = [*map(model.get_submodule, paths), getattr(model, "hf_quantizer", None)]
-    own, is_large = copy_with(model, lambda tensor: tensor, shared), _weight_count(model) > spill.MOST_HELD
+    own: Any = copy_with(model, lambda tensor: tensor, shared)
+    is_large = _weight_count(model) > spill.MOST_HELD
     for path in paths:
         layer = _unpacked(path, model.get_submodule(path), model.dtype)
         layer.weight.data = spill.spilled(layer.weight.data) if is_large else layer.weight.data
@@ -177,13 +179,12 @@ def _layer(quantized: Any, is_table: bool, weight: Tensor, bias: Tensor | None) 
         layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         layer.bias = None if bias is None else nn.Parameter(bias.detach())
     elif type(quantized).__module__.startswith("transformers.models."):
-        layer = copy.copy(quantized)
-        vars(layer).update({name: copy.copy(part) for name, part in vars(layer).items() if isinstance(part, dict)})
+        layer = shallow_copy(quantized)
         for name in ("forward", "extra_repr", "quantization_scheme"):
             vars(layer).pop(name, None)
         layer._parameters.clear()
     else:
-        layer = nn.Embedding(*weight.shape, device="meta")
+        layer = nn.Embedding(len(weight), weight.shape[1], device="meta")
     layer.weight = nn.Parameter(weight.detach().contiguous())
     setattr(layer, _UNPACKED, True)
     return layer.eval()

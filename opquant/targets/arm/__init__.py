@@ -12,7 +12,8 @@ _SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1
 NPUS = tuple(f"{design}-{size}" for design, sizes in _SIZES.items() for size in sizes)
 
 # Each added tensor is one more pass through memory, which is where these NPUs spend their time.
-_SPARE_ACTIVATIONS = 0.2
+# With a quarter, the gates of a mobile net gain nearly all that they can.
+_SPARE_ACTIVATIONS = 0.25
 # TOSA's integer ops are exact but for a second rounding when they rescale, and for its 16-bit tables, which
 # interpolate between 513 points. Ops on the CPU compute in float32.
 _TOLERANCE = Tolerance(float_error=2**-16, wide_error=2**-10, negligible=0.003, negligible_in_bytes=0.003)

@@ -39,9 +39,9 @@ class GgufLanguage(ExplicitCache):
         if options.get("template") is None:
             raise QuantizationError(_NEEDS_TEMPLATE)
 
-    def with_options(self, model: nn.Module, options: Mapping[str, Any]) -> Self:
+    def with_options(self, modules: Mapping[str, nn.Module], options: Mapping[str, Any]) -> Self:
         weights, vectors, seen = dict[str, Matrix](), dict[str, Tensor](), set[int]()
-        for path, module in model.named_modules():
+        for path, module in modules.items():
             own = dict(module.named_parameters(recurse=False))
             weight = own.get("weight")
             if weight is not None and weight.dim() == 2 and id(weight) not in seen:

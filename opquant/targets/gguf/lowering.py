@@ -114,7 +114,8 @@ def _weights(graph: GraphModule) -> dict[str, _Weight]:
 
 def _matrix(weight: Node) -> Matrix:
     assert is_constant(weight)
-    return Matrix(*held(weight).shape, functools.partial(_rows, weight))
+    height, width = held(weight).shape
+    return Matrix(height, width, functools.partial(_rows, weight))
 
 
 def _rows(weight: Node, rows: Tensor) -> Tensor:

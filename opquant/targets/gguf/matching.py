@@ -110,7 +110,7 @@ class _Index:
                 if not weight.width % length:
                     turns = _in_turns(torch.arange(weight.height), weight.width)
                     keys = torch.cat([_keys(weight.rows(rows).reshape(-1, length)) for rows in turns])
-                    self._keys[length][name] = tuple(keys.sort(stable=True))
+                    self._keys[length][name] = keys.sort(stable=True)
         return self._keys[length]
 
     def _origins(self, name: str, tensor: Matrix, length: int, places: Tensor) -> Tensor:
