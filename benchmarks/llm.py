@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds text/")
     parser.add_argument("target", help="xnnpack, or an HTP target")
     parser.add_argument("--scheme")
+    parser.add_argument("--effort", default="default")
     parser.add_argument("--cache-bits", type=int)
     parser.add_argument("--max-bytes", type=int)
     parser.add_argument("--spare-bits", type=float)
@@ -155,6 +156,7 @@ def main() -> None:
     parser.add_argument("--own-texts", action="store_true", help="calibrate on what the model writes, not on WikiText")
     parser.add_argument("--no-float", action="store_true", help="leave out the float file")
     parser.add_argument("--no-peer", action="store_true", help="leave out export_llm, which takes longest")
+    parser.add_argument("--beside", type=Path, nargs="*", default=[], metavar="FILE", help="time these files too")
     parser.add_argument("--windows", type=int, help="score only so many")
     parser.add_argument("--no-lowering", action="store_true", help="only score the converted graphs")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the files")
@@ -175,6 +177,7 @@ def main() -> None:
         None if args.own_texts else texts,
         target=args.target,
         scheme=args.scheme,
+        effort=args.effort,
         context=CONTEXT,
         cache_bits=args.cache_bits,
         progress=False,
@@ -220,7 +223,7 @@ def main() -> None:
         files["float"] = folder / "float.pte"
         in_float(model, texts[:5], context=CONTEXT).save(files["float"])
         show("float", {"MB": files["float"].stat().st_size / 1e6})
-    speeds(files, windows[0])
+    speeds(files | {str(path): path for path in args.beside}, windows[0])
     for label, path in scored.items():
         loaded = opquant.llm.load(path)
         for kind, some in kinds.items():
