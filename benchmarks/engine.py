@@ -17,44 +17,25 @@ RUNS = {
     "distilbert": "8a8w",
     "minilm": "8a8w",
     "smollm2": "16a4w",
-    "llama-1b": "16a4w_block",
-}
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
 }
 
 
 def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     import torch
-    import transformers
 
     import opquant
     from benchmarks.accuracy import outputs_of
     from benchmarks.quantizers import TARGET, with_weights_dequantized
-    from benchmarks.tasks import TASKS, Text
+    from benchmarks.tasks import TASKS
 
-    task = TASKS[name](args.data) if name in TASKS else None
-    if task is None:
-        torch.manual_seed(0)
-        inner = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**LLAMA_1B), dtype="bfloat16")
-        windows = torch.randint(LLAMA_1B["vocab_size"], (8, 1, 128))
-        model, batches = Text(inner, use_cache=False).eval(), [(ids, torch.ones_like(ids)) for ids in windows]
-    else:
-        model, batches = task.model, task.calibration
+    task = TASKS[name](args.data)
+    model, batches = task.model, task.calibration
     settings = {"seed": args.seed, "progress": False} | ({"device": args.device} if args.device else {})
     started = time.process_time()
     result = opquant.quantize(model, batches, target=TARGET, scheme=RUNS[name], **settings)
     figures = {"seconds": time.process_time() - started}
     figures["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(result.report, *(step for step in result.report.steps if not step.kept), sep="\n", file=sys.stderr)
-    if task is None:
-        return figures
     with torch.no_grad():
         started = time.process_time()
         for batch in batches[::4]:
@@ -74,7 +55,7 @@ def in_own_process(name: str, source: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and text/")
-    parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS)[:5])
+    parser.add_argument("--models", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--commits", nargs="+", default=["."], help="'.' is the working tree")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")

@@ -16,10 +16,17 @@ import torch
 import transformers
 
 import opquant.llm
-from benchmarks.engine import LLAMA_1B
 from benchmarks.generating import cpu_seconds, show
 
 WINDOWS, LENGTH = 32, 128
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 
 
 def write_checkpoint(folder: str, layers: int) -> None:
