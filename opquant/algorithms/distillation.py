@@ -69,7 +69,7 @@ class Distill(Step):
 
     def apply(self, bench: Workbench) -> str | None:
         sim = bench.simulation
-        if not bench.layers:
+        if not sim.all_layers:
             return None
         examples = sum(map(_examples, bench.fit))
         per_update = min(max(round(_EXAMPLES_PER_UPDATE * len(bench.fit) / examples), 1), len(bench.fit))
@@ -100,7 +100,7 @@ class _Teacher:
     """The float model, and the loss against it. Each part is a mean noise power over the signal's."""
 
     def __init__(self, sim: Simulation) -> None:
-        self._sim, layers = sim, list(sim.layers.values())
+        self._sim, layers = sim, list(sim.all_layers.values())
         spread = layers[::-1][:: math.ceil(len(layers) / _FEATURES)]
         self._features = {(layer.input, layer.node) for layer in (*spread, *layers[-2:])}
         self._terms = [term for term in sim.objective.terms if term.output < len(sim.outputs)]
@@ -113,8 +113,8 @@ class _Teacher:
         ]
 
         def noting(slot: Slot, value: Any) -> Any:
-            if isinstance(slot, Node) and slot in sim.layers:
-                rows = as_rows(value, sim.layers[slot].channel_axis)
+            if isinstance(slot, Node) and slot in sim.all_layers:
+                rows = as_rows(value, sim.all_layers[slot].channel_axis)
                 moments[slot] = moments.get(slot, 0) + torch.stack((rows.mean(0), rows.square().mean(0))) / len(first)
             return value
 
@@ -170,7 +170,7 @@ def _student(
     for calls in by_weight(sim.layers):
         dither = torch.empty(calls[0].shape).uniform_(-MOST_OFFSET, MOST_OFFSET, generator=generator)
         constants.append(LearnedWeight(sim, calls, dither, least_travel=4))  # with BRECQ's 2, 4-bit codes hardly move
-    constants += [LearnedBias(sim, layer, spans[node]) for node, layer in sim.layers.items() if layer.bias_point]
+    constants += [LearnedBias(sim, layer, spans[node]) for node, layer in sim.all_layers.items() if layer.bias_point]
     # A range that a step has chosen gains no more. Moving any range would undo the weights that were fitted to it.
     is_fitted = any(isinstance(choice, Rounded) for choice in sim.state.choices.values())
     free = {tie.name: tie for tie in tunable(sim).values() if not (is_fitted or tie.name in sim.state.choices)}

@@ -61,7 +61,7 @@ class DynamicActivations(Step):
         least = _NOTABLE * sum(move.gain for move in offered)
         moves = within([move for move in offered if move.gain > least], lambda chosen: spent(chosen) <= self.share)
         bench.widen(schemes := _with_clamps(schemes_after(moves), free))
-        layers = sum(node in sim.layers for node in schemes)
+        layers = sum(node in sim.all_layers for node in schemes)
         return f"{layers} layers, with {spent(moves):.0%} of the static activations" if schemes else None
 
 
@@ -79,14 +79,14 @@ def _static_elements(sim: Simulation, plan: Solution) -> int:
 
 def _without_ranges(sim: Simulation) -> dict[Node, Scheme | None]:
     """Return a scheme without static ranges for each op whose scheme the user has left open."""
-    state, total = sim.state, sum(layer.shape.numel() for layer in sim.layers.values())
+    state, total = sim.state, sum(layer.shape.numel() for layer in sim.all_layers.values())
     dynamic = [scheme for scheme in state.target.schemes if scheme.dynamic and scheme.weight_bits == AUTO.weight_bits]
     schemes: dict[Node, Scheme | None] = {}
     for node in sim.plan.ops:
         present = state.scheme_of(node)
         if present is None or present.dynamic or state.planner.selection.request(node).scheme != AUTO:
             continue
-        share = sim.layers[node].shape.numel() / total if node in sim.layers else 0.0
+        share = sim.all_layers[node].shape.numel() / total if node in sim.all_layers else 0.0
         accepted = (scheme for scheme in dynamic if share > _TINY and state.planner.accepts(sim.plan, node, scheme))
         if (scheme := next(accepted, None)) or share <= _SMALL:
             schemes[node] = scheme

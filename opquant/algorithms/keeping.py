@@ -75,8 +75,8 @@ def _cost(sim: Simulation, lost: dict[Edge, Grid]) -> diagnostics.Diagnostic:
     (grid, format), _ = Counter((grid, formats[edge]) for edge, grid in lost.items()).most_common(1)[0]
     level = to_decibels(sum(error(weight, own) for (weight, _), own in formats.items()))  # type: ignore[arg-type]
     reason = (
-        f"{len({weight for weight, _ in lost})} weight(s) lie on a grid, such as {grid}, whose scales or zero points "
-        f"{format} cannot hold on {sim.state.target.name}. The nearest codes are {level:.0f} dB from their values"
+        f"{len({weight for weight, _ in lost})} weight(s) lie on a grid, such as {grid}, which {format} "
+        f"cannot hold on {sim.state.target.name}. The nearest codes are {level:.0f} dB from their values"
     )
     remedy = "The verdict includes that. To round only once, quantize the float model"
     kind = (

@@ -60,8 +60,8 @@ def priced(sim: Simulation, offered: Mapping[Stored, Sequence[Offer]]) -> dict[S
     Its loss is the Fisher information of the tensor times the rounding noise of some rows.
     """
     readers = {node for stored in offered for node in stored.readers}
-    at_layers = _rounding_errors(sim, {node: layer for node, layer in sim.layers.items() if node in readers})
-    lookups = readers - sim.layers.keys()
+    at_layers = _rounding_errors(sim, {node: layer for node, layer in sim.all_layers.items() if node in readers})
+    lookups = readers - sim.all_layers.keys()
     at_lookups = (
         fisher.mean_over_samples(sim, lookups, lambda _, __, sensitivities: sensitivities.sum(), SMALL_SHARE)
         if lookups
@@ -75,7 +75,8 @@ def priced(sim: Simulation, offered: Mapping[Stored, Sequence[Offer]]) -> dict[S
             information = sum(float(at_lookups.get(node, 0)) for node in stored.readers)
         else:
             present = sum(at_layers.get(node, 0) for node in stored.readers)
-            information = present * _left_by_gptq(sim, sim.layers[first]) / (noises[0] or 1)
+            noise = noises[0] if first in sim.layers else 1
+            information = present * _left_by_gptq(sim, sim.all_layers[first]) / (noise or 1)
         options[stored] = [
             Option(offer.schemes, offer.bytes, information * noise) for offer, noise in zip(offers, noises, strict=True)
         ]
@@ -94,7 +95,10 @@ def _left_by_gptq(sim: Simulation, layer: Layer) -> float:
 
 
 def _rounding_errors(sim: Simulation, layers: Mapping[Node, Layer]) -> dict[Node, float]:
-    """Return what the rounding of each layer's weight adds to the loss, beyond what a bias can absorb."""
+    """Return what the rounding of each layer's weight adds to the loss, beyond what a bias can absorb.
+
+    A weight that its format holds exactly gets random errors of 1 instead.
+    """
     quantized, of_results = sim.quantized, dict[Node, Tensor]()
 
     def weighed_error(slot: Slot, values: Tensor, sensitivities: Tensor) -> Tensor:
@@ -102,7 +106,10 @@ def _rounding_errors(sim: Simulation, layers: Mapping[Node, Layer]) -> dict[Node
             of_results[slot] = sensitivities
             return sensitivities.new_zeros(())
         layer = layers[slot[1]]
-        error = layer.apply(values, quantized.rounded_constant(layer.weight_point) - layer.values())
+        if layer.node in sim.layers:
+            error = layer.apply(values, quantized.rounded_constant(layer.weight_point) - layer.values())
+        else:
+            error = layer.apply(values, torch.randn(layer.shape, generator=sim.context.generator("noise")).to(values))
         error, sensitivities = (as_rows(x, layer.channel_axis) for x in (error, of_results.pop(layer.node)))
         if layer.bias and len(error) >= _FEWEST_ROWS:
             error = error - error.mean(0)

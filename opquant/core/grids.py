@@ -18,7 +18,7 @@ _MOST_STEPS = 255
 _STORAGE_ERROR = 2.0**-7  # of a group's span, if its values and its ends were rounded to bfloat16
 _FEWEST_VALUES = 256
 _PROBED = 8  # groups, which tell a float weight at almost no cost
-_PROBED_VALUES = 1024  # of each of them
+_PROBED_VALUES = 1024  # of each of them, or up to twice as many
 
 
 class Grid(NamedTuple):
@@ -45,7 +45,9 @@ def is_on_grid(groups: Tensor) -> bool:
     if groups.shape[-1] < _GROUP_SIZES[-1] or groups.numel() < _FEWEST_VALUES:
         return False
     groups = groups.flatten(0, -2)
-    counts = _counts(groups[:: max(len(groups) // _PROBED, 1), :_PROBED_VALUES].detach().float())
+    counts = _counts(
+        groups[:: max(len(groups) // _PROBED, 1), :: max(groups.shape[1] // _PROBED_VALUES, 1)].detach().float()
+    )
     # A mask or an identity matrix has two values, and is no quantized weight.
     return not counts.isnan().any() and bool((counts > 1).sum() * 2 >= len(counts))
 
@@ -74,6 +76,8 @@ def _counts(groups: Tensor) -> Tensor:
     counts = (spans / gaps.masked_fill(gaps == 0, torch.inf).amin(1)).round_().clamp_(1, _MOST_STEPS)
     counts = counts.where(fits(slice(None), counts[:, None])[:, 0], torch.nan).masked_fill_(spans == 0, 0)
     every, unknown = torch.arange(1, _MOST_STEPS + 1).to(groups), counts.isnan().nonzero().flatten()
+    if groups.shape[1] > _PROBED_VALUES:  # among so many, two would be neighbours
+        return counts
     for part in row_slices(torch.Size((len(unknown), _MOST_STEPS, groups.shape[1]))):
         counts[unknown[part]] = every.where(fits(unknown[part], every[None]), torch.inf).amin(1)
     return counts.masked_fill_(counts.isinf(), torch.nan)

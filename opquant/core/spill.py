@@ -14,6 +14,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from opquant.core.errors import first_line
 from opquant.core.files import NoRoomError
 
 MOST_HELD = 2**28  # weights of a model that is not spilled; its few copies then take at most 3 GB
@@ -43,9 +44,9 @@ def spilled(tensor: Tensor, is_mapped: bool = False) -> Tensor:
                     _advise(part.data_ptr(), part.nbytes, _MADV_PAGEOUT)
             file.flush()
             mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         raise NoRoomError(
-            f"The weights of a large model are kept in {tempfile.gettempdir()}, which fails: {error.strerror}. Free "
+            f"The weights of a large model are kept in {tempfile.gettempdir()}, which fails: {first_line(error)}. Free "
             "some space there, or name a folder on another disk in the environment variable TMPDIR."
         ) from error
     _storages[mapped.data_ptr()] = mapped.untyped_storage()

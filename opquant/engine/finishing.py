@@ -56,7 +56,7 @@ def finalized(sim: Simulation) -> Simulation:
     A tensor that passes between methods gets one encoding, and the biases make up for the norms' rounded shifts.
     """
     shared = passing.shared(sim.state.graph, sim.plan, sim.encodings)
-    return sim.choosing(shifts.absorbed(sim.plan, shared, sim.layers).choices)
+    return sim.choosing(shifts.absorbed(sim.plan, shared, sim.all_layers).choices)
 
 
 def final_state(final: Simulation) -> State:

@@ -58,7 +58,7 @@ def offers(sim: Simulation, only_wider: bool = False) -> dict[Stored, list[Offer
     The present format comes first, and then the others that keep the activations' bits, or `only_wider` ones of those.
     """
     state = sim.state
-    weights = [(layer.weight, node) for node, layer in sim.layers.items()]
+    weights = [(layer.weight, node) for node, layer in sim.all_layers.items()]
     lookups = [(table.node, node) for node, op in sim.plan.ops.items() if (table := op.demand.with_role(Role.TABLE))]
     readers = {edge: tuple(reader for _, reader in edges) for edges in shared_weights(sim.plan) for edge in edges}
     every = (Stored(tensor, readers.get((tensor, node), (node,))) for tensor, node in (*weights, *lookups))

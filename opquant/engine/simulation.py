@@ -33,7 +33,8 @@ class Simulation:
     """A read-only view of a state on a context's samples: its layers, its encodings and its loss.
 
     Statistics and float outputs are measured when they are first needed. `points` holds the places at which rounding
-    changes values. `layers` leaves out those whose weights lie on the grid of their format already.
+    changes values. `layers` are those of `all_layers` whose weights a step may change: the others lie on the grid of
+    their format already.
     """
 
     context: Context
@@ -41,16 +42,15 @@ class Simulation:
     floats: FloatModel
     calibrator: Calibrator
     layers: Mapping[Node, Layer]
+    all_layers: Mapping[Node, Layer]
     points: Mapping[Slot, Point]
 
     @classmethod
     def of(cls, context: Context, state: State, floats: FloatModel) -> "Simulation":
         calibrator = Calibrator(context, state, floats)
-        kept = held(state.plan, floats)
-        free = {
-            node: each for node, each in layers(state.plan, context.device).items() if (each.weight, node) not in kept
-        }
-        return cls(context, state, floats, calibrator, free, rounding_points(state.plan))
+        kept, every = held(state.plan, floats), layers(state.plan, context.device)
+        free = {node: layer for node, layer in every.items() if (layer.weight, node) not in kept}
+        return cls(context, state, floats, calibrator, free, every, rounding_points(state.plan))
 
     def choosing(self, choices: Choices) -> "Simulation":
         """Return the simulation with these further choices, at almost no cost."""
@@ -117,7 +117,7 @@ class Simulation:
     @property
     def head(self) -> list[Layer]:
         """The layers whose inputs are judged beside the outputs. Most models have none."""
-        return [layer for node, layer in self.layers.items() if node.name in self.context.criterion.head]
+        return [layer for node, layer in self.all_layers.items() if node.name in self.context.criterion.head]
 
     @property
     def objective(self) -> Objective:

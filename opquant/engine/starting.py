@@ -42,7 +42,7 @@ def start(graph: GraphModule, planner: Planner, batches: Batches, setup: Setup) 
 def resume(state: State, batches: Batches, setup: Setup) -> Simulation:
     """Return a simulation on new batches that goes on from the final `state` of an earlier run."""
     sim = _with_shortcuts(_with_samples(state, batches, setup), is_quick=False)
-    sim = sim.choosing(shifts.absorbed(sim.plan, sim.encodings, sim.layers, undo=True).choices)
+    sim = sim.choosing(shifts.absorbed(sim.plan, sim.encodings, sim.all_layers, undo=True).choices)
     return _with_criterion(sim, setup.objective)
 
 
@@ -97,7 +97,7 @@ def _with_samples(state: State, batches: Batches, setup: Setup) -> Simulation:
 
 def _with_shortcuts(sim: Simulation, is_quick: bool) -> Simulation:
     """Return the simulation under the policy for a large model, unless a pass over all samples costs little."""
-    context, graph, layers = sim.context, sim.state.graph, sim.layers.values()
+    context, graph, layers = sim.context, sim.state.graph, sim.all_layers.values()
     if context.work(context.reserve.left) <= context.budget.free_work:
         return sim
     most = intake.pack_size(sim.executor, layers, sim.points, sim.sizes, context.budget)
@@ -133,6 +133,6 @@ def _with_criterion(sim: Simulation, spec: outputs.ObjectiveSpec) -> Simulation:
     else:
         values = sum(sim.sizes.get(output, 0) for output in sim.outputs)
         has_few = values * context.relative_size(context.all_validation or context.fit) < _FEWEST_JUDGED
-        own = [node.name for node in sim.layers if node.name not in sim.state.added]
+        own = [node.name for node in sim.all_layers if node.name not in sim.state.added]
         criterion = Criterion(spec, terms, description, own[-_HEAD_LAYERS:] if has_few else ())
     return replace(sim, context=replace(context, criterion=criterion))

@@ -1,11 +1,15 @@
 """The settings of `opquant.quantize` that a generative model and its cache need."""
 
+import fnmatch
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from opquant.api.recipe import scheme_or_float
+from opquant.core.errors import QuantizationError
 from opquant.core.schemes import Scheme
 from opquant.language import LanguageBackend
 from opquant.llm import _experts, _hosts, _weights
@@ -14,6 +18,7 @@ from opquant.targets import Target
 
 Parts = Mapping[str, nn.Module]  # the modules that the decoder calls, by path; a selector must name one of those
 
+_SCALE_BITS = 0.5  # per weight, in blocks of 32
 _LOOKUP = torch.ops.aten.embedding.default
 
 
@@ -32,7 +37,7 @@ def completed(
     overrides: dict[Any, Any] = dict.fromkeys(_experts.routers(model), None if chip.runs_float else wider.name)
     if scheme.dynamic and backend.shape.encoder and any(isinstance(part, nn.Conv1d) for part in model.modules()):
         overrides[nn.Conv1d] = None  # a speech encoder's stem is small, and no dynamic kernel takes one axis
-    overrides |= (tied := _tied(model.get_output_embeddings(), called, given, chip, scheme, backend))
+    overrides |= (tied := _tied(model, called, settings, chip, scheme, backend))
     if settings.get("max_bytes") is None:  # a budget chooses these itself
         overrides[_LOOKUP] = backend.table_scheme(scheme)
         overrides |= _for_wide_grids(called, wider, scheme, is_stated)
@@ -57,21 +62,46 @@ def at_8_bits(chip: Target, scheme: Scheme) -> Scheme:
 
 
 def _tied(
-    head: Any, called: Parts, given: Mapping[Any, Any], chip: Target, scheme: Scheme, backend: LanguageBackend
-) -> dict[str, str]:
-    """Return one scheme for the head and the tables that are tied to it, if the program can store them once.
+    model: Any, called: Parts, settings: Mapping[str, Any], chip: Target, scheme: Scheme, backend: LanguageBackend
+) -> dict[str, str | None]:
+    """Return one scheme for the head and the tables that are tied to it, if the program can or must store them once.
 
-    That is the scheme which the user has `given` to one of them, or else `scheme` at 8 bits. A table that lies on a
-    grid of the scheme's own bits keeps those.
+    That is the scheme which the user's `overrides` give to one of them, or else `scheme` at 8 bits. The table keeps
+    the scheme's own bits if it lies on such a grid, or if `max_bytes` has no room for more.
     """
-    paths = [path for path, module in called.items() if getattr(module, "weight", None) is head.weight]
-    grid = _weights.grid_of_layer(head)
-    usual = scheme if grid and grid.bits <= (scheme.weight_bits or 0) else at_8_bits(chip, scheme)
-    name = next((given[key] for key in (*paths, _LOOKUP, nn.Embedding, "*") if key in given), usual.name)
-    bits = next((other.weight_bits for other in chip.schemes if other.name == str(name).lower()), None)
-    return (
-        dict.fromkeys(paths, name) if len(paths) > 1 and head in called.values() and bits in backend.TIED_BITS else {}
-    )
+    head, bits = model.get_output_embeddings(), scheme.weight_bits or 8
+    holders = {path: module for path, module in called.items() if getattr(module, "weight", None) is head.weight}
+    if len(holders) < 2 or head not in holders.values():
+        return {}
+    asked = {name for path, module in holders.items() for name in _asked(settings.get("overrides") or {}, path, module)}
+    if len(asked) > 1 and chip.takes_only_codes:
+        raise QuantizationError(
+            f"{' and '.join(holders)} are tied, so a file for {chip.name} holds them as one tensor. Give them one "
+            "scheme in overrides=."
+        )
+    least, grid = _bytes_at(model, bits) + head.weight.numel() * (8 - bits) / 8, _weights.grid_of_layer(head)
+    is_cramped = bits in backend.TIED_BITS and least > (settings.get("max_bytes") or math.inf)
+    name, *others = asked or {(scheme if is_cramped or (grid and grid.bits <= bits) else at_8_bits(chip, scheme)).name}
+    is_tied = name and not others and chip.scheme(name).weight_bits in backend.TIED_BITS
+    return dict.fromkeys(holders, name) if is_tied or chip.takes_only_codes else {}
+
+
+def _bytes_at(model: nn.Module, bits: int) -> float:
+    """Estimate the bytes of a model whose matrices have so many bits."""
+    matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() > 1)
+    others = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) - matrices
+    return matrices * (bits + _SCALE_BITS) / 8 + others * torch.float32.itemsize
+
+
+def _asked(overrides: Mapping[Any, Any], path: str, module: nn.Module) -> list[str | None]:
+    """Return in a list the scheme that `overrides` give to a table or a linear layer, if they name it."""
+    op = _LOOKUP if isinstance(module, nn.Embedding) else torch.ops.aten.linear.default
+    around = [".".join(path.split(".")[: end + 1]) + dot for end in range(path.count(".") + 1) for dot in ("", ".")]
+    by_op = [key for key in overrides if key in (op, op.overloadpacket)]
+    by_type = [key for key in overrides if isinstance(key, type) and isinstance(module, key)]
+    by_name = [key for key in overrides if isinstance(key, str) and fnmatch.filter(around, key)]
+    names = [scheme_or_float(overrides[key]) for key in (*by_op, *by_type, *by_name)][-1:]  # the last kind prevails
+    return [name and str(name).lower() for name in names]
 
 
 def _for_wide_grids(called: Parts, wider: Scheme, scheme: Scheme, is_stated: bool) -> dict[str, str]:

@@ -55,7 +55,7 @@ def grid_of_layer(module: nn.Module) -> Grid | None:
     """Return the grid on which the weight of a linear layer or a table lies, if any."""
     if not isinstance(module, nn.Linear | nn.Embedding):
         return None
-    return grid_of(module.weight[:: len(module.weight) // SAMPLED_ROWS or 1].cpu())
+    return _grid_of(module.weight)
 
 
 def off_grid(model: Any) -> list[Diagnostic]:
@@ -91,6 +91,10 @@ def require_plain(model: Any) -> None:
                 )
 
 
+def _grid_of(weight: Tensor) -> Grid | None:
+    return grid_of(weight[:: len(weight) // SAMPLED_ROWS or 1].cpu())
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_floating_point() and tensor.element_size() > 1
 
@@ -116,15 +120,17 @@ def _unpacked(path: str, quantized: Any, dtype: torch.dtype) -> Any:
     """Return a plain layer that computes what `quantized` does, apart from its rounding of the activations."""
     try:
         layer = _runnable(quantized)
+        working = torch.float32 if hasattr(layer, "quantization_scheme") else dtype
         device = next(itertools.chain(layer.parameters(), layer.buffers())).device
         generator = torch.Generator().manual_seed(0)
         if is_table := hasattr(layer, "num_embeddings"):
             tried = torch.randint(layer.num_embeddings, (SAMPLED_ROWS,), generator=generator).to(device)
         else:
-            tried = torch.randn(SAMPLED_ROWS, layer.in_features, generator=generator).to(device, dtype)
-        for weight, bias in _readings(layer, device, dtype):
-            candidate = _layer(quantized, is_table, weight.to(dtype), None if bias is None else bias.to(dtype))
-            if sqnr(layer(tried).float(), candidate(tried).float()) >= _LEAST_DECIBELS:
+            tried = torch.randn(SAMPLED_ROWS, layer.in_features, generator=generator).to(device, working)
+        for weight, bias in _readings(layer, device, working):
+            own = dtype if _grid_of(weight.to(dtype)) or not _grid_of(weight) else torch.float32  # as 8 bits may need
+            candidate = _layer(quantized, is_table, weight.to(own), None if bias is None else bias.to(own))
+            if sqnr(layer(tried).float(), candidate(tried if is_table else tried.to(own)).float()) >= _LEAST_DECIBELS:
                 return candidate
         cause = "it is no linear function of its input"
     except (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
@@ -141,8 +147,11 @@ def _runnable(quantized: Any) -> Any:
         from compressed_tensors.compressors import decompress_module
 
         layer = copy.deepcopy(quantized)
+        if hasattr(layer, "weight_scale"):  # in bfloat16 it would blur a grid of 8 bits
+            layer.weight_scale.data = layer.weight_scale.float()
         if layer.quantization_status == "compressed":
             decompress_module(layer)
+        layer.float()
         activations = dict.fromkeys(("input_activations", "output_activations"))
         layer.quantization_scheme = layer.quantization_scheme.model_copy(update=activations)
         return layer
@@ -153,7 +162,8 @@ def _readings(layer: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
     """Yield weights and biases that `layer` may compute with: as torchao gives them, and as its own results show."""
     weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
     if isinstance(weight, Tensor) and type(weight) not in (Tensor, nn.Parameter):
-        yield weight.dequantize(), bias
+        takes_type = "output_dtype" in getattr(weight.dequantize, "__annotations__", ())
+        yield weight.dequantize(**{"output_dtype": torch.float32} if takes_type else {}), bias
     if (rounding := getattr(layer, "weight_fake_quantizer", None)) is not None:
         yield rounding(weight), bias
 

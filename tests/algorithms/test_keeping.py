@@ -85,6 +85,14 @@ def test_the_nearest_grid_loses_less_than_rounding_anew_and_says_how_much(target
     assert f"are {sqnr(values, _weight(results[0])):.0f} dB from their values" in finding.reason
 
 
+def test_a_budget_narrows_a_held_weight_only_if_it_must():
+    (first, values), (_, others) = on_grid((128, 128), 8, 128), on_grid((128, 128), 8, 128)
+    whole = quantized(model := network(values, others), "8a8w_dynamic", max_bytes=10**6)
+    assert torch.equal(codes_in(whole)[0], first)
+    cramped = quantized(model, "8a8w_dynamic", max_bytes=whole.report.quantized_bytes - 4000)
+    assert sorted(int(codes.max()) for codes in codes_in(cramped)) == [7, 127]
+
+
 def _weight(result):
     nodes = (node for node in result.module.graph.nodes if is_dequantize(node) and holds_constant(node))
     node = max(nodes, key=lambda node: stored(node.args[0]).numel())

@@ -4,8 +4,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
-from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 from opquant import QuantizationError
 from opquant.language import Attention, Shape
@@ -110,18 +108,9 @@ def test_weights_that_are_not_finite_are_named():
         quantized(model)
 
 
-def test_experts_of_another_form_and_quantized_weights_are_refused():
+def test_experts_of_another_form_and_unknown_codes_are_refused():
     with pytest.raises(QuantizationError, match="jetmoe model has a stack of 4 matrices"):
         quantized(tiny("jetmoe", layers=1, num_local_experts=4, kv_channels=16))
-    quantize_(model := tiny("llama", layers=1), Int8WeightOnlyConfig())
-    with pytest.raises(QuantizationError, match="quantized or sharded already"):
+    (model := tiny("llama", layers=1)).model.norm.weight = torch.nn.Parameter(torch.ones(64, dtype=torch.int8), False)
+    with pytest.raises(QuantizationError, match="quantized in an unknown way"):
         quantized(model)
-
-
-def test_a_model_prepared_for_qat_is_refused_with_a_remedy_that_works():
-    model = tiny("llama", layers=1)
-    quantize_(model, QATConfig(weight_config=IntxFakeQuantizeConfig(torch.int4, group_size=32), step="prepare"))
-    with pytest.raises(QuantizationError, match=r"quantize_\(model, QATConfig\(step='convert'\)\)"):
-        quantized(model)
-    quantize_(model, QATConfig(step="convert"))
-    assert quantized(model).report.quantized_bytes < 0.35 * sum(weight.nbytes for weight in model.parameters())

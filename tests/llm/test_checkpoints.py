@@ -11,7 +11,13 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
-from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup, quantize_
+from torchao.quantization import (
+    Int8DynamicActivationIntxWeightConfig,
+    Int8WeightOnlyConfig,
+    IntxWeightOnlyConfig,
+    PerGroup,
+    quantize_,
+)
 from torchao.quantization.qat import Int8DynActInt4WeightQATQuantizer, QATConfig
 
 import opquant.llm
@@ -105,6 +111,17 @@ def test_gptq_and_awq_keep_their_codes_or_say_what_they_lose(name):
         assert worst_row(wanted, result.lower().logits(ids, 4)) > 25
     else:
         assert ("nearest codes are" if name == "awq" else "activation order") in changed(result)[0]
+
+
+@pytest.mark.parametrize("library", ["torchao", "compressed-tensors"])
+def test_eight_bits_are_found_in_a_bfloat16_checkpoint(library):
+    if library == "torchao":
+        quantize_(model := tiny("llama", 1).bfloat16(), Int8WeightOnlyConfig())
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "w8a8", dtype=torch.bfloat16)
+    result, ids = quantized(model, scheme=None, overrides={nn.Embedding: None}), prompt()
+    assert codes_of(result)[LAYER].max() == 127
+    assert worst_row(cached_logits(model, ids, 4).float(), result.logits(ids, 4)) > 20
 
 
 def test_a_checkpoint_whose_library_is_missing_names_it(monkeypatch):

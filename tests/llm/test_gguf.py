@@ -157,6 +157,23 @@ def test_a_budget_is_spent_on_wider_blocks_and_a_saved_model_takes_its_template_
         assert message in capsys.readouterr().err
 
 
+def test_a_tied_head_and_its_table_are_always_one_tensor(tmp_path):
+    model = varied(tiny("llama", 1, tie_word_embeddings=True, intermediate_size=128))
+    template = templates.write(tmp_path / "float.gguf", model)
+
+    def table(**settings):
+        (constant,) = (c for c in to_gguf(model, template, **settings).report.constants if c.shape == (VOCABULARY, 64))
+        return constant.format
+
+    assert table(overrides={"lm_head": None}) == "float32"
+    assert table(overrides={torch.nn.Linear: "q5_0"}) == "int5 in blocks of 32"
+    assert table(max_bytes=to_gguf(model, template).report.quantized_bytes - 2000) == "int4 in blocks of 32"
+    with pytest.raises(QuantizationError, match="are tied"):
+        table(overrides={"lm_head": "q8_0", "model.embed_*": "q4_0"})
+    with pytest.raises(QuantizationError, match="is quantized, with tensors of Q8_0"):
+        to_gguf(model, templates.write(tmp_path / "theirs.gguf", model, kind="Q8_0"))
+
+
 def test_a_q4_0_checkpoint_keeps_its_values(tmp_path):
     model = varied(tiny("llama", 1, tie_word_embeddings=True))
     checkpoint = templates.write(tmp_path / "theirs.gguf", model, kind="Q4_0")

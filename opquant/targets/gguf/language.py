@@ -51,7 +51,9 @@ class GgufLanguage(ExplicitCache):
                     weights[path] = Matrix(len(rows), rows.shape[1], lambda at, rows=rows: rows[at].float().cpu())  # type: ignore[misc]
             if weight is not None and weight.dim() <= 2:
                 vectors |= {f"{path}.{name}": vector for name, vector in own.items() if vector.dim() == 1}
-        rearranged = Template(options["template"]).rearranged(weights, vectors)
+        single = [path for path, weight in weights.items() if weight.height == 1]  # a template has those as vectors
+        others = {path: weight for path, weight in weights.items() if path not in single}
+        rearranged = single + Template(options["template"]).rearranged(others, vectors)
         return replace(self, template=options["template"], rearranged=tuple(rearranged))
 
     def overrides(self) -> Mapping[Any, str | None]:

@@ -15,6 +15,7 @@ from opquant.targets.gguf import blocks, matching
 from opquant.targets.gguf.matching import Matrix, Part
 
 _SPARE_SHARE = 0.1  # of a template's values, the most that the model may lack, as it does a layer that drafts tokens
+_FLOATS = {"F32", "F16", "BF16"}
 _CONVERT = "Make it with llama.cpp's convert_hf_to_gguf.py"
 
 
@@ -65,6 +66,12 @@ class Template:
         return absent
 
     def refuse(self, what: str) -> NoReturn:
+        """Raise the error for a template in which `what` has not been found."""
+        for kind in sorted({tensor.tensor_type.name for tensor in self._tensors.values()} - _FLOATS)[:1]:
+            raise QuantizationError(
+                f"The template {self.path} is quantized, with tensors of {kind}, and lacks the values of {what}. "
+                f"{_CONVERT} as F16, BF16 or F32."
+            )
         raise QuantizationError(
             f"The template {self.path} is of another model: none of its tensors has the values of {what}. "
             f"{_CONVERT} from this very model, with any adapter merged."
