@@ -162,13 +162,6 @@ def _share_without_moves(sim: Simulation) -> float:
     return sum(sim.sizes.values()) / max(sum(sim.sizes.values()) - moved, 1)
 
 
-def _lacks_rows(sim: Simulation, job: _Job) -> bool:
-    """Tell whether the job is a low-bit conv with too few positions in all samples to determine its Hessian."""
-    layer = job.calls[0]
-    rows = sim.sizes[layer.node] / layer.outputs * sim.context.relative_size(sim.context.fit)
-    return job.is_narrow and layer.taps > 1 and rows < hessian.ROWS_PER_COLUMN * layer.columns
-
-
 def _suits_two_sides(layer: Layer) -> bool:
     format = layer.weight_point.format
     is_plain = layer.groups == 1 and not layer.is_transposed and format.granularity is not Granularity.TENSOR
@@ -184,16 +177,13 @@ class _Rounding:
         self._logits = {source_of(sim.outputs[term.output]) for term in terms}
         self._is_low_bit, self._on_grids = any(job.is_narrow for job in jobs), on_grids(sim.plan, sim.floats)
         share = _share_without_moves(sim) if self._is_low_bit else 1
-        stops = [sim.executor.position[job.calls[0].node] for job in jobs]
-        # The asymmetric form runs one more stream, so it has no room for more samples.
-        mirrors = sim.context.policy.is_large and not step.asymmetric and any(_lacks_rows(sim, job) for job in jobs)
-        measured, self._samples = cacheable(sim, share, stops), cacheable(sim, share, stops, mirrors)
+        self._samples = cacheable(sim, share, (sim.executor.position[job.calls[0].node] for job in jobs))
         self._rounded = Stream(sim, self._samples, lambda: bench.simulation.quantized)
         self._exact = Stream(sim, self._samples, lambda: IN_FLOAT) if step.asymmetric else None
         single = (layer for job in jobs for layer in job.layers if len(job.calls) == 1)
         two_sided = {layer.node for layer in single if step.two_sided and _suits_two_sides(layer)} - self._logits
-        self._gradients = yaqa.Gradients(sim, two_sided, measured)
-        self._positions = Positions(sim, measured if two_sided else ())
+        self._gradients = yaqa.Gradients(sim, two_sided, self._samples)
+        self._positions = Positions(sim, self._samples if two_sided else ())
 
     def rounded(self, job: _Job) -> Choices:
         """Round the job's weights, and return the choices of their codes and of their bias offsets."""

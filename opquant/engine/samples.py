@@ -26,8 +26,6 @@ from opquant.engine.padding import PaddingFinder
 from opquant.engine.thresholds import ONE_CHECK_IN
 from opquant.planning.plan import Slot
 
-_SHIFT = 20  # an image moves by one part in so many, which is no multiple of the usual strides
-
 
 class Sample(Values):
     """One of the user's batches, or a pack of several, as the values that a run of the graph starts with.
@@ -195,26 +193,6 @@ def rows_of(sample: Sample, rows: Tensor) -> Sample:
     if sample.padding is not None and len(sample.padding) == sample.rows:
         part.padding = sample.padding[rows]
     return part
-
-
-def mirrored(sample: Sample) -> Sample | None:
-    """Return a sample with the images of this one mirrored and shifted a little, or `None` if it has no image.
-
-    Such an image has the statistics of a new one, as far as a conv's Hessian can tell.
-    """
-
-    def is_image(node: Node, value: Any) -> bool:
-        is_map = (
-            node.op == "placeholder" and isinstance(value, Tensor) and value.is_floating_point() and value.dim() == 4
-        )
-        return is_map and min(value.shape[2:]) >= _SHIFT
-
-    if not (images := {node: value for node, value in sample.items() if is_image(node, value)}):
-        return None
-    moved = {node: x.flip(3).roll([size // _SHIFT for size in x.shape[2:]], (2, 3)) for node, x in images.items()}
-    other = Sample(sample | moved)
-    other.count, other.key = sample.count, digest([], f"{sample.key} mirrored")
-    return other
 
 
 def _pieces(sample: Sample) -> Iterator[Sample]:

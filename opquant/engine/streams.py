@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opquant.engine.executor import Hook, Values
-from opquant.engine.samples import Sample, mirrored
+from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
 
 
@@ -37,11 +37,10 @@ class Stream:
             return self._executor.run(values, self._hook(), start, position)
 
 
-def cacheable(sim: Simulation, share: float, stops: Iterable[int], mirrors: bool = False) -> list[Sample]:
+def cacheable(sim: Simulation, share: float, stops: Iterable[int]) -> list[Sample]:
     """Return the samples of `fit_subset(share)`, cut down until two streams of them fit the memory budget.
 
-    The budget must hold at whichever of the positions `stops` has the most live elements. With `mirrors`, mirrored
-    images follow the samples, as far as there is room.
+    The budget must hold at whichever of the positions `stops` has the most live elements.
     """
     alive, fullest, wanted = 0, 1, set(stops)
     for position, node in enumerate(sim.executor.nodes):
@@ -50,7 +49,6 @@ def cacheable(sim: Simulation, share: float, stops: Iterable[int], mirrors: bool
         alive -= sum(sim.sizes.get(tensor, 0) for tensor in sim.executor.released[node])
     room = sim.context.budget.activations / (2 * fullest * torch.float32.itemsize)
     chosen = sim.context.fit_subset(share)
-    chosen += filter(None, map(mirrored, chosen[:] if mirrors else ()))
     while len(chosen) > 1 and sim.context.relative_size(chosen) > room:
         chosen = chosen[: len(chosen) * 7 // 8]
     return chosen

@@ -1,4 +1,4 @@
-"""What low-bit weights get beyond plain GPTQ: both Fisher factors, a refit, mirrored images and trained scales."""
+"""What low-bit weights get beyond plain GPTQ: both Fisher factors, a refit and trained scales."""
 
 import pytest
 import torch
@@ -10,7 +10,6 @@ import opquant
 from opquant import steps
 from opquant.algorithms import scale_distillation, yaqa
 from opquant.engine.budget import Budget
-from opquant.engine.streams import cacheable
 from tests.helpers import TARGET, proposed, seq, simulation_for
 
 LARGE = Budget(free_work=0)
@@ -56,15 +55,6 @@ def test_a_refit_makes_up_for_earlier_layers_also_where_layers_share_their_input
     sim = simulation_for(seq(*(Gated() for _ in range(4))), data, "8a4w_dynamic", "xnnpack", budget=LARGE)
     assert steps.Gptq(asymmetric=True).why_not(sim, sim.loss()) is None
     assert loss_after(steps.Gptq(asymmetric=True), sim) < 0.85 * loss_after(steps.Gptq(), sim)
-
-
-def test_images_are_mirrored_as_far_as_there_is_room_and_other_inputs_never():
-    conv = simulation_for(seq(nn.Conv2d(3, 4, 3)), [(torch.randn(2, 3, 40, 40),) for _ in range(5)], "8a4w")
-    given, more = (cacheable(conv, 1, [1], mirrors) for mirrors in (False, True))
-    (first,), (copy,) = given[0].values(), more[len(given)].values()
-    assert len(more) == 2 * len(given) and torch.equal(copy.roll((-2, -2), (2, 3)).flip(3), first)
-    linear = simulation_for(seq(nn.Linear(40, 4)), [(torch.randn(2, 40, 40),) for _ in range(5)], "8a4w")
-    assert len(cacheable(linear, 1, [1], True)) == len(cacheable(linear, 1, [1]))
 
 
 @pytest.mark.parametrize(("target", "scheme"), [("xnnpack", "8a4w_dynamic"), (TARGET, "16a4w_block"), ("gguf", "q4_0")])

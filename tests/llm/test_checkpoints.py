@@ -119,7 +119,7 @@ def test_eight_bits_are_found_in_a_bfloat16_checkpoint(library):
         quantize_(model := tiny("llama", 1).bfloat16(), Int8WeightOnlyConfig())
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "w8a8", dtype=torch.bfloat16)
-    result, ids = quantized(model, scheme=None, overrides={nn.Embedding: None}), prompt()
+    result, ids = quantized(model, scheme=None, overrides={nn.Embedding: "8a8w_dynamic"}), prompt()
     assert codes_of(result)[LAYER].max() == 127
     assert worst_row(cached_logits(model, ids, 4).float(), result.logits(ids, 4)) > 20
 
