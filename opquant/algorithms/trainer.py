@@ -18,6 +18,7 @@ from opquant.core.fake_quant import fake_quantize_within, round_codes
 from opquant.core.formats import Encoding
 from opquant.engine.executor import Hook
 from opquant.engine.fake_quantizer import FakeQuantizer
+from opquant.engine.in_parts import Rows
 from opquant.engine.layers import Layer
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
@@ -229,6 +230,9 @@ class _WithLearned(Hook):
         if (learned := self._operands.get(edge)) is None:
             return self._quantized.constant(edge)
         return learned if isinstance(learned, Tensor) else learned()
+
+    def rows(self, edge: Edge) -> Rows | None:
+        return None if edge in self._operands else self._quantized.rows(edge)
 
 
 def shuffled(samples: Sequence[Sample], generator: torch.Generator) -> Iterator[Sample]:

@@ -23,6 +23,7 @@ from opquant.planning.plan import Slot
 TURNS = 4  # in which a layer's outputs are rounded; they catch three quarters of the pairs, and each takes a pass
 _MOST_ROWS = 4096  # of a layer's gradients
 _DAMPING = 1.0  # a gradient is one random draw, so its covariance is far noisier than the inputs'
+_LEAST_AGREEMENT = 0.05  # with less, the feedback would mostly follow noise, and add to the error
 _TAMING = 0.25  # a gradient is divided by this power of its squared norm, so that a few positions do not dominate
 
 
@@ -64,7 +65,8 @@ def rounded(
     `noise` is each row's expected squared error, and `gradients` has a column for each row. `round_rows` takes the
     indices of some rows and the values to aim at, and returns their codes and the values of those.
     """
-    covariance = hessian.damped(hessian.gram(gradients[None], gradients[None]), _DAMPING, in_place=True)[0]
+    if (covariance := _covariance(gradients)) is None:
+        return round_rows(torch.arange(len(wanted), device=wanted.device), wanted)[0]
     order = (covariance.diagonal() * noise).argsort(stable=True)
     lower = hessian.factor(covariance[order][:, order][None])[0].T.flip(0, 1)
     order, done = order.flip(0), 0
@@ -77,3 +79,15 @@ def rounded(
         errors[now], done = wanted[rows] - values, now.stop
         codes.append(part)
     return torch.cat(codes)[order.argsort()]
+
+
+def _covariance(gradients: Tensor) -> Tensor | None:
+    """Return the damped covariance of the `gradients`, or `None` if two halves of them hardly agree on its pattern."""
+    if len(gradients) < 2:
+        return None
+    first, second = (hessian.gram(half[None], half[None]) for half in gradients.tensor_split(2))
+    covariance = hessian.damped(first + second, _DAMPING, in_place=True)[0]
+    sizes = covariance.diagonal().rsqrt()
+    correlations = (half[0].mul_(sizes).mul_(sizes[:, None]).fill_diagonal_(0).flatten() for half in (first, second))
+    one, other = (each.div_(each.norm().clamp_min(1e-30)) for each in correlations)
+    return covariance if one @ other >= _LEAST_AGREEMENT else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opquant.core import grids
+from opquant.core.constants import row_slices
 from opquant.core.formats import Encoding, Format, Granularity
 
 # A product of two scales must stay a normal float32.
@@ -16,6 +17,7 @@ BIAS_CODE_LIMIT = 2**30
 # Clipping a weight pays only where the grid is this coarse.
 _WIDEST_CLIPPED_WEIGHT = 4
 _CLIP_STEP, _CLIP_STEPS = 0.04, 18  # the spacing and number of the ratios by which a weight's range may be clipped
+_HUGE = 2**26  # values; such a weight is not converted to float32 all at once
 _VALUES_IN_CACHE = 2**16  # with its two temporaries, a part fits the L2 cache of a CPU
 
 
@@ -68,6 +70,11 @@ def weight_encoding(
     `importance`, which broadcasts to the weight's shape, multiplies each value's squared error. A weight that lies on a
     grid already keeps that grid's step sizes wherever they lose less, and so its codes if the format holds them.
     """
+    is_by_row = format.granularity is not Granularity.TENSOR and not format.axis and format.symmetric
+    if is_by_row and weight.numel() > _HUGE and len(weight) > 1 and floor is None and importance is None:
+        return Encoding(
+            format, torch.cat([weight_encoding(format, weight[rows]).scale for rows in row_slices(weight.shape)])
+        )
     groups = _grouped(format, weight.float())
     emphasis = None if importance is None else _grouped(format, importance.sqrt().expand_as(weight))
     low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)

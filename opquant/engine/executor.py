@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import re
@@ -19,6 +20,7 @@ from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has
 from opquant.engine import packs
 from opquant.engine.budget import Budget
+from opquant.engine.in_parts import LinearInParts, Rows
 from opquant.engine.weights import WeightStore
 from opquant.planning.plan import Edge, Slot
 
@@ -58,6 +60,10 @@ class Hook:
         """Return the tensor to use for the constant at `edge`, or `None` to use the graph's own."""
         return None
 
+    def rows(self, edge: Edge) -> Rows | None:
+        """Return a function that gives some rows of `constant(edge)` without making all of it, if there is one."""
+        return None
+
 
 class ChainedHook(Hook):
     """A hook that applies `first`, and then a function that may inspect or replace each value."""
@@ -70,6 +76,9 @@ class ChainedHook(Hook):
 
     def constant(self, edge: Edge) -> Tensor | None:
         return self._first.constant(edge)
+
+    def rows(self, edge: Edge) -> Rows | None:
+        return self._first.rows(edge)
 
 
 IN_FLOAT = Hook()
@@ -99,6 +108,7 @@ class Executor:
         self.cuts = [0, len(self.nodes)] if fits else _cuts(loaded, capacity // 2)
         self.in_bfloat16: Container[Node] = ()  # linear layers that may use bfloat16; see `has_fast_bfloat16`
         self._oversized = {node for node, size in zip(self.nodes, loaded, strict=True) if size > capacity}
+        self._most_bytes = budget.weights
         self._scalings = set(filter(_is_scaling, self.nodes)) if fast else set()
         self._packing: packs.Packing | None = None
         self._has_derivative: dict[object, bool] = {}
@@ -168,11 +178,12 @@ class Executor:
 
     def result(self, node: Node, alive: Values, hook: Hook) -> Any:
         """Compute one node, and return its result before `hook` is applied to that result."""
-        if (table := self._table(node)) is not None and hook.constant((table, node)) is None:
+        if (table := self._table(node)) is not None and (rows := self._rows((table, node), hook)):
             ids = node.all_input_nodes[1]
-            return self.weights.rows(table, self.weights.load(ids) if ids in self.constants else alive[ids])
-        if self._is_huge(node) and hook.constant((node.all_input_nodes[1], node)) is None:
-            return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, hook))
+            ids = self.weights.load(ids) if ids in self.constants else alive[ids]
+            return rows(ids.flatten()).reshape(*ids.shape, *fx.value(table).shape[1:])
+        if self._is_huge(node) and (rows := self._rows((node.all_input_nodes[1], node), hook)):
+            return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, hook), rows)
         operands = {tensor: self.operand((tensor, node), alive, hook) for tensor in node.all_input_nodes}
         if alive.count == 1:
             return self._evaluate(node, operands)
@@ -209,19 +220,29 @@ class Executor:
 
         That is the case if its weight would not fit the store.
         """
-        if node not in self._oversized or node in self.in_bfloat16 or torch.is_grad_enabled():
+        if node not in self._oversized:
+            return False
+        is_beyond_budget = has(node, Trait.LINEAR) and self._bytes_read(node) > self._most_bytes
+        if not is_beyond_budget and (node in self.in_bfloat16 or torch.is_grad_enabled()):
             return False
         is_plain = has(node, Trait.LINEAR | Trait.CONV) and fx.arguments(node).get("groups", 1) == 1
         return is_plain and [operand in self.constants for operand in node.all_input_nodes] == [False, True]
 
-    def _in_parts(self, node: Node, x: Tensor) -> Tensor:
+    def _rows(self, edge: Edge, hook: Hook) -> Rows | None:
+        """Return the function that gives some rows of a weight or table under `hook`, or `None` if it needs all."""
+        if fx.value(edge[0]).numel() * torch.float32.itemsize > self._most_bytes and (rows := hook.rows(edge)):
+            return rows
+        return functools.partial(self.weights.rows, edge[0]) if hook.constant(edge) is None else None
+
+    def _in_parts(self, node: Node, x: Tensor, rows: Rows) -> Tensor:
         source, weight = node.all_input_nodes
         self.weights.clear()
         memory.release()
         count = math.ceil(self._bytes_read(node) / (self.weights.capacity / 4))  # to leave room for temporaries
         parts = torch.arange(len(fx.held(weight.all_input_nodes[0] if is_dequantize(weight) else weight))).chunk(count)
-        results = [evaluate(node, {source: x, weight: self.weights.rows(weight, rows)}) for rows in parts]
-        return torch.cat(results, -1 if has(node, Trait.LINEAR) else 1)
+        if has(node, Trait.LINEAR):
+            return LinearInParts.apply(x, rows, parts, torch.bfloat16 if node in self.in_bfloat16 else x.dtype)
+        return torch.cat([evaluate(node, {source: x, weight: rows(part)}) for part in parts], 1)
 
     def _table(self, node: Node) -> Node | None:
         """Return the constant table that `node` looks up, or `None` if it is no such embedding."""

@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.calibration.blueprint import Activation, Bias, Blueprint, Dynamic, Floating, Point, Weight
-from opquant.calibration.encodings import Choices, Encodings, Fitted
+from opquant.calibration.encodings import Choices, Encodings, Fitted, Rounded
 from opquant.calibration.statistics import Calibration
 from opquant.core import dynamic
+from opquant.core import graph as fx
 from opquant.core.fake_quant import fake_quantize
+from opquant.core.scales import weight_codes
+from opquant.core.spill import note_read
 from opquant.engine.executor import Hook
+from opquant.engine.in_parts import Rows
 from opquant.engine.shifts import is_rounded_shift
 from opquant.engine.weights import WeightStore
 from opquant.planning.plan import Edge, Plan, Slot
@@ -65,6 +69,22 @@ class FakeQuantizer(Hook):
         if isinstance(point, Dynamic):
             return self(edge, self._weights.load(edge[0]))
         return None if point is None else self.rounded_constant(point)
+
+    def rows(self, edge: Edge) -> Rows | None:
+        point, device = self.points.get(edge), self._weights.device
+        if not isinstance(point, Weight) or point.format.axis:
+            return None
+        encodings = self._encodings
+        encoding, chosen = encodings[point.name], encodings.choices.get(point.name)
+
+        def rows(places: Tensor) -> Tensor:
+            own = encoding.of_rows(torch.arange(len(fx.value(edge[0]))).index_select(0, places.cpu()))
+            if isinstance(chosen, Rounded):
+                note_read(chosen.codes)
+                return own.dequantize(chosen.codes[places.to(chosen.codes.device)].to(device))
+            return own.dequantize(weight_codes(own, self._weights.rows(edge[0], places)))
+
+        return rows if not isinstance(chosen, Rounded) or chosen.encoding is encoding else None
 
     def rounded_constant(self, point: Point) -> Tensor:
         name, encodings = point.name, self._encodings

@@ -10,6 +10,8 @@ from torch.fx import Node
 from opquant.core import constants, memory, spill
 from opquant.core.qdq import is_dequantize, read_encoding
 
+_LARGE_TENSOR = 2**25  # bytes; the C library takes new memory for such a tensor, whatever it has free
+
 
 class WeightStore:
     """A cache of float32 constants on `device`, which drops the least recently used beyond `capacity` bytes.
@@ -38,6 +40,7 @@ class WeightStore:
         held = constants.held(table.all_input_nodes[0] if is_dequantize(table) else table)
         flat = torch.arange(len(held), device=held.device).index_select(0, ids.flatten().to(held.device))
         if is_dequantize(table):
+            spill.note_read(held)
             picked = read_encoding(table).of_rows(flat).dequantize(held[flat].to(self.device))
         else:
             picked = constants.stored(table, flat, self.device).detach()
@@ -64,7 +67,7 @@ class WeightStore:
         self._bytes = 0
 
     def _shrink(self, room: int) -> None:
-        if room > self.capacity // 4:  # or freed memory would add up with the new tensor
+        if room > min(self.capacity // 4, _LARGE_TENSOR):  # or freed memory would add up with the new tensor
             memory.release()
         while self._kept and self._bytes + room > self.capacity:
             self._bytes -= self._kept.popitem(last=False)[1][1].nbytes

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.fx import Graph, Node
 
-from opquant.core import execution
+from opquant.core import execution, memory
 from opquant.core.constants import copy_of
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding
@@ -174,7 +174,9 @@ def serialized(lowered: Any, passes: Sequence[Any] = (), plans_ports: bool = Tru
     )
     passes = [*passes, keeping_first_values()] if has_state else list(passes)
     with torch.no_grad():  # or a buffer that is given a float layer's result counts as a parameter
-        return lowered.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=planning))
+        emitted = lowered.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=planning))
+    memory.release()  # before the file's bytes are joined
+    return emitted
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ def test_later_rows_cancel_the_errors_of_earlier_ones():
     assert two_sided < 0.5 * plain
 
 
+def test_gradients_of_pure_noise_move_no_row():
+    wanted = torch.randn(256, 8)
+    assert torch.equal(
+        yaqa.rounded(wanted, torch.ones(256), torch.randn(100, 256), lambda _, aims: (aims.round(),) * 2),
+        wanted.round(),
+    )
+
+
 def test_the_output_side_helps_a_layer_of_which_few_directions_are_read():
     model, data = seq(nn.Linear(64, 128), nn.Linear(128, 4)), [(torch.randn(64, 64),) for _ in range(10)]
     quantizer = opquant.OpQuantizer("xnnpack", "8a4w_dynamic").set_module_name("1", None)
