@@ -1,6 +1,7 @@
 """The calls that take a converted graph to a compiled program."""
 
 import functools
+import gc
 import inspect
 import itertools
 from collections.abc import Callable, Container, Mapping
@@ -15,8 +16,9 @@ from torch.fx import GraphModule
 from opquant.analysis.verification import Trial, has_run
 from opquant.api import timing
 from opquant.api.result import Result
+from opquant.core import memory
 from opquant.core.calling import guarded, in_float32, positional_limit, takes_halves, widening
-from opquant.core.constants import copy_of
+from opquant.core.constants import copy_of, is_very_large
 from opquant.core.diagnostics import Diagnostic, Kind, at, departures, summary, warn
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.inputs import Inputs
@@ -261,7 +263,11 @@ def _compiled(
     lowering: Lowering, constants: Mapping[str, Any], options: Mapping[str, Any], methods: Mapping[str, Method]
 ) -> Mapping[str, Program]:
     methods = {name: replace(method, example=method.example.map(torch.clone)) for name, method in methods.items()}
-    return lowering.compile_methods(methods, constants, dict(options))
+    programs = lowering.compile_methods(methods, constants, dict(options))
+    if any(is_very_large(method.module) for method in methods.values()):
+        gc.collect()  # a toolchain's copies of the weights hang in its graphs, which are reference cycles
+        memory.release()
+    return programs
 
 
 def _undelegated(program: Program, graph: GraphModule) -> list[Diagnostic]:
