@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from opquant.core import spill
+from opquant.core import memory, spill
 from opquant.core.torch_private import copy_names, shallow_copy
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -49,7 +49,10 @@ def is_very_large(model: nn.Module) -> bool:
 
 def kept(module: GraphModule, tensor: Tensor) -> Tensor:
     """Return a finished tensor in the form in which to keep it: spilled, if `module` is a very large model."""
-    return spill.spilled(tensor) if module.meta.get(_SPILLS) else tensor
+    if not module.meta.get(_SPILLS) or (own := spill.spilled(tensor)) is tensor:
+        return tensor
+    memory.release()
+    return own
 
 
 def is_borrowing(module: GraphModule) -> bool:
@@ -133,7 +136,11 @@ def by_rows(node: Node, function: Callable[[Tensor], Tensor], device: torch.devi
     module, whole = node.graph.owning_module, held(node)
     assert module is not None
     results = (function(stored(node, rows, device).detach()) for rows in row_slices(whole.shape))
-    parts = [_narrowed(module, result).to(whole.device) for result in results]
+    parts = []
+    for result in results:
+        parts.append(_narrowed(module, result).to(whole.device))
+        if module.meta.get(_SPILLS):  # the parts lie between the freed temporaries, which would add up to gigabytes
+            memory.release()
     # torch would promote a mix of both halves to float32.
     dtype = max((part.dtype for part in parts), key=lambda dtype: -torch.finfo(dtype).eps)
     return kept(module, parts[0] if len(parts) == 1 else torch.cat([part.to(dtype) for part in parts]))

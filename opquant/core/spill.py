@@ -10,9 +10,11 @@ import os
 import sys
 import tempfile
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from opquant.core.errors import first_line
 from opquant.core.files import NoRoomError
@@ -65,6 +67,16 @@ def note_read(tensor: Tensor) -> None:
         if _resident > _MOST_RESIDENT:
             page_out()
         _resident += tensor.nbytes
+
+
+class NotingReads(TorchFunctionMode):
+    """A mode that counts the reads of spilled tensors by a model's own code."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ != "__get__":
+            for argument in args:
+                note_read(argument)
+        return function(*args, **kwargs or {})
 
 
 def page_out() -> None:

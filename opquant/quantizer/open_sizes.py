@@ -16,9 +16,11 @@ from torch.fx import GraphModule
 from opquant.analysis.metrics import sqnr
 from opquant.core import diagnostics
 from opquant.core import graph as fx
+from opquant.core.constants import is_very_large
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.inputs import Inputs
 from opquant.core.ownership import copy_with
+from opquant.core.spill import NotingReads
 from opquant.core.torch_private import pytree
 from opquant.runtimes.reference import Reference, placeholder_values
 from opquant.runtimes.shapes import SIZE_BOUNDS
@@ -89,7 +91,7 @@ def _agree(graph: GraphModule, model: nn.Module, example: Inputs) -> bool:
     args, kwargs = example.map(torch.clone)
     with torch.random.fork_rng():
         got = _tensors(Reference(graph)(example))
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), NotingReads() if is_very_large(model) else contextlib.nullcontext():
         wanted = _tensors(scratch(*args, **kwargs))
     return [tensor.shape for tensor in wanted] == [tensor.shape for tensor in got] and min(
         map(sqnr, wanted, got)
