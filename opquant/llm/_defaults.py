@@ -18,6 +18,7 @@ from opquant.targets import Target
 
 Parts = Mapping[str, nn.Module]  # the modules that the decoder calls, by path; a selector must name one of those
 
+_SMALL_TABLE = 2**14  # values, as of a position bias; such a table keeps the default of 8 bits
 _SCALE_BITS = 0.5  # per weight, in blocks of 32
 _LOOKUP = torch.ops.aten.embedding.default
 
@@ -39,7 +40,10 @@ def completed(
         overrides[nn.Conv1d] = None  # a speech encoder's stem is small, and no dynamic kernel takes one axis
     overrides |= (tied := _tied(model, called, settings, chip, scheme, backend))
     if settings.get("max_bytes") is None:  # a budget chooses these itself
-        overrides[_LOOKUP] = backend.table_scheme(scheme)
+        tables = (part.weight for path, part in called.items() if isinstance(part, nn.Embedding) and path not in tied)
+        # A selector that is left with only a small table, which may stay in float, would be reported as idle.
+        if not tied or not scheme.activation_bits or any(table.numel() > _SMALL_TABLE for table in tables):
+            overrides[_LOOKUP] = backend.table_scheme(scheme)
         overrides |= _for_wide_grids(called, wider, scheme, is_stated)
         if backend.shape.images and wider != scheme:
             overrides |= dict.fromkeys(_hosts.vision_paths(model, backend.shape), wider.name)

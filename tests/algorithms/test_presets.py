@@ -284,8 +284,8 @@ def test_a_few_large_samples_do_not_start_the_training_that_a_small_model_gets()
 
 @pytest.mark.parametrize(("target", "scheme"), [(TARGET, "8a8w"), ("onnxruntime", "8a8w"), (TARGET, "8a4w")])
 def test_the_asymmetric_fit_takes_7_bit_weights_like_8_bit_ones(target, scheme):
-    model = seq(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
-    sim = simulation_for(model, batches((64, 16), count=6), scheme, target, budget=Budget(free_work=0))
+    model = seq(nn.Conv1d(16, 16, 3), nn.ReLU(), nn.Conv1d(16, 16, 3))
+    sim = simulation_for(model, batches((8, 16, 12), count=6), scheme, target, budget=Budget(free_work=0))
     assert (steps.Gptq(asymmetric=True).why_not(sim, 1.0) is None) == (scheme == "8a8w")
 
 
@@ -297,7 +297,7 @@ def test_a_step_that_declines_says_why_in_the_report():
 @pytest.mark.parametrize("effort", PRESETS)
 def test_a_preset_changes_the_graph_before_it_chooses_anything(effort):
     entries = list(PRESETS[effort](get_target("ascend:910B"), Allowance(0.1, 0.25, None, 10**6)))
-    edits_graph = [step.invalidates is steps.Invalidates.STATISTICS for step, _ in entries]
-    chooses = [step.invalidates is steps.Invalidates.NOTHING for step, _ in entries]
+    edits_graph = [step.invalidates is steps.Invalidates.STATISTICS for step, *_ in entries]
+    chooses = [step.invalidates is steps.Invalidates.NOTHING for step, *_ in entries]
     assert entries and not any(later for at, first in enumerate(chooses) if first for later in edits_graph[at:])
-    assert (rough := [step.rough for step, _ in entries]) == sorted(rough, reverse=True)
+    assert (rough := [step.rough for step, *_ in entries]) == sorted(rough, reverse=True)

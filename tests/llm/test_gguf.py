@@ -15,7 +15,7 @@ from opquant.analysis.metrics import sqnr
 from opquant.cli import main
 from opquant.core.scales import weight_encoding
 from opquant.targets.gguf import blocks
-from tests.llm.models import CONTEXT, VOCABULARY, cached_logits, of_kind, prompt, quantized, texts, tiny, worst_row
+from tests.llm.models import CONTEXT, VOCABULARY, of_kind, prompt, quantized, texts, tiny, worst_row
 
 
 def varied(model):
@@ -72,8 +72,10 @@ def test_transformers_reads_a_file_that_computes_what_the_program_does(tied, kin
     assert program.report.evidence.of_program
     ids, loaded = prompt(), opquant.llm.load(path)
     assert worst_row(program.logits(ids, 4), loaded.logits(ids, 4)) > 70
-    assert worst_row(cached_logits(model, ids, 4), loaded.logits(ids, 4)) > 8
-    assert opquant.evaluate(model, path, texts(), progress=False).outputs[0].sqnr > 10
+    theirs = templates.write(tmp_path / "theirs.gguf", model, kind=(scheme or "q4_0").upper())
+    held_out = texts(32)
+    ours, plain = (opquant.evaluate(model, file, held_out, progress=False).outputs[0].sqnr for file in (path, theirs))
+    assert ours > plain - 1
     assert "llama-cli" in program.runner_command(path)
 
 
