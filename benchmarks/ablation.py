@@ -7,6 +7,7 @@ task's own error against the float model, in decibels. So a gain here is indepen
 """
 
 import argparse
+import itertools
 import math
 import time
 import warnings
@@ -19,6 +20,7 @@ import opquant
 from benchmarks.ablation_cases import CASES, Case
 from benchmarks.tasks import Batch
 from opquant.algorithms import presets
+from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.weight_options import SPARE_BITS
 from opquant.api.tuning import rewritten
 from opquant.calibration.batches import Batches
@@ -78,6 +80,10 @@ def ablate(name: str, args: argparse.Namespace) -> None:
         if not step.rough and runner.simulation.context.policy.is_quick:
             runner.use_all_samples()
             level = score(runner.simulation)
+        if args.rounding and step == Gptq(asymmetric=True):
+            for asymmetric, two_sided in itertools.product((False, True), repeat=2):
+                attempt(Runner(runner.simulation), Gptq(asymmetric, two_sided), f"{asymmetric=}, {two_sided=}: ")
+            return
         if step.why_not(runner.simulation, runner.loss) is None:
             level = attempt(runner, step, "")
         elif args.declined and step.name not in runner.simulation.state.steps:
@@ -90,6 +96,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--declined", action="store_true", help="also try, on the side, each step that declines")
+    parser.add_argument("--rounding", action="store_true", help="end by trying each form of GPTQ on the side")
     parser.add_argument("--without", nargs="+", default=[], metavar="STEP", help="leave these steps out")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
