@@ -13,6 +13,7 @@ from opquant.calibration.blueprint import Activation, Blueprint, Point, Tie
 from opquant.calibration.masks import Peaks
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Format, Granularity
+from opquant.core.spill import note_read
 
 Part = TypeVar("Part", "Statistics", Peaks)
 
@@ -180,6 +181,7 @@ def qscheme(format: Format) -> torch.qscheme:
 
 
 def require_finite(point: Point, constant: Tensor) -> None:
+    note_read(constant)
     if not all(extreme.isfinite() for extreme in constant.aminmax()):
         raise QuantizationError(f"The constant at {point.place} holds NaN or infinity. Repair the model's weights.")
 
