@@ -28,6 +28,8 @@ from opquant.core.qdq import holds_constant, is_dequantize
 from opquant.llm import _weights
 from tests.llm.models import cached_logits, prompt, quantized, tiny, worst_row
 
+pytestmark = pytest.mark.long
+
 FOLDER = Path(__file__).with_name("checkpoints")
 LAYER = "model.layers.0.mlp.down_proj"
 

@@ -58,6 +58,7 @@ def test_negative_scales_round_better_than_llama_cpps_own_q4_0():
     assert sqnr(weight, encoding.dequantize(encoding.quantize(weight))) > sqnr(weight, theirs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("tied", "kind", "scheme"), [(True, "F16", None), (False, "BF16", "q5_0")])
 def test_transformers_reads_a_file_that_computes_what_the_program_does(tied, kind, scheme, tmp_path):
     model = varied(tiny("llama", tie_word_embeddings=tied, attention_bias=False))
@@ -138,6 +139,7 @@ def test_a_missing_or_damaged_template_is_named(tmp_path):
         quantized(model, template=tmp_path / "float.gguf")
 
 
+@pytest.mark.long
 def test_a_budget_is_spent_on_wider_blocks_and_a_saved_model_takes_its_template_again(tmp_path, capsys):
     model = varied(tiny("llama", 1, tie_word_embeddings=True))
     template = templates.write(tmp_path / "float.gguf", model)
@@ -159,6 +161,7 @@ def test_a_budget_is_spent_on_wider_blocks_and_a_saved_model_takes_its_template_
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_tied_head_and_its_table_are_always_one_tensor(tmp_path):
     model = varied(tiny("llama", 1, tie_word_embeddings=True, intermediate_size=128))
     template = templates.write(tmp_path / "float.gguf", model)

@@ -26,7 +26,8 @@ def tables_in(model):
     return [constant for constant in model.report.constants if constant.shape[:1] == (WORDS,)]
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_rotated_model_holds_its_table_once_in_one_file(name, tmp_path):
     result, ids = quantized(model := tied(name), scheme=None, effort="default"), prompt()
     assert "quarot" in [step.name for step in result.report.steps if step.kept]
