@@ -179,8 +179,8 @@ class Executor:
     def result(self, node: Node, alive: Values, hook: Hook) -> Any:
         """Compute one node, and return its result before `hook` is applied to that result."""
         if (table := self._table(node)) is not None and (rows := self._rows((table, node), hook)):
-            ids = node.all_input_nodes[1]
-            ids = self.weights.load(ids) if ids in self.constants else alive[ids]
+            source = node.all_input_nodes[1]
+            ids = self.weights.load(source) if source in self.constants else alive[source]
             return rows(ids.flatten()).reshape(*ids.shape, *fx.value(table).shape[1:])
         if self._is_huge(node) and (rows := self._rows((node.all_input_nodes[1], node), hook)):
             return self._in_parts(node, self.operand((node.all_input_nodes[0], node), alive, hook), rows)
