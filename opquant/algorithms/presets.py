@@ -40,7 +40,7 @@ class Allowance:
 class Entry(NamedTuple):
     """A step of a preset. One that is `always` tried is not asked `why_not`.
 
-    One that is `outdone` is left out where `DistillScales` runs, which gains more in less time.
+    One that is `outdone` is left out where `DistillScales` runs, which trains the whole model instead.
     """
 
     step: Step
