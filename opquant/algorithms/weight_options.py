@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.algorithms.allocator import Option
-from opquant.core import graph as fx
 from opquant.core.formats import Format
 from opquant.core.scales import weight_encoding
 from opquant.core.schemes import Scheme
 from opquant.engine import fisher
+from opquant.engine.held import sampled_rows
 from opquant.engine.layers import Layer, as_rows, by_weight
 from opquant.engine.offers import Offer, Stored
 from opquant.engine.simulation import Simulation
-from opquant.engine.thresholds import SAMPLED_ROWS, SMALL_SHARE, USUAL_BITS
+from opquant.engine.thresholds import SMALL_SHARE, USUAL_BITS
 from opquant.planning.plan import Slot
 from opquant.planning.state import State
 
@@ -69,7 +69,7 @@ def priced(sim: Simulation, offered: Mapping[Stored, Sequence[Offer]]) -> dict[S
     )
     options = {}
     for stored, offers in offered.items():
-        rows = fx.stored(stored.tensor, slice(None, None, len(fx.value(stored.tensor)) // SAMPLED_ROWS or 1)).detach()
+        rows = sampled_rows(stored.tensor)
         noises, first = [_noise(rows, offer.format) for offer in offers], stored.readers[0]
         if first in lookups:
             information = sum(float(at_lookups.get(node, 0)) for node in stored.readers)

@@ -22,7 +22,9 @@ def fault(before: Simulation, after: Simulation) -> str | None:
 def _split_weight(before: Simulation, after: Simulation) -> str | None:
     still_tied = {lookup.name for lookup, _ in tied(after.plan)}
     untied = (head for lookup, head in tied(before.plan) if lookup.name not in still_tied)
-    if (reader := read[1] if (read := split_weight(before.plan, after.state)) else next(untied, None)) is None:
+    read = split_weight(before.plan, after.state)
+    reader = read[1] if read else next(untied, None)
+    if reader is None:
         return None
     return f"it would store the shared weight of {place(reader.name, module_path(reader))} more than once"
 

@@ -67,9 +67,9 @@ class Survey:
 
     @property
     def reaches(self) -> dict[int, Tensor]:
-        """For each recurrence by the index of its state, the greatest magnitude in each column of that state.
+        """The largest magnitude that each column of a recurrent layer's state reaches on the calibration texts.
 
-        Each has the shape (1, heads, 1, value width).
+        A key is the index of that state in `Shape.states`, and a value has the shape (1, heads, 1, value width).
         """
         return self.measure()[1]
 
