@@ -8,7 +8,7 @@ unexport PHOTOS DATA
 export OPQUANT_PHOTOS := $(value PHOTOS)
 export OPQUANT_DATA := $(value DATA)
 
-.PHONY: demo test test-long test-gptq lint docs conformance sweep benchmark
+.PHONY: demo test test-long test-gptq lint platforms docs conformance sweep benchmark
 
 demo: $(READY)
 	@$(BIN)/python examples/demo.py $${OPQUANT_PHOTOS:+-- "$$OPQUANT_PHOTOS"}
@@ -30,6 +30,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# All extras must resolve to wheels on macOS and Windows. docopt is pure Python and has only a source archive.
+platforms: $(READY)
+	for platform in aarch64-apple-darwin x86_64-pc-windows-msvc; do \
+		MACOSX_DEPLOYMENT_TARGET=15.0 $(BIN)/uv pip compile --quiet --system-certs --python $(BIN)/python pyproject.toml \
+			--all-extras --python-platform $$platform --only-binary :all: --no-binary docopt >/dev/null || exit; \
+	done
 
 PUBLIC := rules validators rewrites runtimes targets backend language steps llm compat testing
 

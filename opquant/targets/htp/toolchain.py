@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -22,8 +23,17 @@ HTP_LIBRARY = "libQnnHtp.so"
 _LIBRARIES = ("libQnnSystem.so", HTP_LIBRARY)
 
 
+def _require_linux(error: type[QuantizationError]) -> None:
+    if sys.platform != "linux":
+        raise error(
+            "Qualcomm's compiler and simulator for HTP run on Linux x86-64 only. Quantize here and save the result, "
+            "then load and lower it on Linux, for example in a container or in WSL."
+        )
+
+
 def require(package: str, error: type[QuantizationError] = QuantizationError) -> Path:
     """Return the folder of a package of the `htp` extra, or raise `error` if the package is missing."""
+    _require_linux(error)
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise error(
@@ -35,6 +45,7 @@ def require(package: str, error: type[QuantizationError] = QuantizationError) ->
 
 def library_folder() -> Path:
     """Return the folder of the host's libraries: in the user's own SDK if there is one, or else in Qualcomm's wheel."""
+    _require_linux(QuantizationError)
     sdk = os.environ.get(_SDK_ROOT)
     folder = Path(sdk, _HOST) if sdk else require("onnxruntime_qnn")
     if not all((folder / library).is_file() for library in _LIBRARIES):
