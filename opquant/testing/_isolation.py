@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opquant import api
 from opquant.core.errors import first_line
@@ -30,8 +31,10 @@ def warm_up(target: str | Target) -> None:
     target = get_target(target)
     model, example = nn.Sequential(nn.Linear(2, 2), nn.SiLU()).eval(), (torch.ones(1, 2),)
     with warnings.catch_warnings(action="ignore"):
-        settings: dict[str, Any] = {"scheme": target.schemes[0].name, "progress": False, "effort": "low"}
-        converted = api.quantize(model, [example], target=target, **settings).module
+        # `quantize` would run autograd, whose threads do not survive a fork.
+        prepared = api.prepare(model, example, target=target, scheme=target.schemes[0].name)
+        prepared(*example)
+        converted = convert_pt2e(prepared)
         if target.lowering is not None:
             program = target.lowering.compile(converted, Inputs.of(example), {})
             if target.name.startswith("htp:"):  # another runtime may start threads, which would not survive the fork
