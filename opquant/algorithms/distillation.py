@@ -23,6 +23,7 @@ from opquant.algorithms.trainer import (
     LearnedRange,
     LearnedWeight,
     Trainer,
+    mean_gradients,
     shuffled,
 )
 from opquant.analysis.losses import KLDivergence, SquaredError
@@ -84,9 +85,7 @@ class Distill(Step):
                 with torch.enable_grad():
                     if (loss := teacher.loss(sample, hook)).requires_grad:
                         loss.backward()
-            sums = [torch.zeros_like(x) if x.grad is None else x.grad.nan_to_num_(0, 0, 0) for x in tensors]
-            processes.average(sums)
-            return sums
+            return mean_gradients(tensors, processes)
 
         for update in sim.context.progress.track(range(1, updates + 1)):
             trainer.update(gradients)

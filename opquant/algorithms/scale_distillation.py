@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opquant.algorithms.trainer import LearnedScales, Trainer, shuffled
+from opquant.algorithms.trainer import LearnedScales, Trainer, mean_gradients, shuffled
 from opquant.analysis.losses import KLDivergence
 from opquant.core.errors import require_number
 from opquant.engine import fisher
@@ -58,9 +58,7 @@ class DistillScales(Step):
         def gradients(hook: Hook, tensors: Sequence[Tensor]) -> list[Tensor]:
             sample = list(itertools.islice(order, processes.size))[processes.rank]
             _backward(sim, sample, hook)
-            sums = [torch.zeros_like(x) if x.grad is None else x.grad.nan_to_num_(0, 0, 0) for x in tensors]
-            processes.average(sums)
-            return sums
+            return mean_gradients(tensors, processes)
 
         for _ in sim.context.progress.track(range(updates)):
             trainer.update(gradients)

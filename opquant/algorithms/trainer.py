@@ -16,9 +16,10 @@ from opquant.calibration.blueprint import Activation, Tie
 from opquant.calibration.encodings import Choice, Rounded
 from opquant.core.fake_quant import fake_quantize_within, round_codes
 from opquant.core.formats import Encoding
+from opquant.core.in_parts import Rows
+from opquant.core.process_group import ProcessGroup
 from opquant.engine.executor import Hook
 from opquant.engine.fake_quantizer import FakeQuantizer
-from opquant.engine.in_parts import Rows
 from opquant.engine.layers import Layer
 from opquant.engine.samples import Sample
 from opquant.engine.simulation import Simulation
@@ -143,6 +144,13 @@ class LearnedScales:
 
 
 LearnedConstant = LearnedWeight | LearnedBias
+
+
+def mean_gradients(tensors: Sequence[Tensor], processes: ProcessGroup) -> list[Tensor]:
+    """Return the gradients that backward passes have left on `tensors`, averaged over the `processes`."""
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad.nan_to_num_(0, 0, 0) for x in tensors]
+    processes.average(gradients)
+    return gradients
 
 
 class Trainer:

@@ -68,7 +68,7 @@ def _with_schemes(sim: Simulation, schemes: Schemes) -> Simulation:
 
 def _with_graph(sim: Simulation, graph: GraphModule, schemes: Schemes) -> Simulation:
     before, widened = sim.state, sim.state.widened_by(schemes)
-    sim.executor.weights.clear()
+    sim.executor.weights.clear()  # planning the new graph loads weights too
     rejoin(before.plan, graph.graph)
     retie(before.plan, graph.graph)
     fx.tidy(graph)

@@ -15,12 +15,12 @@ from torch.fx import GraphModule, Node
 
 from opquant.core import execution, memory
 from opquant.core import graph as fx
+from opquant.core.in_parts import LinearInParts, Rows
 from opquant.core.qdq import holds_constant, is_dequantize
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has
 from opquant.engine import packs
 from opquant.engine.budget import Budget
-from opquant.engine.in_parts import LinearInParts, Rows
 from opquant.engine.weights import WeightStore
 from opquant.planning.plan import Edge, Slot
 

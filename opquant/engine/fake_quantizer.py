@@ -14,10 +14,10 @@ from opquant.calibration.statistics import Calibration
 from opquant.core import dynamic
 from opquant.core import graph as fx
 from opquant.core.fake_quant import fake_quantize
+from opquant.core.in_parts import Rows
 from opquant.core.scales import weight_codes
 from opquant.core.spill import note_read
 from opquant.engine.executor import Hook
-from opquant.engine.in_parts import Rows
 from opquant.engine.shifts import is_rounded_shift
 from opquant.engine.weights import WeightStore
 from opquant.planning.plan import Edge, Plan, Slot

@@ -1,18 +1,21 @@
 """The settings of `opquant.quantize` that a generative model and its cache need."""
 
-import fnmatch
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Graph
 
-from opquant.api.recipe import scheme_or_float
+from opquant.api.settings import overridden
+from opquant.core import provenance
 from opquant.core.errors import QuantizationError
 from opquant.core.schemes import Scheme
 from opquant.language import LanguageBackend
 from opquant.llm import _experts, _hosts, _weights
+from opquant.planning.selectors import Request, class_name
+from opquant.quantizer.quantizer import OpQuantizer, planner_of
 from opquant.rules import Registry
 from opquant.targets import Target
 
@@ -77,7 +80,8 @@ def _tied(
     holders = {path: module for path, module in called.items() if getattr(module, "weight", None) is head.weight}
     if len(holders) < 2 or head not in holders.values():
         return {}
-    asked = {name for path, module in holders.items() for name in _asked(settings.get("overrides") or {}, path, module)}
+    requests = (_request(settings.get("overrides") or {}, chip, *holder) for holder in holders.items())
+    asked = {request.scheme and request.scheme.name for request in requests if request.setting}
     if len(asked) > 1 and chip.takes_only_codes:
         raise QuantizationError(
             f"{' and '.join(holders)} are tied, so a file for {chip.name} holds them as one tensor. Give them one "
@@ -97,15 +101,11 @@ def _bytes_at(model: nn.Module, bits: int) -> float:
     return matrices * (bits + _SCALE_BITS) / 8 + others * torch.float32.itemsize
 
 
-def _asked(overrides: Mapping[Any, Any], path: str, module: nn.Module) -> list[str | None]:
-    """Return in a list the scheme that `overrides` give to a table or a linear layer, if they name it."""
-    op = _LOOKUP if isinstance(module, nn.Embedding) else torch.ops.aten.linear.default
-    around = [".".join(path.split(".")[: end + 1]) + dot for end in range(path.count(".") + 1) for dot in ("", ".")]
-    by_op = [key for key in overrides if key in (op, op.overloadpacket)]
-    by_type = [key for key in overrides if isinstance(key, type) and isinstance(module, key)]
-    by_name = [key for key in overrides if isinstance(key, str) and fnmatch.filter(around, key)]
-    names = [scheme_or_float(overrides[key]) for key in (*by_op, *by_type, *by_name)][-1:]  # the last kind prevails
-    return [name and str(name).lower() for name in names]
+def _request(overrides: Mapping[Any, Any], chip: Target, path: str, module: nn.Module) -> Request:
+    """Return what `overrides` will give to the table or linear layer `module` at `path`, once the model is exported."""
+    node = Graph().call_function(_LOOKUP if isinstance(module, nn.Embedding) else torch.ops.aten.linear.default)
+    provenance.from_json(node, {"modules": [(path, class_name(type(module)))]})
+    return planner_of(overridden(OpQuantizer(chip, None), overrides)).selection.request(node)
 
 
 def _for_wide_grids(called: Parts, wider: Scheme, scheme: Scheme, is_stated: bool) -> dict[str, str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opquant.core.constants import HALVES, is_half, row_slices
+from opquant.core.in_parts import linear_in_parts
 from opquant.core.ownership import copy_with
 from opquant.core.spill import note_read
 from opquant.language import Interface, Source
@@ -112,9 +113,8 @@ class _WeightsInFloat32(AllInFloat32):
         if function is nn.functional.embedding:  # the table is the largest weight, and few of its rows are read
             return widened(function(*args, **kwargs or {}))
         if function is nn.functional.linear and len(args) > 1 and not kwargs and len(row_slices(args[1].shape)) > 1:
-            # In parts, the widened weight stays in the processor's cache, and a head takes no gigabyte.
-            parts = ([each if each is None else each[rows] for each in args[1:]] for rows in row_slices(args[1].shape))
-            note_read(args[1])
-            return torch.cat([function(*map(widened, (args[0], *part))) for part in parts], -1)
+            x, weight, bias = (*args, None)[:3]
+            note_read(weight)
+            return linear_in_parts(widened(x), lambda rows: widened(weight[rows]), weight.shape, widened(bias))
         kwargs = {name: widened(argument) for name, argument in (kwargs or {}).items()}
         return super().__torch_function__(function, types, tuple(map(widened, args)), kwargs)

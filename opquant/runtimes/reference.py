@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from opquant.core import execution
 from opquant.core import graph as fx
-from opquant.core.constants import row_slices
+from opquant.core.in_parts import linear_in_parts
 from opquant.core.inputs import Inputs
 from opquant.core.qdq import holds_constant, is_dequantize, read_encoding
 from opquant.core.torch_private import Signature, flat_arguments, pytree
@@ -88,7 +88,7 @@ def _from_parts(layer: Node, values: dict[Node, Any]) -> Tensor:
     source = named["weight"].all_input_nodes[0] if is_dequantize(named["weight"]) else named["weight"]
     encoding = read_encoding(named["weight"]) if source is not named["weight"] else None
 
-    def rows(places: slice | Tensor) -> Tensor:
+    def rows(places: Tensor) -> Tensor:
         stored = fx.stored(source, places)
         return stored if encoding is None else encoding.of_rows(places).dequantize(stored)
 
@@ -96,10 +96,7 @@ def _from_parts(layer: Node, values: dict[Node, Any]) -> Tensor:
         ids = values[named["indices"]]
         every = torch.arange(len(fx.held(source)), device=ids.device)  # so that an id out of range raises
         return rows(every.index_select(0, ids.flatten())).view(*ids.shape, -1)
-    parts = [
-        torch.nn.functional.linear(values[named["input"]], rows(part)) for part in row_slices(fx.held(source).shape)
-    ]
-    return torch.cat(parts, -1) + (0 if named["bias"] is None else values[named["bias"]])
+    return linear_in_parts(values[named["input"]], rows, fx.held(source).shape, values.get(named["bias"]))
 
 
 def _overflows(result: object) -> bool:

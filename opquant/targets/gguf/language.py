@@ -40,13 +40,15 @@ class GgufLanguage(ExplicitCache):
             raise QuantizationError(_NEEDS_TEMPLATE)
 
     def with_options(self, modules: Mapping[str, nn.Module], options: Mapping[str, Any]) -> Self:
+        from transformers.pytorch_utils import Conv1D  # a linear layer that holds its weight transposed
+
         weights, vectors, seen = dict[str, Matrix](), dict[str, Tensor](), set[int]()
         for path, module in modules.items():
             own = dict(module.named_parameters(recurse=False))
             weight = own.get("weight")
             if weight is not None and weight.dim() == 2 and id(weight) not in seen:
                 seen.add(id(weight))
-                rows = weight.detach().T if type(module).__name__ == "Conv1D" else weight.detach()  # as GPT-2 has it
+                rows = weight.detach().T if isinstance(module, Conv1D) else weight.detach()
                 if not rows.shape[1] % blocks.SIZE:
                     weights[path] = Matrix(len(rows), rows.shape[1], lambda at, rows=rows: rows[at].float().cpu())  # type: ignore[misc]
             if weight is not None and weight.dim() <= 2:

@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opquant.core.constants import row_slices
+
 Rows = Callable[[Tensor], Tensor]  # returns the rows of a weight at some indices
+
+
+def linear_in_parts(x: Tensor, rows: Rows, shape: torch.Size, bias: Tensor | None) -> Tensor:
+    """Apply a linear layer whose weight has this `shape`, and of which `rows` returns a part in float32.
+
+    Each part stays in the processor's cache. No gradient reaches the weight.
+    """
+    indices = torch.arange(shape[0])
+    result = LinearInParts.apply(x, rows, [indices[part] for part in row_slices(shape)], x.dtype)
+    return result if bias is None else result + bias
 
 
 class LinearInParts(torch.autograd.Function):
