@@ -4,7 +4,7 @@ import functools
 import gc
 import inspect
 import itertools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -226,7 +226,11 @@ def _to_lower(
     """Return the target's lowering, the methods prepared for it, and the paths of the buffers that they share."""
     if target.lowering is None:
         raise QuantizationError(f"{target.name} has no lowering. Give the Target one, or lower the graph yourself.")
-    graphs = {name: _graph(*pair) for name, pair in given.items()}
+    graphs = capture.export_methods(
+        given,
+        lambda name, state: _graph(*given[name], state),
+        lambda _, graphs: set().union(*map(written_buffers, graphs.values())),
+    )
     shared, methods = _shared_state(graphs), {}
     rows = [*target.table, *(row for rule in target.rules.values() for row in target.rows(rule.backend_op))]
     for name, graph in graphs.items():
@@ -239,13 +243,13 @@ def _to_lower(
     return as_lowering(target.lowering), methods, shared
 
 
-def _graph(model: Any, example: Any, dynamic_shapes: Any) -> GraphModule:
+def _graph(model: Any, example: Any, dynamic_shapes: Any, state: Collection[str]) -> GraphModule:
     if isinstance(model, Result):
         raise QuantizationError("opquant.lower takes a module. Call result.lower(), or pass result.module.")
     module, inputs = capture.eval_module(model), Inputs.of(example)
     if is_prepared(module):
         raise QuantizationError("This graph is prepared but not converted. Calibrate it and call convert_pt2e first.")
-    return as_graph(module, inputs, dynamic_shapes)
+    return as_graph(module, inputs, dynamic_shapes, state)
 
 
 def _shared_state(graphs: Mapping[str, GraphModule]) -> set[str]:

@@ -1,5 +1,6 @@
 """Quantizing the methods of one program together, as one graph that is cut apart afterwards."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from opquant.export.joining import PASSED, Joined
 from opquant.quantizer import capture, reporting
 from opquant.report import Report, sizes
 from opquant.report.data import Measurement, Source
+from opquant.runtimes.methods import written_buffers
 from opquant.runtimes.reference import placeholder_values
 
 _ONLY_FOR_ONE = ("inputs", "metric", "tolerance", "encodings")
@@ -59,11 +61,16 @@ def quantize_together(
     sequences = None if calls is None else orders.checked(calls, list(methods))
     with taking_turns(), torch.inference_mode(False):
         models = {name: capture.eval_module(model) for name, (model, _) in methods.items()}
-        graphs, batches = dict[str, GraphModule](), dict[str, list[list[Any]]]()
-        for name, model in models.items():
-            data = Batches(methods[name][1], None, model, False)
-            graphs[name] = capture.export_open(model, data.first, shapes.get(name))
-            batches[name] = [placeholder_values(graphs[name], batch) for _, batch in data.numbered()]
+        data = {name: Batches(methods[name][1], None, model, False) for name, model in models.items()}
+        graphs = capture.export_methods(
+            models,
+            lambda name, state: capture.export_open(models[name], data[name].first, shapes.get(name), state=state),
+            functools.partial(_state_of, models),
+        )
+        batches = {
+            name: [placeholder_values(graph, batch) for _, batch in data[name].numbered()]
+            for name, graph in graphs.items()
+        }
         float_bytes, joined = sizes.model_bytes(*graphs.values()), Joined(graphs, models)
         counts = {name: len(method_batches) for name, method_batches in batches.items()}
         sequences = orders.repeated(sequences or [orders.spread(counts, joined.starters)], counts)
@@ -76,6 +83,13 @@ def quantize_together(
             evidence = replace(report.evidence, source=Source.CALIBRATION)
             report = report.with_measurement(Measurement(report.outputs, evidence))
         return JointResult(joined.parts(result.module), result.diagnostics, report)
+
+
+def _state_of(models: Mapping[str, nn.Module], name: str, graphs: Mapping[str, GraphModule]) -> list[str]:
+    """Return the paths, in the method `name`, of the buffers that any method writes."""
+    buffers = {method: dict(model.named_buffers(remove_duplicate=False)) for method, model in models.items()}
+    written = {id(buffers[method].get(path)) for method, graph in graphs.items() for path in written_buffers(graph)}
+    return [path for path, buffer in buffers[name].items() if id(buffer) in written]
 
 
 def _require_methods(methods: Any, shapes: Any, settings: Mapping[str, Any]) -> None:

@@ -19,6 +19,19 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
 
 
+def tensors_by_path(model: nn.Module) -> dict[str, Tensor]:
+    """Return a model's parameters, buffers and plain tensor attributes under each of their paths, such as "a.b[0]"."""
+    tensors = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
+    tensors |= model.named_buffers(remove_duplicate=False)
+    for path, module in model.named_modules(remove_duplicate=False):
+        plain = {name: held for name, held in vars(module).items() if name not in ("_parameters", "_buffers")}
+        for name, held in plain.items():
+            for index, leaf in enumerate(pytree.tree_leaves(held)):
+                if isinstance(leaf, Tensor):
+                    tensors[f"{path}.{name}".lstrip(".") + ("" if leaf is held else f"[{index}]")] = leaf
+    return tensors
+
+
 def copy_with(model: nn.Module, function: Callable[[Tensor], Tensor], shared: Iterable[object] = ()) -> nn.Module:
     """Return a deep copy of `model` that holds `function` of each tensor, and the `shared` objects themselves.
 

@@ -23,8 +23,8 @@ from torch._dynamo.source import get_local_source_name
 # The types of an FX node's target have no public alias.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-# Nodes carry fake tensors, and new nodes need theirs from the same mode.
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+# Nodes carry fake tensors, and new nodes need theirs from the same mode. The exception says that a value was needed.
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 
 # This module's functions generate the check of an exported graph's inputs, which `module()` does not always add.
 from torch.export import _unlift
@@ -39,11 +39,12 @@ from torch.fx.graph import _PyTreeInfo as PyTreeInfo
 # Export flattens inputs and outputs with this module; there is no public twin.
 from torch.utils import _pytree as pytree
 
-# Export traces through dispatch modes, and only this suspends them all.
-from torch.utils._python_dispatch import _disable_current_modes
+# Export traces through dispatch modes, and only this suspends them all. Only such a mode sees each read of a value.
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "EXPORTED_MODE",
+    "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
@@ -52,6 +53,7 @@ __all__ = [
     "PyTreeCodeGen",
     "PyTreeInfo",
     "Signature",
+    "TorchDispatchMode",
     "UserError",
     "UserErrorType",
     "adopt_contents",

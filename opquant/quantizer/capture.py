@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,20 @@ from torch.overrides import TorchFunctionMode
 
 from opquant.core import attributes, constants
 from opquant.core.calling import in_float32, take_arguments_as
-from opquant.core.errors import QuantizationError, first_line
-from opquant.core.graph import is_guard, is_tensor, tidy, value
+from opquant.core.errors import QuantizationError
+from opquant.core.graph import add_constant, is_guard, is_tensor, replace, tidy, value
 from opquant.core.inputs import Inputs
-from opquant.core.layout import Layout, bound, type_advice
+from opquant.core.layout import Layout, bound
 from opquant.core.ownership import copy_with, tensors_of
 from opquant.core.programs import module_of
 from opquant.quantizer.adapter import require_float32_graph
+from opquant.quantizer.constant_reads import with_constants
+from opquant.quantizer.export_errors import explained, quiet_on_failure
 from opquant.quantizer.open_sizes import noting_assumptions
 from opquant.rewrites.layers import RECURRENT, has_static_length
 
 READ_BUFFERS = "opquant_read_buffers"  # in a module's meta: the paths of the buffers that it read before any folding
+_FROZEN = "opquant_frozen_buffers"  # in a module's meta: the paths of the buffers whose values export took as constants
 
 
 def require_eval(model: nn.Module) -> None:
@@ -54,16 +57,19 @@ def eval_module(model: nn.Module | ExportedProgram) -> nn.Module:
     return module
 
 
-def export(model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
+def export(
+    model: nn.Module, example: Inputs, dynamic_shapes: Any, borrows: bool = False, state: Collection[str] = ()
+) -> GraphModule:
     """Return a float32 graph of `model` that can be edited without touching the model.
 
-    With `borrows`, the graph may keep sharing the model's storage, as `opquant.core.constants` describes.
+    With `borrows`, the graph may keep sharing the model's storage, as `opquant.core.constants` describes. `state`
+    holds the paths of the buffers that are no constants, although this model does not write them.
     """
     for module in model.modules():
         if isinstance(module, GraphModule):
             require_float32_graph(module)
     is_half = constants.is_half(model)
-    graph = _from_halves(model, example, dynamic_shapes) if is_half else _graph(model, example, dynamic_shapes)
+    graph = (_from_halves if is_half else _graph)(model, example, dynamic_shapes, state)
     if borrows:
         constants.borrow(graph, is_half)
     elif is_half:
@@ -82,17 +88,31 @@ class AllInFloat32(TorchFunctionMode):
         return function(*map(widened, args), **{name: widened(argument) for name, argument in (kwargs or {}).items()})
 
 
-def _graph(model: nn.Module, example: Inputs, dynamic_shapes: Any, is_twin: bool = False) -> GraphModule:
-    program = exported(model, example, dynamic_shapes)
+def _graph(
+    model: nn.Module, example: Inputs, dynamic_shapes: Any, state: Collection[str], is_twin: bool = False
+) -> GraphModule:
+    program, frozen = _exported(model, example, dynamic_shapes, state)
     attributes.make_plain(program)
     graph = module_of(program)
     take_arguments_as(model, graph, len(program.example_inputs[0]), widens=is_twin)
     buffers = set(program.graph_signature.buffers)
     graph.meta[READ_BUFFERS] = {node.target for node in graph.graph.nodes if node.users and node.target in buffers}
+    if frozen:
+        _part_from_buffers(graph, frozen & buffers)
     return graph if is_twin else noting_assumptions(graph, model, Inputs(*program.example_inputs))
 
 
-def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> GraphModule:
+def _part_from_buffers(graph: GraphModule, frozen: set[str]) -> None:
+    """Rename the buffers that export took as constants, or another method's write would reach some of their reads."""
+    for node in [node for node in graph.graph.find_nodes(op="get_attr") if node.target in frozen]:
+        with graph.graph.inserting_before(node):
+            replace(node, add_constant(graph, node.name, constants.held(node), as_it_is=True))
+    graph.meta[_FROZEN] = frozen
+    graph.meta[READ_BUFFERS] |= frozen
+    graph.recompile()
+
+
+def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any, state: Collection[str]) -> GraphModule:
     """Return a float32 graph of a bfloat16 or float16 model, with its large parameters still in 16 bits.
 
     Export traces a float32 copy of the model, whose large parameters are never touched and so take no memory.
@@ -117,7 +137,7 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
             return forward(*args, **kwargs)
 
     twin.forward = all_in_float32
-    graph = _graph(twin, Inputs(*in_float32(tuple(example))), dynamic_shapes, is_twin=True)
+    graph = _graph(twin, Inputs(*in_float32(tuple(example))), dynamic_shapes, state, is_twin=True)
     held = [(node, constants.held(node)) for node in graph.graph.find_nodes(op="get_attr")]
     for node, tensor in held:
         if isinstance(tensor, torch.Tensor) and (original := originals.get(tensor.data_ptr())) is not None:
@@ -130,27 +150,37 @@ def _from_halves(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> Grap
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.dtype in constants.HALVES)
         half_example = example.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         with contextlib.suppress(QuantizationError):
-            graph.meta |= _graph(model, half_example, dynamic_shapes).meta
+            graph.meta |= _graph(model, half_example, dynamic_shapes, state).meta
     tidy(graph)
     return constants.copy_of(graph)
 
 
 def exported(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     """Return `torch.export.export` of `model`, and turn any failure into a `QuantizationError` with advice."""
+    return _exported(model, example, dynamic_shapes, ())[0]
+
+
+def _exported(
+    model: nn.Module, example: Inputs, dynamic_shapes: Any, state: Collection[str]
+) -> tuple[ExportedProgram, set[str]]:
+    """Return the program, and the paths of the tensors that it took as constants."""
     example = Layout(model, example).arranged(example)
     names = bound(inspect.signature(model.forward), example)
-    try:
+
+    def export_once() -> ExportedProgram:
         # One tensor passed twice would be exported as a single input.
         args, kwargs = example.map(torch.clone)
         # The graph's parameters follow the order of the keywords, which should be that of the model's own.
         kwargs = {name: kwargs[name] for name in names if name in kwargs} | kwargs
-        return torch.export.export(_outside_inference_mode(model), args, kwargs, dynamic_shapes=dynamic_shapes)
+        with quiet_on_failure():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+    try:
+        model = _outside_inference_mode(model)
+        # An exported graph has had this choice made, and what it still reads may be another method's state.
+        return (export_once(), set()) if isinstance(model, GraphModule) else with_constants(export_once, model, state)
     except Exception as error:
-        advice = "Check that the float model runs on them, and that torch.export.export accepts it."
-        raise QuantizationError(
-            f"The model cannot be exported with the inputs {example}: {first_line(error)}. "
-            + (type_advice(example, error) or advice)
-        ) from error
+        raise explained(error, model, example) from error
 
 
 def _outside_inference_mode(model: nn.Module) -> nn.Module:
@@ -188,10 +218,28 @@ def varying_shapes(
         return example, None  # the batch does not fit the signature, which `export` explains
 
 
-def export_open(model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any, borrows: bool = False) -> GraphModule:
+def export_open(
+    model: nn.Module, batches: Sequence[Inputs], dynamic_shapes: Any, borrows: bool = False, state: Collection[str] = ()
+) -> GraphModule:
     """Export `model` for `batches`. Without `dynamic_shapes`, the sizes that `varying_shapes` finds stay dynamic."""
     example, open_sizes = varying_shapes(model, batches)
-    return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes, borrows)
+    return export(model, example, open_sizes if dynamic_shapes is None else dynamic_shapes, borrows, state)
+
+
+def export_methods(
+    names: Iterable[str],
+    export_one: Callable[[str, Collection[str]], GraphModule],
+    state_of: Callable[[str, Mapping[str, GraphModule]], Collection[str]],
+) -> dict[str, GraphModule]:
+    """Export the methods of one program, so that none takes a buffer that another writes as a constant.
+
+    `export_one` takes a method's name and its `state`. `state_of` finds that state, given the graphs of all methods.
+    """
+    graphs = {name: export_one(name, ()) for name in names}
+    for name, graph in graphs.items():
+        if (frozen := graph.meta.get(_FROZEN)) and not frozen.isdisjoint(state := state_of(name, graphs)):
+            graphs[name] = export_one(name, state)
+    return graphs
 
 
 def export_to_train(model: nn.Module, example: Inputs, dynamic_shapes: Any, padded: bool = False) -> GraphModule:

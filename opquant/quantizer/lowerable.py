@@ -1,5 +1,6 @@
 """The graph that a backend's lowering is given."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from opquant.quantizer.quantizer import OpQuantizer
 from opquant.targets import Target
 
 
-def as_graph(module: nn.Module, example: Inputs, dynamic_shapes: Any = None) -> GraphModule:
+def as_graph(
+    module: nn.Module, example: Inputs, dynamic_shapes: Any = None, state: Collection[str] = ()
+) -> GraphModule:
     """Return `module` itself if it is a converted graph, or else export it."""
     if not _is_planned(module):
-        return capture.export(module, example, dynamic_shapes)
+        return capture.export(module, example, dynamic_shapes, state=state)
     is_graph = isinstance(module, GraphModule)
     return module if is_graph else module_of(torch.export.export(module, *example, dynamic_shapes=dynamic_shapes))  # type: ignore[return-value]
 
