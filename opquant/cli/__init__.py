@@ -17,8 +17,8 @@ _OBJECTS_PER_COLLECTION = 100_000  # tracing makes millions, and the default spe
 _TRUST = "A .pt2 file can run code when it is loaded: open only those that you would trust as a script."
 _MODEL = "the float model: a timm or transformers name or folder, or a .pt2 file from torch.export.save"
 _DATA = (
-    "a folder of images, or lines of text, CSV, TSV or JSON Lines, for a timm or transformers model; or .npy, .npz, "
-    ".safetensors, .pt or .pth, with one tensor per input and the samples along the first axis"
+    "a folder of images or of audio clips, or lines of text, CSV, TSV or JSON Lines, for a timm or transformers model; "
+    "or .npy, .npz, .safetensors, .pt or .pth, with one tensor per input and the samples along the first axis"
 )
 _STRICT = "exit with 3 if an output is poor, 4 if the program is wrong, or 5 if that could not be checked"
 _STATUS = (
@@ -37,17 +37,26 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("opquant", description="Quantize PyTorch models for a device.", epilog=_STATUS)
     commands = parser.add_subparsers(dest="command", required=True)
 
+    def revision(own: argparse.ArgumentParser) -> None:
+        own.add_argument("--revision", help="the branch, tag or commit of a name on Hugging Face (default: main)")
+
     def command(name: str, summary: str, takes_model: bool = True) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary, epilog=_TRUST if takes_model else None)
         if takes_model:
             needs = "a module that registers operators or result types of the model"
             own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=needs)
+            revision(own)
+            tower = "of a model such as CLIP (default: the one that takes the data)"
+            own.add_argument("--tower", choices=["image", "text", "audio"], help=tower)
+            alone = "take the encoder of a sentence-transformers model alone, with a vector for each token"
+            own.add_argument("--no-pooling", action="store_true", default=None, help=alone)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         return own
 
     def shapes(own: argparse.ArgumentParser) -> None:
         own.add_argument("--batch-size", type=int, metavar="N", help="of the program, for a model by name (default: 1)")
         own.add_argument("--length", type=int, metavar="TOKENS", help="to pad or cut each line to (default: 128)")
+        own.add_argument("--seconds", type=float, help="to pad or cut each clip to (default: the longest, up to 10)")
 
     def column(own: argparse.ArgumentParser, repeated: str) -> None:
         meaning = f"the column of a table that holds the text, by name or by number from 1; {repeated}"
@@ -59,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--pairs", action="store_true", default=None, help=two)
 
     def preprocessing(own: argparse.ArgumentParser) -> None:
-        named = "the timm or transformers model whose preprocessing turns images or text into a saved result's inputs"
+        named = "the timm or transformers model whose preprocessing makes a saved result's inputs"
         own.add_argument("--model", dest="preprocessing", metavar="MODEL", help=named)
 
     def reports(own: argparse.ArgumentParser) -> None:
@@ -102,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("data", type=expanded, help=f"calibration data: {_DATA}")
     forms = ".pte or .onnx for a program, .pt2 for the graph, or a folder for a saved result; may be repeated"
     quantize.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
-    quantize.add_argument("--samples", type=int, metavar="N", help="the most images or lines to draw (default: 128)")
+    quantize.add_argument("--samples", type=int, metavar="N", help="the most images, lines or clips (default: 128)")
     shapes(quantize)
     data_options(quantize)
     settings(quantize)
@@ -132,10 +141,11 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", help=_MODEL)
     evaluate.add_argument("quantized", type=expanded, metavar="file", help="a .pte, .onnx or .pt2, or a saved result")
     evaluate.add_argument("data", type=expanded, help=f"test data that calibration has not seen: {_DATA}")
-    evaluate.add_argument("--samples", type=int, metavar="N", help="the most images or lines to draw (default: 128)")
+    evaluate.add_argument("--samples", type=int, metavar="N", help="the most images, lines or clips (default: 128)")
     evaluate.add_argument(
         "--length", type=int, metavar="TOKENS", help="to pad or cut each line to (default: the file's)"
     )
+    evaluate.add_argument("--seconds", type=float, help="to pad or cut each clip to (default: the file's)")
     evaluate.add_argument("--seed", type=int, default=0, help="by which the samples are drawn (default: 0)")
     data_options(evaluate)
     evaluate.add_argument("--objective", choices=["mse", "kl", "cosine"], help="default: the one that fits each output")
@@ -191,6 +201,7 @@ def _parser() -> argparse.ArgumentParser:
     llm.add_argument("--context", type=int, metavar="TOKENS", help="of a prompt and its answer (default: 1024)")
     llm.add_argument("--cache-bits", type=int, help="32 (default), 16 or 8 on XNNPACK; 8 (default) or 16 on HTP")
     llm.add_argument("--source-length", type=int, metavar="N", help="an encoder's longest input, in tokens or samples")
+    revision(llm)
     reports(llm)
     llm.add_argument("--prompt", help=f"also generate from this: {prompt}")
     tuning(llm)
@@ -203,6 +214,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("tokenizer", help="the model's name or folder")
     generate.add_argument("prompt", help=prompt)
     generate.add_argument("--seed", type=int, help="for the draws; by default they differ each time")
+    revision(generate)
     answering(generate)
 
     command("targets", "List the targets and their schemes.", takes_model=False)

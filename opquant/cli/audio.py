@@ -1,7 +1,7 @@
 """Reading audio files as one channel at a model's sampling rate."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -35,13 +35,20 @@ def waveform(path: Path, rate: int) -> Waveform:
     return samples if own_rate == rate else _library("soxr").resample(samples, own_rate, rate)
 
 
-def clips(source: Path, rate: int, most: int) -> list[Waveform]:
-    """Return the waveform of a file, or of up to `most` files spread evenly over a folder. Others there are noted."""
+def clips(
+    source: Path, rate: int, most: int, ordered: Callable[[list[Path]], list[Path]] | None = None
+) -> list[Waveform]:
+    """Return the waveform of a file, or of up to `most` files of a folder. What is no audio there is noted.
+
+    The files are the first that `ordered` returns, or else lie evenly over the folder.
+    """
     if not source.is_dir():
         return [waveform(source, rate)]
     _library("soundfile")
     with Notes(source, "file") as notes:
-        found = list(itertools.islice(_readable(spread(files_below(source, notes), most), rate, notes), most))
+        paths = files_below(source, notes)
+        paths = ordered(paths) if ordered else spread(paths, most)
+        found = list(itertools.islice(_readable(paths, rate, notes), most))
     if not found:
         raise QuantizationError(f"{source} holds no audio that can be read. Put WAV, FLAC, Ogg or MP3 files there.")
     return found

@@ -52,7 +52,7 @@ def quantize(args: Namespace) -> Outcome:
     judging = _time_limit(args) | outputs.lowering_options(args, args.output, get_target(recipe.target))
     if args.profile:
         outputs.require_timed(args.output, get_target(recipe.target))
-    source = sources.float_model(args.model, args, recipe.seed)
+    source = sources.float_model(args.model, args, args.data, recipe.seed)
     judging |= {"timed": source.model} if args.profile else {}
     batches = source.batches(args.data)
     result, example = api.quantize(source.model, batches, recipe=recipe), source.example(batches[0])
@@ -88,7 +88,7 @@ def evaluate(args: Namespace) -> Outcome:
     if is_saved(args.quantized):
         return _judged(language.evaluated(args, **settings), args, [])
     quantized, like = sources.quantized_model(args.quantized)
-    source = sources.float_model(args.model, args, args.seed, like)
+    source = sources.float_model(args.model, args, args.data, args.seed, like)
     report = evaluated(source.model, quantized, source.batches(args.data), objective=args.objective, **settings)
     return _judged(renamed(report, source.name), args, [])
 
@@ -96,7 +96,7 @@ def evaluate(args: Namespace) -> Outcome:
 def check(args: Namespace) -> Outcome:
     recipe = _recipe(args)
     outputs.require_writable(dict.fromkeys(args.report, REPORTS), [expanded(args.model)])
-    source = sources.float_model(args.model, args)
+    source = sources.float_model(args.model, args, None)
     report = renamed(api.check(source.model, source.example(), recipe=recipe), source.name)
     return _shown(report, args), int(bool(report.fallbacks))
 
@@ -118,7 +118,7 @@ def diagnose(args: Namespace) -> Outcome:
         model, batches = float_model(result), _batches(result, data, args)
     else:
         like = samples_of(result).example if result else files.example_of(converted)
-        source = sources.float_model(name, args, like=like)
+        source = sources.float_model(name, args, data, like=like)
         model, batches = source.model, _batches(result, None, args) if result and not data else source.batches(data)
     program = api.lower(converted, batches[0], target=target) if args.lower and target else None
     for finding in program.diagnostics if program else ():
@@ -201,7 +201,7 @@ def _function(name: str) -> Any:
 
 
 def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]:
-    """Return a saved result's inputs. Images and text go through the preprocessing of the model in `--model`.
+    """Return a saved result's inputs. Images, text and audio go through the preprocessing of the model in `--model`.
 
     The model that the report names is never loaded unasked, since the result may come from anyone.
     """
@@ -211,12 +211,12 @@ def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]
             raise QuantizationError("This result holds no example of its inputs. Name a file of data too.")
         return [example]
     if args.preprocessing is not None:
-        return sources.float_model(args.preprocessing, args, like=example).batches(data)
+        return sources.float_model(args.preprocessing, args, data, like=example).batches(data)
     if data.suffix.lower() not in tensors.TENSOR_FILES:
         made_from = f" The result says that it was made from {run.model!r}." if run else ""
         raise QuantizationError(
-            f"{data} is no file of tensors ({', '.join(tensors.TENSOR_FILES)}). Images and text need the preprocessing "
-            f"of a timm or transformers model: pass its name or folder as --model.{made_from}"
+            f"{data} is no file of tensors ({', '.join(tensors.TENSOR_FILES)}). Images, text and audio need the "
+            f"preprocessing of a timm or transformers model: pass its name or folder as --model.{made_from}"
         )
     return tensors.read_batches(data, result.module)
 

@@ -10,7 +10,7 @@ from opquant.cli import prompts
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.files import expanded
 from opquant.evaluation import evaluate
-from opquant.llm import _samples, _source
+from opquant.llm import _hub, _samples, _source
 from opquant.llm._loading import is_saved
 from opquant.llm._processing import Processing
 from opquant.llm._sampling import Sampling
@@ -33,6 +33,7 @@ class Converted(NamedTuple):
 def converted(args: Namespace, **judging: Any) -> Converted:
     """Quantize or load the model, and write each output: a folder for the model, or a file for its program."""
     _require_sampling(args)
+    args.model = _hub.pinned(args.model, args.revision)
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     files = [path for path in args.output if path.suffix.lower() in _PROGRAMS]
     if args.target is None and (args.template or any(map(_source.is_gguf, files))):
@@ -64,9 +65,10 @@ def converted(args: Namespace, **judging: Any) -> Converted:
 
 def evaluated(args: Namespace, **settings: Any) -> Report:
     """Compare a generative model's program, or its saved folder, with the float model."""
-    for option in ("length", "pairs", "objective"):
+    for option in ("length", "seconds", "pairs", "objective", "tower", "no_pooling"):
         if getattr(args, option) is not None:
-            raise QuantizationError(f"--{option} is not for a language model. Leave it out.")
+            raise QuantizationError(f"--{option.replace('_', '-')} is not for a language model. Leave it out.")
+    args.model = _hub.pinned(args.model, args.revision)
     most = _EVALUATED if args.samples is None else int(require_number("--samples", args.samples, 1, 2**31))
     quantized, processing = llm.load(args.quantized), Processing(args.model)
     samples = prompts.samples(args.data, args.column, processing, bool(quantized.interface.encoder), most)
@@ -78,6 +80,7 @@ def evaluated(args: Namespace, **settings: Any) -> Report:
 def generated(args: Namespace) -> str:
     """Run `opquant generate`, and return the text to print."""
     _require_sampling(args)
+    args.tokenizer = _hub.pinned(args.tokenizer, args.revision)
     program = llm.load(args.program)
     is_folder = expanded(args.tokenizer).is_dir() and is_saved(args.tokenizer)
     processing = Processing(args.tokenizer, llm.load(args.tokenizer).processor if is_folder else None)

@@ -26,6 +26,11 @@ _OPEN_BATCH = 8
 _CHECKED_AT_ONCE = 2**22  # values; checking a conversion widens them to float64, which must not copy a whole file
 
 
+def is_file(path: Path) -> bool:
+    """Tell whether `path` names a file of tensors, by its suffix."""
+    return path.suffix.lower() in TENSOR_FILES and not path.is_dir()
+
+
 def read_batches(path: Path, model: GraphModule) -> list[Inputs]:
     """Return the file's tensors in the types and the batch size that an exported model takes."""
     placeholders = model.graph.find_nodes(op="placeholder")

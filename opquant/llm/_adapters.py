@@ -27,13 +27,14 @@ def has_any(model: Any) -> bool:
     return is_wrapped(model) or bool(getattr(model, "peft_config", None))
 
 
-def attached(model: Any, adapter: str) -> Any:
+def attached(model: Any, adapter: str, revision: str | None) -> Any:
     """Return `model` with the `adapter` of this name or folder, or `None` if that lacks weights for this model."""
     try:
         with warnings.catch_warnings(action="ignore"):  # peft only warns of weights that it does not find
-            wrapped = peft().PeftModel.from_pretrained(model, adapter)
+            wrapped = peft().PeftModel.from_pretrained(model, adapter, revision=revision)
         wanted = peft().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-        return wrapped if wanted.keys() <= peft().load_peft_weights(adapter, device="cpu").keys() else None
+        saved = peft().load_peft_weights(adapter, device="cpu", revision=revision)
+        return wrapped if wanted.keys() <= saved.keys() else None
     except QuantizationError:
         raise
     except peft().utils.error.NoMatchingPeftModuleError:

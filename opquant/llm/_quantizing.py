@@ -19,6 +19,7 @@ from opquant.llm import (
     _check,
     _defaults,
     _hosts,
+    _hub,
     _interface,
     _rotary,
     _samples,
@@ -48,6 +49,7 @@ def quantize(
     cache_bits: int | None = None,
     source_length: int | None = None,
     tokenizer: Any = None,
+    revision: str | None = None,
     metric: Callable[[Any], float] | None = None,
     **settings: Any,
 ) -> LanguageModel:
@@ -66,10 +68,13 @@ def quantize(
         cache_bits: the width of the cached keys and values.
         source_length: the longest input of an encoder that takes several lengths.
         tokenizer: a tokenizer or a processor, or its name or folder. By default it comes from where the model did.
+        revision: the branch, tag or commit of a name on Hugging Face. Wherever a name is taken, it may also be
+            spelled "owner/model@revision".
         metric: scores a model that has the `generate` and `logits` of the result, and can be called as transformers'.
         settings: for `opquant.quantize`, such as `effort`, `tolerance`, `overrides` and `work_dir`. The target
             "gguf" needs `template`, the path of the model's float GGUF file.
     """
+    model = _hub.pinned(model, revision)
     chip, config = get_target(target), _source.config_of(model)
     kind = language_of(chip)
     chosen = chip.scheme(scheme or kind.SCHEME or chip.schemes[0].name)

@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from opquant.core.constants import is_very_large
-from opquant.core.errors import QuantizationError, first_line
+from opquant.core.errors import QuantizationError
 from opquant.core.extras import imported
 from opquant.core.files import expanded
 from opquant.core.spill import spilled
-from opquant.llm import _adapters, _weights
+from opquant.llm import _adapters, _hub, _weights
 
 Source = str | os.PathLike[str] | nn.Module
 
@@ -57,7 +57,7 @@ def model_of(source: Source, with_images: bool = False) -> Any:
         model, loading = _loaded(str(loader), base or source, "a model that generates text", output_loading_info=True)
         require_all_weights(str(base or source), model, loading)
         model = _weights.plain(model)
-        if base is None or (model := _adapters.attached(model, str(expanded(source)))) is not None:
+        if base is None or (model := _adapters.attached(model, *_hub.place_of(source))) is not None:
             return _spilled(_adapters.merged(model))
     raise QuantizationError(
         f"The adapter {str(source)!r} has no weights for some layers of {base!r} that it names. Load it onto the "
@@ -76,8 +76,9 @@ def _base_of(source: Any) -> str | None:
     """Return the name of the model that the adapter `source` is for, or `None` if `source` is no adapter."""
     if not isinstance(source, str | os.PathLike) or is_gguf(source):
         return None
+    name, revision = _hub.place_of(source)
     try:
-        path = transformers().utils.find_adapter_config_file(str(expanded(source)))
+        path = transformers().utils.find_adapter_config_file(name, revision=revision)
     except (OSError, ValueError):  # loading it as a model then says what is wrong
         return None
     if path is None or any(Path(path).parent.glob("model*.safetensors")):  # transformers loads both then
@@ -131,7 +132,8 @@ def processor_of(source: Any) -> Any:
     tokenizer = tokenizer_of(source)
     if tokenizer is source or is_gguf(source):
         return tokenizer
-    name = tokenizer.name_or_path
+    is_own = isinstance(source, str) and _hub.place_of(source).name == tokenizer.name_or_path
+    name = source if is_own else tokenizer.name_or_path  # only the source has the revision
     return (
         _loaded("AutoProcessor", name, "a processor")
         if any(file_of(name, file) for file in _PROCESSOR_FILES)
@@ -141,8 +143,9 @@ def processor_of(source: Any) -> Any:
 
 def file_of(source: str, name: str) -> str | None:
     """Return the local path of a file of the model with this name or folder, or `None` if it has no such file."""
+    place = _hub.place_of(source)
     try:
-        return transformers().utils.cached_file(str(expanded(source)), name)
+        return transformers().utils.cached_file(place.name, name, revision=place.revision)
     except OSError:
         return None
 
@@ -157,16 +160,15 @@ def is_gguf(source: Any) -> bool:
 def _loaded(loader: str, source: Any, description: str, **options: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         raise QuantizationError(f"The model must be a name, a folder or a model, not {type(source).__name__}.")
-    place = expanded(source)
+    name, revision = _hub.place_of(source)
     if is_gguf(source):
         imported("gguf", "gguf", "GGUF files need")
-        place, options = place.parent, options | {"gguf_file": place.name}
+        name, options = str(Path(name).parent), options | {"gguf_file": Path(name).name}
+    options |= {"revision": revision} if revision else {}
     try:
-        return getattr(transformers(), loader).from_pretrained(str(place), trust_remote_code=False, **options)
+        return getattr(transformers(), loader).from_pretrained(name, trust_remote_code=False, **options)
     except QuantizationError:
         raise
     except Exception as error:  # each reader of its files has errors of its own
-        raise QuantizationError(
-            f"{str(source)!r} cannot be loaded as {description}: {first_line(error)}. Name a model on Hugging Face, "
-            "or a folder that save_pretrained wrote."
-        ) from error
+        reason = _hub.explained(error, "Name a model on Hugging Face, or a folder that save_pretrained wrote.")
+        raise QuantizationError(f"{str(source)!r} cannot be loaded as {description}: {reason}") from error
