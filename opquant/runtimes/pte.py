@@ -32,20 +32,16 @@ class PteFile:
     """
 
     def __init__(self, buffer: bytes, origin: str) -> None:
-        with warnings.catch_warnings(action="ignore"), edge.keeping_logging():
-            # ExecuTorch has no public name for its reader.
-            from executorch.exir._serialize._program import deserialize_pte_binary
-
         self.buffer, self.origin = buffer, origin
         try:
-            contents = deserialize_pte_binary(buffer)
+            contents = deserialized(buffer)
             self._program, self._first_values = contents.program, contents.mutable_data
             plans = {plan.name: plan for plan in self._program.execution_plan}
-            self.methods = [name for name, plan in plans.items() if plan.inputs or plan.chains[0].instructions]
+            self.methods = [name for name, plan in plans.items() if computes(plan)]
             self.plan = plans[self._method_to_run(list(plans))]
             self.backends: set[str] = {delegate.id for delegate in self.plan.delegates}
-            self.inputs = [_input(self.plan.values[index].val) for index in self.plan.inputs]
-            self.result_count = _result_count(self.plan)
+            self.inputs = [declared(self.plan.values[index].val) for index in self.plan.inputs]
+            self.result_count = result_count(self.plan)
         except QuantizationError:
             raise
         except Exception as error:  # the reader checks nothing, so damage shows as any kind of error
@@ -119,6 +115,20 @@ class LoadedFile:
             ) from error
 
 
+def deserialized(buffer: bytes) -> Any:
+    """Return a file's `program` in ExecuTorch's schema, with its `mutable_data`."""
+    with warnings.catch_warnings(action="ignore"), edge.keeping_logging():
+        # ExecuTorch has no public name for its reader.
+        from executorch.exir._serialize._program import deserialize_pte_binary
+
+    return deserialize_pte_binary(buffer)
+
+
+def computes(plan: Any) -> bool:
+    """Tell whether a method computes, and does not just return a constant."""
+    return bool(plan.inputs or plan.chains[0].instructions)
+
+
 def scalar_of(value: Any) -> Any:
     """Return the number, string or `None` that one of a plan's values holds."""
     kind = type(value).__name__
@@ -127,7 +137,8 @@ def scalar_of(value: Any) -> Any:
     return None if kind == "Null" else getattr(value, _SCALARS[kind])
 
 
-def _input(value: Any) -> FileInput:
+def declared(value: Any) -> FileInput:
+    """Return the type and shape of one of a plan's values, or its text if it is no tensor."""
     from executorch.exir import schema
     from executorch.exir.tensor import get_scalar_type
 
@@ -140,7 +151,7 @@ def _input(value: Any) -> FileInput:
     return TensorInput(dtype, tuple(1 if size == 1 else None for size in sizes), sizes)
 
 
-def _result_count(plan: Any) -> int:
+def result_count(plan: Any) -> int:
     """Count the leaves of the outputs' tree from its JSON. `treespec_loads` would import the modules that it names."""
 
     def leaves(tree: dict[str, Any]) -> int:

@@ -29,9 +29,10 @@ from opquant.backend import (
     stored,
     suggest,
 )
-from opquant.runtimes import Fallback, Lowering
+from opquant.runtimes import Fallback, Lowering, Packaging
 from opquant.targets.gguf import blocks, matching
 from opquant.targets.gguf.matching import Matrix, Part
+from opquant.targets.gguf.packaging import GgufPackaging
 from opquant.targets.gguf.template import Template
 
 
@@ -76,6 +77,9 @@ class GgufProgram(OwnProgram):
 
 class GgufLowering(Lowering):
     """The lowering for GGUF. Its options are the `template`, and the float graph `original` to find the weights by."""
+
+    def packaging(self, options: Mapping[str, Any]) -> Packaging:
+        return GgufPackaging()
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> GgufProgram:
         for name in options.keys() - {"template", "original"}:

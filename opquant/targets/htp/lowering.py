@@ -21,8 +21,9 @@ from opquant.backend import (
     stored,
     value,
 )
-from opquant.runtimes import FORWARD, Lowering, Method, Program
+from opquant.runtimes import FORWARD, Lowering, Method, Packaging, Program
 from opquant.targets.htp import quirks, toolchain, traffic
+from opquant.targets.htp.packaging import HtpPackaging
 
 JAVA = "java"
 
@@ -81,6 +82,9 @@ class HtpLowering(Lowering):
                 edge, self.soc, shown, traffic.by_method(log), integer_io == JAVA, not options.get("shared_buffer")
             )
             return {name: HtpProgram(file, name, exported[name], ports[name]) for name in methods}
+
+    def packaging(self, options: Mapping[str, Any]) -> Packaging:
+        return HtpPackaging(self.soc, bool(options.get("shared_buffer")))
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         _refuse_control_flow(module)

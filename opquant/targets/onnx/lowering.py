@@ -12,7 +12,8 @@ from torch.fx import GraphModule
 
 from opquant import backend
 from opquant.backend import Inputs, QuantizationError, Trait
-from opquant.runtimes import Lowering, Program
+from opquant.runtimes import Lowering, Packaging, Program
+from opquant.targets.onnx.packaging import OnnxPackaging
 from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.table import WEIGHT_BITS
 
@@ -29,6 +30,9 @@ class OnnxLowering(Lowering):
     @property
     def runs_natively(self) -> bool:  # type: ignore[override]
         return self.soc is None
+
+    def packaging(self, options: Mapping[str, Any]) -> Packaging:
+        return OnnxPackaging()
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to an ONNX program. The options are those of `opquant.export_onnx`."""

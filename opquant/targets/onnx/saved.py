@@ -53,7 +53,7 @@ class SavedOnnx:
             # The checker also refuses external data that is missing or lies outside the model's folder.
             onnx.checker.check_model(path)
             model = ir.load(path, "protobuf")
-            description = _description(model, origin)
+            description = description_of(model, origin)
             ports = _FlatPorts(model, description, origin)
             soc, optimizes = description["soc"], description["optimizes"]
             is_split = any(
@@ -117,7 +117,8 @@ class _FlatPorts(Ports):
                     )
 
 
-def _description(model: ir.Model, origin: str) -> dict[str, Any]:
+def description_of(model: ir.Model, origin: str) -> dict[str, Any]:
+    """Return what `describe` has noted in a model, or the defaults for a file of another tool."""
     if _KEY not in model.metadata_props:
         return {"soc": None, "optimizes": True, "result_count": None, "fixed_inputs": [], "fixed_outputs": []}
     description = json.loads(model.metadata_props[_KEY])

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest, tidy
-from opquant.runtimes import FORWARD, Lowering, Method, Program
+from opquant.runtimes import FORWARD, Lowering, Method, Packaging, Program, PtePackaging
 from opquant.targets.xnnpack import attention, pools, rows, spellings, tables
 from opquant.targets.xnnpack.program import XnnpackProgram, programs_of
 
@@ -56,6 +56,9 @@ class XnnpackLowering(Lowering):
                     f"Lowering for XNNPACK failed: {first_line(error)}. Check opquant.validate and the quantizer's "
                     "diagnostics, and leave the op concerned in float."
                 ) from error
+
+    def packaging(self, options: Mapping[str, Any]) -> Packaging:
+        return PtePackaging("xnnpack_backend", "-DEXECUTORCH_BUILD_XNNPACK=ON")
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         with edge.keeping_logging():
