@@ -1,6 +1,7 @@
 """Timing a program beside the float model's, and saying which ops are at fault if it is no faster."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,7 +38,7 @@ def with_speed(program: LoweredProgram, in_float: LoweredProgram | None, example
     speed, findings = Speed(profile.cpu, profile.milliseconds, None, _shares(profile.ops)), []
     if in_float is not None:
         both: list[Any] = [program, in_float]
-        own, baseline = in_child(lambda: in_turns([timed.timed_call(example) for timed in both]))
+        own, baseline = in_child(functools.partial(in_turns, [timed.timed_call(example) for timed in both]))
         speed = Speed(
             profile.cpu, own, baseline, speed.ops, _shares(in_float.profile(*example.args, **example.kwargs).ops)
         )

@@ -1,11 +1,8 @@
 """Giving freed memory back to the system."""
 
-import ctypes
-import platform
-
 import torch
 
-from opquant.core import spill
+from opquant.core import c_library, spill
 
 
 def release() -> None:
@@ -14,8 +11,7 @@ def release() -> None:
     glibc keeps freed tensors below 32 MB for reuse, and takes new memory for larger ones, so the two add up.
     """
     spill.page_out()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    c_library.call("malloc_trim", 0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opquant.core import c_library
 from opquant.core.errors import first_line
 from opquant.core.files import NoRoomError
 
@@ -24,7 +25,8 @@ MOST_HELD = 2**28  # weights of a model that is not spilled; its few copies then
 _LEAST_BYTES = 2**16  # smaller tensors add up to little, and each mapping takes a few pages
 _MOST_RESIDENT = 2**28  # bytes of spilled tensors that may have been read before their pages are given back
 _BYTES_AT_ONCE = 2**26
-_MADV_PAGEOUT = 21  # Linux's; unlike MADV_DONTNEED, it is harmless on memory of any kind
+_MADV_DONTNEED = 4  # Linux's, as is the next
+_MADV_PAGEOUT = 21  # unlike MADV_DONTNEED, it is harmless on memory of any kind
 
 _storages = weakref.WeakValueDictionary[int, torch.UntypedStorage]()  # those that are spilled, by address
 _resident = 0
@@ -84,10 +86,10 @@ def page_out() -> None:
     global _resident
     _resident = 0
     for storage in list(_storages.values()):  # held, since the advice would wipe other memory at its address
-        _advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+        _advise(storage.data_ptr(), storage.nbytes(), _MADV_DONTNEED)
 
 
 def _advise(address: int, size: int, advice: int) -> None:
     if sys.platform == "linux":  # other systems take a file's pages back only when memory runs short
         start = address - address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
+        c_library.call("madvise", ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)

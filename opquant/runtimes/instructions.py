@@ -36,6 +36,7 @@ class Instructions:
     def __init__(self, file: PteFile, delegates: Sequence[Delegate]) -> None:
         from executorch.exir import schema as pte
 
+        register_kernels()  # a child that is not forked has none yet
         self._file, self._plan, self._delegates = file, file.plan, delegates
         self._steps = [instruction.instr_args for instruction in self._plan.chains[0].instructions]
         if not all(isinstance(step, pte.KernelCall | pte.DelegateCall) for step in self._steps):

@@ -1,13 +1,13 @@
 """Keeping what a toolchain prints from the user's terminal."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import TextIO
 
+from opquant.core import c_library
 from opquant.core.turns import taking_turns
 
 
@@ -19,19 +19,28 @@ def captured_output() -> Iterator[Callable[[], str]]:
         for stream in (sys.stdout, sys.stderr):
             if stream is not None and not getattr(stream, "closed", False):  # a service may run without them
                 stream.flush()
-        ctypes.CDLL(None).fflush(None)
+        c_library.call("fflush", None)
 
-    with taking_turns(), tempfile.NamedTemporaryFile("ab") as log, contextlib.ExitStack() as undo:
+    with taking_turns(), tempfile.TemporaryFile("a+b", buffering=0) as log, contextlib.ExitStack() as undo:
         flush()
         for descriptor in (1, 2):
             original = os.dup(descriptor)
             undo.callback(os.close, original)
             undo.callback(os.dup2, original, descriptor)
             os.dup2(log.fileno(), descriptor)
+        if sys.platform == "win32":  # its console streams raise once their descriptors lead to a file
+            undo.enter_context(contextlib.redirect_stdout(_writer(1)))
+            undo.enter_context(contextlib.redirect_stderr(_writer(2)))
         undo.callback(flush)
 
         def text() -> str:
             flush()
-            return Path(log.name).read_text(errors="replace")
+            log.seek(0)
+            return log.read().decode(errors="replace")
 
         yield text
+
+
+def _writer(descriptor: int) -> TextIO:
+    """Return a stream that stays open, since a toolchain may hand it to a logger."""
+    return open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)

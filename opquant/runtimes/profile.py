@@ -1,6 +1,7 @@
 """The time that a program takes on this machine, as a whole and op by op."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ def in_turns(calls: Sequence[Callable[[], object]]) -> list[float]:
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    started = time.process_time()
+    clock = time.perf_counter if sys.platform == "win32" else time.process_time  # Windows counts that in 16 ms steps
+    started = clock()
     call()
-    return time.process_time() - started
+    return clock() - started

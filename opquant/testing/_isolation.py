@@ -15,7 +15,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opquant import api
-from opquant.core.errors import first_line
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.inputs import Inputs
 from opquant.targets import Target, get_target
 
@@ -47,6 +47,11 @@ def isolated(
     function: Callable[[Job], Any], queue: MutableSequence[Job], workers: int, seconds: int = 180
 ) -> Iterator[tuple[Job, Any]]:
     """Yield each job with its result, or with a `Crash`. The caller may add to `queue` meanwhile."""
+    if not hasattr(os, "fork"):
+        raise QuantizationError(
+            "The sweep and the conformance check fork a process for each model, and this system cannot fork. "
+            "Run them on Linux, for example in WSL."
+        )
     context = multiprocessing.get_context("fork")
     running: dict[Any, tuple[Job, Any]] = {}
     try:

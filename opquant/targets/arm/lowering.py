@@ -5,6 +5,7 @@ import csv
 import importlib.util
 import io
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -107,7 +108,7 @@ class ArmLowering(Lowering):
 
             try:
                 partitioner, config = (
-                    self._partitioner(options, Path(folder)),
+                    self._partitioner(options, _without_spaces(folder) if self.npu else Path(folder)),
                     EdgeCompileConfig(_check_ir_validity=False),
                 )
                 lowered = to_edge_transform_and_lower(
@@ -222,6 +223,21 @@ def _without_logging() -> Iterator[None]:
         yield
     finally:
         logging.disable(disabled)
+
+
+def _without_spaces(folder: str) -> Path:
+    """Return a path to `folder` without spaces, since ExecuTorch splits Vela's arguments at each.
+
+    On Windows the temporary folder lies in the user's own, whose name often has one. So does the working folder.
+    """
+    with contextlib.suppress(ValueError):  # for a folder on another drive
+        folder = os.path.relpath(folder) if " " in folder else folder
+    if " " in folder:
+        raise QuantizationError(
+            f"Vela cannot work in the temporary folder {tempfile.gettempdir()}. Name a folder without spaces in the "
+            "environment variable TMPDIR."
+        )
+    return Path(folder)
 
 
 def _exported(module: GraphModule, example: Inputs) -> tuple[ExportedProgram, Inputs, list[str]]:

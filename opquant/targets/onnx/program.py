@@ -83,10 +83,10 @@ class OnnxProgram(OwnProgram):
     @functools.cached_property
     def fallbacks(self) -> list[Fallback]:
         with tempfile.TemporaryDirectory(prefix="opquant-onnx-") as folder:
-            options = session_options()
+            options = _options(1, optimizes=True)
             options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "data")
-            self._opened(options)
+            _opened(self._file.path, options)
             optimized = onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node
         floats = {node.output[0] for node in optimized if node.op_type == "DequantizeLinear"}
         names = (node.name for node in optimized if floats.intersection(node.input) and node.op_type != "Shape")
@@ -113,9 +113,9 @@ class OnnxProgram(OwnProgram):
         inputs = Inputs(args, kwargs) if args or kwargs or self._example is None else self._example
         (whole,) = in_turns([self.timed_call(inputs)])
         with tempfile.TemporaryDirectory(prefix="opquant-onnx-") as folder:
-            options, feed = self._options(threads=1), self._ports.feed(inputs)
+            options, feed = _options(1, self._optimizes), self._ports.feed(inputs)
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "trace"))
-            session = self._opened(options)
+            session = _opened(self._file.path, options)
             for _ in range(_TRACED_CALLS):
                 session.run(None, feed)
             ops = op_times(Path(session.end_profiling()), self._file.path, self._file.origins)
@@ -123,9 +123,16 @@ class OnnxProgram(OwnProgram):
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """Return a function that runs the file once on `inputs`, on one thread, and does nothing else."""
-        call = functools.partial(self._opened(self._options(threads=1)).run, None, self._ports.feed(inputs))
-        with _explaining():
-            call()
+        path, optimizes, feed, session = self._file.path, self._optimizes, self._ports.feed(inputs), None
+
+        def call() -> object:
+            nonlocal session
+            if session is not None:
+                return session.run(None, feed)
+            session = _opened(path, _options(1, optimizes))
+            with _explaining():
+                return session.run(None, feed)
+
         return call
 
     def trial(self, calls: Sequence[Inputs]) -> list[Any]:
@@ -136,20 +143,23 @@ class OnnxProgram(OwnProgram):
 
     @functools.cached_property
     def _session(self) -> Any:
-        return self._opened(self._options(torch.get_num_threads()))
+        return _opened(self._file.path, _options(torch.get_num_threads(), self._optimizes))
 
-    def _options(self, threads: int) -> Any:
-        options = session_options()
-        options.intra_op_num_threads = threads
-        if not self._optimizes:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return options
 
-    def _opened(self, options: Any) -> Any:
-        try:
-            return onnxruntime.InferenceSession(self._file.path, options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise QuantizationError(f"onnxruntime cannot load the file: {first_line(error)}.") from error
+def _options(threads: int, optimizes: bool) -> Any:
+    options = session_options()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.qdqisint8allowed", "1")  # as on Arm; x86 would turn int8 into uint8
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _opened(path: Path, options: Any) -> Any:
+    try:
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise QuantizationError(f"onnxruntime cannot load the file: {first_line(error)}.") from error
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opquant.backend import edge
 from opquant.language import mixing
+from opquant.runtimes import register_kernels
 
 # With this beta, and values that are divided by it, the delta rule removes nothing that float32 could show from its
 # state. That makes it Mamba's recurrence, for which ExecuTorch has no kernel.
@@ -20,6 +21,13 @@ def llm_ops() -> Any:
         import executorch.extension.llm.custom_ops.custom_ops
         import executorch.kernels.quantized  # noqa: F401
     return torch.ops.llama
+
+
+def register_for(buffer: bytes) -> None:
+    """Register ExecuTorch's kernels that the file `buffer` may call, which a child lacks unless it is forked."""
+    register_kernels()
+    if b"llama::" in buffer:
+        llm_ops()
 
 
 def per_token(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

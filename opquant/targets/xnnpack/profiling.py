@@ -11,6 +11,7 @@ from typing import Any
 
 from opquant.backend import edge, in_child
 from opquant.runtimes import Fallback, OpTime, Profile, cpu_name, in_turns
+from opquant.targets.xnnpack.kernels import register_for
 
 DELEGATE, OPTIMIZED, PORTABLE = "XNNPACK", "optimized", "portable"  # the values of `OpTime.kernel`
 
@@ -24,14 +25,15 @@ _OPTIMIZED_OPS = """
 
 
 def timed_call(buffer: bytes, method: str, inputs: Sequence[Any]) -> Callable[[], object]:
-    """Return a function that runs a method of the file once. It limits the runtime of this process to one thread.
+    """Return a function that runs a method of the file once, and limits its process's runtime to one thread.
 
     The calls go on from each other's state. If one fails, as when a cache is full, the file is loaded anew.
     """
-    program = _on_one_thread(buffer, traced=False)
+    program: Any = None
 
     def call() -> object:
         nonlocal program
+        program = program or _on_one_thread(buffer, traced=False)
         try:
             return program.load_method(method).execute(inputs, clone_outputs=False)
         except RuntimeError:
@@ -56,6 +58,7 @@ def profile(buffer: bytes, method: str, inputs: Sequence[Any], fallbacks: Sequen
 
 def _on_one_thread(buffer: bytes, traced: bool) -> Any:
     runtime = edge.runtime()
+    register_for(buffer)
     from executorch.extension.pybindings import portable_lib
 
     if portable_lib._threadpool_get_thread_count() != 1:

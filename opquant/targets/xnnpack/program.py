@@ -1,6 +1,5 @@
 """A model compiled for XNNPACK: saving it, and running it on ExecuTorch's runtime."""
 
-import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from opquant.backend import (
 )
 from opquant.runtimes import Profile, merged
 from opquant.targets.xnnpack import profiling
+from opquant.targets.xnnpack.kernels import register_for
 from opquant.targets.xnnpack.tables import KERNELS
 
 
@@ -51,6 +51,20 @@ class _File:
         self.require_kernels()
         self._loaded = edge.runtime().load_program(self.buffer)  # a method does not keep it alive
         return {name: self._loaded.load_method(name) for name in self.names}
+
+    def execute(self, name: str, leaves: list[Any]) -> list[Any]:
+        """Run a method on flat inputs, and return all that it returns."""
+        try:
+            return self.methods[name].execute(pytree.tree_map_only(Tensor, edge.dense, leaves))
+        except RuntimeError as error:
+            raise QuantizationError(
+                f"ExecuTorch's runtime cannot run the program: {first_line(error)}. Its log names the operator."
+            ) from error
+
+    def execute_all(self, calls: Sequence[tuple[str, list[Any]]]) -> list[list[Any]]:
+        """Make the `calls` in a row, in a child process."""
+        register_for(self.buffer)
+        return [self.execute(*call) for call in calls]
 
 
 class XnnpackProgram(OwnProgram):
@@ -83,12 +97,7 @@ class XnnpackProgram(OwnProgram):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run on ExecuTorch's runtime, update the inputs that the model writes, and return the model's results."""
         leaves = edge.flat_inputs(Inputs(args, kwargs), self._names, self._example, self.open_sizes)
-        try:
-            outputs = self._file.methods[self._name].execute(pytree.tree_map_only(Tensor, edge.dense, leaves))
-        except RuntimeError as error:
-            raise QuantizationError(
-                f"ExecuTorch's runtime cannot run the program: {first_line(error)}. Its log names the operator."
-            ) from error
+        outputs = self._file.execute(self._name, leaves)
         # The file returns the new contents of the written inputs before the model's results.
         first = len(outputs) - self._results
         write_back(leaves, self._written, outputs[first - len(self._written) : first])
@@ -105,7 +114,7 @@ class XnnpackProgram(OwnProgram):
         return profiling.profile(self.buffer, self._name, inputs, self.fallbacks)
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
-        """Return a function that runs the program once. Call this in a child process, whose runtime gets one thread."""
+        """Return a function that runs the program once. Call that in a child process, whose runtime gets one thread."""
         return profiling.timed_call(self.buffer, self._name, self._flat(inputs))
 
     def _flat(self, inputs: Inputs) -> list[Any]:
@@ -116,13 +125,12 @@ class XnnpackProgram(OwnProgram):
 
     def trial_of(self, calls: Sequence[tuple["XnnpackProgram", Inputs]]) -> list[Any]:
         self._file.require_kernels()
-        fresh, calls = replace(self._file), [(copy.copy(method), call.map(edge.dense)) for method, call in calls]
-        for method, _ in calls:
-            method._file = fresh
-        results = in_child(
-            lambda: [pytree.tree_leaves(method.run(*args, **kwargs)) for method, (args, kwargs) in calls]
-        )
-        return [method._out_spec.unflatten(leaves) for (method, _), leaves in zip(calls, results, strict=True)]
+        flat = [(method._name, method._flat(call)) for method, call in calls]
+        returned = in_child(functools.partial(replace(self._file).execute_all, flat))
+        return [
+            method._out_spec.unflatten(outputs[len(outputs) - method._results :])
+            for (method, _), outputs in zip(calls, returned, strict=True)
+        ]
 
 
 def programs_of(lowered: Any, exported: Mapping[str, Specialized]) -> dict[str, XnnpackProgram]:
