@@ -18,6 +18,7 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
     **{f"lpai:{soc}": functools.partial(lpai.target, soc) for soc in lpai.VERSIONS},
     "xnnpack": xnnpack.target,
     "onnxruntime": onnx.target,
+    "onnxruntime:xnnpack": functools.partial(onnx.target, for_xnnpack=True),
     "gguf": gguf.target,
     **{f"ascend:{chip}": functools.partial(ascend.target, chip) for chip in ascend.CHIPS},
     "tosa": arm.target,

@@ -262,3 +262,23 @@ def test_mistakes_are_named(path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnxscript" else find(name))
     with pytest.raises(opquant.QuantizationError, match=r"onnxscript. Install the extra opquant\[onnx\]"):
         opquant.export_onnx(module, data[0], path)
+
+
+def test_a_file_for_the_xnnpack_provider_has_int8_convs(path):
+    """The provider is only in onnxruntime's mobile builds, so this checks the conditions of its source."""
+    gate = Net(lambda s, x: x * F.hardsigmoid(s.conv(x.mean((2, 3), True))), conv=nn.Conv2d(8, 8, 1))
+    convs = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1, bias=False)
+    model = seq(convs[0], nn.Hardswish(), nn.MaxPool2d(2), convs[1], nn.ReLU6(), gate, convs[2], nn.Flatten())
+    result = quantized(model, data := batches((2, 3, 96, 96)), target="onnxruntime:xnnpack", effort="low")
+    program = opquant.export_onnx(result, None, path)
+    assert (program.fallbacks, program.diagnostics, stored_types(path)) == ([], [], {"INT8", "INT32"})
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    made_by = {name: node for node in graph.node for name in node.output}
+    sizes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
+    for conv in (node for node in graph.node if node.op_type == "Conv"):
+        assert {made_by[name].op_type for name in conv.input if name} == {"DequantizeLinear"}
+        assert [node.op_type for node in graph.node if conv.output[0] in node.input] == ["QuantizeLinear"]
+        assert all(size.dim_value for size in sizes[conv.input[0]][1:])
+    assert counts(path)["Conv"] == 4 and decibels(model, program.run, data[0]) > 25
+    (on_x86,) = session_of(path).run(None, {"input": data[0][0].numpy()})
+    assert sqnr(result.module(*data[0]), torch.from_numpy(on_x86)) > 35

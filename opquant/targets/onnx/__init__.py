@@ -40,17 +40,20 @@ def _silu(x: torch.Tensor) -> torch.Tensor:
     return x * x.sigmoid()
 
 
-def target() -> Target:
-    """Return the target for onnxruntime's CPU provider."""
+def target(for_xnnpack: bool = False) -> Target:
+    """Return the target for onnxruntime's CPU provider, or for its XNNPACK provider with the CPU provider behind it.
+
+    The XNNPACK provider takes int8 weights only with int8 activations, which the CPU provider runs slowly on x86.
+    """
     return Target(
-        name="onnxruntime",
+        name="onnxruntime:xnnpack" if for_xnnpack else "onnxruntime",
         schemes=table.SCHEMES,
         rules=Registry(table.RULES),
-        table=Table(table.rows()),
+        table=Table(table.rows(signed=for_xnnpack)),
         fusions=table.FUSIONS,
         runs_float=True,
         rewrites=(*PLAIN_LAYERS, _relu6, _hardswish, _silu),
-        amend=stem.in_float,
+        amend=(lambda graph, scheme_of: {}) if for_xnnpack else stem.in_float,  # which was measured on x86
         lowering=OnnxLowering(),
         tolerance=FLOAT32_CPU,
     )

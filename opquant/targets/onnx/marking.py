@@ -22,6 +22,7 @@ from opquant.validators import Format, Granularity
 aten, _ops = torch.ops.aten, torch.ops.quantized_decomposed
 
 _QUANTIZE, _DEQUANTIZE = _ops.quantize_per_tensor.default, _ops.dequantize_per_tensor.default
+_ASYMMETRIC_BYTES = (Format(8), Format(8, signed=True, symmetric=False))
 _SOURCE = "opquant_onnx_source"
 
 
@@ -111,8 +112,8 @@ class _Marking:
         if node.target is not aten.hardsigmoid.default or backend.is_off_chip(node) or len(node.users) > 1:
             return False
         before = self._meanings.get(node.all_input_nodes[0])
-        is_uint8 = isinstance(before, Rounding) and before.encoding.format == rounding.encoding.format == Format(8)
-        return is_uint8 and _saturates_within((0.0, 1.0), rounding)
+        is_alike = isinstance(before, Rounding) and before.encoding.format == rounding.encoding.format
+        return is_alike and rounding.encoding.format in _ASYMMETRIC_BYTES and _saturates_within((0.0, 1.0), rounding)
 
     def _round_dynamically(self, quantize: Node) -> None:
         (source, scale, *_), format = quantize.all_input_nodes, read_encoding(quantize).format

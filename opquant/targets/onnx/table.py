@@ -17,7 +17,6 @@ _RUNTIME = "onnxruntime 1.32 on x86-64"
 # Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, and saturates. 2 * 255 * 64 still fits.
 # uint8 weights would be exact too, but their kernels are three times slower where there is VNNI.
 WEIGHT_BITS = 7
-_DATA = Port(Format(8))
 _WEIGHT = Port(Format(WEIGHT_BITS, True, True, Granularity.CHANNEL), constant=True)
 _BIAS = Port(Format(32, True, True, Granularity.CHANNEL), constant=True)
 
@@ -99,10 +98,12 @@ _CONDITIONS = {
 }
 
 
-def rows() -> Iterator[Row]:
-    yield Row("Conv", {"input": _DATA, "weight": _WEIGHT, "bias": _BIAS, "output": _DATA}, _RUNTIME)
+def rows(signed: bool) -> Iterator[Row]:
+    """Yield the table's rows, with static activations of int8 if they are `signed` and otherwise of uint8."""
+    data = Port(Format(8, signed, symmetric=False))
+    yield Row("Conv", {"input": data, "weight": _WEIGHT, "bias": _BIAS, "output": data}, _RUNTIME)
     # The kernels of a linear layer can give floats at no cost, which spares its result a rounding.
-    yield Row("Gemm", {"input": _DATA, "weight": _WEIGHT, "bias": _BIAS, "output": Port(None)}, _RUNTIME)
+    yield Row("Gemm", {"input": data, "weight": _WEIGHT, "bias": _BIAS, "output": Port(None)}, _RUNTIME)
     dynamic = {"input": Port(Format(8, dynamic=True)), "weight": _WEIGHT, "bias": Port(None), "output": Port(None)}
     yield Row("Gemm", dynamic, _RUNTIME)
     table = Port(Format(8, True, True, Granularity.CHANNEL), constant=True)
@@ -110,4 +111,4 @@ def rows() -> Iterator[Row]:
     for rule in _ON_IMAGES:
         op, equal = rule.backend_op, rule.annotate_fn in (shared, concatenation)
         conditions = (*_CONDITIONS.get(op, ()), _AMONG_CONVS)
-        yield Row(op, {"input": _DATA, "output": _DATA}, _RUNTIME, equal, conditions=conditions)
+        yield Row(op, {"input": data, "output": data}, _RUNTIME, equal, conditions=conditions)

@@ -33,6 +33,8 @@ def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Mode
     passes.InlinePass()(model)
     # The exporter's own optimizer would also merge ops across their quantization, and undo the layers' Gemm.
     optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_may_fold)
+    if for_cpu:
+        _drop_zero_biases(model)
     ir.passes.Sequential(
         passes.IdentityEliminationPass(),
         passes.RemoveUnusedNodesPass(),
@@ -55,6 +57,14 @@ def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Mode
 
 def _may_fold(node: ir.Node) -> bool | None:
     return False if node.domain == DOMAIN else None
+
+
+def _drop_zero_biases(model: ir.Model) -> None:
+    """Remove the float zeros that the exporter gives a conv with no bias. The XNNPACK provider wants int32 or none."""
+    for conv in (node for node in model.graph if node.op_type == "Conv" and len(node.inputs) == 3):
+        bias = None if conv.inputs[2] is None else ir.convenience.get_const_tensor(conv.inputs[2])
+        if bias is not None and not bias.numpy().any():
+            conv.resize_inputs(2)
 
 
 def _name_ports(model: ir.Model, ports: Ports) -> None:
