@@ -261,3 +261,36 @@ def test_fixed_positions_stay_as_the_checkpoint_has_them_and_another_model_is_re
     assert (tmp_path / "right/config.json").exists()
     with pytest.raises(opquant.QuantizationError, match="another shape"):
         opquant.save_for_vllm(result.module, gpt2(32), tmp_path / "wrong")
+
+
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 1}
+LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "settings", "in_float"),
+    [
+        ("deepseek_v3", {}, ["kv_b_proj"]),
+        ("deepseek_v32", {"index_n_heads": 2, "index_head_dim": 16}, ["kv_b_proj", "wk", "weights_proj"]),
+    ],
+)
+def test_layers_whose_weights_the_attention_reads_stay_in_float(family, settings, in_float, tmp_path):
+    model = language_model(family, **LATENT | settings)
+    result = quantized(model, IDS[:1], "8a8w_dynamic", ASCEND, effort="low")
+    assert departures(result.report) == dict.fromkeys(in_float, "changed")
+    opquant.save_for_vllm(result.module, model, tmp_path)
+    types = {name.split(".")[-2]: kind for name, kind in read(tmp_path)[1].items() if name.endswith(".weight")}
+    assert {types[name] for name in in_float} == {"FLOAT"} and types["q_b_proj"] == "W8A8_DYNAMIC"
+    assert decibels(result.module, served(tmp_path), IDS[0]) > 30
+
+
+def test_the_inputs_of_a_linear_attention_are_fused_in_pairs():
+    """The layers have the names of Qwen3.5 and Qwen3-Next, whose own graphs take most of a minute to plan."""
+    pairs = {"in_proj_z": "in_proj_qkv", "in_proj_a": "in_proj_b", "in_proj_ba": "in_proj_qkvz"}
+    layers = {name: nn.Linear(64, 64) for name in (*pairs, *pairs.values(), "out_proj")}
+    model = language_model("llama")
+    model.lm.model.layers[0].mlp = Net(lambda self, x: sum(layer(x) for layer in self.children()), **layers)
+    overrides = {f"*{name}": None for name in pairs}
+    report = opquant.check(model, IDS[0], target=ASCEND, scheme="8a8w_dynamic", overrides=overrides)
+    assert departures(report) == dict.fromkeys(pairs.values(), "changed")

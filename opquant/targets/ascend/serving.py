@@ -24,8 +24,19 @@ _FUSED: tuple[tuple[str, ...], ...] = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("attn_q_proj", "attn_k_proj", "attn_v_proj"),
+    ("q", "k", "v"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("in_proj_qkvz", "in_proj_ba"),
 )
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+# The layers that must be float, by the end of their paths.
+_IN_FLOAT = {
+    r"(gate|router|shared_expert_gate)(\.\w+)?": "the router of a mixture of experts",
+    r"kv_b_proj": "the layer that expands a latent attention's cache",
+    r"indexer\.(\w+\.)?(wk|weights_proj)": "the keys and head weights of a sparse attention's indexer",
+    r"(compressor|indexer)\.(kv_proj|gate_proj)": "the layers of an attention's compressor",
+}
 # Model families, as `transformers` names them. vLLM refuses float16 in the first list, an untied head in the second.
 ONLY_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "plamo2")
 _ALWAYS_TIED = ("gemma", "gemma2", "gemma3", "cohere", "cohere2", "mpt")
@@ -91,8 +102,9 @@ def _alone(node: Node, scheme: Scheme) -> Amendment | None:
     """Return the amendment that a layer needs by itself, whatever layers it is fused with, or `None`."""
     path, kind = modules(node)[-1]
     name, width = path.rpartition(".")[2], _weight_shape(node)[1]
-    if name in _ROUTERS:
-        return Amendment(None, "vllm-ascend keeps the router of a mixture of experts in float")
+    for ending, what in _IN_FLOAT.items():
+        if re.search(rf"(^|\.){ending}$", path):
+            return Amendment(None, f"vllm-ascend keeps {what} in float")
     if not kind.endswith(("Linear", ".Conv1D")):
         return Amendment(None, f"vllm-ascend has no quantized form of {kind.rpartition('.')[2]}")
     if name == "lm_head" and _family(node) in _ALWAYS_TIED:
