@@ -27,6 +27,7 @@ from opquant.core.qdq import is_dequantize
 from opquant.core.torch_private import pytree
 from opquant.core.traits import Trait, has
 from opquant.core.turns import taking_turns
+from opquant.engine.isolation import full_precision, keeping_generators
 from opquant.observers.observer import is_prepared
 from opquant.quantizer import capture
 from opquant.quantizer.lowerable import as_graph, for_target
@@ -101,7 +102,7 @@ def compiled(
     """Compile and verify as `lower` does, but warn of nothing yet. Also returns the trial of the last method."""
     given, constants, chip = _given(module, example, dynamic_shapes), dict(constant_methods or {}), get_target(target)
     _require_constants(constants, given)
-    with taking_turns(), torch.random.fork_rng():
+    with taking_turns(), keeping_generators(), full_precision():
         lowering, methods, shared = _to_lower(given, chip)
         # Another team's lowering may edit what it is given.
         originals = {name: replace(method, module=copy_of(method.module)) for name, method in methods.items()}
@@ -133,6 +134,14 @@ def compiled(
             return first, trial
         verified = all(checks_of(program).verified for program in lowered.values())
         return with_checks(Methods(lowered, readers), [], Checks(chip.name, options, verified, tried_on)), trial
+
+
+@taking_turns()
+def methods_of(
+    module: _Model | Mapping[str, tuple[_Model, Any]], example: Any, target: Target, dynamic_shapes: Any = None
+) -> dict[str, Method]:
+    """Return the graphs and examples that `lower` gives the target's lowering for these arguments, by method."""
+    return _to_lower(_given(module, example, dynamic_shapes), target)[1]
 
 
 def require_one_native_method(module: Any, target: str | Target) -> None:

@@ -21,6 +21,7 @@ from opquant.diagnosis.changes import refinement
 from opquant.diagnosis.layers import Unit
 from opquant.diagnosis.result import Change, Diagnosis, Layer, Setting
 from opquant.diagnosis.twin import Twin
+from opquant.engine.isolation import full_precision, keeping_generators
 from opquant.export.lineage import lineage_of
 from opquant.judging.remedies import NOTABLE
 from opquant.quantizer import capture
@@ -62,11 +63,11 @@ def diagnose(
     data = [batch for _, batch in itertools.islice(Batches(batches, inputs, module, False).numbered(), _MOST_BATCHES)]
     if not (twin and twin.points):
         assert chip and chip.lowering and program is not None
-        with torch.random.fork_rng():
+        with keeping_generators(), full_precision():
             op = departure.first_in(lowerable(graph, data[0], chip), program, chip, data[0])
         return Diagnosis(math.inf, (), (), (op.name, module_path(op)) if op else None, ("The graph is not quantized.",))
     Layout(graph, data[0]).arranged(data[0])  # the graph must read the batches as the model does
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
+    with torch.inference_mode(False), torch.no_grad(), keeping_generators(), full_precision():
         return _diagnosed(twin, Baseline(module, twin, data), chip, program)
 
 

@@ -14,6 +14,7 @@ from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
 from opquant.core.progress import Progress
 from opquant.core.schemes import Scheme
+from opquant.engine.isolation import full_precision
 from opquant.language import Decoder, Interface, LanguageBackend, Window
 from opquant.llm import (
     _check,
@@ -94,7 +95,7 @@ def quantize(
     _require_kind(config, samples, source_length, kind, chip)
     processing = Processing(model, tokenizer)
 
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), full_precision():
         source = _source.model_of(model, _samples.has_images(samples or ()))
         _weights.require_plain(source)
         processor = processing.if_any()

@@ -22,6 +22,7 @@ from opquant.core.inputs import Inputs
 from opquant.core.ownership import copy_with
 from opquant.core.spill import NotingReads
 from opquant.core.torch_private import pytree
+from opquant.engine.isolation import keeping_generators
 from opquant.runtimes.reference import Reference, placeholder_values
 from opquant.runtimes.shapes import SIZE_BOUNDS
 
@@ -89,9 +90,9 @@ def _branches_at_one(graph: GraphModule, model: nn.Module, example: Inputs, plac
 def _agree(graph: GraphModule, model: nn.Module, example: Inputs) -> bool:
     scratch = copy_with(model, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone())
     args, kwargs = example.map(torch.clone)
-    with torch.random.fork_rng():
+    with keeping_generators():
         got = _tensors(Reference(graph)(example))
-    with torch.random.fork_rng(), NotingReads() if is_very_large(model) else contextlib.nullcontext():
+    with keeping_generators(), NotingReads() if is_very_large(model) else contextlib.nullcontext():
         wanted = _tensors(scratch(*args, **kwargs))
     return [tensor.shape for tensor in wanted] == [tensor.shape for tensor in got] and min(
         map(sqnr, wanted, got)

@@ -175,7 +175,7 @@ _POSITIVE = {
 def probes(rule: OpQuantRule, examples: Mapping[Any, Sequence[Any]]) -> list[Probe]:
     """Return a rule's probes, which are the same on every call. An elementwise operator needs no entry in `_PROBES`."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return next(_candidates(rule, examples), [])
 
 
@@ -183,7 +183,7 @@ def clamps(rule: OpQuantRule) -> list[Probe]:
     """Return, for each clamping op of a rule, probes whose values lie at its bounds and far beyond them."""
     values = torch.cat([torch.tensor([-3.0, -0.5, 0.0, 0.5, 1.25, 3.0, 6.0, 0.0]), torch.linspace(-9, 9, 376)])
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         values = values[torch.randperm(len(values))].reshape(_IMAGE)
     return [_from_example(op, [values.clone(), *bounds]) for op in rule.aten_ops for bounds in _BOUNDS.get(op, ())]
 
