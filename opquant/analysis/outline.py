@@ -88,9 +88,14 @@ def as_returned(graph: GraphModule, tensors: Sequence[Any]) -> Any:
 
 def names(graph: GraphModule) -> list[str]:
     """Return a name for each output, such as "logits", "hidden_states[2]", "output[0]" or just "output"."""
+    return names_in(as_returned(graph, nodes_of(graph.graph.output_node())))
+
+
+def names_in(returned: Any) -> list[str]:
+    """Return the name of each tensor or node in what a model has `returned`."""
     names = []
-    for path, leaf in pytree.tree_leaves_with_path(as_returned(graph, nodes_of(graph.graph.output_node()))):
-        if isinstance(leaf, Node):
+    for path, leaf in pytree.tree_leaves_with_path(returned):
+        if isinstance(leaf, Node | torch.Tensor):
             head = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
             names.append(head + pytree.keystr(path[1:]) if isinstance(head, str) else "output" + pytree.keystr(path))
     return names

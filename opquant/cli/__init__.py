@@ -74,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     def reports(own: argparse.ArgumentParser) -> None:
         own.add_argument("--report", type=expanded, action="append", default=[], help="write it as .html or .json")
 
+    def bundle(own: argparse.ArgumentParser) -> None:
+        meaning = "write the program there, with a manifest, a reference input and all else that an app needs"
+        own.add_argument("--bundle", type=expanded, metavar="FOLDER", help=meaning)
+
     def time_limit(own: argparse.ArgumentParser, default: str = "60") -> None:
         meaning = f"for running the program beside the float model (default: {default})"
         own.add_argument("--time-limit", type=float, metavar="SECONDS", help=meaning)
@@ -110,7 +114,8 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("model", help=_MODEL)
     quantize.add_argument("data", type=expanded, help=f"calibration data: {_DATA}")
     forms = ".pte or .onnx for a program, .pt2 for the graph, or a folder for a saved result; may be repeated"
-    quantize.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
+    quantize.add_argument("-o", "--output", type=expanded, action="append", default=[], help=forms)
+    bundle(quantize)
     quantize.add_argument("--samples", type=int, metavar="N", help="the most images, lines or clips (default: 128)")
     shapes(quantize)
     data_options(quantize)
@@ -127,7 +132,8 @@ def _parser() -> argparse.ArgumentParser:
     lower = command("lower", "Compile a saved result for its target, and verify the program.")
     lower.add_argument("result", type=expanded, help="the folder that quantize or result.save wrote")
     lower.add_argument("data", type=expanded, nargs="?", help="to verify on (default: a made-up input)")
-    lower.add_argument("-o", "--output", type=expanded, required=True, help="the .pte or .onnx file")
+    lower.add_argument("-o", "--output", type=expanded, help="the .pte or .onnx file")
+    bundle(lower)
     lower.add_argument("--strict", action="store_true", help=_STRICT)
     lower.set_defaults(length=None)
     compiling(lower)
@@ -192,7 +198,8 @@ def _parser() -> argparse.ArgumentParser:
     llm.add_argument("data", type=expanded, nargs="?", help=samples)
     column(llm, "repeat it to join several")
     forms = "a .pte or .gguf file for the program, or a folder for the quantized model; may be repeated"
-    llm.add_argument("-o", "--output", type=expanded, action="append", required=True, help=forms)
+    llm.add_argument("-o", "--output", type=expanded, action="append", default=[], help=forms)
+    bundle(llm)
     llm.add_argument("--target", help="xnnpack (default), gguf, or one such as htp:SM8650")
     llm.add_argument("--template", type=expanded, metavar="FILE", help="for gguf: the model's float GGUF file")
     llm.add_argument(
@@ -231,6 +238,8 @@ def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
             setattr(args, name, expanded(left.pop(0)))
     if left:
         parser.error(f"unrecognized arguments: {' '.join(left)}")
+    if "bundle" in args and not (args.output or args.bundle):
+        parser.error(f"{args.command} needs -o/--output or --bundle")
     return args
 
 

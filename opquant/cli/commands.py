@@ -16,7 +16,7 @@ from opquant.api import Result
 from opquant.api.recipe import Recipe, with_settings
 from opquant.api.result import samples_of, state_of
 from opquant.api.resuming import float_model
-from opquant.cli import files, language, outputs, sources, tensors
+from opquant.cli import bundles, files, language, outputs, sources, tensors
 from opquant.cli.notes import tell
 from opquant.cli.outputs import FOLDER, PROGRAMS, REPORTS
 from opquant.core.errors import QuantizationError, first_line, require_number
@@ -49,9 +49,11 @@ def quantize(args: Namespace) -> Outcome:
     written |= {args.save_recipe: (".toml",)} if args.save_recipe else {}
     outputs.require_forms(args.output, get_target(recipe.target))
     outputs.require_writable(written, [expanded(args.model), args.data])
+    chip = outputs.lowered_for(args.output, get_target(recipe.target))
+    bundles.require_writable(args, chip, [expanded(args.model), args.data])
     judging = _time_limit(args) | outputs.lowering_options(args, args.output, get_target(recipe.target))
     if args.profile:
-        outputs.require_timed(args.output, get_target(recipe.target))
+        outputs.require_timed(args, args.output, get_target(recipe.target))
     source = sources.float_model(args.model, args, args.data, recipe.seed)
     judging |= {"timed": source.model} if args.profile else {}
     batches = source.batches(args.data)
@@ -61,20 +63,32 @@ def quantize(args: Namespace) -> Outcome:
     )
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
-    report = outputs.write(result, args.output, batches, **judging)
+    program = outputs.write(result, args.output, outputs.has_program(args, args.output), batches, **judging)
+    if args.bundle:
+        bundles.of_result(args, result, program, chip, source if isinstance(source, sources.Named) else None, example)
+    report = (program or result).report
     return _judged(report, args, args.output, _signature(result, example, report))
 
 
 def lower(args: Namespace) -> Outcome:
-    outputs.require_writable({args.output: PROGRAMS} | dict.fromkeys(args.report, REPORTS), [args.data])
+    paths = [args.output] if args.output else []
+    outputs.require_writable(dict.fromkeys(paths, PROGRAMS) | dict.fromkeys(args.report, REPORTS), [args.data])
     files.import_all(args.imports)
     result = api.load(args.result)
-    outputs.require_forms([args.output], state_of(result).target)
-    options = outputs.lowering_options(args, [args.output], state_of(result).target)
-    batches = _batches(result, args.data, args)
+    outputs.require_forms(paths, state_of(result).target)
+    options = outputs.lowering_options(args, paths, state_of(result).target)
+    chip = outputs.lowered_for(paths, state_of(result).target)
+    bundles.require_writable(args, chip, [args.data, args.preprocessing and expanded(args.preprocessing)])
+    source = _preprocessing(result, args.data, args) if args.data or args.bundle else None
+    batches = _batches(result, args.data, source)
     judging: dict[str, Any] = _time_limit(args) | options | ({"timed": True} if args.profile else {})
-    report = outputs.write(result, [args.output], batches=batches if args.data else None, **judging)
-    return _judged(report, args, [args.output], _signature(result, samples_of(result).example or batches[0], report))
+    program = outputs.write(result, paths, True, batches=batches if args.data else None, **judging)
+    example, report = samples_of(result).example or batches[0], (program or result).report
+    if args.bundle:
+        if source is None:
+            tell("the bundle has no preprocessing, labels or tokenizer. For a model by name, pass that as --model")
+        bundles.of_result(args, result, program, chip, source if isinstance(source, sources.Named) else None, example)
+    return _judged(report, args, paths, _signature(result, example, report))
 
 
 def evaluate(args: Namespace) -> Outcome:
@@ -115,11 +129,14 @@ def diagnose(args: Namespace) -> Outcome:
     converted = result.module if result else files.read_model(quantized)
     model: nn.Module
     if result is not None and name is None:
-        model, batches = float_model(result), _batches(result, data, args)
+        model, batches = (
+            float_model(result),
+            _batches(result, data, _preprocessing(result, data, args) if data else None),
+        )
     else:
         like = samples_of(result).example if result else files.example_of(converted)
         source = sources.float_model(name, args, data, like=like)
-        model, batches = source.model, _batches(result, None, args) if result and not data else source.batches(data)
+        model, batches = source.model, _batches(result, None, None) if result and not data else source.batches(data)
     program = api.lower(converted, batches[0], target=target) if args.lower and target else None
     for finding in program.diagnostics if program else ():
         print(f"opquant: {finding}", file=sys.stderr)
@@ -200,18 +217,28 @@ def _function(name: str) -> Any:
         ) from error
 
 
-def _batches(result: Result, data: Path | None, args: Namespace) -> list[Inputs]:
-    """Return a saved result's inputs. Images, text and audio go through the preprocessing of the model in `--model`.
+def _preprocessing(result: Result, data: Path | None, args: Namespace) -> sources.Exported | sources.Named | None:
+    """Return the model in `--model`, if there is one, for the shapes of a saved result.
 
     The model that the report names is never loaded unasked, since the result may come from anyone.
     """
+    if args.preprocessing is None:
+        for option in ("revision", "tower", "no_pooling"):
+            if getattr(args, option) is not None:
+                raise QuantizationError(f"--{option.replace('_', '-')} is for the model in --model. Name one.")
+        return None
+    return sources.float_model(args.preprocessing, args, data, like=samples_of(result).example)
+
+
+def _batches(result: Result, data: Path | None, source: sources.Exported | sources.Named | None) -> list[Inputs]:
+    """Return a saved result's inputs. Images, text and audio go through the preprocessing of `source`."""
     example, run = samples_of(result).example, result.report.run
     if data is None:
         if example is None:
             raise QuantizationError("This result holds no example of its inputs. Name a file of data too.")
         return [example]
-    if args.preprocessing is not None:
-        return sources.float_model(args.preprocessing, args, data, like=example).batches(data)
+    if source is not None:
+        return source.batches(data)
     if data.suffix.lower() not in tensors.TENSOR_FILES:
         made_from = f" The result says that it was made from {run.model!r}." if run else ""
         raise QuantizationError(
@@ -238,6 +265,7 @@ def _signature(result: Result, example: Inputs, report: Report) -> str:
 
 def _judged(report: Report, args: Namespace, written: list[Path], signature: str = "") -> Outcome:
     """Save the reports, and return the text to print and the exit status that `--strict` asks for."""
+    written = [*written, *filter(None, [getattr(args, "bundle", None)])]
     sizes = (
         f"\nWrote {path}" + (f", {path.stat().st_size / 1e6:.2f} MB" if path.is_file() else "") for path in written
     )

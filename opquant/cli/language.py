@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opquant import llm
-from opquant.cli import prompts
+from opquant.bundle import program_name
+from opquant.cli import bundles, prompts
 from opquant.core.errors import QuantizationError, require_number
 from opquant.core.files import expanded
 from opquant.evaluation import evaluate
 from opquant.llm import _hub, _samples, _source
 from opquant.llm._loading import is_saved
+from opquant.llm._model import parts_of
 from opquant.llm._processing import Processing
 from opquant.llm._sampling import Sampling
 from opquant.report import Report
+from opquant.targets import get_target
 
 _SETTINGS = ("target", "scheme", "context", "cache_bits", "source_length", "effort", "max_bytes", "spare_bits", "seed")
 _PROGRAMS = (".pte", ".gguf")
@@ -43,6 +46,8 @@ def converted(args: Namespace, **judging: Any) -> Converted:
             raise QuantizationError(f"{file} has the wrong suffix: the target gguf writes .gguf, and the others .pte.")
     options = {"template": args.template} if args.template else {}
     model = _loaded(args, settings) if expanded(args.model).is_dir() and is_saved(args.model) else None
+    chip = parts_of(model).target if model else get_target(settings.get("target", "xnnpack"))
+    bundles.require_writable(args, chip, [expanded(args.model), args.data])
     has_encoder = bool(model.interface.encoder) if model else _source.config_of(args.model).is_encoder_decoder
     processing = Processing(args.model, model and model.processor)
     if args.prompt is not None:  # a mistake in it shows before the work, so that none is lost
@@ -55,12 +60,15 @@ def converted(args: Namespace, **judging: Any) -> Converted:
         model = llm.quantize(args.model, samples, tokenizer=processing.if_any(), **settings, **options)
     for folder in set(args.output) - {*files}:
         model.save(folder)
-    program = model.lower(**judging, **options) if files else None
+    program = model.lower(**judging, **options) if files or args.bundle else None
     if program:
         for file in files:
             program.save(file)
+        if args.bundle:
+            bundles.of_language_model(args, model, program, options)
     answer = None if args.prompt is None else _answer(program or model, processing.if_any(), args)
-    return Converted((program or model).report, _runner(program, files[0], args.model) if program else "", answer)
+    runner = _runner(program, files[0] if files else args.bundle / program_name(chip), args.model) if program else ""
+    return Converted((program or model).report, runner, answer)
 
 
 def evaluated(args: Namespace, **settings: Any) -> Report:

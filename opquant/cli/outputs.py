@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from opquant.api import Result
-from opquant.api.onnx import export_onnx
 from opquant.api.result import state_of
 from opquant.api.timing import require_native
 from opquant.core.errors import QuantizationError
@@ -15,7 +14,7 @@ from opquant.core.inputs import Inputs
 from opquant.export import pt2
 from opquant.export.folder import MANIFEST
 from opquant.quantizer import capture
-from opquant.report import Report
+from opquant.runtimes.lowered import LoweredProgram
 from opquant.runtimes.program import as_lowering
 from opquant.targets import Target
 from opquant.targets.onnx import as_file
@@ -57,6 +56,16 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
 
 
+def lowered_for(paths: Sequence[Path], target: Target) -> Target:
+    """Return the target whose lowering makes the program among `paths`, or else the target's own program."""
+    return as_file(target) if ".onnx" in map(_suffix, paths) else target
+
+
+def has_program(args: Namespace, paths: Sequence[Path]) -> bool:
+    """Tell whether the command compiles a program, for one of `paths` or for a bundle."""
+    return args.bundle is not None or any(_suffix(path) in PROGRAMS for path in paths)
+
+
 def lowering_options(args: Namespace, paths: Sequence[Path], target: Target) -> dict[str, Any]:
     """Return the options of `lower` that the command line sets, or raise if `paths` and `target` do not take them."""
     options = {name: getattr(args, name) for name in _LOWERING_OPTIONS if getattr(args, name) is not None}
@@ -65,38 +74,41 @@ def lowering_options(args: Namespace, paths: Sequence[Path], target: Target) -> 
         flag = f"--{name.replace('_', '-')}"
         if lowering is None or name not in lowering.command_options:
             raise QuantizationError(f"{flag} is for {_LOWERING_OPTIONS[name]}, not for {target.name}. Leave it out.")
-        if ".pte" not in map(_suffix, paths):
+        if ".onnx" in map(_suffix, paths) or not has_program(args, paths):
             raise QuantizationError(f"{flag} only shapes a .pte file. Write one, or leave it out.")
     if lowering and options:
         lowering.check_options(options)
     return options
 
 
-def require_timed(paths: Sequence[Path], target: Target) -> None:
+def require_timed(args: Namespace, paths: Sequence[Path], target: Target) -> None:
     """Raise unless `paths` name a program that can be timed on this machine."""
-    if not any(_suffix(path) in PROGRAMS for path in paths):
+    if not has_program(args, paths):
         raise QuantizationError(f"--profile times a program. Add an output that ends in {' or '.join(PROGRAMS)}.")
-    require_native(as_file(target) if ".onnx" in map(_suffix, paths) else target)
+    require_native(lowered_for(paths, target))
 
 
-def write(result: Result, paths: Sequence[Path], calibration: Sequence[Inputs] = (), **judging: Any) -> Report:
-    """Write each file, and return the report with what lowering found. `judging` goes to `Result.lower`.
+def write(
+    result: Result, paths: Sequence[Path], lowers: bool, calibration: Sequence[Inputs] = (), **judging: Any
+) -> LoweredProgram | None:
+    """Write each file, and return the program if the command `lowers`. `judging` goes to `Result.lower`.
 
     The program comes last, so that its failure loses nothing else.
     """
-    report, target, strict = result.report, state_of(result).target, result.recipe.strict
-    for path in sorted(paths, key=lambda output: _suffix(output) in PROGRAMS):
-        if _suffix(path) == ".onnx":
-            report = export_onnx(result, None, path, target=target, strict=strict, **judging).report
-        elif _suffix(path) == ".pte":
-            program = result.lower(**judging)
-            program.save(path)
-            report = program.report
-        elif _suffix(path) == ".pt2":
+    for path in paths:
+        if _suffix(path) == ".pt2":
             pt2.save(capture.exported(result.module, *capture.varying_shapes(result.module, calibration)), path)
-        else:
+        elif _suffix(path) not in PROGRAMS:
             result.save(path)
-    return report
+    if not lowers:
+        return None
+    if ".onnx" in map(_suffix, paths):
+        judging["target"] = lowered_for(paths, state_of(result).target)
+    program = result.lower(**judging)
+    for path in paths:
+        if _suffix(path) in PROGRAMS:
+            program.save(path)
+    return program
 
 
 def _suffix(path: Path) -> str:

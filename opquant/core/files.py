@@ -90,6 +90,12 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         draft.write_bytes(data)
 
 
+def checksum(file: Path) -> str:
+    """Return the SHA-256 of a file's contents."""
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
 def require_size(path: str | os.PathLike[str], most: int) -> None:
     """Raise an error unless `path` is a file of at most `most` bytes."""
     file = expanded(path)

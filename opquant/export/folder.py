@@ -5,7 +5,6 @@ that fails leaves the earlier contents whole. Writers take turns. A reader takes
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from opquant.core.documents import validated
 from opquant.core.errors import QuantizationError, first_line
-from opquant.core.files import drafting, expanded, read_bytes
+from opquant.core.files import checksum, drafting, expanded, read_bytes
 
 FORMAT_VERSION = 2
 MANIFEST = "opquant-result.json"
@@ -99,7 +98,7 @@ def _write_files(draft: Path, document: Any, tensors: Mapping[str, Tensor]) -> _
     (draft / "document").write_text(json.dumps({"contents": document, "tensors": names}), encoding="utf-8")
     safetensors.torch.save_file(unique, draft / "tensors")
     (draft / "tensors").chmod((draft / "document").stat().st_mode)  # safetensors writes for the owner alone
-    checksums = {name: _checksum(draft / name) for name in ("document", "tensors")}
+    checksums = {name: checksum(draft / name) for name in ("document", "tensors")}
     manifest = _Manifest(format_version=FORMAT_VERSION, **checksums)
     for old, new in zip(checksums, manifest.files, strict=True):
         (draft / old).rename(draft / new)
@@ -117,8 +116,8 @@ def _remove_old_drafts(folder: Path) -> None:
 def _read_files(folder: Path, with_tensors: bool) -> tuple[Any, dict[str, Tensor]]:
     data, name = read_bytes(folder / MANIFEST, _MOST_BYTES), f"The saved result's {folder / MANIFEST}"
     manifest = validated(pydantic.TypeAdapter(_Manifest), data, "json", FORMAT_VERSION, name)
-    for file, checksum in list(manifest.files.items())[: 1 + with_tensors]:
-        _require_intact(folder / file, checksum)
+    for file, expected in list(manifest.files.items())[: 1 + with_tensors]:
+        _require_intact(folder / file, expected)
     document, tensors = (folder / file for file in manifest.files)
     whole = json.loads(document.read_bytes())
     if not with_tensors:
@@ -128,8 +127,8 @@ def _read_files(folder: Path, with_tensors: bool) -> tuple[Any, dict[str, Tensor
     return whole["contents"], {name: unique[first] for name, first in whole["tensors"].items()}
 
 
-def _require_intact(file: Path, checksum: str) -> None:
-    """Raise an error if `file` is missing, does not have this checksum, or is a link out of the result.
+def _require_intact(file: Path, expected: str) -> None:
+    """Raise an error if `file` is missing, does not have the `expected` checksum, or is a link out of the result.
 
     A link may lead only to the folder where the manifest really lies, as in a cache that links all its files.
     """
@@ -138,7 +137,7 @@ def _require_intact(file: Path, checksum: str) -> None:
             f"{file} is a link that leads out of the saved result. If you trust it, copy the result with its links "
             "resolved, as `cp -rL` does."
         )
-    if not file.is_file() or _checksum(file) != checksum:
+    if not file.is_file() or checksum(file) != expected:
         fault = "was changed or cut short" if file.is_file() else "is missing"
         raise QuantizationError(f"The saved result is damaged: {file} {fault}. Copy or save it again.")
 
@@ -162,8 +161,3 @@ def _without_repeats(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], 
             )
             storages.add(storage)
     return unique, names
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -78,3 +78,8 @@ class LanguageModel(Generating):
 
     def _session(self, source: Source = ()) -> Session:
         return self._sessions(source)
+
+
+def parts_of(model: LanguageModel) -> _saving.Parts:
+    """Return what the model is made of."""
+    return model._parts

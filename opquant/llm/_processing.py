@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -111,3 +113,11 @@ class Processing:
                 f"This model's processor takes no {samples}. Pass samples of the kind that it takes."
             )
         return getattr(self.processor, name)
+
+
+def files_of(processor: Any) -> dict[str, bytes]:
+    """Return the files that a tokenizer or a processor saves, by their paths in its folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        processor.save_pretrained(scratch)
+        paths = sorted(filter(Path.is_file, Path(scratch).rglob("*")))
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}

@@ -16,6 +16,7 @@ from opquant.core.errors import QuantizationError
 from opquant.export import folder as folders
 from opquant.language import LanguageBackend, Shape, Window
 from opquant.llm import _samples, _source
+from opquant.llm._processing import files_of
 from opquant.targets import Target, language_of
 
 FORMAT_VERSION = 1
@@ -44,14 +45,8 @@ class Parts(NamedTuple):
 def save(folder: str | os.PathLike[str], parts: Parts) -> None:
     """Write the parts to a folder, in one step."""
     contents, tensors = results.contents_of(parts.result)
-    files: dict[str, Tensor] = {}
-    if hasattr(parts.processor, "save_pretrained"):
-        with tempfile.TemporaryDirectory() as scratch:
-            parts.processor.save_pretrained(scratch)
-            for path in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
-                files[path.relative_to(scratch).as_posix()] = torch.tensor(
-                    bytearray(path.read_bytes()), dtype=torch.uint8
-                )
+    saved = files_of(parts.processor) if hasattr(parts.processor, "save_pretrained") else {}
+    files = {name: torch.tensor(bytearray(data), dtype=torch.uint8) for name, data in saved.items()}
     document = _Document(
         format_version=1, shape=parts.backend.shape, cache_bits=parts.backend.cache_bits, files=list(files)
     )

@@ -96,7 +96,7 @@ class ReferenceCall(NamedTuple):
 
 
 class ReferenceText(NamedTuple):
-    """A prompt, and the `answer` of so many `tokens` that a language model gives when it takes the likeliest each time."""
+    """A prompt, and a language model's `answer` of so many `tokens`, each of which is the likeliest."""
 
     prompt: str
     answer: str

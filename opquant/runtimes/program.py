@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from opquant.core.diagnostics import Diagnostic
 from opquant.core.errors import QuantizationError, SimulatorError
 from opquant.core.inputs import Inputs
+from opquant.runtimes.packaging import Packaging
 from opquant.runtimes.profile import Profile
 from opquant.runtimes.shapes import OpenSize
 
@@ -132,7 +133,8 @@ class Lowering(abc.ABC):
 
     A subclass writes `compile`. Each other method has a default. If it `writes_pte`, its programs are saved as
     ExecuTorch's files, and the command line can write them. If it `runs_natively`, its programs have a `profile`, and
-    a method `timed_call(inputs)` that returns a function which runs the program once on one thread.
+    a method `timed_call(inputs)` that returns a function which runs the program once on one thread. That
+    function goes to `in_child`, so it loads the program in its first call.
     """
 
     writes_pte = False
@@ -164,6 +166,13 @@ class Lowering(abc.ABC):
         given = {key: option for key, option in more.items() if option is not None}
         return {name: self.compile(method.module, method.example, {**options, **given})}
 
+    def packaging(self, options: Mapping[str, Any]) -> Packaging | None:
+        """Return how the file of a program that was compiled with `options` goes into a bundle.
+
+        With `None`, a lowering that `writes_pte` gets a plain `PtePackaging`, and any other has no bundle.
+        """
+        return None
+
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         """Return the exported program for a script that calls ExecuTorch itself, and the nodes that it must skip."""
         raise QuantizationError("This target does not lower through ExecuTorch. Call opquant.lower.")
@@ -180,7 +189,7 @@ class _WithDefaults(Lowering):
         return self._compiler.compile(module, example, options)
 
 
-_OPTIONAL = (Lowering.compile_methods.__name__, Lowering.hand_over.__name__)
+_OPTIONAL = (Lowering.compile_methods.__name__, Lowering.hand_over.__name__, Lowering.packaging.__name__)
 
 
 def as_lowering(compiler: Compiler) -> Lowering:

@@ -81,11 +81,11 @@ class PtePackaging(Packaging):
             else:  # the runner has one tolerance for all outputs, and none for integers
                 commands += [on_device(*run, f"--output_file={call.method}"), *compared(call, call.method + "-{}.bin")]
         note = (
-            "Set EXECUTOR_RUNNER to the path of ExecuTorch's executor_runner, built for Android with the options of the "
-            "libraries and with -DEXECUTORCH_BUILD_EXECUTOR_RUNNER=ON -DEXECUTORCH_BUILD_DEVTOOLS=ON "
+            "Set EXECUTOR_RUNNER to the path of ExecuTorch's executor_runner, built for Android with the options of "
+            "the libraries and with -DEXECUTORCH_BUILD_EXECUTOR_RUNNER=ON -DEXECUTORCH_BUILD_DEVTOOLS=ON "
             "-DEXECUTORCH_ENABLE_BUNDLE_IO=ON."
         )
-        outcome = "It prints `Test_result: PASS`." if is_enough else "check.py decides, whatever the runner prints."
+        outcome = "It prints Test_result: PASS." if is_enough else "check.py decides, whatever the runner prints."
         return DeviceCheck(commands, [f"{note} {outcome}"])
 
 

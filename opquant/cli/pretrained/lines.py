@@ -1,5 +1,6 @@
 """Turning lines of text into tokens of one length."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Tokenizing:
         positions = (getattr(config, "max_position_embeddings", None) or 2**31) - (0 if unused is None else unused + 1)
         self._most: int = min(limit or tokenizer.model_max_length, positions)
         self.pad_id = _pad_id(tokenizer, config)
-        self.own_pad_token = tokenizer.pad_token
+        self._own_pad_token = tokenizer.pad_token
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(self.pad_id)
         if getattr(config, "pad_token_id", None) is None:  # a classifier on a causal model finds the last token by it
             config.pad_token_id = self.pad_id
@@ -49,6 +50,16 @@ class Tokenizing:
             return_overflowing_tokens=not are_pairs and self.tokenizer.is_fast,  # the others return no further rows
             return_tensors="pt",
         )
+
+    def for_an_app(self, length: int) -> Any:
+        """Return a copy of the tokenizer whose tokenizer.json pads and cuts to `length` by itself."""
+        own = copy.deepcopy(self.tokenizer)
+        if own.is_fast:
+            padding = {"pad_id": self.pad_id, "pad_type_id": own.pad_token_type_id, "pad_token": own.pad_token}
+            own.backend_tokenizer.enable_padding(direction=own.padding_side, length=length, **padding)
+            own.backend_tokenizer.enable_truncation(length, direction=own.truncation_side)
+        own.pad_token = self._own_pad_token  # a plain token that was saved as a special one would split words
+        return own
 
     def _prepared(self, line: str | tuple[str, ...]) -> str | tuple[str, ...]:
         first, *rest = (line,) if isinstance(line, str) else line

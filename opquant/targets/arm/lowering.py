@@ -28,9 +28,10 @@ from opquant.backend import (
     specialized,
     suggest,
 )
-from opquant.runtimes import FORWARD, Lowering, Program
+from opquant.runtimes import FORWARD, Lowering, Packaging, Program
 from opquant.targets.arm.finishing import finish, is_unfinished
 from opquant.targets.arm.memory import with_memory, with_smaller_cache
+from opquant.targets.arm.packaging import EthosPackaging, TosaPackaging
 from opquant.targets.arm.ports import Ports, make_integer
 from opquant.targets.arm.program import ArmProgram, Compiled, Estimate
 
@@ -132,6 +133,9 @@ class ArmLowering(Lowering):
                     f"Lowering for {self._name} failed: {cause}. Check the options, opquant.validate and the "
                     "quantizer's diagnostics, and leave the op concerned in float."
                 ) from error
+
+    def packaging(self, options: Mapping[str, Any]) -> Packaging:
+        return EthosPackaging(self.npu, options) if self.npu else TosaPackaging()
 
     def hand_over(self, module: GraphModule, example: Inputs) -> tuple[ExportedProgram, set[str]]:
         return _exported(module, example)[0], set()

@@ -38,8 +38,8 @@ class HtpPackaging(PtePackaging):
             settings = f"--method_index={index}", *(["--shared_buffer"] if self._shared_buffer else [])
             commands += [on_device("./qnn_executor_runner", *paths, *settings), *compared(call, "output_0_{}.raw")]
         note = (
-            f"The phone must have an {self._soc}. Set QNN_SDK_ROOT to Qualcomm's SDK, and EXECUTORCH_BUILD to the folder "
-            "build-android that ExecuTorch's backends/qualcomm/scripts/build.sh makes."
+            f"The phone must have an {self._soc}. Set QNN_SDK_ROOT to Qualcomm's SDK, and EXECUTORCH_BUILD to the "
+            "folder build-android that ExecuTorch's backends/qualcomm/scripts/build.sh makes."
         )
         return DeviceCheck(commands, [note])
 
