@@ -81,8 +81,18 @@ def _bounds(group: Group) -> tuple[float, float]:
 
     A written buffer is left out: it adds no values but its first, which calibration sees.
     """
-    made = [fx.clamp_bounds(tensor) for tensor in map(tensor_of, group.sources) if tensor.op != "get_attr"]
+    sources = (source for source in group.sources if tensor_of(source).op != "get_attr")
+    made = [bounds for source in sources for bounds in _bounds_of_own_values(source)]
     return min((low for low, _ in made), default=-math.inf), max((high for _, high in made), default=math.inf)
+
+
+def _bounds_of_own_values(source: Slot) -> list[tuple[float, float]]:
+    """Return the bounds of the values that `source` adds to its group. An op that joins operands adds only its fill."""
+    if isinstance(source, Node) and source.target is torch.ops.aten.constant_pad_nd.default:
+        fill = fx.arguments(source)["value"]
+        return [(fill, fill) if isinstance(fill, int | float) else (-math.inf, math.inf)]
+    is_put = isinstance(source, Node) and source.target is torch.ops.aten.index_put.default
+    return [] if is_put and not fx.arguments(source)["accumulate"] else [fx.clamp_bounds(tensor_of(source))]  # type: ignore[arg-type]
 
 
 def _given(group: Group, names: list[str], given: Mapping[str, Encoding]) -> Encoding | None:

@@ -11,7 +11,7 @@ from opquant.core.traits import Trait, ops
 from opquant.rewrites.engine import pattern
 from opquant.rewrites.splice import Call
 
-__all__ = ["CASTS", "RESHAPES"]
+__all__ = ["CASTS", "RESHAPES", "same_shape"]
 
 aten = torch.ops.aten
 

@@ -80,6 +80,23 @@ def _is_cast_integer(operand: Any) -> bool:
     return operand.target is aten.to.dtype and not is_float(operand.args[0])
 
 
+def _refined(x: Tensor) -> Tensor:
+    return x * torch.ones([1] * x.dim(), device=x.device)
+
+
+@pattern(aten.cat.default)
+def _cast_integers_apart_from_a_join(node: Node, scheme: Scheme) -> Call | None:
+    """Multiply a part that was cast from integers by one. Its step of 1 is too far from that of the joined tensor."""
+    parts, axis = arguments(node).values()
+    coarse = [is_float(part) and _is_cast_integer(part) for part in parts]
+    if scheme.activation_bits is None or not any(coarse):
+        return None
+    pairs = list(enumerate(coarse))
+    return Call(
+        lambda parts: torch.cat([_refined(parts[i]) if is_coarse else parts[i] for i, is_coarse in pairs], axis), parts
+    )
+
+
 @pattern(
     aten.add.Tensor, aten.sub.Tensor, aten.maximum.default, aten.minimum.default, aten.where.self, aten.matmul.default
 )
@@ -101,10 +118,7 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
 
     def refined(*tensors: Tensor) -> Tensor:
         return op(
-            *(
-                x * torch.ones([1] * x.dim(), device=x.device) if is_coarse else x
-                for x, is_coarse in zip(tensors, coarse, strict=True)
-            ),
+            *(_refined(x) if is_coarse else x for x, is_coarse in zip(tensors, coarse, strict=True)),
             **node.kwargs,
         )
 
@@ -154,4 +168,5 @@ def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
 REWRITES = (
     *(_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum),
     *(_bytes_cast_first, _reshape_behind_a_cast, _cast_integers_on_a_fine_grid),
+    _cast_integers_apart_from_a_join,
 )

@@ -35,7 +35,7 @@ from opquant.rewrites import (
     replaces,
     within_rank,
 )
-from opquant.targets.htp import clamps, integers, layouts, pads, rules, table
+from opquant.targets.htp import clamps, integers, layouts, lengths, pads, rules, table
 from opquant.validators import Granularity
 
 aten = torch.ops.aten
@@ -253,7 +253,21 @@ def _log_softmax_without_underflow(x: Tensor, dim: int, option: Any) -> Tensor:
     return shifted - shifted.clamp(min=_LEAST_EXPONENT).exp().sum(dim, True).log()
 
 
+def _may_have_16_rows(node: Node, scheme: Scheme) -> bool:
+    *planes, rows, _ = (1, 1, *value(node).shape)
+    pairs = ((rows, 16), *((size, 1) for size in planes))
+    return scheme.activation_bits == 16 and all(not isinstance(size, int) or size == wrong for size, wrong in pairs)
+
+
+@replaces(aten.tanh.default, when=_may_have_16_rows)
+def _tanh_on_one_row(x: Tensor) -> Tensor:
+    """Flatten around a 16-bit tanh on one matrix of 16 rows. Behind a linear layer or a matmul, it mixes them up."""
+    return x.flatten().tanh().reshape(x.shape)
+
+
 def _max_rank(node: Node, scheme: Scheme) -> int:
+    if node.target is aten.expand.default:
+        return table.MAX_RANK - 1  # at rank 5 it compiles, but can be wrong behind a linear layer
     rows = table.TABLE.rows(rules.BACKEND_OPS.get(node.target, ""))
     return min((row.ports["input"].max_rank or table.MAX_RANK for row in rows), default=table.MAX_RANK)
 
@@ -275,10 +289,11 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
         *(_dense_on_few_channels, _stride_apart_from_dilation, _lookup_with_a_spare_row, _lookup_of_one_list),
         *layouts.REWRITES,
+        *lengths.REWRITES,
         *integers.REWRITES,
         _log_softmax_without_underflow,
         *reductions.REWRITES,
-        _rms_norm_on_one_plane,
+        *(_rms_norm_on_one_plane, _tanh_on_one_row),
         *elementwise.REWRITES,
         *layers.REWRITES,
         *movement.REWRITES,

@@ -1,0 +1,80 @@
+"""Arithmetic on lengths and labels stays exact on HTP, and splits no graph."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opquant
+from opquant.targets.htp.lengths import _divided
+from tests.helpers import TARGET, fn, quantized
+
+
+def after_convs(length):
+    for kernel, stride in ((10, 5), (3, 2), (2, 2)):
+        length = torch.div(length - kernel, stride, rounding_mode="floor") + 1
+    return length
+
+
+def after_convs_in_float(length):
+    for _ in range(3):
+        length = (torch.div(length.float() - 1, 2) + 1.0).floor()
+    return length.int()
+
+
+def arithmetic(wide, length, ids, labels, x):
+    return (
+        *(wide // 7, wide % 7, torch.div(wide, 1000, rounding_mode="trunc")),
+        *(after_convs(length), after_convs_in_float(length), (length * 0.75).long(), (length / 4).ceil().long()),
+        torch.arange(24) < after_convs(length.long() * 3)[:, None],
+        *(ids.argmax(-1), (ids == 2).int().argmax(-1), ids.argmin(0)),
+        torch.cat([labels, -torch.ones(1, 1)], 1)[..., None] == -1,
+        x.relu(),
+    )
+
+
+def draw():
+    wide = torch.cat([torch.randint(-(2**31), 2**31, (14,)), torch.tensor([-(2**31), 2**31 - 1])]).int()
+    small = (torch.randint(-40, 400, (16,)).int(), torch.randint(5, (3, 8)), torch.randint(-1, 3, (1, 4)))
+    return wide, *small, torch.randn(1, 4)
+
+
+def assert_exact(run, model):
+    for inputs in (draw() for _ in range(3)):
+        for wanted, got in list(zip(model(*inputs), run(*inputs), strict=True))[:-1]:
+            assert wanted.dtype == got.dtype and torch.equal(wanted, got)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(st.integers(-(2**31), 2**31 - 1), min_size=1, max_size=6), st.integers(1, 300) | st.integers(1, 2**31 - 1)
+)
+def test_long_division_is_exact(dividends, divisor):
+    quotients, rests = _divided(torch.tensor(dividends), divisor)
+    assert list(zip(quotients.tolist(), rests.tolist(), strict=True)) == [divmod(x, divisor) for x in dividends]
+
+
+def test_the_graph_is_exact_and_whole():
+    result = quantized(model := fn(arithmetic), [draw()], "16a8w", effort="low")
+    assert not result.report.fallbacks
+    assert_exact(result.module, model)
+
+
+@pytest.mark.long
+def test_the_program_is_exact_and_whole():
+    program = quantized(model := fn(arithmetic), [draw()], "16a8w", effort="low").lower()
+    assert (program.delegates, program.fallbacks) == (1, [])
+    assert_exact(program.run, model)
+
+
+def test_a_chain_of_divisions_costs_one():
+    def ops(function):
+        return len(opquant.check(fn(function), torch.ones(1, dtype=torch.int32), target=TARGET).ops)
+
+    assert ops(after_convs) <= ops(lambda length: (length - 1) // 20 + 1) + 1
+
+
+def test_a_time_or_a_hash_is_not_narrowed():
+    model, times = fn(lambda t, x: (t // 1000, t % 1000, x.relu())), torch.tensor([1_798_724_813_482])
+    result = quantized(model, [(times, torch.randn(1, 4))], "16a8w", effort="low")
+    assert [int(part) for part in result.module(times, torch.randn(1, 4))[:2]] == [1_798_724_813, 482]
