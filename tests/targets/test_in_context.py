@@ -67,8 +67,41 @@ def test_htp_keeps_clamps_casts_and_state():
             lambda: (torch.rand(1, 2, 8) * 9, torch.randint(30, (1, 8))),
         ),
         "pixels": of_pixels(lambda x: x[:, 1:].permute(0, 3, 1, 2) / 255),
+        "tanh on 16 rows": in_a_row(nn.Linear(8, 32), nn.Tanh(), shape=(1, 16, 8)),
+        "shared heads": in_a_row(
+            nn.Linear(8, 16), fn(lambda x: x[None, None].expand(1, 1, 2, 16, 16).flatten(1, 2)), shape=(1, 16, 8)
+        ),
+        "labels into a cat": (
+            fn(lambda ids: torch.cat([ids, torch.full((1, 1), -0.5)], 1)),
+            lambda: (torch.randint(3, (1, 8)),),
+        ),
     }
     assert below(scores(cases, TARGET, "16a8w"), 30) == {}
+
+
+def test_a_clamp_before_a_pad_has_no_room_beyond_its_bound():
+    """HTP drops the clamp, so the end of the range is all that holds back a value which calibration has not seen."""
+    model = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.ReLU6(), nn.ZeroPad2d(1), nn.Conv2d(1, 2, 3)).eval()
+    model[0].weight.data.fill_(1)
+    data = [(torch.randn(1, 1, 4, 4).clamp(max=2) * 3 * peak,) for peak in (0.7, 0.8, 0.9, 0.99)]
+    result = quantized(model, data, "16a8w", effort="low")
+    assert result.encodings["hardtanh"].bounds[1] == pytest.approx(6, abs=1e-3)
+
+
+@pytest.mark.long
+def test_xnnpack_loads_float_joins_and_pools_between_integer_layers():
+    def between_convs(body):
+        convs = {name: nn.Conv2d(4, 4, 1) for name in ("first", "second", "last")}
+        return Net(lambda m, x: m.last(body(m.first(x), m.second(x).relu())), **convs), lambda: (
+            torch.randn(1, 4, 8, 8),
+        )
+
+    cases = {
+        "concat": between_convs(lambda a, b: torch.concat([a, b], 2)),
+        "vstack": between_convs(lambda a, b: torch.vstack([a, b])),
+        "adaptive max pool": between_convs(lambda a, b: F.adaptive_max_pool2d(a, 4) + F.adaptive_max_pool2d(b, 4)),
+    }
+    assert below(scores(cases, "xnnpack", "8a8w"), 25) == {}
 
 
 def test_htp_restores_the_layout_beside_state():

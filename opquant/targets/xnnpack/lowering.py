@@ -12,7 +12,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest, tidy
 from opquant.runtimes import FORWARD, Lowering, Method, Packaging, Program, PtePackaging
-from opquant.targets.xnnpack import attention, pools, rows, spellings, tables
+from opquant.targets.xnnpack import attention, floats, pools, rows, spellings, tables
 from opquant.targets.xnnpack.program import XnnpackProgram, programs_of
 
 # The partitioner takes any keyword and hands it to its configs, which read these.
@@ -76,6 +76,7 @@ def _for_open_sizes(module: GraphModule) -> None:
 
 
 def _for_the_runtime(module: GraphModule) -> None:
+    floats.part_from_next_rounding(module)
     tables.fuse_lookups(module)
     rows.slice_early(module)
     spellings.respell(module)

@@ -46,6 +46,11 @@ def _squeeze_as_reshape(node: Node, scheme: Scheme) -> Call:
     return Call(lambda x: x.reshape(op(x, *node.args[1:]).shape), node.args[0])
 
 
+@replaces(aten.concat.default, aten.concatenate.default)
+def _cat_by_another_name(tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(tensors, dim)
+
+
 @replaces(aten.pad.default, when=lambda node, _: arguments(node)["mode"] == "constant")
 def _constant_pad(x: Tensor, amounts: list[int], mode: str, fill: float | None) -> Tensor:
     return aten.constant_pad_nd.default(x, amounts, fill or 0.0)
@@ -185,6 +190,6 @@ REWRITES = (
     *map(_for_static_floats, (elementwise.without_alpha, elementwise.uniform_operands)),
     *(_squeeze_as_reshape, _idle_permute, _constant_pad, movement.plain_pad, movement.overwritten),
     *(_prelu_on_images, _max_without_indices, _bilinear_by_lookups, _pool_with_a_batch, _both_bounds_spelled_out),
-    *(_conv_of_whole_patches, *faster.REWRITES),
+    *(_cat_by_another_name, _conv_of_whole_patches, *faster.REWRITES),
     *(_linear_behind_a_reshape, _softmax_behind_a_reshape, _clamp_as_hardtanh),
 )
