@@ -7,6 +7,7 @@ from opquant.algorithms.brecq import Brecq
 from opquant.algorithms.channels import Site, sites
 from opquant.algorithms.clipping import FisherClipping, Lapq
 from opquant.algorithms.distillation import Distill
+from opquant.algorithms.dominant import WidenDominant
 from opquant.algorithms.dynamic_activations import DynamicActivations
 from opquant.algorithms.equalization import Equalize, rescale
 from opquant.algorithms.gptq import Gptq
@@ -52,6 +53,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Layer",
     "Simulation",
     "Step",
+    "WidenDominant",
     "Workbench",
     "edge_name",
     "register",

@@ -12,6 +12,7 @@ from opquant.algorithms.absorption import Absorb
 from opquant.algorithms.bit_allocation import AllocateBits, Promote
 from opquant.algorithms.brecq import MANY_UPDATES, Brecq
 from opquant.algorithms.clipping import FisherClipping, Lapq
+from opquant.algorithms.dominant import WidenDominant
 from opquant.algorithms.dynamic_activations import DynamicActivations
 from opquant.algorithms.equalization import Equalize
 from opquant.algorithms.gptq import Gptq
@@ -86,6 +87,7 @@ def _before_rounding(target: Target, allowed: Allowance) -> Iterator[Entry]:
         steps.append(Equalize(target.spare_activations))
     steps += [Equalize(), *dynamic]
     steps += [_of_target(name, allowed) for name in target.steps]
+    steps.append(WidenDominant(allowed.spare_bits))
     steps.append(AllocateBits(allowed.stated_bits if allowed.max_bytes else allowed.spare_bits, allowed.max_bytes))
     steps += [FisherClipping(), Lapq()]
     if allowed.promote:  # after the clipping, so that the wide formats go where no range helps

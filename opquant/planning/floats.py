@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch.fx import Graph, Node
 
 from opquant.core.demand import PlannedOp, Role
-from opquant.core.graph import arguments, is_constant
+from opquant.core.graph import arguments, is_constant, readers, scalar
 from opquant.core.traits import Trait, has
 from opquant.planning.mask_flow import toward_softmaxes
+
+aten = torch.ops.aten
+
+_POLES = (aten.log.default, aten.log2.default, aten.log10.default, aten.reciprocal.default, aten.rsqrt.default)
+_LARGEST_EPSILON = 1e-3  # an 8-bit range of 1 has four times that step
 
 
 def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tuple[Node, str]]:
@@ -21,10 +27,22 @@ def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tup
         sources = [operand.node for operand in op.demand.inputs if not is_constant(operand.node)]
         if node in scores:
             yield node, "only a float softmax reads it, and it may hold a mask"
+        elif _guards_a_pole(node):
+            yield node, "it adds a small number that rounding would lose, before an op that is infinite at zero"
         elif op.demand.shared and quantized.isdisjoint(sources):
             yield node, "it only moves values that are float"
         elif op.demand.with_role(Role.TABLE) is None or op.output:
             quantized.update(op.demand.outputs)
+
+
+def _guards_a_pole(node: Node) -> bool:
+    """Tell whether `node` is an `x + epsilon` that only divisors, logarithms and inverse roots read."""
+    if node.target is not aten.add.Tensor or not 0 < (scalar(node.args[1]) or 0) <= _LARGEST_EPSILON:
+        return False
+    return all(
+        reader.target in _POLES or (reader.target is aten.div.Tensor and reader.args[1] is node)
+        for reader in readers(node)
+    )
 
 
 def _scores(graph: Graph, ops: Mapping[Node, PlannedOp]) -> set[Node]:

@@ -1,0 +1,127 @@
+"""Sparing the few tensors whose rounding ruins an otherwise good model, such as a matrix of Fourier features.
+
+A sine turns a small relative error of a large phase into a large error, and a division does so for a small divisor.
+No range helps such a tensor.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from opquant.algorithms.weight_options import SPARE_BITS, bits_left
+from opquant.analysis.metrics import decibels
+from opquant.core.errors import require_number
+from opquant.core.schemes import Scheme
+from opquant.engine.layers import by_weight
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.thresholds import USUAL_BITS, WIDE_BITS
+from opquant.engine.workbench import Workbench
+from opquant.judging import attribution
+from opquant.planning.plan import Slot, node_of
+
+_NOT_RUINED = 30.0  # decibels, which 8-bit weights leave to most models
+_LEFT = 0.25  # the share of the loss that may remain; 6 dB is what one more bit for every tensor would gain
+_MOST_TENSORS = 8  # Fourier features take five: the coordinates, their scaling, the matrix, its product and the phase
+_FLOAT_BITS = 32
+# A CPU's file may also hold this many weights in float beyond the spare bits, or this share of them if that is fewer.
+_FEW_WEIGHTS, _FEW_SHARE = 1024, 0.05
+
+
+@register
+@dataclass(frozen=True)
+class WidenDominant(Step):
+    """Give 16 bits to the few weights that cause most of the error, or on a CPU leave such tensors in float.
+
+    Attributes:
+        spare_bits: how much the weights may grow, in bits per weight. With 0, the step changes nothing.
+    """
+
+    name, invalidates, learns, rough = "widen_dominant", Invalidates.PLAN, False, True
+    note = (
+        "rounding here would cause most of the model's error, so it runs in {}",
+        "To keep to the scheme, pass spare_bits=0",
+    )
+    spare_bits: float = SPARE_BITS
+
+    def __post_init__(self) -> None:
+        require_number("spare_bits", self.spare_bits, 0, 8)
+
+    @property
+    def max_loss_ratio(self) -> float:
+        return _LEFT
+
+    def why_not(self, sim: Simulation, loss: float) -> str | None:
+        if sim.context.policy.is_large or decibels(loss) >= _NOT_RUINED:
+            return "no tensor ruins the model" if decibels(loss) >= _NOT_RUINED else "it is for small models"
+        return None if self.spare_bits else "spare_bits is 0"
+
+    def apply(self, bench: Workbench) -> str | None:
+        sim = bench.simulation
+        schemes: dict[Node, Scheme | None] = {}
+        for slot in _dominant(sim) if self.spare_bits else ():
+            more = schemes | _sparing(sim, slot)
+            schemes = more if _added_bits(sim, more) <= self._room(sim) else schemes
+        bench.widen(schemes)
+        return f"{len(schemes)} ops" if schemes else None
+
+    def _room(self, sim: Simulation) -> float:
+        weights = sum(calls[0].shape.numel() for calls in by_weight(sim.layers))
+        few = min(_FEW_WEIGHTS, _FEW_SHARE * weights) if sim.state.target.runs_float else 0
+        return max(bits_left(sim, self.spare_bits), 0) + few * (_FLOAT_BITS - USUAL_BITS)
+
+
+def _dominant(sim: Simulation) -> list[Slot]:
+    """Return the costliest slots, if each of them costs more than all the others together, and they leave little.
+
+    A narrow weight counts as if it had 8 bits, since `AllocateBits` can give it those more cheaply.
+    """
+    costs = dict(attribution.measure(sim)[0])
+    for layer in sim.layers.values():
+        if (edge := (layer.weight, layer.node)) in costs:
+            costs[edge] /= 4 ** max(USUAL_BITS - layer.weight_point.format.bits, 0)
+    ranked, total = sorted(costs, key=costs.__getitem__, reverse=True)[:_MOST_TENSORS], sum(costs.values())
+    rests = [total - taken for taken in itertools.accumulate(costs[slot] for slot in ranked)]
+    counts = (
+        count
+        for count, (slot, rest) in enumerate(zip(ranked, rests, strict=True), 1)
+        if 0 < rest <= min(costs[slot], _LEFT * total) and count <= len(costs) // 2
+    )
+    return ranked[: max(counts, default=0)]
+
+
+def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
+    """Return the schemes under which the tensor at `slot` is rounded less, or none if the target or the user bars that.
+
+    On an NPU, an activation is left to `promote`.
+    """
+    plan, state = sim.plan, sim.state
+    if state.target.runs_float:
+        ops = set(_ops_around(sim, slot))
+        return dict.fromkeys(sorted(ops)) if all(map(state.scheme_of, ops)) else {}
+    layer = sim.layers.get(node_of(slot))
+    if layer is None or slot != (layer.weight, layer.node) or (present := state.scheme_of(layer.node)) is None:
+        return {}
+    wide = (
+        scheme
+        for scheme in state.target.schemes
+        if scheme == replace(scheme, activation_bits=present.activation_bits, weight_bits=WIDE_BITS)
+    )
+    accepted = next((scheme for scheme in wide if state.planner.accepts(plan, layer.node, scheme)), None)
+    return {layer.node: accepted} if accepted else {}
+
+
+def _ops_around(sim: Simulation, slot: Slot) -> Iterator[Node]:
+    """Yield the quantized ops that write or read the tensor at `slot`, and those that share its encoding."""
+    group = sim.plan.groups.get(slot)
+    for member in group.slots if group else [slot]:
+        if (node := member if isinstance(member, Node) else member[1]) in sim.plan.ops:
+            yield node
+
+
+def _added_bits(sim: Simulation, schemes: dict[Node, Scheme | None]) -> int:
+    widths = {node: (scheme and scheme.weight_bits) or _FLOAT_BITS for node, scheme in schemes.items()}
+    layers = (calls[0] for calls in by_weight(sim.layers) if calls[0].node in widths)
+    return sum(layer.shape.numel() * (widths[layer.node] - layer.weight_point.format.bits) for layer in layers)

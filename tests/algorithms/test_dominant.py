@@ -1,0 +1,61 @@
+"""A tensor that ruins an otherwise good model gets more bits, or stays in float on a CPU."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import TARGET, Net, decibels, quantized
+
+
+def fourier_features(width=64):
+    def body(m, x):
+        phases = 2 * math.pi * ((2 * x - 1) @ m.frequencies)
+        return m.head(torch.cat([phases.sin(), phases.cos()], -1))
+
+    head = nn.Sequential(nn.Linear(32, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3))
+    return Net(body, frequencies=torch.randn(3, 16) * 15, head=head), [(torch.rand(1, 64, 3),) for _ in range(8)]
+
+
+def was_kept(result):
+    return any(step.name == "widen_dominant" and step.kept for step in result.report.steps)
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "word"),
+    [(TARGET, "16a8w", "16a16w"), ("xnnpack", "8a8w", "float"), ("xnnpack", "auto", "float")],
+)
+def test_fourier_features_are_spared_and_that_is_said(target, scheme, word):
+    model, data = fourier_features()
+    spared, plain = (quantized(model, data, scheme, target, **settings) for settings in ({}, {"spare_bits": 0}))
+    fresh = (torch.rand(1, 64, 3),)
+    assert decibels(model, spared.module, fresh) > 35 and decibels(model, plain.module, fresh) < 22
+    assert any("most of the model's error" in note.reason and word in note.reason for note in spared.diagnostics)
+    assert spared.report.quantized_bytes < 1.05 * plain.report.quantized_bytes
+
+
+def test_a_weight_beyond_the_spare_bits_is_not_widened():
+    model, data = fourier_features(width=8)
+    assert not was_kept(quantized(model, data, "16a8w"))
+    assert was_kept(quantized(model, data, "16a8w", spare_bits=2))
+
+
+def test_an_op_that_the_user_names_keeps_its_scheme():
+    model, data = fourier_features()
+    assert not was_kept(quantized(model, data, "16a8w", overrides={"matmul": "16a8w"}))
+
+
+@pytest.mark.long
+def test_the_chip_keeps_the_precision_of_a_16_bit_weight():
+    model, data = fourier_features()
+    assert decibels(model, quantized(model, data, "16a8w").lower().run, (torch.rand(1, 64, 3),)) > 33
+
+
+def test_a_guarded_divisor_stays_in_float_on_a_cpu():
+    def body(m, x):
+        weights = m.fc(x).exp()
+        return x / (weights.sum(-1, keepdim=True) + 1e-6)
+
+    model, data = Net(body, fc=nn.Linear(4, 2)), [(torch.randn(64, 4) * 4,) for _ in range(4)]
+    assert decibels(model, quantized(model, data, "8a8w", "xnnpack", effort="low").module, data[0]) > 22
