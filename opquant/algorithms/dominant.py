@@ -13,6 +13,7 @@ from torch.fx import Node
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left
 from opquant.analysis.metrics import decibels
 from opquant.core.errors import require_number
+from opquant.core.graph import is_constant
 from opquant.core.schemes import Scheme
 from opquant.engine.layers import by_weight
 from opquant.engine.simulation import Simulation
@@ -20,11 +21,12 @@ from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.thresholds import USUAL_BITS, WIDE_BITS
 from opquant.engine.workbench import Workbench
 from opquant.judging import attribution
-from opquant.planning.plan import Slot, node_of
+from opquant.planning.plan import Slot, node_of, tensor_of
 
 _NOT_RUINED = 30.0  # decibels, which 8-bit weights leave to most models
 _LEFT = 0.25  # the share of the loss that may remain; 6 dB is what one more bit for every tensor would gain
 _MOST_TENSORS = 8  # Fourier features take five: the coordinates, their scaling, the matrix, its product and the phase
+_ROUNDS = 4  # a tensor that one op no longer rounds may be rounded by the next, as along a residual connection
 _FLOAT_BITS = 32
 # A CPU's file may also hold this many weights in float beyond the spare bits, or this share of them if that is fewer.
 _FEW_WEIGHTS, _FEW_SHARE = 1024, 0.05
@@ -54,17 +56,24 @@ class WidenDominant(Step):
         return _LEFT
 
     def why_not(self, sim: Simulation, loss: float) -> str | None:
-        if sim.context.policy.is_large or decibels(loss) >= _NOT_RUINED:
-            return "no tensor ruins the model" if decibels(loss) >= _NOT_RUINED else "it is for small models"
+        if decibels(loss) >= _NOT_RUINED:
+            return "no tensor ruins the model"
+        if sim.executor.is_streaming:
+            return "the model is too large for its backward pass to pay"
         return None if self.spare_bits else "spare_bits is 0"
 
     def apply(self, bench: Workbench) -> str | None:
-        sim = bench.simulation
-        schemes: dict[Node, Scheme | None] = {}
-        for slot in _dominant(sim) if self.spare_bits else ():
-            more = schemes | _sparing(sim, slot)
-            schemes = more if _added_bits(sim, more) <= self._room(sim) else schemes
-        bench.widen(schemes)
+        sim = tried = bench.simulation
+        schemes, room = dict[Node, Scheme | None](), self._room(sim)
+        for _ in range(_ROUNDS if self.spare_bits else 0):
+            known = len(schemes)
+            for node, scheme in (pair for slot in _dominant(tried) for pair in _sparing(tried, slot).items()):
+                schemes |= {node: scheme} if _added_bits(sim, schemes | {node: scheme}) <= room else {}
+            if len(schemes) == known:
+                break
+            bench.widen(schemes)
+            if decibels((tried := bench.preview()).loss()) >= _NOT_RUINED:
+                break
         return f"{len(schemes)} ops" if schemes else None
 
     def _room(self, sim: Simulation) -> float:
@@ -99,8 +108,7 @@ def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
     """
     plan, state = sim.plan, sim.state
     if state.target.runs_float:
-        ops = set(_ops_around(sim, slot))
-        return dict.fromkeys(sorted(ops)) if all(map(state.scheme_of, ops)) else {}
+        return dict.fromkeys(filter(state.scheme_of, _ops_around(sim, slot)))
     layer = sim.layers.get(node_of(slot))
     if layer is None or slot != (layer.weight, layer.node) or (present := state.scheme_of(layer.node)) is None:
         return {}
@@ -114,8 +122,8 @@ def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
 
 
 def _ops_around(sim: Simulation, slot: Slot) -> Iterator[Node]:
-    """Yield the quantized ops that write or read the tensor at `slot`, and those that share its encoding."""
-    group = sim.plan.groups.get(slot)
+    """Yield the quantized ops that write or read the tensor at `slot`, and those that pass its values on."""
+    group = None if is_constant(tensor_of(slot)) else sim.plan.groups.get(slot)
     for member in group.slots if group else [slot]:
         if (node := member if isinstance(member, Node) else member[1]) in sim.plan.ops:
             yield node

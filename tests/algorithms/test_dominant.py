@@ -52,6 +52,18 @@ def test_the_chip_keeps_the_precision_of_a_16_bit_weight():
     assert decibels(model, quantized(model, data, "16a8w").lower().run, (torch.rand(1, 64, 3),)) > 33
 
 
+def test_a_small_class_token_is_spared_along_its_residual_connection():
+    def body(m, x):
+        tokens = torch.cat([m.token, m.embed(x)], 1) + m.positions
+        return m.head((tokens + m.mix(m.norm(tokens)))[:, 0])
+
+    small = {"token": torch.randn(1, 1, 32) * 0.02, "positions": torch.randn(1, 9, 32) * 0.02}
+    layers = {name: nn.Linear(32, 32) for name in ("embed", "mix", "head")}
+    model, data = Net(body, norm=nn.LayerNorm(32), **small, **layers), [(torch.randn(1, 8, 32) * 2,) for _ in range(8)]
+    result = quantized(model, data, "8a8w", "xnnpack")
+    assert was_kept(result) and decibels(model, result.module, data[0]) > 28
+
+
 def test_a_guarded_divisor_stays_in_float_on_a_cpu():
     def body(m, x):
         weights = m.fc(x).exp()
