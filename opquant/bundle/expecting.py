@@ -119,7 +119,7 @@ def _results(program: Any, method: Method) -> list[Tensor] | None:
     try:
         if isinstance(program, OwnProgram):
             return tensors_of(program.trial([call]))
-        return tensors_of(run_by_signature(program, method.module, call))  # type: ignore[arg-type]
+        return tensors_of(run_by_signature(program, method.module, call))
     except (SimulatorError, NotImplementedError, ImportError):
         return None
 

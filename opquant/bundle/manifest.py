@@ -17,7 +17,7 @@ _PART = r"[^/\\:.][^/\\:]*"  # so that no path in a manifest leads out of its fo
 RelativePath = Annotated[str, pydantic.Field(pattern=rf"^{_PART}(/{_PART})*$")]
 
 
-class _Record(pydantic.BaseModel, extra="forbid", frozen=True, ser_json_inf_nan="strings"):
+class _Record(pydantic.BaseModel, extra="forbid", ser_json_inf_nan="strings"):
     pass
 
 

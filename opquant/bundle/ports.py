@@ -166,7 +166,7 @@ def _port(
         dtype=type_name(slot.dtype),
         shape=shape,
         smallest=smallest,
-        largest=slot.largest and list(slot.largest),
+        largest=list(slot.largest) if slot.largest else None,
         axes=list(names) if names and len(names) == len(shape) else None,
         layout="row-major"
         if order == sorted(order)
@@ -174,7 +174,7 @@ def _port(
         if order == [0, *range(2, len(order)), 1]
         else "permuted",
         dim_order=order,
-        encoding=encoding and _encoding(encoding),
+        encoding=_encoding(encoding) if encoding else None,
         updates=tensor.updates,
         reference=manifest.Values(file=file, shape=list(values.shape), atol=atol, outliers=outliers),
     )

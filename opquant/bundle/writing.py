@@ -117,12 +117,12 @@ def write(
 
 def _packaging(target: Target, options: Mapping[str, Any]) -> Packaging:
     lowering = as_lowering(target.lowering) if target.lowering else None
-    packaging = lowering and (lowering.packaging(options) or (PtePackaging() if lowering.writes_pte else None))
-    if packaging is None:
+    packaging = lowering.packaging(options) if lowering else None
+    if packaging is None and not (lowering and lowering.writes_pte):
         raise QuantizationError(
             f"{target.name} has no file of its own for a bundle. Add a .onnx output, or leave --bundle out."
         )
-    return packaging
+    return packaging or PtePackaging()
 
 
 def _verdict(report: Report) -> manifest.Verdict:
@@ -131,7 +131,7 @@ def _verdict(report: Report) -> manifest.Verdict:
         headline=without_paths(report.verdict.headline),
         next_steps=list(map(without_paths, report.verdict.next_steps)),
         outputs={output.name: output.level for output in report.outputs},
-        evidence=report.evidence and str(report.evidence),
+        evidence=str(report.evidence) if report.evidence else None,
     )
 
 

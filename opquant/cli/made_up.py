@@ -20,7 +20,8 @@ def picture(width: int, height: int) -> Any:
     for _ in range(_SHAPES):
         corner = random.uniform(-0.1, 0.9, 2) * (width, height)
         far = corner + random.uniform(0.05, 0.35, 2) * (width, height)
-        ImageDraw.Draw(image).ellipse([*corner, *far], *map(tuple, random.integers(0, 256, (2, 3)).tolist()))
+        fill, outline = map(tuple, random.integers(0, 256, (2, 3)).tolist())
+        ImageDraw.Draw(image).ellipse([*corner, *far], fill, outline)
     return image
 
 

@@ -1,6 +1,5 @@
 """Batches for a pretrained model, from a folder of images or clips, a text file or a file of tensors."""
 
-import importlib
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +11,11 @@ import torch
 from opquant.cli import audio, tensors, texts
 from opquant.cli.notes import Notes
 from opquant.cli.pretrained import Batch, Pretrained
-from opquant.cli.pretrained.base import AUDIO, IMAGES, TEXT
-from opquant.core.errors import QuantizationError, first_line, require_number
+from opquant.cli.pretrained.base import AUDIO, IMAGES, TEXT, require_image_packages
+from opquant.core.errors import QuantizationError, require_number
 from opquant.core.inputs import Inputs
 
 Item = TypeVar("Item")
-
-_BLANK = (224, 224)
 
 
 class Sampling(NamedTuple):
@@ -75,22 +72,8 @@ def batches_of(path: Path, model: Pretrained, sampling: Sampling) -> list[Inputs
 def blank(model: Pretrained, sampling: Sampling) -> Inputs:
     """Return a batch of the right shapes, for planning without data."""
     require_number("--batch-size", sampling.batch_size, 1, 2**20, whole=True)
-    sample = {name: tensor for kind in model.kinds for name, tensor in _blank(kind, model, sampling).items()}
+    sample = model.blank(sampling.length, sampling.seconds)
     return _inputs({name: tensor[:1].repeat_interleave(sampling.batch_size, 0) for name, tensor in sample.items()})
-
-
-def _blank(kind: str, model: Pretrained, sampling: Sampling) -> Batch:
-    if kind == TEXT:
-        return model.from_lines(["a"], sampling.length)
-    if kind == AUDIO:
-        window = model.extracting.window(sampling.seconds, None, None)
-        return model.from_clip(numpy.zeros(window, numpy.float32), window)
-    if kind != IMAGES:
-        raise QuantizationError(f"The shape of {kind} is not known for {model.name}. Export it as a .pt2 file.")
-    _require_image_packages()
-    from PIL import Image
-
-    return model.from_image(Image.new("RGB", _BLANK))
 
 
 def _inputs(batch: Batch) -> Inputs:
@@ -117,7 +100,7 @@ def _from_audio(path: Path, model: Pretrained, sampling: Sampling) -> Batch:
 
 
 def _from_images(folder: Path, model: Pretrained, sampling: Sampling) -> Batch:
-    _require_image_packages()
+    require_image_packages()
     from PIL import ImageOps
 
     from opquant.cli import images
@@ -142,12 +125,3 @@ def _from_images(folder: Path, model: Pretrained, sampling: Sampling) -> Batch:
 
 def _joined(samples: list[Batch]) -> Batch:
     return {name: torch.cat([sample[name] for sample in samples]) for name in samples[0]}
-
-
-def _require_image_packages() -> None:
-    try:
-        importlib.import_module("opquant.cli.images")
-    except ImportError as error:
-        raise QuantizationError(
-            f"Images need a package that is missing: {first_line(error)}. Install the extra opquant[models]."
-        ) from error

@@ -4,6 +4,7 @@ import json
 
 import numpy
 import pytest
+import safetensors.torch
 import soundfile
 import torch
 import transformers
@@ -157,6 +158,19 @@ def test_check_takes_all_towers_or_one_and_a_clip_of_any_length(run):
     assert [any("vision" in op["module"] for op in report["ops"]) for report in (both, text)] == [True, False]
     assert text["float_bytes"] < both["float_bytes"] / 2
     assert json.loads(run("check wav2vec2 --target xnnpack --seconds 0.5 --json")[1])["ops"]
+
+
+@pytest.mark.parametrize("name", ["wav2vec2.masked_spec_embed", "projector.bias"])
+def test_a_checkpoint_may_lack_only_the_weights_that_inference_does_not_read(tmp_path, name):
+    weights = safetensors.torch.load_file(file := models.wav2vec2(tmp_path) / "model.safetensors")
+    whole = pretrained.load(str(tmp_path))
+    expected = whole.model(**whole.blank(seconds=1))
+    safetensors.torch.save_file({key: own.clone() for key, own in weights.items() if key != name}, file)
+    if "masked" in name:
+        torch.testing.assert_close(pretrained.load(str(tmp_path)).model(**whole.blank(seconds=1)), expected)
+    else:
+        with pytest.raises(QuantizationError, match="would be random"):
+            pretrained.load(str(tmp_path))
 
 
 def test_a_tokenizer_with_no_pad_or_end_token_pads_without_changing_the_answer(tmp_path):

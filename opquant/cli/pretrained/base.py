@@ -1,16 +1,18 @@
 """What the commands need of a pretrained model, whichever library it comes from."""
 
 import abc
+import importlib
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 from torch import Tensor, nn
 
 from opquant.cli.pretrained.clips import Extracting
 from opquant.cli.pretrained.lines import Lines, Tokenizing
-from opquant.core.errors import QuantizationError
+from opquant.core.errors import QuantizationError, first_line
 from opquant.core.extras import imported
 from opquant.llm import _hub
 
@@ -18,6 +20,8 @@ Batch = dict[str, Tensor]
 
 IMAGES, TEXT, AUDIO = "images", "text", "audio"
 KINDS = {"pixel_values": IMAGES, "input_ids": TEXT, "input_values": AUDIO, "input_features": AUDIO}  # by first input
+
+_BLANK = (224, 224)
 
 
 class Choice(NamedTuple):
@@ -69,6 +73,23 @@ class Pretrained(abc.ABC):
         """Return the inputs for a waveform of at most so many `samples`, padded to that many."""
         return self.accepted(self.extracting(waveform, samples))
 
+    def blank(self, length: int | None = None, seconds: float | None = None) -> Batch:
+        """Return the inputs of all towers for an empty sample."""
+        return {name: tensor for kind in self.kinds for name, tensor in self._blank(kind, length, seconds).items()}
+
+    def _blank(self, kind: str, length: int | None, seconds: float | None) -> Batch:
+        if kind == TEXT:
+            return self.from_lines(["a"], length)
+        if kind == AUDIO:
+            window = self.extracting.window(seconds, None, None)
+            return self.from_clip(numpy.zeros(window, numpy.float32), window)
+        if kind != IMAGES:
+            raise QuantizationError(f"The shape of {kind} is not known for {self.name}. Export it as a .pt2 file.")
+        require_image_packages()
+        from PIL import Image
+
+        return self.from_image(Image.new("RGB", _BLANK))
+
     @property
     def tokenizing(self) -> Tokenizing:
         """The model's tokenizer, with its padding."""
@@ -88,6 +109,16 @@ class Pretrained(abc.ABC):
 def library(package: str) -> Any:
     """Import a package of the extra `models`."""
     return imported(package, "models", "A model by name or from a folder needs")
+
+
+def require_image_packages() -> None:
+    """Raise unless the packages that read images are installed."""
+    try:
+        importlib.import_module("opquant.cli.images")
+    except ImportError as error:
+        raise QuantizationError(
+            f"Images need a package that is missing: {first_line(error)}. Install the extra opquant[models]."
+        ) from error
 
 
 def unknown(name: str, error: Exception) -> QuantizationError:

@@ -52,7 +52,8 @@ def of_transformers(config: dict[str, Any], height: int, width: int) -> list[Ste
 
 def give(steps: Sequence[Step], image: Image.Image, expected: NDArray[Any]) -> bool:
     """Tell whether the steps turn `image` into the `expected` values, which have their channels first."""
-    values, level = image, 1.0
+    values: Any = image
+    level = 1.0
     for step in steps:
         values = _applied(step, values)
         level *= step["factor"] if step["op"] == "scale" else 1 / min(step["std"]) if step["op"] == "normalize" else 1
@@ -67,7 +68,7 @@ def _applied(step: Step, image: Any) -> Any:
     if op in ("resize", "fit"):
         kind = Image.Resampling[step["interpolation"].upper()]
         if "shorter_side" in step:
-            size = tuple(side * step["shorter_side"] // min(image.size) for side in image.size)  # type: ignore[assignment]
+            size = tuple(side * step["shorter_side"] // min(image.size) for side in image.size)
         return image.resize(size, kind) if op == "resize" else ImageOps.fit(image, size, kind)
     if op == "center_crop":
         rounded = round if step["rounding"] == "half_even" else math.floor

@@ -41,7 +41,7 @@ class Pipeline:
             key: text for key, text in (self._settings.get("prompts") or {}).items() if text
         }
         own = _json(self.encoder, "sentence_bert_config.json") or {}
-        self.text_settings = {
+        self.text_settings: dict[str, Any] = {
             "limit": own.get("max_seq_length"),
             "prompt": self.prompts.get(self._settings.get("default_prompt_name") or "", ""),
             "lowers": bool(own.get("do_lower_case")),

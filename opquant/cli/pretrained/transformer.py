@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opquant.analysis.compare import tensors_of
 from opquant.cli.notes import tell
 from opquant.cli.pretrained import sentences, towers
 from opquant.cli.pretrained.base import KINDS, Batch, Choice, Pretrained, library, require_no_tower, unknown
@@ -28,7 +29,8 @@ class Transformer(Pretrained):
     def __init__(self, name: str, choice: Choice) -> None:
         self.pipeline = sentences.pipeline_of(name)
         self.source = self.pipeline.encoder if self.pipeline else name
-        whole = self.whole = _loaded(self.source, is_embedder=self.pipeline is not None)
+        whole, missing = _loaded(self.source, is_embedder=self.pipeline is not None)
+        self.whole = whole
         model, first = whole, [whole.main_input_name]
         if towers.of(whole):
             model = towers.chosen(name, whole, choice)
@@ -43,6 +45,25 @@ class Transformer(Pretrained):
                 self.pipeline.attach(model, self.tokenizing.tokenizer.padding_side == "right")
             model.register_forward_hook(_only_tensors)
         super().__init__(name, model, [KINDS.get(input, input) for input in first])
+        if missing and not self._runs_without(missing):
+            require_all_weights(self.source, whole, {"missing_keys": missing})
+
+    @torch.no_grad()
+    def _runs_without(self, missing: set[str]) -> bool:
+        """Tell whether the outputs do not depend on these weights, as on those that only training reads.
+
+        They stay NaN, so that no later use of one can go unnoticed.
+        """
+        weights = dict(self.whole.named_parameters(remove_duplicate=False))
+        if not missing <= weights.keys():
+            return False
+        for name in missing:
+            weights[name].fill_(torch.nan)
+        try:
+            outputs = self.model(**self.blank())
+        except (RuntimeError, ValueError):  # which includes a processor that cannot be loaded
+            return False
+        return not any(output.isnan().any() for output in tensors_of(outputs))
 
     @property
     def input_names(self) -> list[str]:
@@ -80,8 +101,11 @@ def _from_pretrained(loader: Any, source: str, **options: Any) -> Any:
     return loader.from_pretrained(name, revision=revision or "main", trust_remote_code=False, **options)
 
 
-def _loaded(source: str, is_embedder: bool) -> Any:
-    """Load the class that the config names. Of an embedder only the encoder was saved, whatever its config says."""
+def _loaded(source: str, is_embedder: bool) -> tuple[Any, set[str]]:
+    """Return a model of the class that the config names, and the names of the weights that its checkpoint lacks.
+
+    Of an embedder only the encoder was saved, whatever its config says.
+    """
     transformers = library("transformers")
     try:
         config = _from_pretrained(transformers.AutoConfig, source)
@@ -95,8 +119,7 @@ def _loaded(source: str, is_embedder: bool) -> Any:
     missing = set(loading["missing_keys"])
     if is_embedder and (unused := {key for key in missing if key.startswith("pooler.")}):
         model.pooler, missing = None, missing - unused
-    require_all_weights(source, model, {"missing_keys": missing})
-    return model
+    return model, missing
 
 
 def _needs_decoder_inputs(model: Any) -> bool:
