@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from opquant.analysis.compare import tensors_of
-from opquant.analysis.draws import BackendDraw
+from opquant.analysis.draws import BackendDraw, ShiftedDraw
 from opquant.analysis.outline import names_in
 from opquant.analysis.verification import run_by_signature
 from opquant.core import execution
-from opquant.core import graph as fx
 from opquant.core.errors import SimulatorError
 from opquant.core.memory import is_out_of_memory
 from opquant.core.qdq import DEQUANTIZE, read_encoding
@@ -23,7 +22,7 @@ from opquant.core.torch_private import pytree
 from opquant.runtimes import Method, Tolerance
 from opquant.runtimes.program import OwnProgram
 from opquant.runtimes.reference import MASK, Reference, placeholder_values
-from opquant.runtimes.writes import written_buffers, written_inputs
+from opquant.runtimes.writes import written_inputs
 
 _DRAWS = 8  # the largest error among these varies little, unless an output has only a few values
 _MARGIN = 1.5  # over that error; for n values it grows by itself over sqrt(n), since few values measure noise poorly
@@ -52,10 +51,7 @@ class Expectation:
 
     def __init__(self, program: Any, method: Method, tolerance: Tolerance) -> None:
         self._graph, self._leaves = method.module, placeholder_values(method.module, method.example)
-        writes = _write_counts(self._graph)
         flat, written = _run(Reference(self._graph), self._leaves)
-        # A language model's graph writes its cache inside a function, where no node shows it.
-        self.keeps_state = bool(written_buffers(self._graph)) or _write_counts(self._graph) != writes
         exact, self.names = tensors_of([flat, written]), names_in(self._graph.graph.process_outputs(flat))
         self.places = [place for place, leaf in enumerate(pytree.tree_leaves(flat)) if isinstance(leaf, Tensor)]
         nodes = pytree.tree_leaves(self._graph.graph.output_node().args[0])
@@ -67,7 +63,7 @@ class Expectation:
             [*(_step(nodes[place]) for place in self.places), *[0.0] * len(written)],
         )
         self.outputs = [
-            _expected(values, exact[index], [draw[index] for draw in drawn], steps[index], tolerance)
+            _expected(values, exact[index], [draw[index] for draw in (*drawn, got)], steps[index], tolerance)
             for index, values in enumerate(got)
         ]
 
@@ -88,10 +84,15 @@ class Expectation:
         return False
 
     def _draws(self, tolerance: Tolerance) -> Iterator[list[Tensor]]:
-        generator = torch.Generator().manual_seed(0)
+        """Yield the graph's outputs under other roundings.
+
+        A device shares its simulator's or runtime's own errors, so two runs of one program differ by no more than two
+        independent roundings do. Against the graph, it may make all the errors that the target's `tolerance` allows.
+        """
+        kind, generator = ShiftedDraw if self.has_run else BackendDraw, torch.Generator().manual_seed(0)
         for _ in range(_DRAWS):
             with _unless_out_of_range():
-                yield tensors_of(_run(BackendDraw(self._graph, tolerance, generator), self._leaves))
+                yield tensors_of(_run(kind(self._graph, tolerance, generator), self._leaves))
 
 
 @contextlib.contextmanager
@@ -122,11 +123,6 @@ def _results(program: Any, method: Method) -> list[Tensor] | None:
         return tensors_of(run_by_signature(program, method.module, call))
     except (SimulatorError, NotImplementedError, ImportError):
         return None
-
-
-def _write_counts(graph: GraphModule) -> list[int]:
-    held = map(fx.held, graph.graph.find_nodes(op="get_attr"))
-    return [tensor._version for tensor in held if isinstance(tensor, Tensor) and not tensor.is_inference()]
 
 
 def _step(result: Node) -> float:

@@ -18,7 +18,7 @@ from opquant.core.torch_private import pytree
 from opquant.runtimes import Method, ReferenceCall, Slot, Slots, Stored, Tolerance
 from opquant.runtimes.reference import placeholder_values
 from opquant.runtimes.shapes import OpenSize
-from opquant.runtimes.writes import written_inputs
+from opquant.runtimes.writes import written_buffers, written_inputs
 
 Renaming = Callable[[str, Method, list[str]], list[str]]  # gives better names to the results of a method
 
@@ -70,15 +70,17 @@ def described(
     flat_names = _placeholder_names(method, leaves)
     names = renamed(name, method, expectation.names) if renamed else expectation.names
     outputs = _outputs(method, program, expectation, names, flat_names)
-    slots = slots or Slots(*([_own_slot(*entry) for entry in enumerate(side)] for side in (inputs, outputs)))
+    slots = slots or Slots(_own_slots(inputs), _own_slots(outputs))
 
     (folder / FOLDER / name).mkdir(parents=True)
     ports, stored = [list[manifest.Port](), list[manifest.Port]()], [list[Stored](), list[Stored]()]
     fixed_names = iter([own for own, leaf in leaves if not isinstance(leaf, Tensor)])
-    for side, (word, tensors) in enumerate((("input", inputs), ("output", outputs))):
-        if sorted(slot.index for slot in slots[side] if slot.index is not None) != list(range(len(tensors))):
+    for side, (word, declared, tensors) in enumerate(
+        (("input", slots.inputs, inputs), ("output", slots.outputs, outputs))
+    ):
+        if sorted(slot.index for slot in declared if slot.index is not None) != list(range(len(tensors))):
             raise QuantizationError(_mismatch(name, f"the file has other {word}s than the graph's {len(tensors)}"))
-        for place, slot in enumerate(slots[side]):
+        for place, slot in enumerate(declared):
             if slot.index is None:
                 own = slot.name or (None if side else next(fixed_names, None)) or f"{word}[{place}]"
                 port, value = (
@@ -95,7 +97,7 @@ def described(
         name=name,
         inputs=ports[0],
         outputs=ports[1],
-        keeps_state=expectation.keeps_state,
+        keeps_state=slots.keeps_state or bool(written_buffers(method.module)),
         expected_from="program" if expectation.has_run else "graph",
     )
     return Described(entry, ReferenceCall(name, *stored), expectation.unnoticed(flat_names))
@@ -129,6 +131,10 @@ def _outputs(
         )
         for index, (name, expected) in enumerate(zip([*names, *written], expectation.outputs, strict=True))
     ]
+
+
+def _own_slots(tensors: Sequence[_Tensor]) -> list[Slot]:
+    return [_own_slot(*entry) for entry in enumerate(tensors)]
 
 
 def _own_slot(index: int, tensor: _Tensor) -> Slot:

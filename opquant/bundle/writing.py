@@ -1,12 +1,12 @@
 """Writing a bundle for any program whose lowering has a `Packaging`."""
 
+import importlib.metadata
 import importlib.resources
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import opquant
 from opquant.bundle import folder as folders
 from opquant.bundle import manifest, ports, readme
 from opquant.core.errors import QuantizationError
@@ -89,7 +89,7 @@ def write(
         ]
         whole = manifest.Manifest(
             format_version=1,
-            opquant=opquant.__version__,
+            opquant=next((own.version for own in importlib.metadata.distributions(name="opquant")), "unknown"),
             model=report.run.model if report.run else "model",
             target=report.target,
             scheme=report.scheme,

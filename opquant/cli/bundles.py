@@ -20,7 +20,6 @@ from opquant.cli import describing
 from opquant.cli.notes import tell
 from opquant.cli.sources import Named
 from opquant.core.errors import QuantizationError
-from opquant.core.graph import value
 from opquant.core.inputs import Inputs
 from opquant.language import Interface
 from opquant.llm import _bundling
@@ -54,8 +53,7 @@ def of_result(
     """Write the bundle of a result's program. `source` is the model by name, if there is one."""
     example, context = _made_up(result, batch), bundle.Context()
     if source is not None:
-        shapes = (value(node).shape for node in outline.nodes_of(result.module.graph.output_node()))
-        outputs = dict(zip(outline.names(result.module), shapes, strict=True))
+        outputs = outline.names(result.module)
         try:
             context, rows = describing.described(source.pretrained, example.kwargs, outputs, _has_pairs(result, source))
             example = Inputs(

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import wave
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from opquant.bundle import Context, manifest
 from opquant.bundle.ports import FOLDER
 from opquant.cli import made_up
+from opquant.cli.notes import tell
 from opquant.cli.pretrained import Batch, Pretrained
 from opquant.cli.pretrained.base import AUDIO, IMAGES, TEXT, library
 from opquant.cli.pretrained.timm_model import Timm
@@ -35,8 +36,8 @@ class Described(NamedTuple):
     inputs: Batch
 
 
-def described(model: Pretrained, example: Batch, outputs: Mapping[str, Sequence[Any]], pairs: bool) -> Described:
-    """Describe a model whose program takes inputs like `example`, and has `outputs` of these names and shapes.
+def described(model: Pretrained, example: Batch, outputs: Sequence[str], pairs: bool) -> Described:
+    """Describe a model whose program takes inputs like `example`, and has `outputs` of these names.
 
     Raises `QuantizationError` if its preprocessing cannot be loaded, or does not give such inputs.
     """
@@ -50,10 +51,10 @@ def described(model: Pretrained, example: Batch, outputs: Mapping[str, Sequence[
     for name, tensor in example.items():
         if name not in inputs or inputs[name].shape[1:] != tensor.shape[1:]:
             raise QuantizationError(f"The processor of {model.name} gives no {name} of the shape {list(tensor.shape)}.")
-    if isinstance(model, Transformer) and "ForCTC" in type(model.whole).__name__:  # its classes are the tokens
-        tokenizer, files = tokenizer_entry(model.tokenizing.tokenizer)
-        context = replace(context, tokenizer=tokenizer, files={**context.files, **files})
-    return Described(replace(context, labels=_labels(model, outputs), similarity=_similarity(model)), inputs)
+    context = replace(context, labels=_labels(model, outputs), similarity=_similarity(model))
+    if isinstance(model, Transformer) and "ForCTC" in type(model.whole).__name__:
+        context = _with_tokens(context, model)
+    return Described(context, inputs)
 
 
 def tokenizer_entry(tokenizer: Any) -> tuple[manifest.Tokenizer, dict[str, bytes]]:
@@ -142,21 +143,28 @@ def _of_audio(model: Pretrained, features: Tensor) -> Described:
     return Described(Context(entry, files=files | {str(entry.sample): data.getvalue()}, axes=axes), inputs)
 
 
-def _labels(model: Pretrained, outputs: Mapping[str, Sequence[Any]]) -> list[str] | None:
+def _with_tokens(context: Context, model: Transformer) -> Context:
+    """Return the context of a CTC model with its tokenizer, whose tokens are its classes."""
+    try:
+        own = model.tokenizing.tokenizer
+    except QuantizationError as error:
+        tell(f"the bundle has no labels. {error}")
+        return context
+    (tokenizer, files), ids = tokenizer_entry(own), list(range(model.whole.config.vocab_size))
+    labels = list(map(str, own.convert_ids_to_tokens(ids)))
+    return replace(context, tokenizer=tokenizer, labels=labels, files={**context.files, **files})
+
+
+def _labels(model: Pretrained, outputs: Sequence[str]) -> list[str] | None:
     """Return the names of the model's classes, if it has an output that scores them."""
     if isinstance(model, Timm):
         return _timm_labels(model)
     assert isinstance(model, Transformer)
-    sizes = [size for name, shape in outputs.items() if "logits" in name for size in shape[1:] if isinstance(size, int)]
-    if "ForCTC" in type(model.whole).__name__:
-        return list(map(str, model.tokenizing.tokenizer.convert_ids_to_tokens(list(range(sizes[-1])))))
     names = getattr(model.whole.config, "id2label", None) or {}
     has_head = re.search("Classification|Detection|Segmentation", type(model.whole).__name__)
-    return (
-        [str(names.get(index, "")) for index in range(max(names) + 1)]
-        if len(names) > 1 and sizes and has_head
-        else None
-    )
+    if len(names) < 2 or not has_head or not any("logits" in name for name in outputs):
+        return None
+    return [str(names.get(index, "")) for index in range(max(names) + 1)]
 
 
 def _timm_labels(model: Timm) -> list[str] | None:

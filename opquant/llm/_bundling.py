@@ -16,7 +16,7 @@ from opquant.llm._generation import Generating
 from opquant.llm._saving import Parts
 from opquant.runtimes import Method
 
-_PROMPT = "One, two, three, four,"  # most models are sure of what follows, so rounding seldom changes their answer
+_PROMPT = "1, 2, 3, 4, 5, 6, 7,"  # most models are sure of what follows, so rounding seldom changes their answer
 _NEW_TOKENS = 6
 _SURE = 1.0  # the lead of a token's logit that another runtime's rounding does not overturn
 _CACHE_RESULTS = ("logits", "new_keys", "new_values", "new_states")  # as `ExplicitCache.method` nests them

@@ -36,10 +36,11 @@ class Slot:
 
 
 class Slots(NamedTuple):
-    """A method's inputs and outputs, in the file's order."""
+    """A method's inputs and outputs, in the file's order, and whether the file shows that it keeps state."""
 
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
+    keeps_state: bool = False
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,9 @@ def _slots(plan: Any) -> Slots:
     inputs, outputs = ([plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs))
     written = len(outputs) - pte.result_count(plan)  # the file returns the inputs that it writes before its results
     ordered = _numbered(outputs[written:] + outputs[:written])
-    return Slots(_numbered(inputs), ordered[len(ordered) - written :] + ordered[: len(ordered) - written])
+    # Only a buffer that the method writes has both a first value and a place in its working memory.
+    has_buffers = any(getattr(own.val, "allocation_info", None) and own.val.data_buffer_idx for own in plan.values)
+    return Slots(_numbered(inputs), ordered[len(ordered) - written :] + ordered[: len(ordered) - written], has_buffers)
 
 
 def _numbered(values: Sequence[Any]) -> list[Slot]:

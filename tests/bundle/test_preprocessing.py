@@ -21,11 +21,11 @@ def home(tmp_path_factory):
     return home
 
 
-def described(folder, data, outputs=None):
+def described(folder, data, outputs=()):
     """Return the context, the model's inputs for its sample, and those of an app."""
     model = pretrained.load(str(folder), None, Choice(data=data))
     example = samples.batches_of(data, model, ALL)[0].kwargs
-    context, inputs = describing.described(model, example, outputs or {}, pairs=False)
+    context, inputs = describing.described(model, example, outputs, pairs=False)
     for name, contents in context.files.items():
         (folder / "app" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "app" / name).write_bytes(contents)
@@ -87,9 +87,18 @@ def test_audio_steps(home, tmp_path, masks):
     torch.testing.assert_close(torch.from_numpy(by_steps()["input_values"]).float(), inputs["input_values"])
 
 
+def test_the_labels_of_a_ctc_model_are_its_tokens(home, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(models.wav2vec2(tmp_path), vocab_size=len(models.WORDS))
+    models.saved(tmp_path, transformers.Wav2Vec2ForCTC(config))
+    context = described(tmp_path, home / "clips", ["logits"])[0]
+    assert context.preprocessing.steps and context.labels is None
+    (tmp_path / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(models.WORDS)}))
+    assert described(tmp_path, home / "clips", ["logits"])[0].labels == models.WORDS
+
+
 def test_labels_and_the_scale_of_two_towers(home, tmp_path):
     assert described(models.classifier(tmp_path / "timm"), home / "photos")[0].labels == ["cat", "dog", "fox"]
     folder = resnet(transformers.ViTImageProcessor())(tmp_path / "resnet")
-    assert described(folder, home / "photos", {"logits": (1, 2)})[0].labels == ["day", "night"]
+    assert described(folder, home / "photos", ["logits"])[0].labels == ["day", "night"]
     context = described(models.two_towers(tmp_path / "clip", "CLIP"), home / "lines.txt")[0]
     assert context.labels is None and context.similarity == pytest.approx({"scale": 1 / 0.07, "bias": 0}, rel=1e-3)

@@ -113,6 +113,27 @@ def test_integer_ports_come_with_their_encodings(tmp_path, run, target, runner):
     assert any(runner in word for command in manifest["check"]["commands"] for word in shlex.split(command))
 
 
+class Accumulating(torch.nn.Linear):
+    def forward(self, x, times, total):
+        total.add_(result := super().forward(x) * times)
+        return result
+
+
+def test_a_fixed_argument_and_a_written_input_keep_their_places(run):
+    example = torch.randn(1, 4), 2, torch.randn(1, 4)
+    torch.export.save(torch.export.export(Accumulating(4, 4).eval(), example), "model.pt2")
+    torch.save({"x": torch.randn(12, 4), "total": torch.randn(12, 4)}, "data.pt")
+    run("quantize model.pt2 data.pt --target xnnpack --effort low --bundle app")
+    (method,) = manifest_in("app")["methods"]
+    assert [(port["name"], port.get("value")) for port in method["inputs"]] == [
+        ("x", None),
+        ("times", 2),
+        ("total", None),
+    ]
+    assert [port.get("updates") for port in method["outputs"]] == ["total", None] and not method["keeps_state"]
+    app.verify_bundled(Path("app"), method)
+
+
 def test_a_gguf_file_comes_with_a_prompt_and_its_answer(tmp_path, run):
     model, tokenizer = tiny("llama", layers=1, attention_bias=False), letters()
     models.saved(tmp_path / "llama", model, tokenizer)

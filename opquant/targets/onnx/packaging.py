@@ -42,7 +42,7 @@ class OnnxPackaging(Packaging):
         (call,), contents = calls, self.contents(file)
         assert contents.methods is not None and contents.settings is not None
         (folder := file.with_name(_TEST_DATA)).mkdir()
-        for side, slots, values in zip(("input", "output"), contents.methods[FORWARD], call[1:], strict=True):
+        for side, slots, values in zip(("input", "output"), contents.methods[FORWARD][:2], call[1:], strict=True):
             for place, (slot, own) in enumerate(zip(slots, values, strict=True)):
                 onnx.save_tensor(
                     onnx.numpy_helper.from_array(own.value.numpy(), slot.name), folder / f"{side}_{place}.pb"
