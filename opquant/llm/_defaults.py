@@ -81,7 +81,7 @@ def _tied(
     if len(holders) < 2 or head not in holders.values():
         return {}
     requests = (_request(settings.get("overrides") or {}, chip, *holder) for holder in holders.items())
-    asked = {request.scheme and request.scheme.name for request in requests if request.setting}
+    asked = {request.scheme.name if request.scheme else None for request in requests if request.setting}
     if len(asked) > 1 and chip.takes_only_codes:
         raise QuantizationError(
             f"{' and '.join(holders)} are tied, so a file for {chip.name} holds them as one tensor. Give them one "

@@ -113,7 +113,7 @@ class _WeightsInFloat32(AllInFloat32):
         if function is nn.functional.embedding:  # the table is the largest weight, and few of its rows are read
             return widened(function(*args, **kwargs or {}))
         if function is nn.functional.linear and len(args) > 1 and not kwargs and len(row_slices(args[1].shape)) > 1:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             note_read(weight)
             return linear_in_parts(widened(x), lambda rows: widened(weight[rows]), weight.shape, widened(bias))
         kwargs = {name: widened(argument) for name, argument in (kwargs or {}).items()}

@@ -75,22 +75,6 @@ def index_over_all(node: Node, scheme: Scheme) -> Call | None:
     return Call(lambda x: op(x.reshape(1, -1), 1, True).reshape([1] * x.dim() if keep else []), x)
 
 
-@pattern(aten.argmax.default, aten.argmin.default)
-def index_among_integers(node: Node, scheme: Scheme) -> Call | None:
-    """Rewrite an `argmax` or `argmin` of integers, as of a text's end token, as the first place of the extreme."""
-    x, dim, keep = fx.arguments(node).values()
-    if fx.is_float(x) or dim is None:
-        return None
-
-    def first(x: Tensor) -> Tensor:
-        x, count = x.long(), x.shape[dim]
-        extreme = x.amax(dim, True) if node.target is aten.argmax.default else x.amin(dim, True)
-        places = torch.arange(count, device=x.device).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
-        return torch.where(x == extreme, places, places[-1:]).amin(dim, keep)
-
-    return Call(first, x)
-
-
 @replaces(aten.kthvalue.default)
 def kth_smallest(x: Tensor, k: int, dim: int, keep: bool) -> list[Tensor]:
     if not isinstance(x.shape[dim], int):
@@ -277,5 +261,4 @@ REWRITES = (
     *(explicit_axes, over_all, max_with_index, min_with_index, index_over_all, variance, vector_norm, distances),
     *(softmax_on_last_axis, ranking_on_last_axis, plain_norm, layer_norm_without_statistics, instance_norm),
     *(kth_smallest, median, median_of_all, group_norm_on_images, spelled_out_rms_norm, gain_into_norm),
-    index_among_integers,
 )

@@ -71,12 +71,30 @@ def test_htp_keeps_clamps_casts_and_state():
         "shared heads": in_a_row(
             nn.Linear(8, 16), fn(lambda x: x[None, None].expand(1, 1, 2, 16, 16).flatten(1, 2)), shape=(1, 16, 8)
         ),
+        "guarded divisor": (
+            fn(lambda x, y: x * y / (y + 1e-6)),
+            lambda: (torch.randn(4, 8), torch.randint(4, (4, 8)).float()),
+        ),
         "labels into a cat": (
             fn(lambda ids: torch.cat([ids, torch.full((1, 1), -0.5)], 1)),
             lambda: (torch.randint(3, (1, 8)),),
         ),
     }
     assert below(scores(cases, TARGET, "16a8w"), 30) == {}
+
+
+def test_a_guarded_divisor_is_never_rounded_to_zero():
+    model, data = fn(lambda x, y: x * y / (y + 1e-6)), [(torch.randn(4, 8), torch.randint(4, (4, 8)).float())]
+    converted = quantized(model, data, "16a8w", effort="low").module
+    assert decibels(model, converted, data[0]) > 60 and opquant.validate(converted, TARGET) == []
+
+
+def test_arm_counts_positions_without_the_cpu():
+    def body(m, ids):
+        return m.positions((ids != 0).int().cumsum(1))
+
+    cases = {"positions": (Net(body, positions=nn.Embedding(12, 8)), lambda: (torch.randint(3, (2, 11)),))}
+    assert below(scores(cases, "tosa", "8a8w"), 35) == {}
 
 
 def test_a_clamp_before_a_pad_has_no_room_beyond_its_bound():

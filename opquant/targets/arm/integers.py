@@ -99,4 +99,21 @@ def _narrow_argmax(node: Node, scheme: Scheme) -> Call | None:
     return Call(index, x)
 
 
-REWRITES = (_plain_cast, _bytes_cast_first, _narrow_argmax)
+@pattern(aten.cumsum.default)
+def _running_sum_by_doubling(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite a running sum of integers, as of position ids, as sums with shifts of 1, 2, 4 and so on."""
+    x, dim, _ = arguments(node).values()
+    if is_float(node) or is_float(x) or not value(x).dim() or not isinstance(count := value(x).shape[dim], int):
+        return None
+
+    def summed(x: Tensor) -> Tensor:
+        total = x.int()
+        for shift in (2**power for power in range((count - 1).bit_length())):
+            later = aten.slice.Tensor(total, dim, shift) + aten.slice.Tensor(total, dim, 0, count - shift)
+            total = torch.cat([aten.slice.Tensor(total, dim, 0, shift), later], dim)
+        return total.to(value(node).dtype)
+
+    return Call(summed, x)
+
+
+REWRITES = (_plain_cast, _bytes_cast_first, _narrow_argmax, _running_sum_by_doubling)

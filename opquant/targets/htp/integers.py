@@ -74,6 +74,22 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
     return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
 
 
+@pattern(aten.argmax.default, aten.argmin.default)
+def _index_among_integers(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite an `argmax` or `argmin` of integers, as of a text's end token, as the first place of the extreme."""
+    x, dim, keep = arguments(node).values()
+    if is_float(x) or dim is None:
+        return None
+
+    def first(x: Tensor) -> Tensor:
+        x, count = x.long(), x.shape[dim]
+        extreme = x.amax(dim, True) if node.target is aten.argmax.default else x.amin(dim, True)
+        places = torch.arange(count, device=x.device).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+        return torch.where(x == extreme, places, places[-1:]).amin(dim, keep)
+
+    return Call(first, x)
+
+
 def _is_cast_integer(operand: Any) -> bool:
     while operand.target in _MOVES:
         operand = operand.all_input_nodes[0]
@@ -168,5 +184,5 @@ def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
 REWRITES = (
     *(_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum),
     *(_bytes_cast_first, _reshape_behind_a_cast, _cast_integers_on_a_fine_grid),
-    _cast_integers_apart_from_a_join,
+    *(_cast_integers_apart_from_a_join, _index_among_integers),
 )

@@ -1,5 +1,6 @@
 """The rewrites that HTP needs: the general ones, and those that steer around its own faults."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -254,8 +255,7 @@ def _log_softmax_without_underflow(x: Tensor, dim: int, option: Any) -> Tensor:
 
 
 def _may_have_16_rows(node: Node, scheme: Scheme) -> bool:
-    *planes, rows, _ = (1, 1, *value(node).shape)
-    pairs = ((rows, 16), *((size, 1) for size in planes))
+    pairs = zip(reversed([1, 1, *value(node).shape][:-1]), itertools.chain([16], itertools.repeat(1)), strict=False)
     return scheme.activation_bits == 16 and all(not isinstance(size, int) or size == wrong for size, wrong in pairs)
 
 

@@ -20,6 +20,7 @@ USER = "assumed for a user's rule; not confirmed"
 UINT8, UINT16 = Format(8), Format(16)
 INT16, INT32 = Format(16, True, True), Format(32, True, True)
 MAX_RANK = 5
+MAX_REFINEMENT = 256  # how many times finer than its operand a 16-bit maximum or clamp may be
 FLOAT16_SINCE = 69
 BLOCKS_SINCE = 69
 BLOCK_SIZES = (32, 16, 64, 128)
@@ -202,7 +203,7 @@ def _rows() -> Iterator[Row]:
     # At 16 bits these compile and overflow where the result's grid is some thousand times finer than an operand's.
     picking = [_plain(op) for op in ("ElementWiseMaximum", "ElementWiseMinimum", "ElementWiseSelect", "ReluMinMax")]
     for rows in (*picking, _plain("Relu", _FLOATS)):
-        yield from _with_output(rows, lambda format: {"max_refinement": 256} if format == UINT16 else {})
+        yield from _with_output(rows, lambda format: {"max_refinement": MAX_REFINEMENT} if format == UINT16 else {})
     yield from (replace(row, source=FOLDED) for row in _plain("Constant"))
     yield from _plain("Transpose", equal=True)
     yield from _plain("TopK", _FLOATS, equal=True)
