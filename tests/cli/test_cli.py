@@ -250,7 +250,7 @@ def test_a_program_is_lowered_on_real_data_of_the_exported_shape(folder, capsys,
 
 
 def test_what_lowering_finds_is_shown_and_strict_refuses_it(folder, capsys, monkeypatch):
-    monkeypatch.setattr(XnnpackProgram, "run", lambda self, *args, **kwargs: torch.full((4, 4), 99.0))
+    monkeypatch.setattr(XnnpackProgram, "trial", lambda self, calls: [torch.full((4, 4), 99.0)] * len(calls))
     status, out, _ = run(capsys, "quantize model.pt2 data.pt --target xnnpack --effort low -o q.pte --report r.json")
     assert status == 0 and "departure" in out
     assert "departure" in [found.kind for found in Report.load("r.json").diagnostics]

@@ -199,7 +199,7 @@ def test_strict_tells_the_outcomes_apart_and_still_writes_the_file(tmp_path, run
 
     assert (status("m", "good", "--strict"), status("loud", "loud")) == (0, 0)
     assert (status("loud", "loud", "--strict"), status("m", "few", "--strict")) == (3, 5)
-    monkeypatch.setattr(XnnpackProgram, "run", lambda self, *args, **kwargs: torch.full((4, 8), 99.0))
+    monkeypatch.setattr(XnnpackProgram, "trial", lambda self, calls: [torch.full((4, 8), 99.0)] * len(calls))
     assert status("m", "good", "--strict") == 4
 
 
