@@ -108,7 +108,8 @@ def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
     """
     plan, state = sim.plan, sim.state
     if state.target.runs_float:
-        return dict.fromkeys(filter(state.scheme_of, _ops_around(sim, slot)))
+        free = (op for op in _ops_around(sim, slot) if not any(map(state.is_given, (op, *op.all_input_nodes))))
+        return dict.fromkeys(filter(state.scheme_of, free))
     layer = sim.layers.get(node_of(slot))
     if layer is None or slot != (layer.weight, layer.node) or (present := state.scheme_of(layer.node)) is None:
         return {}

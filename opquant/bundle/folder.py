@@ -18,7 +18,8 @@ def require_room(folder: Path, names: Iterable[str], replaceable: Collection[Pat
     The files in `replaceable` are ones that the user has named as outputs.
     """
     own, allowed = _earlier_files(folder), {path.resolve() for path in replaceable}
-    for name in {*names, README, manifest.NAME} - own:
+    edited = (name for name in _listed(folder) if (folder / name).is_file())
+    for name in {*names, *edited, README, manifest.NAME} - own:
         path = folder / name
         blocker = next((part for part in path.parents if os.path.lexists(part) and not part.is_dir()), None)
         is_shared = path.is_dir() and any(file.startswith(f"{name}/") for file in own)
@@ -66,16 +67,21 @@ def files_in(folder: Path) -> list[str]:
 
 def _earlier_files(folder: Path) -> set[str]:
     """Return the files of the bundle in `folder` that are still as it wrote them."""
+    listed = _listed(folder)
+    intact = {name for name in listed if (folder / name).is_file() and checksum(folder / name) == listed[name]}
+    return intact | ({manifest.NAME} if (folder / manifest.NAME).is_file() else set())
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    """Return the checksum of each file within `folder` that its manifest lists, if it has one."""
     if not (path := folder / manifest.NAME).is_file():
-        return set()
+        return {}
     try:
         listed = manifest.read(path).files
     except QuantizationError as error:
         raise QuantizationError(f"The bundle would replace {path}, so name another folder. {error}") from error
-    inside = (name for name in listed if (folder / name).resolve().is_relative_to(folder.resolve()))
     return {
-        manifest.NAME,
-        *(name for name in inside if (folder / name).is_file() and checksum(folder / name) == listed[name]),
+        name: digest for name, digest in listed.items() if (folder / name).resolve().is_relative_to(folder.resolve())
     }
 
 

@@ -27,7 +27,7 @@ def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tup
         sources = [operand.node for operand in op.demand.inputs if not is_constant(operand.node)]
         if node in scores:
             yield node, "only a float softmax reads it, and it may hold a mask"
-        elif _guards_a_pole(node):
+        elif guards_a_pole(node):
             yield node, "it adds a small number that rounding would lose, before an op that is infinite at zero"
         elif op.demand.shared and quantized.isdisjoint(sources):
             yield node, "it only moves values that are float"
@@ -35,7 +35,7 @@ def better_in_float(graph: Graph, ops: Mapping[Node, PlannedOp]) -> Iterator[tup
             quantized.update(op.demand.outputs)
 
 
-def _guards_a_pole(node: Node) -> bool:
+def guards_a_pole(node: Node) -> bool:
     """Tell whether `node` is an `x + epsilon` that only divisors, logarithms and inverse roots read."""
     if node.target is not aten.add.Tensor or not 0 < (scalar(node.args[1]) or 0) <= _LARGEST_EPSILON:
         return False

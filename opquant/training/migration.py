@@ -18,6 +18,8 @@ from opquant.core import graph as fx
 from opquant.core.errors import QuantizationWarning
 from opquant.core.provenance import is_rewritten, origin
 from opquant.core.torch_private import adopt_contents
+from opquant.core.traits import passes_values
+from opquant.planning.floats import guards_a_pole
 from opquant.planning.plan import Slot, tensor_of
 from opquant.rewrites.layers import RECURRENT
 from opquant.training.control import CONTROL, FORMAT_VERSION, Control, version_of
@@ -39,18 +41,19 @@ class Migration:
 
     `earlier` maps each key to the keys that may hold its state in an older checkpoint. `derived` names the buffers that
     rewrites have made, and `constant` holds the keys of their points. These need no stored state, since their values
-    are known.
+    are known. `unquantized` holds the keys of points that the planner has since left in float.
     """
 
     earlier: Mapping[str, Sequence[str]]
     derived: frozenset[str]
     constant: frozenset[str]
     has_recurrent_layers: bool
+    unquantized: frozenset[str]
     _unfitted: set[str] = field(default_factory=set)
     _is_old: bool = False
 
     @classmethod
-    def of(cls, module: nn.Module, points: Mapping[Slot, Point]) -> "Migration":
+    def of(cls, module: GraphModule, points: Mapping[Slot, Point]) -> "Migration":
         ties: dict[str, list[Slot]] = {}
         for slot, point in points.items():
             if isinstance(point, Activation):
@@ -64,7 +67,7 @@ class Migration:
         derived = frozenset(name for name, _ in module.named_buffers() if _DERIVED.fullmatch(name))
         constant = frozenset(key_of(slot) for slot in points if tensor_of(slot).target in derived)
         unrolled = any(origin(tensor_of(slot)).target in RECURRENT for slot in points)
-        return cls(earlier_keys, derived, constant, unrolled)
+        return cls(earlier_keys, derived, constant, unrolled, frozenset(_around_epsilons(module)))
 
     def before(self, control: Control, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """Edit `state` before it is loaded: upgrade its format, fill in missing entries and drop stale ones."""
@@ -97,7 +100,9 @@ class Migration:
         moved = {other for others in self.earlier.values() for other in others}
         for name in state.keys() - current.keys():
             table, key, _ = _parts(name, prefix)
-            if key in moved or (self._is_old and table in _TABLES):  # such as the ops of stochastic depth
+            if (
+                key in moved or key in self.unquantized or (self._is_old and table in _TABLES)
+            ):  # such as the ops of stochastic depth
                 del state[name]
 
     def after(self, control: Control, keys: Any) -> None:
@@ -176,6 +181,16 @@ def _take_shapes(control: Control, state: Mapping[str, Tensor], prefix: str) -> 
         assert isinstance(grid, Grid)
         if stored is not None and grid.log_stretch is not None and stored.dim() < grid.log_stretch.numel() == 1:
             grid.log_stretch.data = grid.log_stretch.data.reshape(())
+
+
+def _around_epsilons(module: GraphModule) -> Iterator[str]:
+    """Yield the keys of each sum with an epsilon, which a CPU now runs in float, and of the tensors that it reads."""
+    pending = list(filter(guards_a_pole, module.graph.nodes))
+    for node in pending:
+        yield key_of(node)
+        for source in node.all_input_nodes:
+            yield from (key_of(source), key_of((source, node)))
+            pending += [source] if passes_values(source) else []
 
 
 def _earlier(slot: Slot) -> Iterator[str]:

@@ -25,8 +25,8 @@ def after_convs_in_float(length):
 def arithmetic(wide, length, ids, labels, x):
     return (
         *(wide // 7, wide % 7, torch.div(wide, 1000, rounding_mode="trunc")),
-        *(after_convs(length), after_convs_in_float(length), (length * 0.75).long(), (length / 4).ceil().long()),
-        torch.arange(24) < after_convs(length.long() * 3)[:, None],
+        *(after_convs(length), after_convs_in_float(length), (ids.sum(1) * 0.75).long(), (length / 4).ceil().long()),
+        torch.arange(24) < after_convs(length.long())[:, None],
         *(ids.argmax(-1), (ids == 2).int().argmax(-1), ids.argmin(0)),
         torch.cat([labels, -torch.ones(1, 1)], 1)[..., None] == -1,
         x.relu(),
@@ -75,6 +75,25 @@ def test_a_chain_of_divisions_costs_one():
 
 
 def test_a_time_or_a_hash_is_not_narrowed():
-    model, times = fn(lambda t, x: (t // 1000, t % 1000, x.relu())), torch.tensor([1_798_724_813_482])
-    result = quantized(model, [(times, torch.randn(1, 4))], "16a8w", effort="low")
-    assert [int(part) for part in result.module(times, torch.randn(1, 4))[:2]] == [1_798_724_813, 482]
+    def body(t, n, x):
+        return t // 1000, t % 1000, t // 3_600_000 >= 480_000, (n.long() * 1_000_003 + 7) % 50_021, x.relu()
+
+    assert_graph_is_exact(body, torch.tensor([1_798_724_813_482]), torch.tensor([5, 29_999], dtype=torch.int32))
+
+
+def test_a_float_that_rounds_is_not_made_exact():
+    assert_graph_is_exact(lambda n, x: ((n.float() / 100 * 100).long(), x.relu()), torch.tensor([53, 59, 105]).int())
+
+
+def test_flags_and_scalars_pass_the_rewrites():
+    def body(n, x):
+        flags = torch.tensor([True, False])
+        return torch.cat([flags, n > 0]), n.float() == flags, n.sum().argmax(0), x.relu()
+
+    assert_graph_is_exact(body, torch.tensor([1, 3]))
+
+
+def assert_graph_is_exact(body, *integers):
+    inputs = (*integers, torch.randn(1, 4))
+    got = quantized(fn(body), [inputs], "16a8w", effort="low").module(*inputs)
+    assert all(map(torch.equal, body(*inputs)[:-1], got))

@@ -1,4 +1,4 @@
-"""Checkpoints of format 1, for models that now have another graph than when they were stored."""
+"""Checkpoints of models that now have another graph or plan than when they were stored."""
 
 import contextlib
 import gzip
@@ -77,3 +77,22 @@ def test_a_length_that_was_fixed_resumes_with_its_optimizer():
     with pytest.warns(opquant.QuantizationWarning, match="fixed length"):
         again.load_state_dict(model.state_dict())
     assert torch.equal(*(each.eval()(**stored["example"]).logits for each in (model, again)))
+
+
+class Normalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.a(x)
+        return self.b(y / (y.abs().sum(1, True) + 1e-6))
+
+
+def test_an_epsilon_that_is_now_added_in_float_loses_only_its_ranges():
+    with gzip.open(Path(__file__).parent / "epsilon_checkpoint_2.pt.gz") as file:
+        state = torch.load(file)
+    model = opquant.prepare(Normalized(), torch.ones(16, 8), target="xnnpack", qat=True)
+    model.load_state_dict(state)
+    loaded = model.state_dict()
+    assert loaded.keys() < state.keys() and all(torch.equal(tensor, state[key]) for key, tensor in loaded.items())

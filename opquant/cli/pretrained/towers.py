@@ -1,6 +1,7 @@
 """The towers of a model such as CLIP or SigLIP, each of which embeds one kind of input."""
 
 import inspect
+import mimetypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,8 @@ def chosen(name: str, model: Any, choice: Choice) -> Towers:
         raise QuantizationError(
             f"{name} has several towers. Say which takes the tensors: --tower {' or '.join(names)}."
         )
-    return Towers(model, [next(tower for tower in names if (tower != "text") == choice.data.is_dir())])
+    is_media = choice.data.is_dir() or (mimetypes.guess_type(choice.data)[0] or "").startswith(("audio/", "image/"))
+    return Towers(model, [next(tower for tower in names if (tower != "text") == is_media)])
 
 
 def _method(model: Any, tower: str) -> Any:

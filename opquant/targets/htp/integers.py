@@ -78,7 +78,7 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
 def _index_among_integers(node: Node, scheme: Scheme) -> Call | None:
     """Rewrite an `argmax` or `argmin` of integers, as of a text's end token, as the first place of the extreme."""
     x, dim, keep = arguments(node).values()
-    if is_float(x) or dim is None:
+    if is_float(x) or dim is None or not value(x).dim():
         return None
 
     def first(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ division by a constant becomes comparisons.
 """
 
 import math
+import operator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,12 +13,26 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.backend import Scheme, arguments, is_constant, is_float, is_tensor, readers, scalar, stored, value
+from opquant.backend import (
+    Scheme,
+    Trait,
+    arguments,
+    has,
+    is_constant,
+    is_float,
+    is_tensor,
+    origin,
+    readers,
+    scalar,
+    stored,
+    value,
+)
 from opquant.rewrites import Call, cleanup, movement, pattern
 
 aten = torch.ops.aten
 
 _REACH = 2**31  # lowering narrows every integer to 32 bits
+_LONGEST = 2**24  # of a length or a count, which is 17 minutes of sound at 16 kHz
 _DIGIT_BITS = 8  # the long division then has up to four digits; each takes seven ops and 2 kB of constants
 _MOST_DIVIDENDS = 2**14  # each is compared with all values of a digit at once
 _FINEST = 2**10  # the largest denominator of a constant; float32 then adds and multiplies lengths without rounding
@@ -27,6 +42,9 @@ _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 _QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
 _FLOOR_DIVISIONS = (aten.floor_divide.default, aten.floor_divide.Scalar)
 _DIVISIONS = (*_FLOOR_DIVISIONS, aten.div.Tensor_mode, aten.div.Scalar_mode)
+_REMAINDERS = (aten.remainder.Scalar, aten.remainder.Tensor)
+_COUNTS = (aten.sum.dim_IntList, aten.cumsum.default, aten.argmax.default, aten.argmin.default, aten.arange.default)
+_WITHIN_OPERANDS = (aten.where.self, aten.amax.default, aten.amin.default, aten.maximum.default, aten.minimum.default)
 _COMPARISONS = tuple(
     overload for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge) for overload in (op.Tensor, op.Scalar)
 )
@@ -122,7 +140,8 @@ def _after(node: Node, inner: _Stairs) -> _Stairs | None:
         return None
     if node.target in _SUMS:
         return inner._replace(offset=inner.offset + _SUMS[node.target] * number) if named["alpha"] == 1 else None
-    if number <= 0:
+    is_rounded = any(part.denominator.bit_count() > 1 for part in (inner.slope, inner.offset))
+    if number <= 0 or is_rounded:  # in floats, `x / 100 * 100` may fall short of `x`
         return None
     if node.target in _PRODUCTS:
         return inner.times(number)
@@ -133,26 +152,65 @@ def _after(node: Node, inner: _Stairs) -> _Stairs | None:
 _FOLLOWED = {*cleanup.CASTS, aten.floor.default, aten.ceil.default, *_SUMS, *_PRODUCTS, *_QUOTIENTS, *_DIVISIONS}
 
 
-def _suits_the_chip(x: Node, result: Node) -> bool:
-    """Tell whether the dividend `x` of `result` has few values, all within 32 bits.
+def _suits_the_chip(form: _Stairs, result: Node) -> bool:
+    """Tell whether the dividend of `form`, from which `result` is computed, has few values, all within 32 bits."""
+    count, given = value(form.x).numel(), _LONGEST if _is_a_length(result, form) else math.inf
+    fits = _reach(form.x, given, {}) * form.factor <= _REACH and abs(form.shift) <= _LONGEST
+    return fits and (not isinstance(count, int) or count <= _MOST_DIVIDENDS)
 
-    A 64-bit input may hold hashes or times, unless it is compared with something, as a length is with positions.
+
+def _is_a_length(node: Node, form: _Stairs) -> bool:
+    """Tell whether `node` is compared with positions, or with other constants that only a short dividend reaches."""
+
+    def is_short(operand: Node) -> bool:
+        while operand.target in _MOVES:
+            operand = operand.all_input_nodes[0]
+        is_small = is_constant(operand) and _reach(operand, 0, {}) * form.divisor <= _LONGEST
+        return is_small or getattr(operand.target, "overloadpacket", None) is aten.arange
+
+    for reader in readers(node):
+        if reader.target in _COMPARISONS:
+            other = reader.args[reader.args[0] is node]
+            if is_short(other) if isinstance(other, Node) else abs(scalar(other) or 0) * form.divisor <= _LONGEST:
+                return True
+        elif (reader.target in _FOLLOWED or reader.target in _MOVES) and _is_a_length(reader, form):
+            return True
+    return False
+
+
+def _reach(node: Any, given: float, known: dict[Node, float]) -> float:
+    """Return a bound on the magnitude of the integers in `node`, if those of the model's inputs are at most `given`.
+
+    The bound is infinite where there is none, as for hashes and times. A sum along an axis is taken for a count.
     """
-    count, source = value(x).numel(), x
-    while source.target in (*_MOVES, aten.select.int):
-        source = source.all_input_nodes[0]
-    may_be_wide = source.op == "placeholder" and value(source).dtype == torch.int64 and not _is_compared(result)
-    return not may_be_wide and (not isinstance(count, int) or count <= _MOST_DIVIDENDS)
-
-
-def _is_compared(node: Node) -> bool:
-    onward = (reader for reader in readers(node) if reader.target in _FOLLOWED or reader.target in _MOVES)
-    return any(reader.target in _COMPARISONS for reader in readers(node)) or any(map(_is_compared, onward))
+    if not isinstance(node, Node):
+        return abs(node)
+    if node in known:
+        return known[node]
+    if is_constant(node):
+        return float(stored(node).double().abs().max()) if value(node).numel() else 0
+    if not is_tensor(node) or node.target is operator.getitem or node.target in _COUNTS:
+        return _LONGEST
+    if not _is_integer(node):
+        return math.inf if is_float(node) else 2 ** (8 * value(node).element_size())
+    if node.op != "call_function":
+        bound = given
+    elif node.target in _SUMS and arguments(node)["alpha"] == 1:
+        bound = sum(_reach(operand, given, known) for operand in node.args[:2])
+    elif node.target in _PRODUCTS:
+        bound = math.prod(_reach(operand, given, known) for operand in node.args)
+    elif node.target in _WITHIN_OPERANDS or has(node, Trait.MOVE | Trait.PICK | Trait.CAST):
+        bound = max(_reach(operand, given, known) for operand in node.all_input_nodes if is_tensor(operand))
+    else:
+        bound = math.inf
+    is_narrow = value(node).dtype == torch.int32 or origin(node).target in (*_DIVISIONS, *_REMAINDERS)
+    known[node] = min(bound, _REACH) if is_narrow and node.target not in _DIVISIONS + _REMAINDERS else bound
+    return known[node]
 
 
 def _toward_zero(form: _Stairs | None, node: Node) -> Call | None:
     """Return the call that computes `node` by rounding `form` toward zero, as a cast does."""
-    if form is None or not _suits_the_chip(form.x, node) or not (down := form.floored()) or not (up := form.ceiled()):
+    if form is None or not (down := form.floored()) or not (up := form.ceiled()) or not _suits_the_chip(down, node):
         return None
     dtype = value(node).dtype
     if form.is_whole:
@@ -190,12 +248,12 @@ def _integer_quotient(node: Node, scheme: Scheme) -> Call | None:
     return _toward_zero(exact if truncates else exact.floored(), node)
 
 
-@pattern(aten.remainder.Scalar, aten.remainder.Tensor)
+@pattern(*_REMAINDERS)
 def _integer_remainder(node: Node, scheme: Scheme) -> Call | None:
     x, divisor = node.args[0], _number(node.args[1])
     if not _is_integer(node) or not _is_integer(x) or divisor is None or divisor <= 0:
         return None
-    if not cleanup.same_shape(value(node), value(x)) or not _suits_the_chip(node.all_input_nodes[0], node):
+    if not cleanup.same_shape(value(node), value(x)) or not _suits_the_chip(_Stairs(node.all_input_nodes[0]), node):
         return None
     return Call(lambda x: _divided(x.long(), int(divisor))[1].to(value(node).dtype), x)
 
@@ -203,7 +261,7 @@ def _integer_remainder(node: Node, scheme: Scheme) -> Call | None:
 def _is_whole_constant(operand: Any) -> bool:
     if not isinstance(operand, Node):
         return isinstance(operand, int | float) and abs(operand) < _REACH and operand == int(operand)
-    values = stored(operand) if is_constant(operand) and not stored(operand).requires_grad else None
+    values = stored(operand).double() if is_constant(operand) and not stored(operand).requires_grad else None
     return values is not None and bool(((values == values.long()) & (values.abs() < _REACH)).all())
 
 
