@@ -55,7 +55,7 @@ def test_each_saved_form_takes_the_sizes_that_the_result_takes(tmp_path):
     result.save(tmp_path / "first")
     opquant.load(tmp_path / "first").save(tmp_path / "second")
     loaded, batches = opquant.load(tmp_path / "second"), list(map(Inputs.of, data))
-    outputs.write(loaded, [tmp_path / "q.pt2"], batches)
+    outputs.write(loaded, [tmp_path / "q.pt2"], False, batches)
     forms = [loaded.module, copy.deepcopy(loaded.module), float_model(loaded)]
     forms.append(torch.export.load(tmp_path / "q.pt2").module())
     calls = [branching(*sizes) for sizes in itertools.product((2, 10), range(2, 24))] + [branching(2, 8, 1)]
@@ -79,7 +79,7 @@ def test_derived_sizes_and_named_bounds_survive(tmp_path):
 def test_a_branch_at_size_one_is_still_known(tmp_path):
     model = Net(lambda m, x: m.fc(x - x.mean(0) if x.shape[0] > 1 else x), fc=nn.Linear(4, 4))
     batch, single = Inputs.of(torch.randn(4, 4)), Inputs.of(torch.randn(1, 4))
-    outputs.write(quantized(model, [batch], effort="low"), [tmp_path / "result", tmp_path / "q.pt2"], [batch])
+    outputs.write(quantized(model, [batch], effort="low"), [tmp_path / "result", tmp_path / "q.pt2"], False, [batch])
     loaded = opquant.load(tmp_path / "result")
     for module in (loaded.module, state_of(loaded).graph, torch.export.load(tmp_path / "q.pt2").module()):
         assert broken_assumptions(module, single) and not broken_assumptions(module, batch)

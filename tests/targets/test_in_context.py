@@ -67,6 +67,9 @@ def test_htp_keeps_clamps_casts_and_state():
             lambda: (torch.rand(1, 2, 8) * 9, torch.randint(30, (1, 8))),
         ),
         "pixels": of_pixels(lambda x: x[:, 1:].permute(0, 3, 1, 2) / 255),
+        "group norm of joined channels": in_a_row(
+            fn(lambda x: torch.cat([x, x[:, :16] * 3], 1)), nn.GroupNorm(4, 48), shape=(1, 32, 4, 4)
+        ),
         "tanh on 16 rows": in_a_row(nn.Linear(8, 32), nn.Tanh(), shape=(1, 16, 8)),
         "shared heads": in_a_row(
             nn.Linear(8, 16), fn(lambda x: x[None, None].expand(1, 1, 2, 16, 16).flatten(1, 2)), shape=(1, 16, 8)

@@ -28,6 +28,7 @@ def arithmetic(wide, length, ids, labels, x):
         *(after_convs(length), after_convs_in_float(length), (ids.sum(1) * 0.75).long(), (length / 4).ceil().long()),
         torch.arange(24) < after_convs(length.long())[:, None],
         *(ids.argmax(-1), (ids == 2).int().argmax(-1), ids.argmin(0)),
+        *((ids == 2).any(-1), (ids > 0).all(0)),
         torch.cat([labels, -torch.ones(1, 1)], 1)[..., None] == -1,
         x.relu(),
     )

@@ -90,6 +90,12 @@ def _index_among_integers(node: Node, scheme: Scheme) -> Call | None:
     return Call(first, x)
 
 
+@replaces(aten.any.dim, when=lambda node, _: value(node.args[0]).dtype == torch.bool and value(node).dim() > 0)
+def _any_as_maximum(flags: Tensor, dim: int, keep: bool) -> Tensor:
+    """Rewrite an `any`, into which `all` decomposes too, as the maximum of ones and zeros."""
+    return torch.where(flags, 1, 0).amax(dim, keep) > 0
+
+
 def _is_cast_integer(operand: Any) -> bool:
     while operand.target in _MOVES:
         operand = operand.all_input_nodes[0]
@@ -184,5 +190,5 @@ def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
 REWRITES = (
     *(_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum),
     *(_bytes_cast_first, _reshape_behind_a_cast, _cast_integers_on_a_fine_grid),
-    *(_cast_integers_apart_from_a_join, _index_among_integers),
+    *(_cast_integers_apart_from_a_join, _index_among_integers, _any_as_maximum),
 )

@@ -84,7 +84,23 @@ def _layer_norm_on_planes(x: Tensor, *settings: Any) -> Tensor:
     return aten.layer_norm.default(x.flatten(0, 1), *settings).unflatten(0, x.shape[:2])
 
 
+def _reads_joined_channels(node: Node, scheme: Scheme) -> bool:
+    source = node.all_input_nodes[0]
+    source = source.all_input_nodes[0] if source.target in cleanup.RESHAPES else source
+    return source.target is aten.cat.default and arguments(source)["dim"] % value(source).dim() == 1
+
+
+@replaces(aten.group_norm.default, when=_reads_joined_channels)
+def _group_norm_apart_from_a_cat(x: Tensor, *settings: Any) -> Tensor:
+    """Put a product with one between a concatenation of channels and a group norm, as in a U-Net's decoder.
+
+    Directly after it, the norm compiles but can be wrong, as it is for parts of 32 and 16 channels.
+    """
+    return aten.group_norm.default(x * torch.ones([1] * x.dim(), device=x.device), *settings)
+
+
 REWRITES = (
+    _group_norm_apart_from_a_cat,
     *(_minimum_keeps_its_axes, _repeat_on_rows, _ranking_on_rows),
     *(_slice_on_a_counted_axis, _shuffle_on_images, _layer_norm_on_planes),
 )
