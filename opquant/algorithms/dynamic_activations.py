@@ -34,7 +34,10 @@ class DynamicActivations(Step):
     """
 
     name, invalidates, learns, rough, cost = "dynamic_activations", Invalidates.PLAN, False, True, 2.0
-    note = "a static range costs it much accuracy, so it runs in {}", "To keep static ranges, pass scheme='8a8w'"
+    note = (
+        "a static range costs it much accuracy, so it runs in {}",
+        "To keep static ranges, pass scheme='8a8w' and spare_bits=0",
+    )
     share: float = 0.3
 
     def __post_init__(self) -> None:

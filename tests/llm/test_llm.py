@@ -86,6 +86,7 @@ def folder(tmp_path_factory):
     return path
 
 
+@pytest.mark.long
 def test_from_a_folder_to_text_on_the_stock_runner(folder, capsys):
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 

@@ -18,6 +18,7 @@ WANTED = [38, 75, 75, 75, 32]  # what the float model of the stored folder write
 
 
 @pytest.mark.parametrize("target", ["xnnpack", TARGET])
+@pytest.mark.long
 def test_a_loaded_model_has_the_same_logits_report_and_tokenizer(target, tmp_path):
     result, ids = quantized(of_kind("delta"), target, tokenizer=letters(True, TEMPLATE)), prompt()
     result.save(tmp_path / "saved")

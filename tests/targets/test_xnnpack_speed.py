@@ -313,7 +313,8 @@ def test_a_tensor_that_no_static_range_fits_loses_it():
         model[2].weight[0] /= 1000
     data = batches((4, 8, 8, 8), count=12)
     result, static = (
-        opquant.quantize(model, data, target="xnnpack", scheme=scheme, progress=False) for scheme in ("auto", "8a8w")
+        opquant.quantize(model, data, target="xnnpack", progress=False, **settings)
+        for settings in ({}, {"scheme": "8a8w", "spare_bits": 0})
     )
     chosen = activations(result.report)
     assert chosen["2"] == "float" and chosen["5"] == "int8" and set(activations(static.report).values()) == {"int8"}
