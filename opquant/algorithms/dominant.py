@@ -126,7 +126,7 @@ def _ops_around(sim: Simulation, slot: Slot) -> Iterator[Node]:
     """Yield the quantized ops that write or read the tensor at `slot`, and those that pass its values on."""
     group = None if is_constant(tensor_of(slot)) else sim.plan.groups.get(slot)
     for member in group.slots if group else [slot]:
-        if (node := member if isinstance(member, Node) else member[1]) in sim.plan.ops:
+        if (node := node_of(member)) in sim.plan.ops:
             yield node
 
 

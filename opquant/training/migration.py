@@ -100,9 +100,8 @@ class Migration:
         moved = {other for others in self.earlier.values() for other in others}
         for name in state.keys() - current.keys():
             table, key, _ = _parts(name, prefix)
-            if (
-                key in moved or key in self.unquantized or (self._is_old and table in _TABLES)
-            ):  # such as the ops of stochastic depth
+            is_obsolete = self._is_old and table in _TABLES  # such as the ops of stochastic depth
+            if key in moved or key in self.unquantized or is_obsolete:
                 del state[name]
 
     def after(self, control: Control, keys: Any) -> None:

@@ -19,6 +19,7 @@ from opquant.backend import CLAMPS, Scheme, arguments, clamp_bounds, is_float, i
 from opquant.rewrites import Call, pattern, replaces
 from opquant.rules import concatenation, embedding, padding, shared
 from opquant.targets.htp import rules
+from opquant.targets.htp.layouts import times_one
 
 aten = torch.ops.aten
 
@@ -136,7 +137,7 @@ def _own_grid_before_a_join(node: Node, scheme: Scheme) -> Call | None:
 
     def joined(chosen: list[Tensor], *args: Any) -> Tensor:
         def regridded(x: Tensor) -> Tensor:
-            return x * torch.ones([1] * x.dim(), device=x.device) if any(x is tensor for tensor in chosen) else x
+            return times_one(x) if any(x is tensor for tensor in chosen) else x
 
         return op(*pytree.tree_map_only(Tensor, regridded, args), **node.kwargs)
 

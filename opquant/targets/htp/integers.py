@@ -12,6 +12,7 @@ from torch.fx import Node
 from opquant.backend import Scheme, arguments, is_constant, is_float, is_tensor, readers, scalar, stored, value
 from opquant.rewrites import Call, cleanup, movement, pattern, replaces
 from opquant.targets.htp import rules
+from opquant.targets.htp.layouts import times_one
 
 aten = torch.ops.aten
 
@@ -102,10 +103,6 @@ def _is_cast_integer(operand: Any) -> bool:
     return operand.target is aten.to.dtype and not is_float(operand.args[0])
 
 
-def _refined(x: Tensor) -> Tensor:
-    return x * torch.ones([1] * x.dim(), device=x.device)
-
-
 @pattern(aten.cat.default)
 def _cast_integers_apart_from_a_join(node: Node, scheme: Scheme) -> Call | None:
     """Multiply a part that was cast from integers by one. Its step of 1 is too far from that of the joined tensor."""
@@ -115,7 +112,7 @@ def _cast_integers_apart_from_a_join(node: Node, scheme: Scheme) -> Call | None:
         return None
     pairs = list(enumerate(coarse))
     return Call(
-        lambda parts: torch.cat([_refined(parts[i]) if is_coarse else parts[i] for i, is_coarse in pairs], axis), parts
+        lambda parts: torch.cat([times_one(parts[i]) if is_coarse else parts[i] for i, is_coarse in pairs], axis), parts
     )
 
 
@@ -140,7 +137,7 @@ def _cast_integers_on_a_fine_grid(node: Node, scheme: Scheme) -> Call | None:
 
     def refined(*tensors: Tensor) -> Tensor:
         return op(
-            *(_refined(x) if is_coarse else x for x, is_coarse in zip(tensors, coarse, strict=True)),
+            *(times_one(x) if is_coarse else x for x, is_coarse in zip(tensors, coarse, strict=True)),
             **node.kwargs,
         )
 

@@ -16,6 +16,11 @@ from opquant.rewrites import Call, cleanup, movement, pattern, replaces
 aten = torch.ops.aten
 
 
+def times_one(x: Tensor) -> Tensor:
+    """Return the values of `x` as an op of their own, which has its own grid and which the compiler keeps."""
+    return x * torch.ones([1] * x.dim(), device=x.device)
+
+
 @replaces(aten.amin.default, when=lambda node, _: value(node).dim() < value(node.args[0]).dim())
 def _minimum_keeps_its_axes(x: Tensor, dims: list[int], keep: bool) -> Tensor:
     return x.amin(dims, True).reshape(x.amin(dims).shape)
@@ -96,7 +101,7 @@ def _group_norm_apart_from_a_cat(x: Tensor, *settings: Any) -> Tensor:
 
     Directly after it, the norm compiles but can be wrong, as it is for parts of 32 and 16 channels.
     """
-    return aten.group_norm.default(x * torch.ones([1] * x.dim(), device=x.device), *settings)
+    return aten.group_norm.default(times_one(x), *settings)
 
 
 REWRITES = (

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from opquant.backend import Scheme, arguments, is_constant, is_float, origin, per_axis, readers, stored, value
 from opquant.rewrites import Call, movement, pattern, replaces
+from opquant.targets.htp.layouts import times_one
 
 aten = torch.ops.aten
 
@@ -97,7 +98,7 @@ def _padding_within_the_kernel(node: Node, scheme: Scheme) -> Call | None:
 
     def padded_first(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padded = aten.constant_pad_nd.default(x, [side for side in reversed(sides) for _ in range(2)])
-        padded = padded * torch.ones([1] * x.dim(), device=x.device)  # or the compiler would merge the two again
+        padded = times_one(padded)  # or the compiler would merge the two again
         return op(padded, weight, bias, stride, [0] * len(kernel), dilation, groups)  # type: ignore[operator]
 
     return Call(padded_first, x, weight, bias)
