@@ -7,7 +7,7 @@ from opquant.core import size_conditions
 from opquant.core.calling import positional_limit, takes_halves
 from opquant.core.constants import copy_of, held, rebind
 from opquant.core.devices import follow_inputs
-from opquant.core.diagnostics import Diagnostic, Kind
+from opquant.core.diagnostics import Diagnostic, Kind, refuse_ops
 from opquant.core.diagnostics import at as diagnostic_at
 from opquant.core.documents import validated
 from opquant.core.dynamic import clip_of
@@ -21,6 +21,8 @@ from opquant.core.graph import (
     add_constant,
     arguments,
     clamp_bounds,
+    example_shape,
+    example_size,
     faking,
     is_constant,
     is_float,
@@ -62,7 +64,7 @@ from opquant.export.pt2 import save as save_pt2
 from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
 from opquant.rewrites.portable import SUBSTITUTES
-from opquant.rewrites.specialize import Specialized, lowered_ops, lowered_parts, specialized
+from opquant.rewrites.specialize import Specialized, lowered_ops, lowered_parts, reduced_to, specialized
 from opquant.rewrites.splice import splice
 from opquant.runtimes import edge
 from opquant.runtimes.child import in_child
@@ -86,6 +88,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "QuantizationWarning",
     "diagnostic_at",
     "first_line",
+    "refuse_ops",
     "require_number",
     "suggest",
     # Reading a node
@@ -94,6 +97,8 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Trait",
     "arguments",
     "clamp_bounds",
+    "example_shape",
+    "example_size",
     "has",
     "held",
     "is_constant",
@@ -167,6 +172,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "edge",
     "lowered_ops",
     "lowered_parts",
+    "reduced_to",
     "specialized",
     # Calling a toolchain, and saving
     "captured_output",

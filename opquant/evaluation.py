@@ -30,8 +30,8 @@ def evaluate(
 
     Args:
         model: a module in eval mode or an exported program. For a language model it may also be a name or a folder.
-        quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`
-            or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are samples as
+        quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`,
+            `.tflite` or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are samples as
             for `opquant.llm.quantize`.
         batches: data that calibration has not seen, with `inputs` as for `quantize`. A program of a fixed batch size
             takes batches of any size. A model that keeps state gets them in their order.

@@ -12,6 +12,7 @@ from opquant.runtimes.pte import MOST_BYTES, PteFile, is_pte
 from opquant.runtimes.saved import ProgramFile
 from opquant.targets.arm.saved import TosaFile
 from opquant.targets.htp.saved import HtpFile
+from opquant.targets.litert import lowering as litert
 from opquant.targets.onnx.lowering import require_extra
 from opquant.targets.xnnpack.saved import XnnpackFile
 
@@ -28,7 +29,7 @@ _OPENERS: dict[str, Callable[[PteFile], ProgramFile]] = {
 
 @taking_turns()
 def open_program(path: str | os.PathLike[str]) -> ProgramFile:
-    """Open a `.pte` or `.onnx` file that a program's `save` or `export_onnx` wrote. Its contents tell which it is.
+    """Open a `.pte`, `.tflite` or `.onnx` file that a program's `save` wrote. Its contents tell which it is.
 
     Raises `SimulatorError` if only a device can run the file, and `QuantizationError` if it is no whole program.
     """
@@ -41,12 +42,14 @@ def open_program(path: str | os.PathLike[str]) -> ProgramFile:
             head = stream.read(_HEAD_BYTES)
         if is_pte(head):
             return _open_pte(file.read_bytes(), origin)
+        if head[4:] == litert.IDENTIFIER:
+            return litert.open_file(file.read_bytes(), origin)
     except OSError as error:
         raise QuantizationError(f"{origin} cannot be read: {error.strerror}. Check the path and its rights.") from error
     if head.startswith(_ONNX_START):
         return _open_onnx(file, origin)
     raise QuantizationError(
-        f"{origin} is {'neither a .pte nor an ONNX file' if head else 'empty'}. "
+        f"{origin} is {'no .pte, .tflite or ONNX file' if head else 'empty'}. "
         "Name a file that a program's save or opquant.export_onnx wrote."
     )
 

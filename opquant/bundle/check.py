@@ -1,6 +1,6 @@
 """Compare a method's raw outputs from a device with those that manifest.json expects. It needs only NumPy.
 
-python check.py METHOD FILE...    with one file for each tensor that the method returns, in their order
+python check.py METHOD FILE...    with the tensors that the method returns, in their order: a file each, or one file
 """
 
 import json
@@ -30,15 +30,22 @@ def main(arguments: list[str]) -> int:
     methods = json.loads((folder / "manifest.json").read_bytes())["methods"]
     outputs = {own["name"]: [port for port in own["outputs"] if "reference" in port] for own in methods}
     name, *files = arguments or [""]
-    if name not in outputs or len(files) != len(outputs[name]) or not all(Path(file).is_file() for file in files):
+    if (
+        name not in outputs
+        or len(files) not in (1, len(outputs[name]))
+        or not all(Path(file).is_file() for file in files)
+    ):
         calls = (
             f"  python check.py {own} {' '.join(port['name'] for port in ports)}" for own, ports in outputs.items()
         )
         print("Name a method, and an existing file for each of its outputs:", *calls, sep="\n", file=sys.stderr)
         return 2
-    faults = []
-    for port, file in zip(outputs[name], files, strict=True):
-        faults.append(fault(port, (folder / port["reference"]["file"]).read_bytes(), Path(file).read_bytes()))
+    expected = [(folder / port["reference"]["file"]).read_bytes() for port in outputs[name]]
+    faults, given = [], [Path(file).read_bytes() for file in files]
+    for data in expected[len(files) - 1 : -1]:  # one file holds them all
+        given[-1:] = [given[-1][: len(data)], given[-1][len(data) :]]
+    for port, wanted, got in zip(outputs[name], expected, given, strict=True):
+        faults.append(fault(port, wanted, got))
         print(f"{port['name']}: {f'FAIL, {faults[-1]}' if faults[-1] else 'PASS'}")
     return int(any(faults))
 

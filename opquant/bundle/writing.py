@@ -13,10 +13,10 @@ from opquant.core.errors import QuantizationError
 from opquant.core.files import checksum, without_paths
 from opquant.core.turns import taking_turns
 from opquant.report import Report
-from opquant.runtimes import Method, Packaging, PtePackaging, ReferenceText
+from opquant.runtimes import Method, Packaging, ReferenceText
 from opquant.runtimes.lowered import checks_of
 from opquant.runtimes.packaging import CHECKER
-from opquant.runtimes.program import as_lowering
+from opquant.runtimes.pte_packaging import packaging_of
 from opquant.targets import Target
 
 
@@ -116,13 +116,11 @@ def write(
 
 
 def _packaging(target: Target, options: Mapping[str, Any]) -> Packaging:
-    lowering = as_lowering(target.lowering) if target.lowering else None
-    packaging = lowering.packaging(options) if lowering else None
-    if packaging is None and not (lowering and lowering.writes_pte):
+    if (packaging := packaging_of(target.lowering, options)) is None:
         raise QuantizationError(
             f"{target.name} has no file of its own for a bundle. Add a .onnx output, or leave --bundle out."
         )
-    return packaging or PtePackaging()
+    return packaging
 
 
 def _verdict(report: Report) -> manifest.Verdict:

@@ -83,9 +83,9 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--time-limit", type=float, metavar="SECONDS", help=meaning)
 
     def compiling(own: argparse.ArgumentParser) -> None:
-        own.add_argument(
-            "--integer-io", action="store_true", default=None, help="for HTP and Arm: take and return codes"
-        )
+        codes, images = "for HTP, Arm and LiteRT: take and return codes", "for LiteRT: take and return images as NHWC"
+        own.add_argument("--integer-io", action="store_true", default=None, help=codes)
+        own.add_argument("--channels-last", action="store_true", default=None, help=images)
         stock = "for an Ethos-U, as Vela names it (default: that of ExecuTorch's stock runner)"
         own.add_argument("--memory-mode", metavar="MODE", help=f"such as Shared_Sram; {stock}")
         own.add_argument("--system-config", metavar="NAME", help=f"such as Ethos_U85_SYS_DRAM_High; {stock}")
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     def settings(own: argparse.ArgumentParser) -> None:
         own.add_argument("--target", help="such as htp:SM8650 or xnnpack; `opquant targets` lists them")
         own.add_argument(
-            "--scheme", help="activation bits, then weight bits (default: auto, which is 8a8w except on XNNPACK)"
+            "--scheme", help="activation bits, then weight bits (default: auto, which is 8a8w except on a CPU)"
         )
         own.add_argument("--recipe", type=expanded, help="a TOML file of settings; other options take precedence")
         reports(own)
@@ -113,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize = command("quantize", "Quantize a model, and write a compiled program, a graph or a saved result.")
     quantize.add_argument("model", help=_MODEL)
     quantize.add_argument("data", type=expanded, help=f"calibration data: {_DATA}")
-    forms = ".pte or .onnx for a program, .pt2 for the graph, or a folder for a saved result; may be repeated"
+    forms = ".pte, .tflite or .onnx for a program, .pt2 for the graph, or a folder for a saved result; may be repeated"
     quantize.add_argument("-o", "--output", type=expanded, action="append", default=[], help=forms)
     bundle(quantize)
     quantize.add_argument("--samples", type=int, metavar="N", help="the most images, lines or clips (default: 128)")
@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     lower = command("lower", "Compile a saved result for its target, and verify the program.")
     lower.add_argument("result", type=expanded, help="the folder that quantize or result.save wrote")
     lower.add_argument("data", type=expanded, nargs="?", help="to verify on (default: a made-up input)")
-    lower.add_argument("-o", "--output", type=expanded, help="the .pte or .onnx file")
+    lower.add_argument("-o", "--output", type=expanded, help="the .pte, .tflite or .onnx file")
     bundle(lower)
     lower.add_argument("--strict", action="store_true", help=_STRICT)
     lower.set_defaults(length=None)
@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = command("evaluate", "Compare a program or a quantized graph with its float model, on test data.")
     evaluate.add_argument("model", help=_MODEL)
-    evaluate.add_argument("quantized", type=expanded, metavar="file", help="a .pte, .onnx or .pt2, or a saved result")
+    evaluate.add_argument("quantized", type=expanded, metavar="file", help="a program's file, a .pt2 or a saved result")
     evaluate.add_argument("data", type=expanded, help=f"test data that calibration has not seen: {_DATA}")
     evaluate.add_argument("--samples", type=int, metavar="N", help="the most images, lines or clips (default: 128)")
     evaluate.add_argument(

@@ -16,14 +16,20 @@ from opquant.export.folder import MANIFEST
 from opquant.quantizer import capture
 from opquant.runtimes.lowered import LoweredProgram
 from opquant.runtimes.program import as_lowering
+from opquant.runtimes.pte_packaging import packaging_of
 from opquant.targets import Target
 from opquant.targets.onnx import as_file
 from opquant.targets.onnx.lowering import require_extra as require_onnx
 
 FOLDER = ""  # the suffix of a saved result
-PROGRAMS = (".pte", ".onnx")
+PROGRAMS = (".pte", ".tflite", ".onnx")
 REPORTS = (".html", ".htm", ".json")
-_LOWERING_OPTIONS = {"integer_io": "HTP and Arm", "memory_mode": "an Ethos-U", "system_config": "an Ethos-U"}
+_LOWERING_OPTIONS = {
+    "integer_io": "HTP, Arm and LiteRT",
+    "channels_last": "LiteRT",
+    "memory_mode": "an Ethos-U",
+    "system_config": "an Ethos-U",
+}
 
 
 def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[Path | None]) -> None:
@@ -52,8 +58,15 @@ def require_forms(paths: Sequence[Path], target: Target) -> None:
         raise QuantizationError("A report is about one program. Save the result, and run opquant lower for the others.")
     if ".onnx" in programs:
         require_onnx()
-    if ".pte" in programs and not (target.lowering and as_lowering(target.lowering).writes_pte):
-        raise QuantizationError(f"{target.name} has no .pte form. Write a .onnx, or a .pt2 for its own tools.")
+    elif programs and programs[0] != (own := _own_suffix(target)):
+        forms = f"a {own}, a .onnx" if own else "a .onnx"
+        raise QuantizationError(f"{target.name} has no {programs[0]} form. Write {forms}, or a .pt2 for its own tools.")
+
+
+def _own_suffix(target: Target) -> str | None:
+    """Return the suffix of the target's own program, if the command line can write that."""
+    packaging = packaging_of(target.lowering, {})
+    return packaging.suffix if packaging and packaging.suffix in PROGRAMS and packaging.suffix != ".onnx" else None
 
 
 def lowered_for(paths: Sequence[Path], target: Target) -> Target:
@@ -75,8 +88,8 @@ def lowering_options(args: Namespace, paths: Sequence[Path], target: Target) -> 
         if lowering is None or name not in lowering.command_options:
             raise QuantizationError(f"{flag} is for {_LOWERING_OPTIONS[name]}, not for {target.name}. Leave it out.")
         if ".onnx" in map(_suffix, paths) or not has_program(args, paths):
-            raise QuantizationError(f"{flag} only shapes a .pte file. Write one, or leave it out.")
-    if lowering and options:
+            raise QuantizationError(f"{flag} only shapes a {_own_suffix(target)} file. Write one, or leave it out.")
+    if lowering and has_program(args, paths) and ".onnx" not in map(_suffix, paths):
         lowering.check_options(options)
     return options
 

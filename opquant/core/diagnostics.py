@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from opquant.core.errors import QuantizationWarning
+from opquant.core.errors import QuantizationError, QuantizationWarning
 from opquant.core.files import without_paths
-from opquant.core.provenance import module_path
+from opquant.core.provenance import module_path, origin
 
 NOTHING_TO_DO = "Nothing needs doing"  # the remedy of a note that only informs
 
@@ -56,6 +56,17 @@ def place(node: str, module: str) -> str:
 def at(node: Node, kind: Kind, reason: str, remedy: str) -> Diagnostic:
     """Return a diagnostic about `node`, with its name and its module's path."""
     return Diagnostic(node.name, module_path(node), reason, remedy, kind)
+
+
+def refuse_ops(backend: str, nodes: Sequence[Node]) -> None:
+    """Raise an error that names the user's ops from which `nodes` come, as ops that `backend` lacks, if there are any."""
+    first_of = {str(origin(node).target): node for node in reversed(nodes)}
+    named = (f"{op} at {place(origin(node).name, module_path(node))}" for op, node in reversed(first_of.items()))
+    if first_of:
+        raise QuantizationError(
+            f"{backend} cannot run {', or '.join(named)}, not even in float. Write that with other ops, or leave it "
+            "out of the model and compute it in the app."
+        )
 
 
 def departures(diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:

@@ -73,6 +73,16 @@ def value(node: Argument) -> Any:
     return node.meta.get("val")
 
 
+def example_shape(node: Node) -> list[int]:
+    """Return the shape that `node` had for the example with which its graph was exported."""
+    return list(map(example_size, value(node).shape))
+
+
+def example_size(size: Any) -> int:
+    """Return the value that a size had in the example. One that depends on the data is taken as 2."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
 def is_tensor(operand: object) -> TypeGuard[Node]:
     """Tell whether `operand` is a node whose value is one tensor."""
     return isinstance(operand, Node) and isinstance(value(operand), Tensor)

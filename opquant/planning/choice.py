@@ -89,11 +89,13 @@ def _judged(demand: Demand) -> list[tuple[str, Role]]:
 def _is_on_time(row: Row, demand: Demand, scheme: Scheme) -> bool:
     """Tell whether the row's activations are static, dynamic or float as the scheme's are.
 
-    The float rows of a lookup whose table has its own scales suit every scheme.
+    Float rows also suit a dynamic scheme, under which tensors are float between the layers. Those of a lookup whose
+    table has its own scales suit every scheme.
     """
     formats = [row.ports[name].format for name, role in _judged(demand) if role is Role.ACTIVATION]
     if not any(formats):
-        return not scheme.activation_bits or (demand.with_role(Role.TABLE) is not None and not demand.shared)
+        is_lookup = demand.with_role(Role.TABLE) is not None and not demand.shared
+        return not scheme.activation_bits or scheme.dynamic or is_lookup
     return bool(scheme.activation_bits) and any(format.dynamic for format in formats if format) == scheme.dynamic
 
 
@@ -119,6 +121,8 @@ def _distance(row: Row, demand: Demand, scheme: Scheme) -> tuple[int, ...]:
                 coarser += scheme.block_size not in (None, format.block_size)
         elif name == OUTPUT and format is None:
             continue  # the accumulator is rescaled to float, which loses nothing
+        elif format is None and scheme.dynamic:
+            coarser += demand.with_role(Role.WEIGHT) is not None  # only a layer gains by dynamic activations
         elif name in ("input", OUTPUT):
             main += gap(format, scheme.activation_bits)
         else:

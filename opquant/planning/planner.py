@@ -8,7 +8,7 @@ from types import MappingProxyType
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.methods import Method
-from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at
+from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at, refuse_ops
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
 from opquant.core.graph import other_float_type
@@ -45,7 +45,7 @@ class Planner:
             raise QuantizationError(f"A rule does not suit {self.target.name}: {fault}.")
 
     def rewrite(self, module: GraphModule) -> None:
-        """Bring the graph, in place, into the ops that the target has."""
+        """Bring the graph, in place, into the ops that the target has, or raise if the target cannot run one at all."""
         decomposes = not self.target.runs_float
         exact = indices.not_to_rewrite(module.graph)
 
@@ -55,6 +55,7 @@ class Planner:
 
         rewrite(module, self.target.rewrites, self.rules, scheme_of, decomposes, self._meets_conditions)
         indices.branch_off_other_readers(module)
+        refuse_ops(self.target.name, [node for node in self.target.lacking(module) if not self.skips(node)])
 
     def solve(self, module: GraphModule, widened: Widened = MappingProxyType({})) -> Solution:
         """Return the formats and ties of the graph's ops. `widened` gives some nodes another scheme.

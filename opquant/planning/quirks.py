@@ -1,6 +1,6 @@
 """The ways in which a backend may differ from the usual accelerator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +38,10 @@ def _never(*_: object) -> bool:
     return False
 
 
+def _none(module: GraphModule) -> Iterable[Node]:
+    return ()
+
+
 def _no_advice(node: Node) -> str:
     return ""
 
@@ -49,6 +53,8 @@ class Quirks:
     Attributes:
         runs_float: whether the backend runs floats as well as integers. It then takes the ops that have no rule whole,
             and loses nothing by that.
+        lacking: returns the ops of a rewritten graph that the backend cannot run at all, if it has no CPU to fall back
+            on. A model with such an op is refused before it is calibrated.
         is_portable: counts the portable ops of ExecuTorch that a float op becomes, if the backend `runs_float`.
         choose_schemes: returns the ops that get another scheme than "8a8w" when the user names none, with the reasons.
         floats_gates: whether the gate of an equalized hardswish or SiLU is faster in float than in integers.
@@ -69,6 +75,7 @@ class Quirks:
     """
 
     runs_float: bool = field(default=False, repr=False)
+    lacking: Callable[[GraphModule], Iterable[Node]] = field(default=_none, repr=False)
     is_portable: Callable[[Node], int] = field(default=_never, repr=False)
     choose_schemes: Callable[[Graph], Mapping[Node, Amendment]] | None = field(default=None, repr=False)
     floats_gates: bool = field(default=False, repr=False)

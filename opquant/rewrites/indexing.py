@@ -13,9 +13,10 @@ from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
 from opquant.rewrites.cleanup import RESHAPES, same_shape
 from opquant.rewrites.engine import pattern, replaces
+from opquant.rewrites.movement import is_static
 from opquant.rewrites.splice import Call
 
-__all__ = ["REWRITES"]
+__all__ = ["REWRITES", "gather_as_lookup"]
 
 aten = torch.ops.aten
 
@@ -98,6 +99,17 @@ def index_as_select(node: Node, scheme: Scheme) -> Call | None:
 def plain_index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Give an `index_select` a non-negative axis and a one-dimensional index."""
     return x.index_select(dim % x.dim(), index.reshape(-1))
+
+
+@replaces(aten.gather.default)
+def gather_as_lookup(x: Tensor, dim: int, index: Tensor, *_: Any) -> Tensor:
+    """Rewrite `gather` as an `index_select` from the flattened tensor."""
+    if not x.dim() or not is_static(*x.shape):
+        return NotImplemented
+    places = torch.arange(x.numel(), device=x.device).reshape(x.shape).narrow(dim, 0, 1)
+    starts = places[tuple(map(slice, index.shape))]
+    flat = starts + index * math.prod(x.shape[dim % x.dim() + 1 :])
+    return x.flatten().index_select(0, flat.flatten()).reshape(index.shape)
 
 
 @replaces(aten.index_copy.default)

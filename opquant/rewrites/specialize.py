@@ -1,7 +1,7 @@
 """Fixing a converted graph to the shapes of one example, for backends that compile static shapes."""
 
 import inspect
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,11 @@ from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_quantize, quantized_constant, read_encoding
 from opquant.core.scales import range_encoding
+from opquant.core.schemes import Scheme
 from opquant.core.torch_private import FakeTensorMode, OpOverload, UserError, UserErrorType, flat_arguments
-from opquant.rewrites import decompose, engine, portable
+from opquant.core.traits import Trait, has
+from opquant.rewrites import cleanup, decompose, engine, portable
+from opquant.rewrites.engine import Rewrite
 from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
@@ -90,11 +93,53 @@ def _exported(module: GraphModule, inputs: Inputs, dynamic_shapes: Any) -> Expor
     return program
 
 
+def reduced_to(
+    module: GraphModule,
+    has_op: Callable[[Node], bool],
+    rewrites: Sequence[Rewrite],
+    leaves: Sequence[Any] | None = None,
+) -> GraphModule:
+    """Return a copy of `module` with fixed sizes, for a backend that writes its file from the graph itself.
+
+    Each op that `has_op` refuses goes through `rewrites`, or else is decomposed, whether it is quantized or not. An op
+    that neither can replace stays. `leaves` are the values for the placeholders, and default to the sizes of the
+    example with which the graph was exported.
+    """
+    module, placeholders = copy_of(module), module.graph.find_nodes(op="placeholder")
+    if any(
+        isinstance(size, torch.SymInt) for node in filter(fx.is_tensor, placeholders) for size in fx.value(node).shape
+    ):
+        _fix_flat_sizes(module, list(map(_as_exported, placeholders)) if leaves is None else leaves)
+    for device in module.graph.find_nodes(op="call_function", target=fx.DEVICE_OF):
+        fx.replace_with_number(device, fx.value(device.args[0]).device)
+    in_float, offered = Scheme("float", None, None), (*cleanup.REWRITES, *rewrites)
+
+    def visit(node: Node) -> Iterable[Call | Node | None]:
+        if isinstance(node.target, OpOverload) and fx.makes_tensors(node) and not has_op(node):
+            yield from (own.match(node, in_float) for own in offered if not own.ops or node.target in own.ops)
+            yield portable.SUBSTITUTES[node.target](node) if node.target in portable.SUBSTITUTES else None
+            if not has(node, Trait.CONV | Trait.TRANSPOSED_CONV):  # which only decompose into their general overload
+                yield decompose.call(node, core_too=True)
+
+    engine.walk(module, visit)
+    return module
+
+
+def _as_exported(placeholder: Node) -> Any:
+    fake = fx.value(placeholder)
+    if not fx.is_tensor(placeholder):
+        return fake
+    return torch.empty(fx.example_shape(placeholder), dtype=fake.dtype, device=fake.device)
+
+
 def fix_sizes(module: GraphModule, inputs: Inputs) -> None:
     """Replace each symbolic size in `module` by its value for `inputs`."""
+    _fix_flat_sizes(module, flat_arguments(module, list(inputs.args)) if hasattr(module, "_in_spec") else inputs.args)
+
+
+def _fix_flat_sizes(module: GraphModule, leaves: Sequence[Any]) -> None:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    fakes = inputs.map(lambda tensor: mode.from_tensor(tensor, static_shapes=True))
-    flat = flat_arguments(module, list(fakes.args)) if hasattr(module, "_in_spec") else fakes.args
+    flat = [mode.from_tensor(leaf, static_shapes=True) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     for node in module.graph.nodes:
         node.meta.pop("unbacked_bindings", None)  # these name the symbols of the earlier export
     FakeTensorProp(module, mode).propagate_dont_convert_inputs(*flat)

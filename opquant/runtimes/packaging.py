@@ -142,7 +142,10 @@ def on_device(*words: str) -> str:
 
 
 def compared(call: ReferenceCall, pattern: str) -> list[str]:
-    """Return the commands that fetch and check a call's raw outputs. `pattern` has "{}" for an output's place."""
-    files = [pattern.format(place) for place, output in enumerate(call.outputs) if output.file]
+    """Return the commands that fetch and check a call's raw outputs.
+
+    `pattern` has "{}" for an output's place, unless one file holds them all in a row.
+    """
+    files = list(dict.fromkeys(pattern.format(place) for place, output in enumerate(call.outputs) if output.file))
     fetched = shlex.join(f"{DEVICE_FOLDER}/{file}" for file in files)
     return [f"adb pull {fetched} .", shlex.join(["python", CHECKER, call.method, *files])]

@@ -42,12 +42,15 @@ def cpu_name() -> str:
     return str(torch.cpu.get_capabilities()["cpu_name"])
 
 
-def in_turns(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Return the median milliseconds of CPU time of each call. They take turns, so that they meet the same load."""
+def in_turns(calls: Sequence[Callable[[], object]], seconds: float = _SECONDS) -> list[float]:
+    """Return the median milliseconds of CPU time of each call, from rounds of about so many `seconds` for each.
+
+    The calls take turns, so that they meet the same load.
+    """
     for call in [*calls] * _WARM_UPS:
         call()
     rounds: list[list[float]] = []
-    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(min, rounds)) < _SECONDS):
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(min, rounds)) < seconds):
         rounds.append([_seconds(call) for call in calls])
     return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 

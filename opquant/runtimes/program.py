@@ -142,8 +142,13 @@ class Lowering(abc.ABC):
 
     @property
     def command_options(self) -> tuple[str, ...]:
-        """The options of `compile` that the command line may set: "integer_io", "memory_mode" or "system_config"."""
+        """The options of `compile` that the command line may set, such as "integer_io" or "memory_mode"."""
         return ()
+
+    @property
+    def runtimes(self) -> Mapping[str, Mapping[str, Any]]:
+        """The options of `compile` under which conformance tries each row, by a name for what then runs the program."""
+        return {"": {}}
 
     def check_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027  (by default, `compile` checks them)
         """Raise if `compile` would refuse `options`. The command line asks before it quantizes."""

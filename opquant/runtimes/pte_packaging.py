@@ -4,7 +4,7 @@ import collections
 import importlib.metadata
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from opquant.runtimes.packaging import (
     on_device,
     pushed,
 )
+from opquant.runtimes.program import Compiler, as_lowering
 from opquant.runtimes.saved import TensorInput
 
 _MOST_BUNDLED = 2**31 - 2**20  # bytes; a bundled program is one flatbuffer, whose offsets have 31 bits
@@ -87,6 +88,12 @@ class PtePackaging(Packaging):
         )
         outcome = "It prints Test_result: PASS." if is_enough else "check.py decides, whatever the runner prints."
         return DeviceCheck(commands, [f"{note} {outcome}"])
+
+
+def packaging_of(compiler: Compiler | None, options: Mapping[str, Any]) -> Packaging | None:
+    """Return the `Packaging` of the file that a target's `lowering` writes with `options`, if it writes a known one."""
+    lowering = as_lowering(compiler) if compiler else None
+    return lowering and (lowering.packaging(options) or (PtePackaging() if lowering.writes_pte else None))
 
 
 def _slots(plan: Any) -> Slots:

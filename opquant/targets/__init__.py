@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from opquant.core.errors import QuantizationError, first_line, suggest
 from opquant.language import LanguageBackend
 from opquant.planning.target import Target
-from opquant.targets import arm, ascend, gguf, htp, lpai, onnx, xnnpack
+from opquant.targets import arm, ascend, gguf, htp, litert, lpai, onnx, xnnpack
 
 __all__ = ["Target", "get_target", "target_names"]
 
@@ -19,6 +19,7 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
     "xnnpack": xnnpack.target,
     "onnxruntime": onnx.target,
     "onnxruntime:xnnpack": functools.partial(onnx.target, for_xnnpack=True),
+    "litert": litert.target,
     "gguf": gguf.target,
     **{f"ascend:{chip}": functools.partial(ascend.target, chip) for chip in ascend.CHIPS},
     "tosa": arm.target,

@@ -1,5 +1,6 @@
 """Conformance cases. Each forces one row of a target's table onto a probe, and checks it against the compiler."""
 
+import contextlib
 import copy
 import enum
 import hashlib
@@ -24,6 +25,7 @@ from opquant.core.torch_private import pytree
 from opquant.planning.choice import choose
 from opquant.rewrites.patterns import collapse
 from opquant.rules import OpQuantRule
+from opquant.runtimes.program import as_lowering
 from opquant.targets import Target
 from opquant.targets.htp.lowering import HtpLowering
 from opquant.testing._probes import Probe, clamps, probes
@@ -81,10 +83,11 @@ class Case:
 
 def row_name(target: Target, row: Row) -> str:
     ports = (port.format for name, port in row.ports.items() if name not in ("output", "bias", "shift"))
+    floats = "fp16" if target.float_type == torch.float16 else "fp32"
     where = f"v{target.version}" if target.version else target.name
     first, last = (row.ports[name].format if name in row.ports else None for name in ("input", "output"))
     result = f" to {last}" if first and last and first != last else ""
-    return f"{where} {row.op} {', '.join(str(format or 'fp16') for format in ports)}{result}"
+    return f"{where} {row.op} {', '.join(str(format or floats) for format in ports)}{result}"
 
 
 @dataclass(frozen=True)
@@ -197,18 +200,23 @@ def run(batch: Sequence[Case]) -> list[Outcome]:
         prepared(*inputs)
         converted = convert_pt2e(prepared)
         options: dict[str, Any] = {"use_fp16": bits is None} if is_htp else {}
-        program = api.lower(converted, inputs, target=forcing, verify=False, **options)
-        if program.fallbacks or (is_htp and program.delegates != 1):
-            return [
-                Outcome(Status.FAILED, f"on the CPU: {sorted({fallback.op for fallback in program.fallbacks})}")
-            ] * len(batch)
-        try:
-            simulated = program.run(*inputs)
-        except SimulatorError:
+        simulated = {}
+        for runtime, own in as_lowering(target.lowering).runtimes.items() if target.lowering else ():
+            program = api.lower(converted, inputs, target=forcing, verify=False, **options, **own)
+            if program.fallbacks or (is_htp and program.delegates != 1):
+                return [
+                    Outcome(Status.FAILED, f"on the CPU: {sorted({fallback.op for fallback in program.fallbacks})}")
+                ] * len(batch)
+            with contextlib.suppress(SimulatorError):
+                simulated[runtime] = program.run(*inputs)
+        if not simulated:
             return [Outcome(Status.COMPILED, "")] * len(batch)
         expected = converted(*inputs)
-    scores = (min(map(sqnr, *map(pytree.tree_leaves, pair))) for pair in zip(expected, simulated, strict=True))
-    judged = [(case, score, label) for (case, label, _), score in zip(tries, scores, strict=True)]
+    judged = [
+        (case, min(map(sqnr, pytree.tree_leaves(wanted), pytree.tree_leaves(got))), f"{label} {runtime}".strip())
+        for runtime, results in simulated.items()
+        for (case, label, _), wanted, got in zip(tries, expected, results, strict=True)
+    ]
     worst = (min((score, label) for tried, score, label in judged if tried is case) for case in batch)
     return [
         Outcome(Status.MATCHED if score >= FLOORS.get(bits, 25.0) else Status.FAILED, f"{score:.0f} dB {label}".strip())

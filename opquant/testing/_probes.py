@@ -107,11 +107,16 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.bitwise_and.Tensor: lambda: [_probe(lambda a, b: torch.bitwise_and(a > 0, b > 0), _any(), _any())],
     aten.bitwise_or.Tensor: lambda: [_probe(lambda a, b: torch.bitwise_or(a > 0, b > 0), _any(), _any())],
     aten.bitwise_xor.Tensor: lambda: [_probe(lambda a, b: torch.bitwise_xor(a > 0, b > 0), _any(), _any())],
+    **{
+        op: lambda op=op: [_probe(op, _indices(40, 4, 5) - 20, _indices(5, 4, 5) + 1), _probe(op, _any(), _positive())]
+        for op in (aten.floor_divide.default, aten.remainder.Tensor)
+    },
+    aten.any.dim: lambda: [_probe(lambda x: (x > 1).any(1), _any())],
     aten.logical_not.default: lambda: [_probe(lambda x: torch.logical_not(x > 0), _any())],
     aten.argmax.default: lambda: [_probe(lambda x: x.argmax(1), _apart())],
     aten.argmin.default: lambda: [_probe(lambda x: x.argmin(-1), _apart())],
     aten.hardtanh.default: lambda: [_probe(nn.Hardtanh(-0.5, 1.0), _any())],
-    aten.elu.default: lambda: [_probe(nn.ELU(0.7), _any())],
+    aten.elu.default: lambda: [_probe(nn.ELU(alpha), _any()) for alpha in (0.7, 1.0)],
     aten.pow.Tensor_Scalar: lambda: [_probe(lambda x: x**1.5, _positive())],
     aten.acosh.default: lambda: [_probe(torch.acosh, _positive() * 5)],
     aten.flip.default: lambda: [_probe(lambda x: x.flip(1, 3), _any())],
@@ -131,7 +136,9 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
         _probe(nn.Upsample(scale_factor=(2, 3)), _any()),
         _probe(nn.Upsample(scale_factor=2), _any(1, 4, 6, 8)),
     ],
-    aten.upsample_bilinear2d.vec: lambda: [_probe(nn.Upsample((9, 13), mode="bilinear"), _any())],
+    aten.upsample_bilinear2d.vec: lambda: [
+        _probe(nn.Upsample(size, mode="bilinear"), _any()) for size in ((9, 13), (12, 32))
+    ],
     aten.upsample_bicubic2d.vec: lambda: [
         _probe(nn.Upsample(scale_factor=f, mode="bicubic"), _any()) for f in (2, 1.7)
     ],
@@ -148,8 +155,10 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.embedding.default: lambda: [
         _probe(nn.Embedding(9, 8), _indices(9, 2, 5)),
         _probe(nn.Embedding(9, 64), _indices(9, 1, 5)),
+        _probe(nn.Embedding(9, 128), _indices(9, 1, 5)),
         _from_example(aten.index_select.default, [_any(), 2, nn.Parameter(_indices(6, 4).int(), False)]),
     ],
+    aten.index_select.default: lambda: [_probe(lambda x, index: x.index_select(2, index), _any(), _indices(6, 4))],
     aten.gather.default: lambda: [_probe(lambda x, index: x.gather(1, index), _any(4, 8), _indices(8, 4, 3))],
     aten.index_put.default: lambda: [
         _probe(lambda x, i, v: x.index_put((i,), v), _any(5, 8), torch.tensor([3, 1]), _any(2, 8))

@@ -52,7 +52,9 @@ def _is_avoided(case: Case) -> bool:
         return False
     op_names = {str(op).removeprefix("aten.") for op, rule in target.rules.items() if rule.backend_op == case.row.op}
     report = api.check(case.probe.module, case.probe.inputs, target=target, scheme=target.schemes[0].name)
-    return op_names.isdisjoint(op.op for op in report.ops)
+    # If no row takes the op as it is, then one that is planned all the same has other arguments by now.
+    has_no_row = all({*case.row.conditions} <= {*row.conditions} for row in target.rows(case.row.op))
+    return op_names.isdisjoint(op.op for op in report.ops) or (has_no_row and not report.fallbacks)
 
 
 def _batches(cases: Sequence[Case], size: int) -> list[tuple[Case, ...]]:

@@ -1,6 +1,5 @@
 """The rewrites that TOSA needs: some of its own, and the general ones except where it has a lookup table for the op."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from opquant.rewrites import (
     Call,
     Rewrite,
     average_pools,
+    indexing,
     only_where,
     pattern,
     replaces,
@@ -103,16 +103,6 @@ def _undilated(node: Node, scheme: Scheme) -> Call | None:
     return Call(aten.conv_transpose2d.input, x, spread, *settings, [1, 1])
 
 
-@replaces(aten.gather.default)
-def _gather_as_lookup(x: Tensor, dim: int, index: Tensor, *_: Any) -> Tensor:
-    if not x.dim() or not _is_static(*x.shape):
-        return NotImplemented
-    places = torch.arange(x.numel(), device=x.device).reshape(x.shape).narrow(dim, 0, 1)
-    starts = places[tuple(map(slice, index.shape))]
-    flat = starts + index * math.prod(x.shape[dim % x.dim() + 1 :])
-    return x.flatten().index_select(0, flat.flatten()).reshape(index.shape)
-
-
 @replaces(aten.flip.default)
 def _flip_as_lookups(x: Tensor, dims: list[int]) -> Tensor:
     if not _is_static(*(x.shape[dim] for dim in dims)):
@@ -198,7 +188,7 @@ _OWN = (
     replaces(aten.log_sigmoid.default)(lambda x: -functional.softplus(-x)),
 )
 _WITH_FLAGS = (
-    _gather_as_lookup,
+    indexing.gather_as_lookup,
     replaces(aten.ne.Tensor)(lambda x, y: (x == y).logical_not()),
     replaces(aten.sign.default, when=_on_floats)(lambda x: torch.where(x > 0, 1.0, torch.where(x < 0, -1.0, 0.0))),
     replaces(aten.argmin.default, when=lambda node, _: is_float(node.args[0]))(lambda x, *rest: (-x).argmax(*rest)),

@@ -19,7 +19,7 @@ from opquant import backend
 from opquant.backend import QuantizationError, first_line, size_conditions
 from opquant.targets.onnx.markers import DOMAIN
 from opquant.targets.onnx.operators import onnx_op
-from opquant.targets.onnx.ports import Ports
+from opquant.targets.onnx.ports import OnnxPorts
 
 _GATE = "Gate"
 
@@ -32,10 +32,12 @@ class SizeChecks:
     axes: dict[Any, tuple[int, int]]
 
 
-def size_checks(module: GraphModule, ports: Ports, arguments: tuple[Any, ...], shapes: tuple[Any, ...]) -> SizeChecks:
+def size_checks(
+    module: GraphModule, ports: OnnxPorts, arguments: tuple[Any, ...], shapes: tuple[Any, ...]
+) -> SizeChecks:
     """Return the conditions that the graph puts on the sizes that the file leaves dynamic.
 
-    `arguments` and `shapes` are those of `Ports.to_trace`.
+    `arguments` and `shapes` are those of `OnnxPorts.to_trace`.
     """
     axes = [(leaf, axis) for leaf, open_axes in enumerate(shapes) for axis in open_axes or ()]
     symbols = {(leaf, axis): sympy.Symbol(f"{ports.names[leaf]}.shape[{axis}]", integer=True) for leaf, axis in axes}

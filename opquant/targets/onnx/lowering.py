@@ -14,7 +14,7 @@ from opquant import backend
 from opquant.backend import Inputs, QuantizationError, Trait
 from opquant.runtimes import Lowering, Packaging, Program
 from opquant.targets.onnx.packaging import OnnxPackaging
-from opquant.targets.onnx.ports import Ports
+from opquant.targets.onnx.ports import OnnxPorts
 from opquant.targets.onnx.table import WEIGHT_BITS
 
 _PACKAGES = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
@@ -51,13 +51,15 @@ class OnnxLowering(Lowering):
             from opquant.targets.onnx.saved import describe
             from opquant.targets.onnx.translation import translate
 
-            ports = Ports(module, example, fixed)
+            ports = OnnxPorts(module, example, fixed)
             model, origins = translate(module, ports, for_cpu=not self.soc)
-            describe(model, module, example, self.soc, _suits_the_cpu(module))
+            describe(model, ports, self.soc, _suits_the_cpu(module))
             file = OnnxFile(model, origins, bool(options.get("external_data")))
         if self.soc:
             return QnnProgram(file, ports, self, self.soc)
-        return OnnxProgram(file, ports, self, _suits_the_cpu(module), example)
+        program = OnnxProgram(file, ports, self, _suits_the_cpu(module), example)
+        program.open_sizes = ports.open_sizes  # `lower` tries the least of these too
+        return program
 
 
 def require_extra() -> None:

@@ -17,8 +17,7 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import Inputs, OwnProgram, QuantizationError, drafting, first_line, is_off_chip, module_path
-from opquant.runtimes import Fallback, Lowering, Profile, cpu_name, in_turns
-from opquant.targets.onnx.ports import Ports
+from opquant.runtimes import Fallback, Lowering, Ports, Profile, cpu_name, in_turns
 from opquant.targets.onnx.timing import op_times
 
 _MOST_INLINE = 2**31 - 2**26  # protobuf's limit for one file, less room for the nodes
@@ -73,7 +72,6 @@ class OnnxProgram(OwnProgram):
     ) -> None:
         self.diagnostics, self.lowering = [], lowering
         self.input_names, self.output_names = ports.inputs, ports.outputs
-        self.open_sizes = ports.open_sizes  # `lower` tries the least of these too
         self._file, self._ports, self._optimizes, self._example = file, ports, optimizes, example
 
     @property

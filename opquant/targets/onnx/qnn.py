@@ -8,9 +8,8 @@ from typing import Any
 import onnx
 
 from opquant.backend import Inputs, module_path
-from opquant.runtimes import Fallback, Lowering, SimulatorError
+from opquant.runtimes import Fallback, Lowering, Ports, SimulatorError
 from opquant.targets.htp import onnx_session
-from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.program import OnnxFile, OnnxProgram, session_options
 
 _CONTEXT = "EPContext"  # the node that holds a compiled part of the graph

@@ -7,15 +7,11 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
-from torch import Tensor
-from torch.fx import GraphModule, Node
 
-from opquant.backend import Inputs, QuantizationError, first_line, placeholder_values, pytree
-from opquant.runtimes import FileInput, FixedInput, TensorInput, checked_inputs, shapes_of
+from opquant.backend import Inputs, QuantizationError, first_line
+from opquant.runtimes import FlatPorts, NamedPorts, TensorInput, shapes_of
 from opquant.targets.onnx.lowering import OnnxLowering
-from opquant.targets.onnx.ports import Ports
 from opquant.targets.onnx.program import OnnxFile, OnnxProgram
 from opquant.targets.onnx.qnn import QnnProgram
 
@@ -23,23 +19,10 @@ _KEY = "opquant"  # in the model's metadata
 _VERSION = 1
 
 
-def describe(model: ir.Model, module: GraphModule, example: Inputs, soc: str | None, optimizes: bool) -> None:
-    """Note in the metadata of `model` what its graph does not say and `SavedOnnx` needs.
-
-    That is how to run it, how many flat outputs the model has, and the positions of the flat inputs and outputs that
-    are no tensors, which ONNX leaves out.
-    """
-    inputs = enumerate(placeholder_values(module, example))
-    outputs = list(enumerate(pytree.tree_leaves(module.graph.output_node().args[0])))
-    description = {
-        "version": _VERSION,
-        "soc": soc,
-        "optimizes": optimizes,
-        "result_count": len(outputs),
-        "fixed_inputs": [(position, repr(leaf)) for position, leaf in inputs if not isinstance(leaf, Tensor)],
-        "fixed_outputs": [(position, leaf) for position, leaf in outputs if not isinstance(leaf, Node)],
-    }
-    model.metadata_props[_KEY] = json.dumps(description, default=repr)
+def describe(model: ir.Model, ports: NamedPorts, soc: str | None, optimizes: bool) -> None:
+    """Note in the metadata of `model` what its graph does not say: how to run it, and the ports that are no tensors."""
+    description = {"version": _VERSION, "soc": soc, "optimizes": optimizes, **ports.description()}
+    model.metadata_props[_KEY] = json.dumps(description)
 
 
 class SavedOnnx:
@@ -77,35 +60,20 @@ class SavedOnnx:
         return self._program.run(*flat_inputs)
 
 
-class _FlatPorts(Ports):
-    """The ports of a file whose model is not at hand, so that arguments and results are flat lists."""
+class _FlatPorts(FlatPorts):
+    """The ports of a saved ONNX file, whose dynamic sizes have names."""
 
     def __init__(self, model: ir.Model, description: dict[str, Any], origin: str) -> None:
         self._tensors = [port for port in model.graph.inputs if not port.is_initializer()]
-        self.inputs = [str(port.name) for port in self._tensors]
-        self.outputs = [str(port.name) for port in model.graph.outputs]
-        self.open_sizes = []
-        self.expected: list[FileInput] = [_tensor_input(port, origin) for port in self._tensors]
-        for position, text in description["fixed_inputs"]:
-            self.expected.insert(position, FixedInput(text))
-        self._fixed_outputs, self._origin = dict(description["fixed_outputs"]), origin
-        self._result_count = description["result_count"]
+        inputs = {str(port.name): _tensor_input(port, origin) for port in self._tensors}
+        super().__init__(inputs, [str(port.name) for port in model.graph.outputs], description, origin)
 
     def feed(self, given: Inputs) -> dict[str, Any]:
-        """Return the arrays for the file's inputs, by name."""
-        leaves = checked_inputs(given.args, self.expected, self._origin)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        self._require_equal_sizes(tensors)
-        return {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
+        arrays = super().feed(given)
+        self._require_equal_sizes(list(arrays.values()))
+        return arrays
 
-    def results(self, given: Inputs, arrays: Sequence[Any]) -> list[Any]:
-        """Return the model's flat outputs, from those of the file, which may have more after them."""
-        outputs: list[Any] = [torch.from_numpy(array) for array in arrays]
-        for position, constant in self._fixed_outputs.items():
-            outputs.insert(position, constant)
-        return outputs[: self._result_count]
-
-    def _require_equal_sizes(self, tensors: Sequence[Tensor]) -> None:
+    def _require_equal_sizes(self, tensors: Sequence[Any]) -> None:
         """Raise if dynamic sizes of one name differ. onnxruntime would not object, and might broadcast one of them."""
         seen: dict[str, int] = {}
         for port, tensor in zip(self._tensors, tensors, strict=True):
@@ -120,7 +88,7 @@ class _FlatPorts(Ports):
 def description_of(model: ir.Model, origin: str) -> dict[str, Any]:
     """Return what `describe` has noted in a model, or the defaults for a file of another tool."""
     if _KEY not in model.metadata_props:
-        return {"soc": None, "optimizes": True, "result_count": None, "fixed_inputs": [], "fixed_outputs": []}
+        return {"soc": None, "optimizes": True}
     description = json.loads(model.metadata_props[_KEY])
     if description["version"] != _VERSION:
         raise QuantizationError(f"{origin} was written by a newer release of opquant. Upgrade opquant to open it.")

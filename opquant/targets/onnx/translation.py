@@ -13,10 +13,10 @@ from opquant.targets.onnx import guards, qdq
 from opquant.targets.onnx.markers import DOMAIN
 from opquant.targets.onnx.marking import marked, source_of
 from opquant.targets.onnx.operators import OPSET
-from opquant.targets.onnx.ports import Ports
+from opquant.targets.onnx.ports import OnnxPorts
 
 
-def translate(module: GraphModule, ports: Ports, for_cpu: bool) -> tuple[ir.Model, dict[str, Node]]:
+def translate(module: GraphModule, ports: OnnxPorts, for_cpu: bool) -> tuple[ir.Model, dict[str, Node]]:
     """Return the ONNX model for `module`, and a map from each ONNX node's name to the op that it was made from."""
     arguments, shapes = ports.to_trace()
     checks = guards.size_checks(module, ports, arguments, shapes)
@@ -67,7 +67,7 @@ def _drop_zero_biases(model: ir.Model) -> None:
             conv.resize_inputs(2)
 
 
-def _name_ports(model: ir.Model, ports: Ports) -> None:
+def _name_ports(model: ir.Model, ports: OnnxPorts) -> None:
     """Name the model's inputs and outputs, and also their dynamic sizes, which a user fixes by name."""
     graph = model.graph
     for port, name in zip((*graph.inputs, *graph.outputs), (*ports.inputs, *ports.outputs), strict=True):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opquant.backend import Trait, add_constant, arguments, has, is_constant, is_float, stored, value
-from opquant.targets.xnnpack.shapes import example_shape, reshaped
+from opquant.backend import Trait, add_constant, arguments, example_shape, has, is_constant, is_float, stored, value
+from opquant.targets.xnnpack.shapes import reshaped
 
 _MOST_STORED = 128 * 128  # 64 kB
 _HIDDEN = torch.finfo(torch.float32).min / 2  # added to a masked score, which must not overflow

@@ -14,13 +14,13 @@ from opquant.backend import (
     Scheme,
     Trait,
     arguments,
+    example_shape,
     has,
     is_float,
     readers,
     value,
     weight_count,
 )
-from opquant.targets.xnnpack.shapes import example_shape
 
 aten = torch.ops.aten
 

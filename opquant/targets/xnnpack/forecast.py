@@ -16,6 +16,8 @@ from opquant.backend import (
     OpOverload,
     Trait,
     arguments,
+    example_shape,
+    example_size,
     has,
     is_constant,
     is_tensor,
@@ -26,7 +28,6 @@ from opquant.backend import (
 )
 from opquant.rewrites import Call
 from opquant.targets.xnnpack import attention, conditions, spellings
-from opquant.targets.xnnpack.shapes import example_shape, example_size
 
 aten = torch.ops.aten
 

@@ -4,20 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-from opquant.backend import value
-
-
-def example_shape(node: Node) -> list[int]:
-    """Return the shape that `node` had for the example with which its graph was exported."""
-    return list(map(example_size, value(node).shape))
-
-
-def example_size(size: Any) -> int:
-    """Return the value that a size had in the example. One that depends on the data is taken as 2."""
-    return size if isinstance(size, int) else size.node.hint or 2
 
 
 def spelled_sizes(shape: Sequence[Any]) -> list[Any]:

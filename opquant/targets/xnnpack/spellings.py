@@ -17,6 +17,7 @@ from opquant.backend import (
     Trait,
     add_constant,
     arguments,
+    example_shape,
     has,
     is_constant,
     is_dequantize,
@@ -27,7 +28,7 @@ from opquant.backend import (
     value,
 )
 from opquant.rewrites import Call
-from opquant.targets.xnnpack.shapes import example_shape, reshaped, spelled_sizes
+from opquant.targets.xnnpack.shapes import reshaped, spelled_sizes
 
 aten = torch.ops.aten
 
