@@ -18,6 +18,7 @@ from opquant.core.files import drafting, expanded, replacing, write_atomically
 from opquant.core.formats import Encoding
 from opquant.core.graph import (
     CLAMPS,
+    DROPOUTS,
     add_constant,
     arguments,
     clamp_bounds,
@@ -93,6 +94,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "suggest",
     # Reading a node
     "CLAMPS",
+    "DROPOUTS",
     "OpOverload",
     "Trait",
     "arguments",

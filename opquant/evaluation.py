@@ -31,8 +31,8 @@ def evaluate(
     Args:
         model: a module in eval mode or an exported program. For a language model it may also be a name or a folder.
         quantized: a converted module, a result, a program from `lower`, or the path of a saved result or of a `.pte`,
-            `.tflite` or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are samples as
-            for `opquant.llm.quantize`.
+            `.tflite` or `.onnx` file that can run here. For a model or a program of `opquant.llm`, `batches` are
+            samples as for `opquant.llm.quantize`.
         batches: data that calibration has not seen, with `inputs` as for `quantize`. A program of a fixed batch size
             takes batches of any size. A model that keeps state gets them in their order.
         metric: scores a model; higher is better. `report.score` holds what it gives for both.

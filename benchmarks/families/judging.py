@@ -20,7 +20,7 @@ _LOST_IN_SILENCE = 6  # dB, or one bit, from the graph to the program
 
 
 def _must_run_whole(target: str) -> bool:
-    return target != "xnnpack"
+    return target not in ("xnnpack", "litert")
 
 
 def checked(family: Family, target: str, scheme: str) -> dict[str, Any]:

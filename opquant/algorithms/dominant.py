@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Node
 
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left
@@ -78,8 +79,15 @@ class WidenDominant(Step):
 
     def _room(self, sim: Simulation) -> float:
         weights = sum(calls[0].shape.numel() for calls in by_weight(sim.layers))
-        few = min(_FEW_WEIGHTS, _FEW_SHARE * weights) if sim.state.target.runs_float else 0
+        few = min(_FEW_WEIGHTS, _FEW_SHARE * weights) if _may_use_float(sim) else 0
         return max(bits_left(sim, self.spare_bits), 0) + few * (_FLOAT_BITS - USUAL_BITS)
+
+
+def _may_use_float(sim: Simulation) -> bool:
+    """Tell whether the target is a CPU, or has float32 kernels which this model needs anyway."""
+    target, plan = sim.state.target, sim.plan
+    has_floats = bool(plan.off_chip) or any(op.demand.outputs and not op.output for op in plan.ops.values())
+    return target.runs_float or (target.float_scheme is not None and target.float_type == torch.float32 and has_floats)
 
 
 def _dominant(sim: Simulation) -> list[Slot]:
@@ -107,9 +115,9 @@ def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
     On an NPU, an activation is left to `promote`.
     """
     plan, state = sim.plan, sim.state
-    if state.target.runs_float:
+    if _may_use_float(sim):
         free = (op for op in _ops_around(sim, slot) if not any(map(state.is_given, (op, *op.all_input_nodes))))
-        return dict.fromkeys(filter(state.scheme_of, free))
+        return dict.fromkeys(filter(state.scheme_of, free), state.target.float_scheme)
     layer = sim.layers.get(node_of(slot))
     if layer is None or slot != (layer.weight, layer.node) or (present := state.scheme_of(layer.node)) is None:
         return {}

@@ -84,7 +84,7 @@ def _without_ranges(sim: Simulation) -> dict[Node, Scheme | None]:
     """Return a scheme without static ranges for each op whose scheme the user has left open."""
     state, total = sim.state, sum(layer.shape.numel() for layer in sim.all_layers.values())
     dynamic = [scheme for scheme in state.target.schemes if scheme.dynamic and scheme.weight_bits == AUTO.weight_bits]
-    schemes: dict[Node, Scheme | None] = {}
+    in_float, schemes = state.target.float_scheme, dict[Node, Scheme | None]()
     for node in sim.plan.ops:
         present = state.scheme_of(node)
         if present is None or present.dynamic or state.planner.selection.request(node).scheme != AUTO:
@@ -92,5 +92,5 @@ def _without_ranges(sim: Simulation) -> dict[Node, Scheme | None]:
         share = sim.all_layers[node].shape.numel() / total if node in sim.all_layers else 0.0
         accepted = (scheme for scheme in dynamic if share > _TINY and state.planner.accepts(sim.plan, node, scheme))
         if (scheme := next(accepted, None)) or share <= _SMALL:
-            schemes[node] = scheme
+            schemes[node] = scheme or in_float
     return schemes

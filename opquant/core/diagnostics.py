@@ -59,7 +59,7 @@ def at(node: Node, kind: Kind, reason: str, remedy: str) -> Diagnostic:
 
 
 def refuse_ops(backend: str, nodes: Sequence[Node]) -> None:
-    """Raise an error that names the user's ops from which `nodes` come, as ops that `backend` lacks, if there are any."""
+    """Raise an error that `backend` lacks the user's ops from which `nodes` come, unless there are none."""
     first_of = {str(origin(node).target): node for node in reversed(nodes)}
     named = (f"{op} at {place(origin(node).name, module_path(node))}" for op, node in reversed(first_of.items()))
     if first_of:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
+import torch
 from torch.fx import GraphModule, Node
 
 from opquant.calibration.methods import Method
 from opquant.core.diagnostics import NOTHING_TO_DO, Diagnostic, Kind, at, refuse_ops
 from opquant.core.errors import QuantizationError, suggest
 from opquant.core.formats import Encoding
-from opquant.core.graph import other_float_type
+from opquant.core.graph import is_constant, other_float_type
 from opquant.core.provenance import origin
 from opquant.core.schemes import AUTO, Scheme
+from opquant.core.traits import Trait, has
 from opquant.planning import choice, indices, points, solver
 from opquant.planning.plan import Plan, Solution
 from opquant.planning.quirks import Amendment
@@ -67,6 +69,9 @@ class Planner:
 
         def request(node: Node) -> Request:
             asked = Request(widened[node.name], "tuning") if node.name in widened else self.selection.request(node)
+            for head in _heads(node) if asked.setting is None and asked.scheme else ():
+                if (scheme := request(head).scheme) and scheme.weight_bits in self.target.tied_bits:
+                    return Request(scheme, None)  # so that the two are stored once
             if asked.scheme != AUTO:
                 return asked
             static = Amendment(self.target.scheme("8a8w"), "")
@@ -128,6 +133,13 @@ class Planner:
         if node.target in self.rules and node.target not in self.target.rules:
             return None
         return self.selection.request(node).scheme
+
+
+def _heads(node: Node) -> list[Node]:
+    """Return the linear layers whose weight is the table of `node`, if that is a lookup."""
+    table = node.args[0] if node.target is torch.ops.aten.embedding.default else None
+    users = table.users if is_constant(table) else ()
+    return [user for user in users if has(user, Trait.LINEAR) and user.args[1] is table]
 
 
 def _explained(node: Node, amendment: Amendment, request: Request) -> Diagnostic:

@@ -99,6 +99,11 @@ class Target(Quirks):
             raise QuantizationError(f"{self.name} has no scheme {name!r}. {suggest(str(name), known)}")
         return known[name.lower()]
 
+    @property
+    def float_scheme(self) -> Scheme | None:
+        """The scheme that runs ops in the backend's own floating point, if it has one."""
+        return next((scheme for scheme in self.schemes if not (scheme.activation_bits or scheme.weight_bits)), None)
+
     def rows(self, backend_op: str) -> Sequence[Row]:
         """Return the rows of a backend op, from `table` or else from `custom_rows`."""
         return self.table.rows(backend_op) or (self.custom_rows(backend_op) if self.custom_rows else ())

@@ -36,8 +36,7 @@ def for_target(graph: GraphModule, target: Target) -> GraphModule:
     """Return `graph` ready to lower, on the CPU. A float graph is first rewritten and annotated, in place."""
     if _is_planned(graph):
         return on_cpu(graph)
-    floats = [scheme.name for scheme in target.schemes if not (scheme.activation_bits or scheme.weight_bits)]
-    quantizer = OpQuantizer(target, next(iter(floats), None))
+    quantizer = OpQuantizer(target, target.float_scheme.name if target.float_scheme else None)
     return on_cpu(quantizer.annotate(quantizer.transform_for_annotation(graph)))
 
 

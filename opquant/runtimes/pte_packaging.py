@@ -92,8 +92,10 @@ class PtePackaging(Packaging):
 
 def packaging_of(compiler: Compiler | None, options: Mapping[str, Any]) -> Packaging | None:
     """Return the `Packaging` of the file that a target's `lowering` writes with `options`, if it writes a known one."""
-    lowering = as_lowering(compiler) if compiler else None
-    return lowering and (lowering.packaging(options) or (PtePackaging() if lowering.writes_pte else None))
+    if compiler is None:
+        return None
+    lowering = as_lowering(compiler)
+    return lowering.packaging(options) or (PtePackaging() if lowering.writes_pte else None)
 
 
 def _slots(plan: Any) -> Slots:

@@ -81,8 +81,23 @@ def inputs_of(folder, manifest, method):
     return {method["inputs"][0]["name"]: values}
 
 
+def on_litert(file, signature, method, named):
+    from ai_edge_litert.interpreter import Interpreter
+
+    given = {}
+    for port in method["inputs"]:
+        values, own = named[port["name"]], port.get("encoding")
+        if own and values.dtype.kind == "f":
+            values = (values / own["scale"] + own["zero_point"]).round().clip(own["least"], own["most"])
+        given[port["name"]] = numpy.ascontiguousarray(values.transpose(port["dim_order"]), port["dtype"])
+    outputs = Interpreter(file).get_signature_runner(signature)(**given)
+    return [outputs[port["name"]].transpose(numpy.argsort(port["dim_order"])) for port in method["outputs"]]
+
+
 def run(folder, manifest, method, named):
     file = str(folder / manifest["program"]["file"])
+    if manifest["program"]["format"] == "tflite":
+        return on_litert(file, manifest["program"]["settings"]["signatures"][method["name"]], method, named)
     given = {port["name"]: numpy.ascontiguousarray(named[port["name"]], port["dtype"]) for port in method["inputs"]}
     if manifest["program"]["format"] == "onnx":
         import onnxruntime

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import runpy
 import shutil
 from pathlib import Path
 
@@ -105,6 +106,11 @@ def test_the_manifest_has_the_file_s_order_and_layout_and_its_check_tells_right_
         status(right | {"scores": right["scores"] * torch.nan}) == status(right | {"best": right["best"][:, 1:]}) == 1
     )
     assert app.checked(Path("app"), method, []) == 2
+    check, joined = runpy.run_path("app/check.py")["main"], Path("joined.bin")
+    both = b"".join(Path("app", port["reference"]["file"]).read_bytes() for port in method["outputs"])
+    for data, wanted in ((both, 0), (both + b"1234", 1), (both[::-1], 1)):
+        joined.write_bytes(data)
+        assert check(["forward", str(joined)]) == wanted
 
 
 def test_the_reference_holds_no_value_of_the_user_s_data(made, lower):

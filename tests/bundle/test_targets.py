@@ -147,3 +147,29 @@ def test_a_gguf_file_comes_with_a_prompt_and_its_answer(tmp_path, run):
     got = opquant.llm.load("app/model.gguf").generate(torch.tensor([reference["prompt_ids"]]), len(reference["ids"]))
     assert got[0].tolist() == reference["ids"]
     assert shlex.split(shlex.split(manifest["check"]["commands"][-1])[2])[-1] == reference["prompt"]
+
+
+def test_an_app_drives_a_tflite_file_from_its_manifest_alone(tmp_path, run):
+    models.write_data(tmp_path)
+    models.reranker(tmp_path / "reranker")
+    models.classifier(tmp_path / "classifier")
+    run("quantize reranker pairs.txt --pairs --length 24 --target litert --effort low --bundle ranking")
+    run("quantize classifier photos --target litert --scheme 8a8w --effort low -o saved")
+    out = run("lower saved --model classifier --integer-io --channels-last -o model.tflite --bundle seeing --profile")
+    assert " ms" in out and Path("model.tflite").read_bytes() == Path("seeing/model.tflite").read_bytes()
+    run("evaluate classifier model.tflite photos")
+    done = subprocess.run(
+        [sys.executable, app.__file__, json.dumps(PAIR), "ranking", "seeing"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    ranking, seeing = json.loads(done.stdout.splitlines()[-1])
+    assert ranking["statuses"] == seeing["statuses"] == [0] and ranking["swapped"] == 1
+
+    manifest = manifest_in("seeing")
+    (port,) = manifest["methods"][0]["inputs"]
+    assert (port["dtype"], port["layout"]) == ("int8", "channels-last") and "CONV_2D" in linked(manifest)["LiteRT"][
+        "operators"
+    ]
+    _, _, height, width = port["shape"]
+    assert f"--input_layer_shape=1,{height},{width},3 " in manifest["check"]["commands"][2]
+    assert main(["lower", "saved", "-o", "model.pte"]) == 2

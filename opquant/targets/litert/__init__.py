@@ -21,6 +21,7 @@ def target() -> Target:
         schemes=schemes.SCHEMES,
         rules=Registry(rules.RULES),
         table=table.TABLE,
+        custom_rows=table.custom_rows,
         fusions=frozenset((op, "Clamp") for op in table.WITH_ACTIVATION),
         rewrites=rewrites.REWRITES,
         lacking=lacking,

@@ -57,7 +57,7 @@ class Builder:
         return View.of(Tensor(self.name, tuple(data.shape), data.dtype, encoding, data.detach()))
 
     def stored(self, view: View, order: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Tensor:
-        """Return a tensor that holds `view` with its axes in `order`, and declares the sizes of those or else `shape`."""
+        """Return a tensor that holds `view` with its axes in `order`. It declares their sizes, or else `shape`."""
         view = view if order is None else self.arranged(view, tuple(order))
         tensor, wanted = view.tensor, (view.stored_shape or (1,)) if shape is None else tuple(shape)
         if tensor.shape == wanted:

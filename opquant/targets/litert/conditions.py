@@ -49,7 +49,7 @@ def _has_whole_factors(node: Node) -> bool:
 
 
 def has_exact_positions(node: Node) -> bool:
-    """Tell whether the integer kernel samples a bilinear upsampling where torch does. Its step has ten binary places."""
+    """Tell whether the integer kernel samples a bilinear upsampling where torch does."""
     corners = int(arguments(node)["align_corners"])
     steps = ((before - corners, max(after - corners, 1)) for before, after in _resized(node))
     return not any(_RESIZE_UNITS * before % after for before, after in steps)
@@ -100,6 +100,7 @@ ALWAYS = {
     "MAX_POOL_2D": (_WINDOWS,),
     "RESIZE_NEAREST_NEIGHBOR": (Condition("whole factors", _has_whole_factors),),
     "RESIZE_BILINEAR": (Condition("a factor that its sizes determine", follows_from_sizes),),
+    "GridSample": (Condition("a batch of images", lambda node: value(node).dim() == 4),),
     "PAD": (
         Condition("no negative amount", lambda n: not any(isinstance(a, int) and a < 0 for a in arguments(n)["pad"])),
     ),

@@ -34,8 +34,8 @@ class Session:
             given, shape = feed[name], wanted["shape"].tolist()
             if (given.dtype, list(given.shape)) != (wanted["dtype"], shape):  # the runner would resize the tensor
                 raise QuantizationError(
-                    f"The file takes '{name}' as {wanted['dtype'].__name__} of the shape {shape}, and got {given.dtype} "
-                    f"of {list(given.shape)}. Pass inputs like the example, or lower again with these."
+                    f"The file takes '{name}' as {wanted['dtype'].__name__} of the shape {shape}, and got "
+                    f"{given.dtype} of {list(given.shape)}. Pass inputs like the example, or lower again with these."
                 )
         with _explaining("run the file on these inputs"):
             outputs = self._interpreter.get_signature_runner(signature)(**feed)

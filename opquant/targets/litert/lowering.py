@@ -15,7 +15,7 @@ KERNELS = ("xnnpack", "builtin", "reference")
 
 IDENTIFIER = b"TFL3"  # the second four bytes of a file
 
-_DEFAULTS = {"integer_io": False, "channels_last": False, "kernels": KERNELS[0]}
+_DEFAULTS: dict[str, Any] = {"integer_io": False, "channels_last": False, "kernels": KERNELS[0]}
 
 
 class LitertLowering(Lowering):

@@ -16,6 +16,8 @@ from opquant.runtimes import (
     Slot,
     Slots,
     compared,
+    on_device,
+    pushed,
 )
 
 _ONE_RUN = {"warmup_runs": 0, "warmup_min_secs": 0, "num_runs": 1, "min_secs": 0}  # a second would find other state

@@ -1,7 +1,7 @@
 """Reducing a graph to the ops that the file can hold, and finding those that it cannot."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opquant.backend import (
+    DROPOUTS,
     arguments,
     copy_of,
     is_dequantize,
@@ -30,7 +31,7 @@ _DYNAMIC = "litert_dynamic"
 _ERF_RATE, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def _normalized(x: Tensor, axes: Sequence[int], eps: float, centres: bool = True) -> Tensor:
+def _normalized(x: Tensor, axes: list[int], eps: float, centres: bool = True) -> Tensor:
     x = x - x.mean(axes, True) if centres else x
     return x * ((x * x).mean(axes, True) + eps).rsqrt()
 
@@ -75,12 +76,13 @@ def _erf(x: Tensor) -> Tensor:
     return x.sign() * (1 - series * (-x * x).exp())
 
 
-_IN_FLOAT = (
+_REWRITES = (
     *(_layer_norm, _rms_norm, _group_norm, _conv_by_groups, _erf),
     replaces(aten.asin.default)(lambda x: 2 * (x / (1 + (1 - x * x).sqrt())).atan()),
     replaces(aten.isnan.default)(lambda x: x != x),
     replaces(aten.isinf.default)(lambda x: x.abs() == math.inf),
     replaces(aten._unsafe_index.Tensor)(aten.index.Tensor),
+    *rewrites.REWRITES,
 )
 
 
@@ -89,9 +91,12 @@ def _is_written_as_it_is(node: Node) -> bool:
     if is_quantize(node) or is_dequantize(node):
         return True
     op = rules.BACKEND_OPS.get(node.target)
-    if op is None or op in rules.SPELLED_OUT or not all(map(is_tensor, node.all_input_nodes)):
-        return False
-    return all(condition.holds(node) for condition in conditions.ALWAYS.get(op, ()))
+    return op not in rules.SPELLED_OUT and all(map(is_tensor, node.all_input_nodes)) and _has_a_row(node)
+
+
+def _has_a_row(node: Node) -> bool:
+    op = rules.BACKEND_OPS.get(node.target)
+    return op is not None and all(condition.holds(node) for condition in conditions.ALWAYS.get(op, ()))
 
 
 def reduced(module: GraphModule, leaves: Sequence[Any] | None = None) -> GraphModule:
@@ -105,7 +110,7 @@ def reduced(module: GraphModule, leaves: Sequence[Any] | None = None) -> GraphMo
             set_mark(layer, _DYNAMIC, True)
         rounded.replace_all_uses_with(rounded.all_input_nodes[0].all_input_nodes[0])
     tidy(module)
-    return reduced_to(module, _is_written_as_it_is, (*_IN_FLOAT, *rewrites.REWRITES), leaves)
+    return reduced_to(module, _is_written_as_it_is, _REWRITES, leaves)
 
 
 def is_dynamic(layer: Node) -> bool:
@@ -118,8 +123,14 @@ def unwritable(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if makes_tensors(node) and not _is_written_as_it_is(node)]
 
 
-def lacking(module: GraphModule) -> Iterator[Node]:
-    """Yield what is left of the ops of a float graph that LiteRT cannot run in any format."""
-    is_known = (rules.BACKEND_OPS.get(node.target) in rules.SPELLED_OUT for node in unwritable(module))
-    if not all(is_known):
-        yield from unwritable(reduced(module))
+def lacking(module: GraphModule) -> list[Node]:
+    """Return what is left of the ops of a float graph that LiteRT cannot run in any format."""
+
+    def will_run(node: Node) -> bool:
+        is_gone = node.target in DROPOUTS  # once a trained graph is converted
+        is_spelled_out = rules.BACKEND_OPS.get(node.target) in rules.SPELLED_OUT and _has_a_row(node)
+        return is_gone or is_spelled_out or _is_written_as_it_is(node)
+
+    if all(map(will_run, unwritable(module))):
+        return []
+    return [node for node in unwritable(reduced_to(module, will_run, _REWRITES)) if not will_run(node)]

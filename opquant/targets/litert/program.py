@@ -135,7 +135,7 @@ class LitertProgram(OwnProgram):
         return self._ports.results(given, [outputs[name] for name in self.output_names])
 
     def _feed(self, given: Inputs, in_floats: bool) -> dict[str, Any]:
-        """Return the arrays for the file's inputs. If they may be `in_floats`, those for integer ports are quantized."""
+        """Return the arrays for the file's inputs. With `in_floats`, floats for integer ports are quantized."""
         feed = self._ports.feed(given)
         for name, tensor in self._subgraph.inputs.items() if in_floats else ():
             if tensor.encoding and (values := torch.from_numpy(feed[name])).is_floating_point():
@@ -144,5 +144,5 @@ class LitertProgram(OwnProgram):
 
 
 def _encodings(ports: Sequence[Tensor | None]) -> list[Encoding | None]:
-    encodings = [tensor and tensor.encoding for tensor in ports]
+    encodings = [tensor.encoding if tensor else None for tensor in ports]
     return encodings if any(encodings) else []

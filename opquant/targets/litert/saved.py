@@ -20,6 +20,7 @@ DEFAULT_SIGNATURE = "serving_default"  # as LiteRT's own converters name it
 METADATA, VERSION = "opquant", 1
 
 _DTYPES = {kind: dtype for dtype, kind in TYPES.items()}
+_OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 @dataclass(frozen=True)
@@ -52,32 +53,17 @@ class Contents:
 def read(content: bytes, origin: str) -> Contents:
     """Read the file `origin`, or raise if it is not whole or too new."""
     try:
-        model = schema.Model.GetRootAs(content)
-        entries = (model.Metadata(index) for index in range(model.MetadataLength()))
-        notes = [model.Buffers(entry.Buffer()).DataAsNumpy() for entry in entries if entry.Name() == METADATA.encode()]
-        noted = json.loads(notes[0].tobytes()) if notes else {"version": VERSION, "signatures": {}}
-        if noted["version"] != VERSION:
+        model = schema.ModelT.InitFromPackedBuf(content)
+        notes = [model.buffers[own.buffer].data for own in model.metadata or () if own.name == METADATA.encode()]
+        noted = json.loads(notes[0].tobytes() if notes else "{}")
+        if noted.get("version", VERSION) != VERSION:
             raise QuantizationError(f"{origin} was written by a newer release of opquant. Upgrade opquant to open it.")
-        signatures = {}
-        for own in map(schema.SignatureDefT.InitFromObj, map(model.SignatureDefs, range(model.SignatureDefsLength()))):
-            subgraph, description = (
-                model.Subgraphs(own.subgraphIndex),
-                noted["signatures"].get(own.signatureKey.decode(), {}),
-            )
-            images = description.get("channels_last", ())
-            inputs, outputs = (
-                {
-                    (name := entry.name.decode()): _port(subgraph.Tensors(entry.tensorIndex), name in images)
-                    for entry in side or ()
-                }
-                for side in (own.inputs, own.outputs)
-            )
-            signatures[own.signatureKey.decode()] = Signature(inputs, outputs, description)
-        names = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
-        codes = map(model.OperatorCodes, range(model.OperatorCodesLength()))
-        return Contents(
-            signatures, sorted({names[max(own.BuiltinCode(), own.DeprecatedBuiltinCode())] for own in codes})
-        )
+        signatures = {
+            (key := own.signatureKey.decode()): _signature(model, own, noted.get("signatures", {}).get(key, {}))
+            for own in model.signatureDefs or ()
+        }
+        codes = (max(own.builtinCode, own.deprecatedBuiltinCode) for own in model.operatorCodes)
+        return Contents(signatures, sorted({_OPERATORS[code] for code in codes}))
     except QuantizationError:
         raise
     except Exception as error:
@@ -86,13 +72,18 @@ def read(content: bytes, origin: str) -> Contents:
         ) from error
 
 
-def _port(entry: Any, is_channels_last: bool) -> Port:
-    tensor = schema.TensorT.InitFromObj(entry)
-    sizes, dtype, rounding = (
-        [] if tensor.shape is None else tensor.shape.tolist(),
-        _DTYPES[tensor.type],
-        tensor.quantization,
+def _signature(model: Any, entry: Any, description: Mapping[str, Any]) -> Signature:
+    tensors, images = model.subgraphs[entry.subgraphIndex].tensors, description.get("channels_last", ())
+    inputs, outputs = (
+        {(name := own.name.decode()): _port(tensors[own.tensorIndex], name in images) for own in side or ()}
+        for side in (entry.inputs, entry.outputs)
     )
+    return Signature(inputs, outputs, description)
+
+
+def _port(tensor: Any, is_channels_last: bool) -> Port:
+    sizes = [] if tensor.shape is None else tensor.shape.tolist()
+    dtype, rounding = _DTYPES[tensor.type], tensor.quantization
     order = channels_last(len(sizes)) if is_channels_last else tuple(range(len(sizes)))
     has_codes = rounding is not None and rounding.scale is not None and len(rounding.scale) and dtype.is_signed
     encoding = grid(8 * dtype.itemsize, float(rounding.scale[0]), int(rounding.zeroPoint[0])) if has_codes else None
@@ -100,7 +91,7 @@ def _port(entry: Any, is_channels_last: bool) -> Port:
 
 
 class SavedLitert:
-    """The `ProgramFile` for LiteRT. It takes and returns the model's floats and layout, whatever the file's ports have."""
+    """The `ProgramFile` for LiteRT. It takes and returns floats in the model's layout, whatever its ports hold."""
 
     backend = "litert"
 

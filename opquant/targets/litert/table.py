@@ -55,6 +55,8 @@ def _static_rows(format: Format) -> Iterator[Row]:
         weight = Port(replace(_CHANNELS, axis=int(op == "TRANSPOSE_CONV")), constant=True)
         yield _row(op, {"input": data, "weight": weight, "bias": _BIAS, "output": data})
     yield _row("EMBEDDING_LOOKUP", {"input": data, "weight": Port(_CHANNELS, constant=True), "output": data})
+    if format is INT16:
+        yield _row("EMBEDDING_LOOKUP", {"input": data, "weight": Port(INT16, constant=True), "output": data})
     yield _row("BATCH_MATMUL", {"input": data, "other": data, "output": data})
     for op in f"{_RESCALING} {_ONLY_AT_8_BITS if format is INT8 else ''}".split():
         result = Port(format, FIXED.get((op, format.bits)))
@@ -89,3 +91,8 @@ def _float_rows() -> Iterator[Row]:
 
 
 TABLE = Table([*_static_rows(INT8), *_static_rows(INT16), *_dynamic_rows(), *_float_rows()])
+
+
+def custom_rows(op: str) -> list[Row]:
+    """Return the rows for an op of another rule, such as training's dropout. If it stays, the file has it in float."""
+    return [Row(op, {"input": Port(own), "output": Port(own)}, "assumed; not confirmed") for own in (INT8, INT16, None)]

@@ -1,4 +1,4 @@
-"""Tensors of the graph as views of the file's tensors, so that reshapes and permutations cost no operator by themselves.
+"""Tensors of the graph as views of the file's tensors, so that a reshape or permutation costs no operator.
 
 A conv leaves its result channels-last. The ops after it work in that layout, and an operator that moves values is
 written only when a reader needs another one.

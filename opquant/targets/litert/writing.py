@@ -9,12 +9,15 @@ from torch.fx import GraphModule, Node
 from opquant.backend import (
     QuantizationError,
     first_line,
+    is_dequantize,
     is_off_chip,
+    is_quantize,
     is_tensor,
     makes_tensors,
     module_path,
     placeholder_values,
     pytree,
+    readers,
     refuse_ops,
     suggest,
     value,
@@ -24,6 +27,7 @@ from opquant.runtimes import FORWARD, Fallback, Lowering, Method, NamedPorts
 from opquant.targets.litert import plain
 from opquant.targets.litert.flatbuffer import serialized
 from opquant.targets.litert.program import File, LitertProgram
+from opquant.targets.litert.rules import BACKEND_OPS
 from opquant.targets.litert.saved import DEFAULT_SIGNATURE, METADATA, VERSION
 from opquant.targets.litert.translation import PortOptions, Translation
 from opquant.targets.litert.variables import Variables
@@ -98,5 +102,11 @@ def _ranks(graph: GraphModule, ports: NamedPorts) -> dict[str, int]:
 
 
 def _left_in_float(module: GraphModule) -> list[Fallback]:
-    ops = (node for node in module.graph.nodes if makes_tensors(node) and is_off_chip(node))
-    return [Fallback(node.name, str(node.target), module_path(node), "it was left in float") for node in ops]
+    """Return the ops that the quantizer has left in float, and those that it has quantized by a rule of the user's."""
+
+    def has_no_kernel(node: Node) -> bool:
+        is_known = node.target in BACKEND_OPS or is_quantize(node) or is_dequantize(node)
+        return not is_known and any(map(is_dequantize, node.all_input_nodes)) and all(map(is_quantize, readers(node)))
+
+    ops = (node for node in module.graph.nodes if makes_tensors(node) and (is_off_chip(node) or has_no_kernel(node)))
+    return [Fallback(node.name, str(node.target), module_path(node), "it runs in float") for node in ops]

@@ -38,10 +38,11 @@ class Model(nn.Module):
 
 torch.manual_seed(0)
 model, data = Model().eval(), [(torch.randint(10, (1, 6)), torch.randn(1, 6, 16)) for _ in range(8)]
-for target, file in {"xnnpack": "x.pte", "tosa": "t.pte", "ethos-u:u55-128": "e.pte", "onnxruntime": "o.onnx"}.items():
+files = {"xnnpack": "x.pte", "tosa": "t.pte", "ethos-u:u55-128": "e.pte", "onnxruntime": "o.onnx", "litert": "l.tflite"}
+for target, file in files.items():
     settings = {"target": target, "scheme": "8a8w", "effort": "low", "progress": False}
     opquant.quantize(model, data, **settings, work_dir=folder / f"work {target}").save(folder / "résultat")
-    program = opquant.load(folder / "résultat").lower(data[0], timed=target in ("xnnpack", "onnxruntime"))
+    program = opquant.load(folder / "résultat").lower(data[0], timed=target in ("xnnpack", "onnxruntime", "litert"))
     assert not [finding for finding in program.diagnostics if finding.kind == "departure"], target
     assert program.report.program.verified, target
     for _ in range(2):

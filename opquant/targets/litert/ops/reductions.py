@@ -1,10 +1,11 @@
 """Ops that work along some axes: reductions, softmaxes, running sums and rankings."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from opquant.backend import value
+from opquant.backend import Encoding, value
 from opquant.targets.litert.builder import USUAL_RANK, Builder, kind_of, resized
 from opquant.targets.litert.ops.elementwise import fixed_kind, masks_scores
 from opquant.targets.litert.site import Site, computing_type
@@ -13,7 +14,7 @@ from opquant.targets.litert.views import View
 aten = torch.ops.aten
 
 
-def _reduced(builder: Builder, code: str, x: View, axes: list[int], kind: object = None) -> View:
+def _reduced(builder: Builder, code: str, x: View, axes: list[int], kind: torch.dtype | Encoding | None = None) -> View:
     """Reduce `x` over these axes, and keep them."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     order = x.order if len(x.shape) <= USUAL_RANK else x.with_last(*(axis for axis in x.order if axis in axes))
@@ -22,7 +23,7 @@ def _reduced(builder: Builder, code: str, x: View, axes: list[int], kind: object
     if len(order) > USUAL_RANK:
         sizes, places = [math.prod(shape), 1], [1]
         whole = [sizes[0], math.prod(x.shape) // sizes[0]]
-    result = builder.add(code, [builder.stored(x, order, whole), places], sizes, kind or kind_of(x), keepDims=True)  # type: ignore[arg-type]
+    result = builder.add(code, [builder.stored(x, order, whole), places], sizes, kind or kind_of(x), keepDims=True)
     return View(result, shape, order)
 
 
@@ -89,7 +90,7 @@ def _largest(site: Site) -> list[View]:
     return [builder.reshaped(View(own, site.shape or (1,), x.order), site.shape) for own in outputs]
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[[Site], View | list[View]]] = {
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY"), _reduction),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX"), _softmax),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _index),

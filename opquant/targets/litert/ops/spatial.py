@@ -37,7 +37,7 @@ def _pads_as_same(size: int, reach: int, stride: int, padding: int) -> bool:
     return is_as_long and padding == max((count - 1) * stride + reach - size, 0) // 2
 
 
-def _in_place_of(site: Site, x: View, inputs: Sequence[object] = (), **options: object) -> View:
+def _in_place_of(site: Site, x: View, inputs: Sequence[object], **options: object) -> View:
     """Add an operator that gives an image of another size, in the encoding of `x`."""
     builder, shape = site.builder, [site.shape[axis] for axis in _IMAGE]
     result = builder.add(site.op, [builder.stored(x, _IMAGE), *inputs], shape, kind_of(x), **options)
@@ -50,12 +50,12 @@ def _pool(site: Site) -> View:
     lowest = 0.0 if is_positive else torch.finfo(torch.float32).min  # delegates and NPUs pad only with zeros
     source, name = with_windows(site.builder, x, kernel, strides, padding, lowest)
     options = {"filterHeight": kernel[0], "filterWidth": kernel[1], "strideH": strides[0], "strideW": strides[1]}
-    return _in_place_of(site, replace(source, bounds=x.bounds), padding=name, **options)
+    return _in_place_of(site, replace(source, bounds=x.bounds), (), padding=name, **options)
 
 
 def _nearest(site: Site) -> View:
     x = site.operand(site.first, torch.float32)
-    # The kernels multiply by a rounded ratio. Unless that is exact, only a pixel's centre is sure to land in its source.
+    # The kernels multiply by a rounded ratio. Unless that is exact, only a pixel's centre surely lands in its source.
     is_exact = all(
         (after // before).bit_count() == 1 for before, after in zip(x.shape[2:], site.shape[2:], strict=True)
     )
