@@ -64,6 +64,7 @@ from opquant.core.turns import taking_turns
 from opquant.export.pt2 import save as save_pt2
 from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
+from opquant.rewrites.divisors import lost_guards
 from opquant.rewrites.portable import SUBSTITUTES
 from opquant.rewrites.specialize import Specialized, lowered_ops, lowered_parts, reduced_to, specialized
 from opquant.rewrites.splice import splice
@@ -129,6 +130,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "is_dequantize",
     "is_off_chip",
     "is_quantize",
+    "lost_guards",
     "range_encoding",
     "read_encoding",
     # Editing a graph

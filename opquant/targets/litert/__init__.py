@@ -3,7 +3,7 @@
 from opquant.backend import Target
 from opquant.rules import Registry
 from opquant.runtimes import Tolerance
-from opquant.targets.litert import rewrites, rules, schemes, table
+from opquant.targets.litert import divisors, rewrites, rules, schemes, table
 from opquant.targets.litert.lowering import LitertLowering
 from opquant.targets.litert.plain import lacking
 
@@ -28,6 +28,7 @@ def target() -> Target:
         choose_schemes=schemes.choose,
         tied_bits=(4, 8),
         spare_activations=_SPARE_ACTIVATIONS,
+        finish=divisors.raise_epsilons,
         lowering=LitertLowering(),
         tolerance=_TOLERANCE,
     )
