@@ -13,7 +13,15 @@ from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.norms import as_depthwise_conv
 from opquant.rewrites.splice import Call
 
-__all__ = ["REWRITES", "gain_into_norm", "max_with_index", "plain_norm", "spelled_out_rms_norm"]
+__all__ = [
+    "REWRITES",
+    "any_as_maximum",
+    "gain_into_norm",
+    "index_among_integers",
+    "max_with_index",
+    "plain_norm",
+    "spelled_out_rms_norm",
+]
 
 aten = torch.ops.aten
 
@@ -255,6 +263,28 @@ def _rms_parts(node: object) -> tuple[Node, float] | None:
                     if axis in (-1, fx.value(x).dim() - 1) and isinstance(fx.value(x).shape[-1], int):
                         return x, eps
     return None
+
+
+@pattern(aten.argmax.default, aten.argmin.default)
+def index_among_integers(node: Node, scheme: Scheme) -> Call | None:
+    """Rewrite an `argmax` or `argmin` of integers, as of a text's end token, as the first place of the extreme."""
+    x, dim, keep = fx.arguments(node).values()
+    if fx.is_float(x) or dim is None or not fx.value(x).dim():
+        return None
+
+    def first(x: Tensor) -> Tensor:
+        x, count = x.long(), x.shape[dim]
+        extreme = x.amax(dim, True) if node.target is aten.argmax.default else x.amin(dim, True)
+        places = torch.arange(count, device=x.device).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+        return torch.where(x == extreme, places, places[-1:]).amin(dim, keep)
+
+    return Call(first, x)
+
+
+@replaces(aten.any.dim, when=lambda node, _: fx.value(node.args[0]).dtype == torch.bool and fx.value(node).dim() > 0)
+def any_as_maximum(flags: Tensor, dim: int, keep: bool) -> Tensor:
+    """Rewrite an `any`, into which `all` decomposes too, as the maximum of ones and zeros."""
+    return torch.where(flags, 1, 0).amax(dim, keep) > 0
 
 
 REWRITES = (

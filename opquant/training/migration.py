@@ -50,7 +50,6 @@ class Migration:
     has_recurrent_layers: bool
     unquantized: frozenset[str]
     _unfitted: set[str] = field(default_factory=set)
-    _is_old: bool = False
 
     @classmethod
     def of(cls, module: GraphModule, points: Mapping[Slot, Point]) -> "Migration":
@@ -71,12 +70,12 @@ class Migration:
 
     def before(self, control: Control, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """Edit `state` before it is loaded: upgrade its format, fill in missing entries and drop stale ones."""
-        self._is_old = version_of(state, prefix) < FORMAT_VERSION
-        if self._is_old:
+        is_old = version_of(state, prefix) < FORMAT_VERSION
+        if is_old:
             _upgrade(state, prefix)
         _take_shapes(control, state, prefix)
         current = control.state_dict(prefix=prefix)
-        if self._is_old and self.has_recurrent_layers and current.keys() - state.keys():
+        if is_old and self.has_recurrent_layers and current.keys() - state.keys():
             advice = "Its ranges are dropped: the next pass sets them anew."
             warnings.warn(
                 f"The checkpoint's recurrent layers were not unrolled as they are now. {advice}",
@@ -100,7 +99,7 @@ class Migration:
         moved = {other for others in self.earlier.values() for other in others}
         for name in state.keys() - current.keys():
             table, key, _ = _parts(name, prefix)
-            is_obsolete = self._is_old and table in _TABLES  # such as the ops of stochastic depth
+            is_obsolete = is_old and table in _TABLES  # such as the ops of stochastic depth
             if key in moved or key in self.unquantized or is_obsolete:
                 del state[name]
 
@@ -113,8 +112,7 @@ class Migration:
             control.fit(only=self._unfitted | clamped)
         self._unfitted = set()
         keys.missing_keys[:] = [key for key in keys.missing_keys if key.rpartition(".")[2] not in self.derived]
-        if self._is_old:
-            keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not _DERIVED.fullmatch(key)]
+        keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not _DERIVED.fullmatch(key)]
 
 
 def fall_back_on(prepared: GraphModule, prepare_as_before: Callable[[], GraphModule]) -> None:

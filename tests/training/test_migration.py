@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import opquant
 from opquant.analysis.metrics import sqnr
+from tests.helpers import Net
 from tests.training.models import EARLIER
 
 
@@ -96,3 +97,18 @@ def test_an_epsilon_that_is_now_added_in_float_loses_only_its_ranges():
     model.load_state_dict(state)
     loaded = model.state_dict()
     assert loaded.keys() < state.keys() and all(torch.equal(tensor, state[key]) for key, tensor in loaded.items())
+
+
+def test_the_numbers_of_length_arithmetic_that_is_now_done_in_integers_are_dropped():
+    def forward(self, x, length):
+        return self.fc(x), ((length.float() - 3) / 2).floor().int()
+
+    def on(target):
+        example = torch.ones(2, 8), torch.tensor([9, 16], dtype=torch.int32)
+        return opquant.prepare(Net(forward, fc=nn.Linear(8, 8)), example, target=target, qat=True)
+
+    with pytest.warns(opquant.QuantizationWarning, match="into integers"):
+        state = on("ethos-u:u55-128").state_dict()  # this graph is the one that U85 had too
+    (model := on("ethos-u:u85-256")).load_state_dict(state)
+    assert state.keys() - model.state_dict().keys()
+    assert model.eval()(torch.ones(2, 8), torch.tensor([8, 21], dtype=torch.int32))[1].tolist() == [2, 9]

@@ -1,4 +1,4 @@
-"""Rewrites that remove the 64-bit integers that TOSA lacks.
+"""Rewrites for integer arithmetic on TOSA, which lacks 64-bit integers.
 
 Each op computes in 32 bits, and the casts between two such ops cancel.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.backend import Scheme, arguments, is_constant, is_float, is_tensor, readers, stored, value
-from opquant.rewrites import Call, Rewrite, pattern
+from opquant.rewrites import Call, Rewrite, exact_lengths, only_where, pattern, reductions
 
 aten = torch.ops.aten
 
@@ -116,4 +116,25 @@ def _running_sum_by_doubling(node: Node, scheme: Scheme) -> Call | None:
     return Call(summed, x)
 
 
+def is_plain_division(node: Node) -> bool:
+    """Tell whether `node` is TOSA's own division, which takes two int32 tensors of one rank and rounds toward zero."""
+    if node.target is not aten.div.Tensor_mode or arguments(node)["rounding_mode"] != "trunc":
+        return False
+    return all(_dtype(operand) == torch.int32 and value(operand).dim() == value(node).dim() for operand in node.args)
+
+
+def _divided(x: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+    """Return the floor of `x / divisor` and the remainder, from a division that rounds toward zero."""
+    x = x.int()
+    quotient = torch.div(x, torch.full([1] * x.dim(), divisor, dtype=x.dtype, device=x.device), rounding_mode="trunc")
+    rest = x - quotient * divisor
+    excess = (rest < 0).int()
+    return quotient - excess, rest + excess * divisor
+
+
+# These need comparisons and a division, which U55 lacks.
+WITH_FLAGS = (
+    *(only_where(lambda node, _: not is_plain_division(node), rewrite) for rewrite in exact_lengths(_divided)),
+    *(reductions.index_among_integers, reductions.any_as_maximum),
+)
 REWRITES = (_plain_cast, _bytes_cast_first, _narrow_argmax, _running_sum_by_doubling)

@@ -208,9 +208,10 @@ _WITH_FLAGS = (
 def for_family(family: Family) -> tuple[Rewrite, ...]:
     """Return the rewrites for one family of Arm targets."""
     is_u55, lacking = family is Family.U55, table.LACKS.get(family, set())
-    apart = (aten.to.dtype, aten.argmax.default)
+    apart = (aten.to.dtype, aten.argmax.default, aten.div.Tensor_mode)  # a time or a hash is divided in 64 bits
     return (
         *_OWN,
+        *(() if is_u55 else integers.WITH_FLAGS),
         *(only_where(_needs_general_form, rewrite) for rewrite in PLAIN_OPS),
         *((_flip_as_lookups, _thinned_afterwards, _padded_first, _constant_choice) if is_u55 else _WITH_FLAGS),
         average_pools(lambda node, _: not is_u55 or table.is_small_pool(node)),

@@ -40,6 +40,7 @@ RULES = by_name(
         "ADD": (binary, "add.Tensor"),
         "SUB": (binary, "sub.Tensor"),
         "MUL": (matmul, "mul.Tensor"),  # its operands may differ in width
+        "INTDIV": (input_only, "div.Tensor_mode"),
         "ABS": (unary, "abs.default"),
         "MAXIMUM": (binary, "maximum.default"),
         "MINIMUM": (binary, "minimum.default"),

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import arguments, holds_constant, is_float, is_tensor, per_axis, value
-from opquant.targets.arm.integers import fits_int32
+from opquant.targets.arm.integers import fits_int32, is_plain_division
 from opquant.targets.arm.rules import TABLE_OPS
 from opquant.validators import Condition, Format, Granularity, Port, Row
 
@@ -42,7 +42,7 @@ LAYERS = ("CONV2D", "CONV3D", "TRANSPOSE_CONV2D", "Linear")
 RESCALING = (*LAYERS, "MATMUL", "ADD", "SUB", "MUL", "Divide", "REDUCE_SUM", "Mean", "LayerNorm", "RmsNorm", *TABLE_OPS)
 _FLAGGING = "EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT SELECT"
 _MOVING = "RESHAPE TRANSPOSE SLICE TILE PAD CONCAT"
-LACKS = {Family.U55: {*_FLAGGING.split(), "CONV3D", "RESIZE:bilinear", "REVERSE", "SCATTER", "ARGMAX"}}
+LACKS = {Family.U55: {*_FLAGGING.split(), "CONV3D", "RESIZE:bilinear", "REVERSE", "SCATTER", "ARGMAX", "INTDIV"}}
 
 
 def _types(node: Node) -> set[torch.dtype]:
@@ -177,6 +177,7 @@ _CONDITIONS = {
     **dict.fromkeys(("RESIZE:nearest", "RESIZE:bilinear"), (_RESIZABLE,)),
     "CAST": (Condition("an integer or boolean operand", _casts_to_an_integer_type),),
     "ARGMAX": (Condition("a float operand", lambda node: is_float(node.args[0])),),
+    "INTDIV": (Condition("two int32 tensors of one rank, and rounding toward zero", is_plain_division),),
     "SCATTER": (Condition("integer indices and accumulate=False", _puts_by_integers),),
     "Divide": (_TENSORS,),
 }
@@ -250,11 +251,12 @@ def _all_rows(family: Family) -> Iterator[Row]:
     for op, data, result in itertools.product(("ADD", "SUB", "REDUCE_SUM", "ABS"), _WIDTHS, _WIDTHS):
         yield _row(op, {"input": data, "output": result}, _NUMBERS)
     yield from _plain(f"Softmax LogSoftmax Mean Divide CLAMP {' '.join(TABLE_OPS)}", _FLOATS)
-    yield from _plain("CAST ARGMAX")
+    yield from _plain("CAST ARGMAX INTDIV")
     yield from _plain("LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT", _FLAGS)
     yield from _plain("MAXIMUM MINIMUM", _NUMBERS, equal=True)
     yield from _plain("EQUAL GREATER GREATER_EQUAL SELECT", _ANY, equal=True)
-    yield from _plain("REDUCE_MAX REDUCE_MIN AVG_POOL2D MAX_POOL2D RESIZE:nearest RESIZE:bilinear", _FLOATS, equal=True)
+    yield from _plain("REDUCE_MAX REDUCE_MIN", _FLOATS if family is Family.U55 else _NUMBERS, equal=True)
+    yield from _plain("AVG_POOL2D MAX_POOL2D RESIZE:nearest RESIZE:bilinear", _FLOATS, equal=True)
     yield from _plain(f"{_MOVING} REVERSE GATHER SCATTER", movable, equal=True)
     yield from (replace(row, source=_FOLDED) for row in _plain("CONST"))
 

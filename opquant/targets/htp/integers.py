@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opquant.backend import Scheme, arguments, is_constant, is_float, is_tensor, readers, scalar, stored, value
-from opquant.rewrites import Call, cleanup, movement, pattern, replaces
+from opquant.rewrites import Call, cleanup, movement, pattern, reductions, replaces
 from opquant.targets.htp import rules
 from opquant.targets.htp.layouts import times_one
 
@@ -73,28 +73,6 @@ def _integer_sum(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | No
     for dim in dims:
         total = aten.slice.Tensor(total.cumsum(dim), dim, -1)
     return total.reshape(x.sum(dims, keep).shape).to(dtype or torch.int64)
-
-
-@pattern(aten.argmax.default, aten.argmin.default)
-def _index_among_integers(node: Node, scheme: Scheme) -> Call | None:
-    """Rewrite an `argmax` or `argmin` of integers, as of a text's end token, as the first place of the extreme."""
-    x, dim, keep = arguments(node).values()
-    if is_float(x) or dim is None or not value(x).dim():
-        return None
-
-    def first(x: Tensor) -> Tensor:
-        x, count = x.long(), x.shape[dim]
-        extreme = x.amax(dim, True) if node.target is aten.argmax.default else x.amin(dim, True)
-        places = torch.arange(count, device=x.device).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
-        return torch.where(x == extreme, places, places[-1:]).amin(dim, keep)
-
-    return Call(first, x)
-
-
-@replaces(aten.any.dim, when=lambda node, _: value(node.args[0]).dtype == torch.bool and value(node).dim() > 0)
-def _any_as_maximum(flags: Tensor, dim: int, keep: bool) -> Tensor:
-    """Rewrite an `any`, into which `all` decomposes too, as the maximum of ones and zeros."""
-    return torch.where(flags, 1, 0).amax(dim, keep) > 0
 
 
 def _is_cast_integer(operand: Any) -> bool:
@@ -187,5 +165,5 @@ def _reshaped(x: Tensor, dtype: torch.dtype) -> Tensor:
 REWRITES = (
     *(_integer_multiple, _integer_times_flags, _long_multiplication, _integer_sum),
     *(_bytes_cast_first, _reshape_behind_a_cast, _cast_integers_on_a_fine_grid),
-    *(_cast_integers_apart_from_a_join, _index_among_integers, _any_as_maximum),
+    *(_cast_integers_apart_from_a_join, reductions.index_among_integers, reductions.any_as_maximum),
 )

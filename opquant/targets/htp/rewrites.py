@@ -36,7 +36,7 @@ from opquant.rewrites import (
     replaces,
     within_rank,
 )
-from opquant.targets.htp import clamps, integers, layouts, lengths, pads, rules, table
+from opquant.targets.htp import clamps, division, integers, labels, layouts, pads, rules, table
 from opquant.validators import Granularity
 
 aten = torch.ops.aten
@@ -289,7 +289,8 @@ def for_version(version: int) -> tuple[Rewrite, ...]:
         *(_prelu_on_rows, _smallest_as_largest, _one_result_each, _dense_conv3d, _plain_transposed_conv3d),
         *(_dense_on_few_channels, _stride_apart_from_dilation, _lookup_with_a_spare_row, _lookup_of_one_list),
         *layouts.REWRITES,
-        *lengths.REWRITES,
+        *division.REWRITES,
+        *labels.REWRITES,
         *integers.REWRITES,
         _log_softmax_without_underflow,
         *reductions.REWRITES,

@@ -1,11 +1,13 @@
-"""Rewrites that keep arithmetic on lengths, labels and indices exact, and on the chip.
+"""Rewrites that keep arithmetic on lengths exact, and on the chip.
 
-HTP cannot divide integers, and a quantized float is never exact. So such arithmetic is brought into integers, and a
-division by a constant becomes comparisons.
+A quantized float is never exact, so what a model computes from integers in floats is brought into integers. A chain of
+divisions by constants becomes one, which the backend writes with the ops that it has.
 """
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -13,28 +15,18 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from opquant.backend import (
-    Scheme,
-    Trait,
-    arguments,
-    has,
-    is_constant,
-    is_float,
-    is_tensor,
-    origin,
-    readers,
-    scalar,
-    stored,
-    value,
-)
-from opquant.rewrites import Call, cleanup, movement, pattern
+from opquant.core.graph import arguments, is_constant, is_float, is_tensor, readers, scalar, stored, value
+from opquant.core.provenance import origin
+from opquant.core.schemes import Scheme
+from opquant.core.traits import Trait, has
+from opquant.rewrites import cleanup, movement
+from opquant.rewrites.engine import Rewrite
+from opquant.rewrites.splice import Call
 
 aten = torch.ops.aten
 
 _REACH = 2**31  # lowering narrows every integer to 32 bits
 _LONGEST = 2**24  # of a length or a count, which is 17 minutes of sound at 16 kHz
-_DIGIT_BITS = 8  # the long division then has up to four digits; each takes seven ops and 2 kB of constants
-_MOST_DIVIDENDS = 2**14  # each is compared with all values of a digit at once
 _FINEST = 2**10  # the largest denominator of a constant; float32 then adds and multiplies lengths without rounding
 
 _SUMS = {aten.add.Tensor: 1, aten.add.Scalar: 1, aten.sub.Tensor: -1, aten.sub.Scalar: -1}
@@ -49,6 +41,16 @@ _COMPARISONS = tuple(
     overload for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge) for overload in (op.Tensor, op.Scalar)
 )
 _MOVES = (*cleanup.RESHAPES, *movement.PERMUTES, aten.view.default, aten.expand.default, aten.slice.Tensor)
+
+
+class _Divider(NamedTuple):
+    """A backend's way to divide integers by a constant, and the most values that it takes at once."""
+
+    divide: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+    most_values: float
+
+    def __call__(self, x: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+        return (x, torch.zeros_like(x)) if divisor == 1 else self.divide(x, divisor)
 
 
 class _Stairs(NamedTuple):
@@ -82,30 +84,10 @@ class _Stairs(NamedTuple):
         grain = Fraction(1, math.lcm(self.slope.denominator, self.offset.denominator))
         return self._replace(offset=self.offset + 1 - grain).floored()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, divider: _Divider) -> Tensor:
         """Compute a function that `is_whole`."""
-        quotient, _ = _divided(x.long() * self.factor + self.shift, self.divisor)
+        quotient, _ = divider(x.long() * self.factor + self.shift, self.divisor)
         return quotient * int(self.slope) + int(self.offset)
-
-
-def _divided(x: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
-    """Return the floor of `x / divisor` and the remainder, by long division."""
-    if divisor == 1:
-        return x, torch.zeros_like(x)
-    column, most = x.reshape(-1, 1), (_REACH - 1) // divisor
-    is_negative = column < 0
-    rest, quotient = torch.where(is_negative, -1 - column, column), torch.zeros_like(column)
-    for place in reversed(range(math.ceil(most.bit_length() / _DIGIT_BITS))):
-        unit = 2 ** (_DIGIT_BITS * place)
-        digits = torch.arange(0, min(unit << _DIGIT_BITS, most + 1), unit, device=x.device)[None]
-        fits = rest >= digits * divisor
-        quotient = torch.where(fits, digits, 0).amax(1, True) + quotient
-        rest = rest - torch.where(fits, digits * divisor, 0).amax(1, True)
-    quotient, rest = (
-        torch.where(is_negative, -1 - quotient, quotient),
-        torch.where(is_negative, divisor - 1 - rest, rest),
-    )
-    return quotient.reshape(x.shape), rest.reshape(x.shape)
 
 
 def _number(operand: Any) -> Fraction | None:
@@ -152,11 +134,11 @@ def _after(node: Node, inner: _Stairs) -> _Stairs | None:
 _FOLLOWED = {*cleanup.CASTS, aten.floor.default, aten.ceil.default, *_SUMS, *_PRODUCTS, *_QUOTIENTS, *_DIVISIONS}
 
 
-def _suits_the_chip(form: _Stairs, result: Node) -> bool:
+def _suits_the_chip(form: _Stairs, result: Node, divider: _Divider) -> bool:
     """Tell whether the dividend of `form`, from which `result` is computed, has few values, all within 32 bits."""
     count, given = value(form.x).numel(), _LONGEST if _is_a_length(result, form) else math.inf
-    fits = _reach(form.x, given, {}) * form.factor <= _REACH and abs(form.shift) <= _LONGEST
-    return fits and (not isinstance(count, int) or count <= _MOST_DIVIDENDS)
+    fits = _reach(form.x, given, {}) * form.factor <= _REACH and abs(form.shift) <= _LONGEST and form.divisor < _REACH
+    return fits and (not isinstance(count, int) or count <= divider.most_values)
 
 
 def _is_a_length(node: Node, form: _Stairs) -> bool:
@@ -208,22 +190,29 @@ def _reach(node: Any, given: float, known: dict[Node, float]) -> float:
     return known[node]
 
 
-def _toward_zero(form: _Stairs | None, node: Node) -> Call | None:
+def _toward_zero(form: _Stairs | None, node: Node, divider: _Divider) -> Call | None:
     """Return the call that computes `node` by rounding `form` toward zero, as a cast does."""
-    if form is None or not (down := form.floored()) or not (up := form.ceiled()) or not _suits_the_chip(down, node):
+    if form is None or not (down := form.floored()) or not (up := form.ceiled()):
+        return None
+    if not _suits_the_chip(down, node, divider):
         return None
     dtype = value(node).dtype
     if form.is_whole:
-        return Call(lambda x: form(x).to(dtype), form.x)
-    return Call(lambda x: torch.where((floor := down(x)) < 0, up(x), floor).to(dtype), form.x)
+        return Call(lambda x: form(x, divider).to(dtype), form.x)
+
+    def truncated(x: Tensor) -> Tensor:
+        floor = down(x, divider)
+        is_negative = floor < 0  # rounding the others up as well could overflow
+        return torch.where(is_negative, up(torch.where(is_negative, x, 0), divider), floor).to(dtype)
+
+    return Call(truncated, form.x)
 
 
-@pattern(*cleanup.CASTS)
-def _floats_that_are_lengths(node: Node, scheme: Scheme) -> Call | None:
+def _floats_that_are_lengths(divider: _Divider, node: Node, scheme: Scheme) -> Call | None:
     """Compute in integers what a model casts to floats and back, as in `((length.float() - 3) / 2).floor().int()`."""
     if not _is_integer(node) or not is_float(node.args[0]):
         return None
-    return _toward_zero(_stairs(node.args[0]), node)
+    return _toward_zero(_stairs(node.args[0]), node, divider)
 
 
 def _is_divided_again(node: Node) -> bool:
@@ -234,89 +223,39 @@ def _is_divided_again(node: Node) -> bool:
     return False
 
 
-@pattern(*_DIVISIONS)
-def _integer_quotient(node: Node, scheme: Scheme) -> Call | None:
+def _integer_quotient(divider: _Divider, node: Node, scheme: Scheme) -> Call | None:
     """Divide integers by a positive constant. A chain of such divisions, as after a stack of convs, becomes one."""
     if not _is_integer(node) or (divisor := _number(node.args[1])) is None or divisor <= 0:
         return None
     if (form := _stairs(node)) is not None and form.x is not node:
-        return None if _is_divided_again(node) else _toward_zero(form, node)
+        return None if _is_divided_again(node) else _toward_zero(form, node, divider)
     if not _is_integer(node.args[0]) or not cleanup.same_shape(value(node), value(node.args[0])):
         return None
     exact = _Stairs(node.all_input_nodes[0]).times(1 / divisor)
     truncates = arguments(node).get("rounding_mode") == "trunc"
-    return _toward_zero(exact if truncates else exact.floored(), node)
+    return _toward_zero(exact if truncates else exact.floored(), node, divider)
 
 
-@pattern(*_REMAINDERS)
-def _integer_remainder(node: Node, scheme: Scheme) -> Call | None:
+def _integer_remainder(divider: _Divider, node: Node, scheme: Scheme) -> Call | None:
     x, divisor = node.args[0], _number(node.args[1])
     if not _is_integer(node) or not _is_integer(x) or divisor is None or divisor <= 0:
         return None
-    if not cleanup.same_shape(value(node), value(x)) or not _suits_the_chip(_Stairs(node.all_input_nodes[0]), node):
+    if not cleanup.same_shape(value(node), value(x)):
         return None
-    return Call(lambda x: _divided(x.long(), int(divisor))[1].to(value(node).dtype), x)
-
-
-def _is_whole_constant(operand: Any) -> bool:
-    if not isinstance(operand, Node):
-        return isinstance(operand, int | float) and abs(operand) < _REACH and operand == int(operand)
-    values = stored(operand).double() if is_constant(operand) and not stored(operand).requires_grad else None
-    return values is not None and bool(((values == values.long()) & (values.abs() < _REACH)).all())
-
-
-def _moves_since_a_cast(node: Any) -> list[Node] | None:
-    """Return the cast of integers to floats that `node` comes from, and the moves after it, or `None` if it is none."""
-    chain = [node]
-    while is_float(chain[0]) and chain[0].target in _MOVES and len(chain[0].all_input_nodes) == 1:
-        chain.insert(0, chain[0].args[0])
-    return chain if is_float(chain[0]) and chain[0].target in cleanup.CASTS and _is_integer(chain[0].args[0]) else None
-
-
-@pattern(*_COMPARISONS)
-def _comparison_of_labels(node: Node, scheme: Scheme) -> Call | None:
-    """Compare integers as they were before a cast to float, if the other operand is whole too."""
-    for place, (operand, other) in enumerate((node.args[:2], node.args[1::-1])):
-        if (chain := _moves_since_a_cast(operand)) and (_is_whole_constant(other) or _is_integer(other)):
-            return Call(
-                _compared,
-                node.target,
-                [(move.target, move.args[1:]) for move in chain[1:]],
-                place,
-                chain[0].args[0],
-                other,
-            )
-    return None
-
-
-def _compared(op: Any, moves: list[tuple[Any, Any]], place: int, x: Tensor, other: Any) -> Tensor:
-    for move, settings in moves:
-        x = move(x, *settings)
-    other = other.long() if isinstance(other, Tensor) else int(other)
-    return op(other, x) if place else op(x, other)
-
-
-def _is_only_compared(node: Node) -> bool:
-    return all(
-        _is_only_compared(reader)
-        if reader.target in _MOVES
-        else reader.target in _COMPARISONS and _is_whole_constant(reader.args[1])
-        for reader in readers(node)
-    )
-
-
-@pattern(aten.cat.default)
-def _labels_joined_as_integers(node: Node, scheme: Scheme) -> Call | None:
-    """Join labels as integers, if floats only came in through a constant, and comparisons alone read the result."""
-    parts, axis = arguments(node).values()
-    parts = [part.args[0] if _moves_since_a_cast(part) == [part] else part for part in parts]
-    are_whole = all(_is_integer(part) or _is_whole_constant(part) for part in parts)
-    if not is_float(node) or not are_whole or not _is_only_compared(node):
+    if not _suits_the_chip(_Stairs(node.all_input_nodes[0]), node, divider):
         return None
-    return Call(lambda parts: torch.cat([part.long() for part in parts], axis).to(value(node).dtype), parts)
+    return Call(lambda x: divider(x.long(), int(divisor))[1].to(value(node).dtype), x)
 
 
-REWRITES = (
-    *(_floats_that_are_lengths, _integer_quotient, _integer_remainder),
-    *(_comparison_of_labels, _labels_joined_as_integers),
-)
+def exact_lengths(
+    divide: Callable[[Tensor, int], tuple[Tensor, Tensor]], most_values: float = math.inf
+) -> tuple[Rewrite, ...]:
+    """Return the rewrites that compute lengths in integers, with `divide` for each division by a constant.
+
+    `divide(x, divisor)` returns the floor of the quotient and the remainder. `x` is an int64 tensor of at most
+    `most_values` values, all within 32 bits, and `divisor` is above 1. A backend that writes it with a division of its
+    own must keep these rewrites from that op, with `only_where`.
+    """
+    matches = {cleanup.CASTS: _floats_that_are_lengths, _DIVISIONS: _integer_quotient, _REMAINDERS: _integer_remainder}
+    divider = _Divider(divide, most_values)
+    return tuple(Rewrite(ops, functools.partial(match, divider)) for ops, match in matches.items())
