@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, Node
 
 from opquant.core.demand import PlannedOp, Role
-from opquant.core.graph import arguments, is_constant, readers, scalar
-from opquant.core.traits import Trait, has
+from opquant.core.graph import DROPOUTS, arguments, is_constant, readers, scalar
+from opquant.core.traits import Trait, has, passes_values
 from opquant.planning.mask_flow import toward_softmaxes
 
 aten = torch.ops.aten
@@ -43,6 +43,32 @@ def guards_a_pole(node: Node) -> bool:
         reader.target in _POLES or (reader.target is aten.div.Tensor and reader.args[1] is node)
         for reader in readers(node)
     )
+
+
+def attention_products(graph: Graph) -> set[Node]:
+    """Return the products that make the scores of an attention, or that its probabilities weight.
+
+    An attention is a softmax whose result a product reads. Relative positions and learned queries put constants there.
+    """
+    softmax_of: dict[Node, Node] = {}  # for each tensor that holds probabilities
+    weighted: dict[Node, Node] = {}
+    for node in graph.nodes:
+        source = next((softmax_of[operand] for operand in node.all_input_nodes if operand in softmax_of), None)
+        if has(node, Trait.SOFTMAX):
+            softmax_of[node] = node
+        elif source and has(node, Trait.PRODUCT):
+            weighted[node] = source
+        elif source and (passes_values(node) or has(node, Trait.CAST) or node.target in DROPOUTS):
+            softmax_of[node] = source
+    softmaxes = set(weighted.values())
+
+    def is_end(tensor: Node, reader: Node) -> bool:
+        return reader in softmaxes or (has(reader, Trait.ATTENTION) and arguments(reader)["attn_mask"] is tensor)
+
+    scores = toward_softmaxes(
+        graph, is_end, lambda _, reader: float(not has(reader, Trait.LAYER | Trait.PRODUCT | Trait.ATTENTION))
+    )
+    return {node for node in graph.nodes if node in scores and has(node, Trait.PRODUCT)} | weighted.keys()
 
 
 def _scores(graph: Graph, ops: Mapping[Node, PlannedOp]) -> set[Node]:

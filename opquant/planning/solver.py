@@ -61,6 +61,7 @@ def solve(
     in_float: list[Node] = []
     requests: dict[Node, Request] = {}
     cast_of = indices.exact_tensors(graph)  # each tensor that must stay unrounded, with the cast that needs it so
+    attending = floats.attention_products(graph) if target.runs_float else set()
 
     def leave_in_float(node: Node, kind: Kind, reason: str, remedy: str) -> None:
         in_float.append(node)
@@ -83,7 +84,7 @@ def solve(
             reason = f"'{cast_of[node].name}' turns its values into integers, which any rounding error would shift"
             kind, remedy = (Kind.NOTE, NOTHING_TO_DO) if target.runs_float else (Kind.FALLBACK, _AS_INTEGERS)
             leave_in_float(node, kind, f"{reason}, so it stays in float", remedy)
-        elif rule is None and target.runs_float and not _may_hold_layers(node):
+        elif rule is None and target.runs_float and not _may_hold_layers(node, node in attending):
             leave_in_float(node, Kind.NOTE, f"{target.name} runs {node.target} in float", NOTHING_TO_DO)
         elif rule is None:
             leave_in_float(node, Kind.FALLBACK, *_unknown(node, target))
@@ -169,10 +170,11 @@ def _entry(node: Node, rule: OpQuantRule, request: Request, scheme: Scheme) -> _
     return _Entry(rule, demand, scheme, follows=demand.shared and request.setting is None)
 
 
-def _may_hold_layers(node: Node) -> bool:
+def _may_hold_layers(node: Node, is_in_attention: bool) -> bool:
     """Tell whether `node` is control flow or a product with a weight, which a user expects to be quantized.
 
     The weight may be a slice of a larger constant, as in a mixture of experts that stores all experts in one tensor.
+    In attention, a constant with a matrix for each head or position is no weight, but keys, queries or values.
     """
 
     def is_weight(operand: Node) -> bool:
@@ -181,7 +183,7 @@ def _may_hold_layers(node: Node) -> bool:
         return operand.op == "get_attr" and is_constant(operand) and is_float(operand) and value(operand).dim() > 1
 
     has_body = any(operand.op == "get_attr" and value(operand) is None for operand in node.all_input_nodes)
-    weights = list(filter(is_weight, node.all_input_nodes))
+    weights = [x for x in node.all_input_nodes if is_weight(x) and not (is_in_attention and value(x).dim() > 2)]
     # A library's own op that reads a stack of matrices is a mixture of experts.
     is_mixture = getattr(node.target, "namespace", "aten") != "aten" and any(
         value(weight).dim() > 2 for weight in weights

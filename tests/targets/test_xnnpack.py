@@ -134,3 +134,22 @@ def test_selectors_mix_static_dynamic_and_float():
 def test_a_layer_that_cannot_be_quantized_warns():
     with pytest.warns(opquant.QuantizationWarning, match="conv3d"):
         quantized(seq(nn.Conv3d(2, 2, 1)), batches((1, 2, 2, 2, 2)), target="xnnpack")
+
+
+WITH_A_CONSTANT = {  # whether the product is a layer that stays in float, and the model
+    "relative keys": (False, lambda m, x: (x @ x.mT + torch.einsum("hld,lrd->hlr", x, m.pairs)).softmax(-1) @ x),
+    "relative values": (False, lambda m, x: functional.pad((x @ x.mT).softmax(-1), (2, 2)) @ m.heads),
+    "learned queries": (False, lambda m, x: torch.bmm(torch.bmm(m.heads, x.mT).softmax(-1), x)),
+    "fused attention": (False, lambda m, x: functional.scaled_dot_product_attention(x, x, x, (x @ m.heads)[..., :4])),
+    "experts": (True, lambda m, x: torch.bmm(x, m.heads).relu()),
+    "classifiers": (True, lambda m, x: torch.bmm(x, m.heads).softmax(-1)),
+    "a router": (True, lambda m, x: torch.einsum("hld,rd->hlr", x, m.pairs[0]).softmax(-1) @ x),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_CONSTANT)
+def test_a_product_with_a_constant_is_a_fallback_unless_it_is_attention(name):
+    is_layer, body = WITH_A_CONSTANT[name]
+    model = Net(body, pairs=torch.randn(4, 4, 8), heads=torch.randn(2, 8, 8))
+    report = opquant.check(model, torch.randn(2, 4, 8), target="xnnpack", dynamic_shapes={})
+    assert bool(report.fallbacks) == is_layer
