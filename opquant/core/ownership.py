@@ -15,8 +15,7 @@ from opquant.core.torch_private import pytree
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
     """Return the tensors among a model's parameters, buffers and plain attributes, each once."""
-    leaves = (leaf for module in model.modules() for leaf in pytree.tree_leaves(vars(module)))
-    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
+    return list({id(tensor): tensor for tensor in tensors_by_path(model).values()}.values())
 
 
 def tensors_by_path(model: nn.Module) -> dict[str, Tensor]:
