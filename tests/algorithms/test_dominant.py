@@ -46,6 +46,16 @@ def test_an_op_that_the_user_names_keeps_its_scheme():
     assert not was_kept(quantized(model, data, "16a8w", overrides={"matmul": "16a8w"}))
 
 
+def test_a_tensor_whose_encoding_the_user_gives_keeps_it():
+    model, data = fourier_features()
+    plain = quantized(model, data, "8a8w", "xnnpack", effort="low", spare_bits=0)
+    given = {"matmul": plain.encodings["matmul"]}
+    assert "matmul" not in quantized(model, data, "8a8w", "xnnpack").encodings
+    assert (
+        quantized(model, data, "8a8w", "xnnpack", encodings=given).encodings["matmul"].bounds == given["matmul"].bounds
+    )
+
+
 @pytest.mark.long
 def test_the_chip_keeps_the_precision_of_a_16_bit_weight():
     model, data = fourier_features()

@@ -11,7 +11,7 @@ import transformers
 
 from opquant import QuantizationError
 from opquant.cli import main, pretrained, samples
-from opquant.cli.pretrained import Choice
+from opquant.cli.pretrained import Choice, towers
 from opquant.cli.pretrained.clips import Extracting
 from tests.cli import models
 
@@ -105,6 +105,17 @@ def test_the_data_picks_the_tower_which_gives_the_model_s_own_embeddings(home, f
         inputs, got = inputs | batch, got | tower.model(**batch)
     whole = transformers.AutoModel.from_pretrained(home / family)(**inputs)
     torch.testing.assert_close(got, {"image_embeds": whole.image_embeds, "text_embeds": whole.text_embeds})
+
+
+class Listening(torch.nn.Module):
+    def get_text_features(self, input_ids): ...
+
+    def get_audio_features(self, input_features): ...
+
+
+@pytest.mark.parametrize(("data", "tower"), [("clips/0.wav", "audio"), ("clips", "audio"), ("lines.txt", "text")])
+def test_one_clip_picks_the_audio_tower_as_a_folder_of_them_does(home, data, tower):
+    assert list(towers.chosen("clap", Listening(), Choice(data=home / data)).inputs) == [tower]
 
 
 @pytest.mark.parametrize(
