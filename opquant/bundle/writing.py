@@ -45,6 +45,11 @@ def program_name(target: Target) -> str:
     return f"model{_packaging(target, {}).suffix}"
 
 
+def companion_names(target: Target) -> list[str]:
+    """Return the names of the files and folders that a bundle for `target` may hold for its check on a device."""
+    return [path.as_posix() for path in _packaging(target, {}).companions(Path(program_name(target)))]
+
+
 @taking_turns()
 def write(
     folder: Path,

@@ -1,6 +1,5 @@
 """The option `--bundle`: checking its folder before the work, and writing it afterwards."""
 
-import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from opquant.bundle import manifest
 from opquant.bundle.ports import FOLDER
 from opquant.cli import describing
 from opquant.cli.notes import tell
+from opquant.cli.outputs import can_write_in
 from opquant.cli.sources import Named
 from opquant.core.errors import QuantizationError
 from opquant.core.inputs import Inputs
@@ -29,17 +29,23 @@ from opquant.runtimes.reference import placeholder_values
 from opquant.targets import Target
 
 
-def require_writable(args: Namespace, target: Target, inputs: Iterable[Path | None]) -> None:
+def require_folder(args: Namespace, target: Target, inputs: Iterable[Path | None]) -> None:
     """Refuse a `--bundle` that is an input, cannot be written, or would replace a file of the user's."""
     if (folder := args.bundle) is None:
         return
     whole, program = folder.resolve(), bundle.program_name(target)
-    holder = next(ancestor for ancestor in (whole, *whole.parents) if ancestor.exists())
-    if not holder.is_dir() or not os.access(holder, os.W_OK):
+    if not can_write_in(whole):
         raise QuantizationError(f"{folder} cannot be written. Name a folder that you may write to.")
     if whole in (source.resolve() for source in inputs if source):
         raise QuantizationError(f"{folder} is an input, and the bundle would change it. Name another folder.")
-    names = [CHECKER, FOLDER, describing.TOKENIZER, describing.PROCESSOR, manifest.NAME]
+    names = [
+        CHECKER,
+        FOLDER,
+        describing.TOKENIZER,
+        describing.PROCESSOR,
+        manifest.NAME,
+        *bundle.companion_names(target),
+    ]
     for path in (*_outputs(args), *args.report):
         is_taken = any(path.resolve().is_relative_to(whole / name) for name in names)
         if is_taken or (path.suffix and whole.is_relative_to(path.resolve())):

@@ -50,7 +50,7 @@ def quantize(args: Namespace) -> Outcome:
     outputs.require_forms(args.output, get_target(recipe.target))
     outputs.require_writable(written, [expanded(args.model), args.data])
     chip = outputs.lowered_for(args.output, get_target(recipe.target))
-    bundles.require_writable(args, chip, [expanded(args.model), args.data])
+    bundles.require_folder(args, chip, [expanded(args.model), args.data])
     judging = _time_limit(args) | outputs.lowering_options(args, args.output, get_target(recipe.target))
     if args.profile:
         outputs.require_timed(args, args.output, get_target(recipe.target))
@@ -78,7 +78,7 @@ def lower(args: Namespace) -> Outcome:
     outputs.require_forms(paths, state_of(result).target)
     options = outputs.lowering_options(args, paths, state_of(result).target)
     chip = outputs.lowered_for(paths, state_of(result).target)
-    bundles.require_writable(args, chip, [args.data, args.preprocessing and expanded(args.preprocessing)])
+    bundles.require_folder(args, chip, [args.data, args.preprocessing and expanded(args.preprocessing)])
     source = _preprocessing(result, args.data, args) if args.data or args.bundle else None
     batches = _batches(result, args.data, source)
     judging: dict[str, Any] = _time_limit(args) | options | ({"timed": True} if args.profile else {})

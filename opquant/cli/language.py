@@ -47,7 +47,7 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     options = {"template": args.template} if args.template else {}
     model = _loaded(args, settings) if expanded(args.model).is_dir() and is_saved(args.model) else None
     chip = parts_of(model).target if model else get_target(settings.get("target", "xnnpack"))
-    bundles.require_writable(args, chip, [expanded(args.model), args.data])
+    bundles.require_folder(args, chip, [expanded(args.model), args.data])
     has_encoder = bool(model.interface.encoder) if model else _source.config_of(args.model).is_encoder_decoder
     processing = Processing(args.model, model and model.processor)
     if args.prompt is not None:  # a mistake in it shows before the work, so that none is lost

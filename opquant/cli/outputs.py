@@ -39,10 +39,14 @@ def require_writable(outputs: Mapping[Path, tuple[str, ...]], inputs: Iterable[P
             raise QuantizationError(f"{path} must end in {' or '.join(filter(None, suffixes))}{folder}.")
         if whole in taken:
             raise QuantizationError(f"{path} is an input, and would be lost. Name another output.")
-        ancestors = (whole, *whole.parents) if suffix == FOLDER else whole.parents
-        holder = next(ancestor for ancestor in ancestors if ancestor.exists())
-        if (suffix != FOLDER and whole.is_dir()) or not holder.is_dir() or not os.access(holder, os.W_OK):
+        if (suffix != FOLDER and whole.is_dir()) or not can_write_in(whole if suffix == FOLDER else whole.parent):
             raise QuantizationError(f"{path} cannot be written. Name a place in a folder that you may write to.")
+
+
+def can_write_in(folder: Path) -> bool:
+    """Tell whether files can be written in the absolute `folder`, which is made first if it is missing."""
+    holder = next(ancestor for ancestor in (folder, *folder.parents) if ancestor.exists())
+    return holder.is_dir() and os.access(holder, os.W_OK)
 
 
 def require_forms(paths: Sequence[Path], target: Target) -> None:

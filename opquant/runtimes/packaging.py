@@ -124,6 +124,13 @@ class Packaging:
         """Read the saved program at `file`."""
         return Contents()
 
+    def companions(self, file: Path) -> list[Path]:
+        """Return the files and folders that `device_check` may write beside `file`.
+
+        A bundle refuses a file of the user's in such a place before the model is quantized.
+        """
+        return []
+
     def device_check(self, file: Path, calls: Sequence[ReferenceCall], text: ReferenceText | None) -> DeviceCheck:
         """Return how to check `file` against the references. Any files that a runner needs are written beside it."""
         return DeviceCheck()

@@ -27,6 +27,7 @@ from opquant.runtimes.packaging import (
 from opquant.runtimes.saved import TensorInput
 
 _MOST_BUNDLED = 2**31 - 2**20  # bytes; a bundled program is one flatbuffer, whose offsets have 31 bits
+_BUNDLED = ".bpte"
 _PORTABLE = "portable_ops_lib", "-DEXECUTORCH_BUILD_PORTABLE_OPS=ON"
 # The CMake target that has the kernels of each namespace, and the option that builds it.
 _KERNELS = {
@@ -59,11 +60,14 @@ class PtePackaging(Packaging):
         constants = {plan.name: _constant(plan) for plan in plans if plan.name not in methods}
         return Contents([*libraries, *_kernels(plans, release)], methods, constants)
 
+    def companions(self, file: Path) -> list[Path]:
+        return [file.with_suffix(_BUNDLED)]
+
     def device_check(self, file: Path, calls: Sequence[ReferenceCall], text: ReferenceText | None) -> DeviceCheck:
         if obstacle := _obstacle(file, calls):
             commands, notes = self.commands(file, None, calls)
             return DeviceCheck(commands, [*notes, f"There is no bundled program, since {obstacle}."])
-        (bundled := file.with_suffix(".bpte")).write_bytes(_bundled(file, calls))
+        (bundled := file.with_suffix(_BUNDLED)).write_bytes(_bundled(file, calls))
         return self.commands(file, bundled, calls)
 
     def commands(self, file: Path, bundled: Path | None, calls: Sequence[ReferenceCall]) -> DeviceCheck:

@@ -154,6 +154,23 @@ def test_a_file_of_the_user_s_is_refused_before_the_work(lower, monkeypatch, nam
     assert status == 2 and "would replace" in err and contents() == {f"app/{name}": b"{}"}
 
 
+@pytest.mark.parametrize(("target", "name"), [("xnnpack", "model.bpte"), ("onnxruntime", "test_data_set_0/input_0.pb")])
+def test_a_file_in_the_place_of_a_runner_s_is_refused_before_the_work(tmp_path, capsys, target, name):
+    (file := tmp_path / "app" / name).parent.mkdir(parents=True)
+    file.write_text("mine")
+    status = main(["quantize", "unread.pt2", "unread.pt", "--target", target, "--bundle", str(tmp_path / "app")])
+    assert status == 2 and "would replace" in capsys.readouterr().err and file.read_text() == "mine"
+
+
+def test_an_edited_bundle_is_refused_before_the_work(lower, monkeypatch):
+    assert lower()[0] == 0
+    edited = next(Path("app/reference").rglob("*.bin"))
+    edited.write_text("mine")
+    monkeypatch.setattr(Lite, "compile", None)
+    status, err = lower()
+    assert status == 2 and f"would replace {edited}" in err and edited.read_text() == "mine"
+
+
 def test_an_edited_file_is_kept_and_a_manifest_reaches_nothing_outside(lower):
     assert lower()[0] == 0
     Path("app/README.md").write_text("My own notes")

@@ -113,6 +113,20 @@ def test_integer_ports_come_with_their_encodings(tmp_path, run, target, runner):
     assert any(runner in word for command in manifest["check"]["commands"] for word in shlex.split(command))
 
 
+@pytest.mark.parametrize(
+    ("target", "provider"),
+    [("onnxruntime", "CPUExecutionProvider"), ("onnxruntime:xnnpack", "XnnpackExecutionProvider")],
+)
+def test_an_onnx_file_names_its_provider(run, target, provider):
+    data = torch.randn(8, 3, 6, 6)
+    torch.export.save(torch.export.export(torch.nn.Conv2d(3, 4, 3).eval(), (data[:1],)), "model.pt2")
+    torch.save(data, "data.pt")
+    run(f"quantize model.pt2 data.pt --target {target} --effort low -o model.onnx --bundle app")
+    manifest = manifest_in("app")
+    assert manifest["program"]["settings"]["provider"] == provider
+    assert ("-e xnnpack" in manifest["check"]["commands"][-1]) == ("xnnpack" in target)
+
+
 class Accumulating(torch.nn.Linear):
     def forward(self, x, times, total):
         total.add_(result := super().forward(x) * times)

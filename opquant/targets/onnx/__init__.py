@@ -54,7 +54,7 @@ def target(for_xnnpack: bool = False) -> Target:
         runs_float=True,
         rewrites=(*PLAIN_LAYERS, _relu6, _hardswish, _silu),
         amend=(lambda graph, scheme_of: {}) if for_xnnpack else stem.in_float,  # which was measured on x86
-        lowering=OnnxLowering(),
+        lowering=OnnxLowering(for_xnnpack=for_xnnpack),
         tolerance=FLOAT32_CPU,
     )
 
@@ -74,5 +74,7 @@ def as_file(target: Target | None) -> Target:
             lowering=OnnxLowering(),
             tolerance=FLOAT32_CPU,
         )
+    if isinstance(target.lowering, OnnxLowering):
+        return target
     soc = target.lowering.soc if isinstance(target.lowering, HtpLowering) else None
     return replace(target, lowering=OnnxLowering(soc), tolerance=target.tolerance if soc else FLOAT32_CPU)

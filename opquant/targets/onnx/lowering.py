@@ -23,16 +23,20 @@ _OPTIONS = ("fixed_shapes", "external_data", "dynamic_shapes")
 
 @dataclass(frozen=True)
 class OnnxLowering(Lowering):
-    """The lowering to ONNX. It targets the QNN provider on the HTP of `soc`, or the CPU provider if `soc` is `None`."""
+    """The lowering to ONNX. It targets the QNN provider on the HTP of `soc`, or the CPU provider if `soc` is `None`.
+
+    With `for_xnnpack`, the file is meant for the XNNPACK provider, and is still verified on the CPU provider.
+    """
 
     soc: str | None = None
+    for_xnnpack: bool = False
 
     @property
     def runs_natively(self) -> bool:  # type: ignore[override]
         return self.soc is None
 
     def packaging(self, options: Mapping[str, Any]) -> Packaging:
-        return OnnxPackaging()
+        return OnnxPackaging(self.for_xnnpack)
 
     def compile(self, module: GraphModule, example: Inputs, options: Mapping[str, Any]) -> Program:
         """Lower `module` to an ONNX program. The options are those of `opquant.export_onnx`."""
