@@ -31,7 +31,7 @@ def test_the_file_is_that_of_executorchs_own_call():
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
-    model = nn.Sequential(nn.Linear(8, 8), nn.Hardswish())
+    model = nn.Sequential(nn.Linear(8, 8), nn.Hardswish(), nn.SiLU())
     stock = to_edge_transform_and_lower(exported(model), partitioner=[XnnpackPartitioner()])
     own = edge.delegated({"forward": exported(model)}, {"forward": XnnpackPartitioner()})
     assert own.to_executorch().buffer == stock.to_executorch().buffer
