@@ -108,9 +108,11 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.bitwise_or.Tensor: lambda: [_probe(lambda a, b: torch.bitwise_or(a > 0, b > 0), _any(), _any())],
     aten.bitwise_xor.Tensor: lambda: [_probe(lambda a, b: torch.bitwise_xor(a > 0, b > 0), _any(), _any())],
     aten.logical_not.default: lambda: [_probe(lambda x: torch.logical_not(x > 0), _any())],
+    # Lowering takes a graph without any float for one that was never quantized.
     aten.div.Tensor_mode: lambda: [
         _probe(
-            lambda a, b: a.div(b, rounding_mode="trunc"), _indices(999, 4, 5).int() - 500, _indices(9, 4, 5).int() + 1
+            lambda x, a, b: torch.where(x > 0, a.div(b, rounding_mode="trunc"), b),
+            *(_any(4, 5), _indices(999, 4, 5).int() - 500, _indices(9, 4, 5).int() + 1),
         )
     ],
     aten.argmax.default: lambda: [_probe(lambda x: x.argmax(1), _apart())],
