@@ -113,6 +113,13 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     },
     aten.any.dim: lambda: [_probe(lambda x: (x > 1).any(1), _any())],
     aten.logical_not.default: lambda: [_probe(lambda x: torch.logical_not(x > 0), _any())],
+    # Lowering takes a graph without any float for one that was never quantized.
+    aten.div.Tensor_mode: lambda: [
+        _probe(
+            lambda x, a, b: torch.where(x > 0, a.div(b, rounding_mode="trunc"), b),
+            *(_any(4, 5), _indices(999, 4, 5).int() - 500, _indices(9, 4, 5).int() + 1),
+        )
+    ],
     aten.argmax.default: lambda: [_probe(lambda x: x.argmax(1), _apart())],
     aten.argmin.default: lambda: [_probe(lambda x: x.argmin(-1), _apart())],
     aten.hardtanh.default: lambda: [_probe(nn.Hardtanh(-0.5, 1.0), _any())],
