@@ -62,6 +62,7 @@ from opquant.core.torch_private import OpOverload, Signature, pytree
 from opquant.core.traits import Trait, has, is_pointwise
 from opquant.core.turns import taking_turns
 from opquant.export.pt2 import save as save_pt2
+from opquant.planning.floats import guards_a_pole
 from opquant.planning.quirks import Amendment
 from opquant.planning.target import Target
 from opquant.rewrites.divisors import lost_guards
@@ -102,6 +103,7 @@ __all__ = [  # noqa: RUF022  (by topic)
     "clamp_bounds",
     "example_shape",
     "example_size",
+    "guards_a_pole",
     "has",
     "held",
     "is_constant",

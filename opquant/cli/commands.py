@@ -167,9 +167,9 @@ def generate(args: Namespace) -> Outcome:
 
 def targets(args: Namespace) -> Outcome:
     schemes = {name: [scheme.name for scheme in get_target(name).schemes] for name in target_names()}
-    return json.dumps(schemes, indent=1) if args.json else "\n".join(
-        f"{name:<16}{' '.join(own)}" for name, own in schemes.items()
-    ), 0
+    width = max(map(len, schemes)) + 2
+    lines = (f"{name:<{width}}{' '.join(own)}" for name, own in schemes.items())
+    return json.dumps(schemes, indent=1) if args.json else "\n".join(lines), 0
 
 
 def ops(args: Namespace) -> Outcome:

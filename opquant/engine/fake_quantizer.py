@@ -20,7 +20,10 @@ from opquant.core.spill import note_read
 from opquant.engine.executor import Hook
 from opquant.engine.shifts import is_rounded_shift
 from opquant.engine.weights import WeightStore
+from opquant.planning.floats import guards_a_pole
 from opquant.planning.plan import Edge, Plan, Slot
+
+aten = torch.ops.aten
 
 
 def rounding_points(plan: Plan) -> dict[Slot, Point]:
@@ -33,7 +36,7 @@ def rounding_points(plan: Plan) -> dict[Slot, Point]:
     for slot, point in plan.applied.items():
         is_idle = isinstance(point, Floating) or (isinstance(point, Activation) and not point.is_source)
         if not is_idle and not is_rounded_shift(plan, point):
-            is_lookup = not isinstance(slot, Node) and slot[1].target is torch.ops.aten.embedding.default
+            is_lookup = not isinstance(slot, Node) and slot[1].target is aten.embedding.default
             points[slot[1] if is_lookup and isinstance(point, Activation) else slot] = point  # type: ignore[index]
     return points
 
@@ -62,7 +65,9 @@ class FakeQuantizer(Hook):
             return value
         if isinstance(point, Dynamic):
             return dynamic.rounded(value, point.format, self._encodings.clip(point.name))
-        return fake_quantize(value, *self.grid(point.name))
+        step, low, high = self.grid(point.name)
+        # A target keeps a guarded divisor above zero once it is converted. 0 / 0 would leave no loss to improve.
+        return fake_quantize(value, step, int(_is_guarded_divisor(slot)) if low == 0 else low, high)
 
     def constant(self, edge: Edge) -> Tensor | None:
         point = self.points.get(edge)
@@ -105,6 +110,12 @@ class FakeQuantizer(Hook):
             format, zero_point = encoding.format, int(encoding.zero_point)
             self._grids[name] = (float(encoding.scale), format.qmin - zero_point, format.qmax - zero_point)
         return self._grids[name]
+
+
+def _is_guarded_divisor(slot: Slot) -> bool:
+    return (
+        isinstance(slot, Node) and guards_a_pole(slot) and all(op.target is aten.div.Tensor for op in fx.readers(slot))
+    )
 
 
 def uncalibrated(

@@ -31,9 +31,9 @@ class PaddingFinder:
             if _is_self_attention(node) and inputs[node] not in seen:
                 self.stop = position + 1
                 seen.add(inputs[node])
-        widths = {
-            fx.value(node).shape[-1 if has(node, Trait.LINEAR) else 1] for node in nodes if has(node, Trait.LAYER)
-        }
+        layers = (node for node in nodes if has(node, Trait.LAYER))
+        sizes = (fx.value(layer).shape[-1 if has(layer, Trait.LINEAR) else 1] for layer in layers)
+        widths = {size for size in sizes if isinstance(size, int)}
         shapes = (fx.value(output).shape for output in nodes[-1].all_input_nodes if fx.is_tensor(output))
         self._vectors = {shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)} & widths
 

@@ -14,7 +14,7 @@ from opquant.core.torch_private import decomposition_table
 from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.splice import Call
 
-__all__ = ["REWRITES", "conv1d_as_conv2d", "linear_as_conv"]
+__all__ = ["REWRITES", "conv1d_as_conv2d", "has_static_length", "linear_as_conv"]
 
 aten = torch.ops.aten
 
@@ -190,6 +190,7 @@ def _with_dropout(unrolled: Any, x: Tensor, state: Tensor, parameters: list[Tens
 
 
 def has_static_length(node: Node) -> bool:
+    """Tell whether the sequence of a recurrent op has a fixed length, so that it can be unrolled."""
     named = fx.arguments(node)
     return isinstance(fx.value(named["input"]).shape[named["batch_first"]], int)
 

@@ -95,6 +95,7 @@ _PROBES: dict[Any, Callable[[], list[Probe]]] = {
     aten.conv_transpose2d.input: lambda: [_probe(nn.ConvTranspose2d(4, 6, 3, 2, groups=g), _any()) for g in (1, 2)],
     aten.conv_transpose3d.input: lambda: [_probe(nn.ConvTranspose3d(4, 6, 2, 2), _any(1, 4, 3, 3, 3))],
     aten.linear.default: lambda: [_probe(nn.Linear(n, 16), _any(2, 5, n)) for n in (40, 128, 384)],
+    aten.lstm.input: lambda: [_probe(nn.LSTM(8, 4), _any(3, 2, 8))],
     aten.matmul.default: lambda: [_probe(torch.matmul, _any(), _any(2, 4, 8, 5))],
     aten.layer_norm.default: lambda: [_probe(_with_random_gain(nn.LayerNorm(32)), _any(2, 6, 32))],
     aten.rms_norm.default: lambda: [_probe(_with_random_gain(nn.RMSNorm(32)), _any(2, 6, 32))],

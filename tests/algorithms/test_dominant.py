@@ -24,7 +24,12 @@ def was_kept(result):
 
 @pytest.mark.parametrize(
     ("target", "scheme", "word"),
-    [(TARGET, "16a8w", "16a16w"), ("xnnpack", "8a8w", "float"), ("xnnpack", "auto", "float"), ("litert", "8a8w", "fp32")],
+    [
+        (TARGET, "16a8w", "16a16w"),
+        ("xnnpack", "8a8w", "float"),
+        ("xnnpack", "auto", "float"),
+        ("litert", "8a8w", "fp32"),
+    ],
 )
 def test_fourier_features_are_spared_and_that_is_said(target, scheme, word):
     model, data = fourier_features()

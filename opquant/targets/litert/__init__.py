@@ -28,6 +28,7 @@ def target() -> Target:
         choose_schemes=schemes.choose,
         tied_bits=(4, 8),
         spare_activations=_SPARE_ACTIVATIONS,
+        amend=divisors.in_float,
         finish=divisors.raise_epsilons,
         lowering=LitertLowering(),
         tolerance=_TOLERANCE,

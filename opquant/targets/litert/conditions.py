@@ -7,10 +7,12 @@ import torch
 from torch.fx import Node
 
 from opquant.backend import arguments, example_shape, holds_constant, is_float, is_tensor, per_axis, value
+from opquant.rewrites.layers import has_static_length
 from opquant.rewrites.pooling import follows_from_sizes
 from opquant.validators import Condition
 
 _RESIZE_UNITS = 1024  # the integer kernel of bilinear resizing counts positions in such parts of a pixel
+_LONGEST_ROW = 4095  # the reference kernel of an integer log-softmax has 12 bits for the whole part of its sum
 _LONGEST_SUM = 2**16  # so many codes of 16 bits still fit into the 32 bits in which the kernels add them
 
 
@@ -59,6 +61,10 @@ def _summed(node: Node) -> int:
     return math.prod(example_shape(node.all_input_nodes[0])) // max(math.prod(example_shape(node)), 1)
 
 
+def _has_short_rows(node: Node) -> bool:
+    return (example_shape(node) or [1])[arguments(node)["dim"]] <= _LONGEST_ROW
+
+
 def _setting(name: str, wanted: Any) -> Condition:
     return Condition(f"{name}={wanted}", lambda node: arguments(node)[name] == wanted)
 
@@ -91,6 +97,8 @@ ALWAYS = {
     ),
     "ADD": (_setting("alpha", 1),),
     "SUB": (_setting("alpha", 1),),
+    "POW": (Condition("a float result", is_float),),
+    "Recurrent": (Condition("a sequence of fixed length, as with dynamic_shapes=(None,)", has_static_length),),
     "FLOOR_DIV": (_INTEGERS,),
     "FLOOR_MOD": (_INTEGERS,),
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR"), (_FLAGS,)),
@@ -106,6 +114,7 @@ ALWAYS = {
     ),
 }
 ON_CODES = {
+    "LOG_SOFTMAX": (Condition(f"rows of at most {_LONGEST_ROW} values", _has_short_rows),),
     "CAST": (Condition("an operand that is no float", lambda node: not is_float(node.args[0])),),
     **dict.fromkeys(("MEAN", "SUM"), (_KEEPS_TYPE, _SHORT_SUM)),
     "RESIZE_BILINEAR": (Condition(f"positions in whole {_RESIZE_UNITS}ths of a pixel", has_exact_positions),),

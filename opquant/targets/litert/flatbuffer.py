@@ -10,17 +10,11 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from opquant.backend import QuantizationError
-from opquant.targets.litert.graph import Operator, Subgraph, Tensor
+from opquant.targets.litert.graph import DTYPES, Operator, Subgraph, Tensor
 from opquant.targets.litert.lowering import IDENTIFIER
 from opquant.targets.litert.versions import version_of
 
-TYPES = {
-    dtype: getattr(schema.TensorType, str(dtype).removeprefix("torch.").upper())
-    for dtype in (
-        *(torch.float16, torch.float32, torch.float64, torch.bool),
-        *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    )
-}
+TYPES = {dtype: getattr(schema.TensorType, str(dtype).removeprefix("torch.").upper()) for dtype in DTYPES}
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16  # of a constant, so that a runtime can read it in place; the generated code leaves that out

@@ -8,6 +8,11 @@ import torch
 
 from opquant.backend import Encoding
 
+DTYPES = (
+    *(torch.float16, torch.float32, torch.float64, torch.bool),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:

@@ -10,8 +10,10 @@ from torch.fx import GraphModule, Node
 
 from opquant.backend import (
     DROPOUTS,
+    QuantizationError,
     arguments,
     copy_of,
+    example_shape,
     is_dequantize,
     is_quantize,
     is_tensor,
@@ -20,9 +22,11 @@ from opquant.backend import (
     reduced_to,
     set_mark,
     tidy,
+    value,
 )
 from opquant.rewrites import replaces
 from opquant.targets.litert import conditions, rewrites, rules
+from opquant.targets.litert.graph import DTYPES
 
 aten = torch.ops.aten
 
@@ -123,8 +127,25 @@ def unwritable(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if makes_tensors(node) and not _is_written_as_it_is(node)]
 
 
+def require_ports(module: GraphModule) -> None:
+    """Raise if the graph has an input or output that a `.tflite` file cannot have."""
+    for node in (
+        *filter(is_tensor, module.graph.find_nodes(op="placeholder")),
+        *module.graph.output_node().all_input_nodes,
+    ):
+        if not is_tensor(node) or value(node).dtype not in DTYPES or 0 in example_shape(node):
+            found = (
+                f"a {value(node).dtype} tensor of the shape {example_shape(node)}" if is_tensor(node) else "no tensor"
+            )
+            raise QuantizationError(
+                f"The input or output '{node.name}' is {found}, which a .tflite file cannot have. Leave it out of the "
+                "model, or make it a float32 tensor that is not empty."
+            )
+
+
 def lacking(module: GraphModule) -> list[Node]:
-    """Return what is left of the ops of a float graph that LiteRT cannot run in any format."""
+    """Return what is left of the ops of a float graph that LiteRT cannot run in any format. Raise for a bad port."""
+    require_ports(module)
 
     def will_run(node: Node) -> bool:
         is_gone = node.target in DROPOUTS  # once a trained graph is converted

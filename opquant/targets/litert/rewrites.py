@@ -1,5 +1,6 @@
 """The rewrites that LiteRT needs before quantization: a few of its own, and the general ones."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from opquant.targets.litert import conditions
 
 aten = torch.ops.aten
 
+_MOST_BITS = 64  # a higher power overflows for all but 0 and 1
 _CONVS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
 
@@ -83,6 +85,23 @@ def _integer_division(x: Tensor, y: Any, mode: str) -> Tensor:
     return aten.floor_divide.default(x.abs(), y.abs()) * x.sign() * y.sign()
 
 
+@replaces(aten.matmul.default, when=lambda node, _: not is_float(node))
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    products = a.unsqueeze(-1) * b.unsqueeze(-3) if min(a.dim(), b.dim()) > 1 else None
+    return NotImplemented if products is None else products.sum(-2, dtype=a.dtype)
+
+
+@replaces(aten.pow.Tensor_Scalar, when=lambda node, _: not is_float(node))
+def _integer_power(x: Tensor, exponent: int) -> Tensor:
+    return math.prod([x] * (exponent - 1), start=x) if 0 < exponent < _MOST_BITS else NotImplemented
+
+
+@replaces(aten.bitwise_and.Scalar, aten.__and__.Scalar)
+def _low_bits(x: Tensor, mask: int) -> Tensor:
+    fits = x.dtype != torch.bool and 0 <= mask < torch.iinfo(x.dtype).max and not mask & (mask + 1)
+    return x.remainder(mask + 1) if fits else NotImplemented
+
+
 @replaces(aten.scatter.src)
 def _scatter_as_lookup(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Compute `scatter` by comparing every index with every position, and looking up the value that matches."""
@@ -97,13 +116,18 @@ def _scatter_as_lookup(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Te
 def _put_as_lookup(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     """Compute an `index_put` along one axis, as for a cache, in the same way."""
     *skipped, index = indices
-    if accumulate or index is None or index.dtype in (torch.bool, torch.uint8) or any(i is not None for i in skipped):
+    if index is None or index.dtype in (torch.bool, torch.uint8) or any(i is not None for i in skipped):
         return NotImplemented
     dim, size = len(skipped), x.shape[len(skipped)]
     rows = values.to(x.dtype).expand(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
     rows = rows.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
     matches = index.reshape(1, -1).remainder(size) == torch.arange(size, device=x.device)[:, None]
-    is_hit = matches.any(1).reshape(-1, *[1] * (x.dim() - dim - 1))
+    inner = [1] * (x.dim() - dim - 1)
+    if accumulate:
+        return x + torch.where(matches.reshape(*matches.shape, *inner), rows.unsqueeze(dim), 0).sum(
+            dim + 1, dtype=x.dtype
+        )
+    is_hit = matches.any(1).reshape(-1, *inner)
     return torch.where(is_hit, rows.index_select(dim, matches.int().argmax(1)), x)
 
 
@@ -117,6 +141,9 @@ def _samples_elsewhere(node: Node, scheme: Scheme) -> bool:
 
 REWRITES = (
     *(_transposed_as_conv, _global_average, _prelu, _scaled_elu, _smallest, _sorted, _integer_division),
+    *(_integer_matmul, _integer_power, _low_bits),
+    replaces(aten.__rshift__.Scalar)(lambda x, bits: x // 2**bits),
+    replaces(aten.__lshift__.Scalar)(lambda x, bits: x * 2**bits),
     replaces(aten.neg.default)(lambda x: x * -1),
     replaces(aten.bitwise_xor.Tensor, aten.__xor__.Tensor, when=lambda node, _: value(node).dtype == torch.bool)(
         lambda x, y: x != y

@@ -40,7 +40,8 @@ SPELLED_OUT = {
     "Asin": (unary, "asin.default"),
     "GridSample": (binary, "grid_sampler.default grid_sampler_2d.default"),
     "Bicubic": (unary, "upsample_bicubic2d.vec"),
-    # Lowering fixes the sizes, and then these become constants.
+    # Lowering fixes the sizes. Then these are unrolled, or become constants.
+    "Recurrent": (unary, "lstm.input gru.input rnn_tanh.input rnn_relu.input"),
     "Range": (unary, "arange.default arange.start arange.start_step"),
 }
 

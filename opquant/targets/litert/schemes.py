@@ -9,6 +9,7 @@ from opquant.validators import Granularity
 
 GROUP_SIZES = (128, 64, 32)  # the largest that fits comes first, as small groups slow the kernels
 
+FLOAT32 = Scheme("fp32", None, None)
 _DYNAMIC = Scheme("8a8w_dynamic", 8, 8, dynamic=True)
 SCHEMES = (
     Scheme("8a8w", 8, 8),
@@ -17,7 +18,7 @@ SCHEMES = (
     Scheme("8a4w_dynamic", 8, 4, Granularity.BLOCK, dynamic=True),
     *(Scheme(f"8a4w_dynamic_g{size}", 8, 4, Granularity.BLOCK, size, dynamic=True) for size in reversed(GROUP_SIZES)),
     Scheme("8a4w_dynamic_channel", 8, 4, dynamic=True),
-    Scheme("fp32", None, None),
+    FLOAT32,
 )
 
 

@@ -66,18 +66,15 @@ class Site:
         self.shape: tuple[int, ...] = tuple(fake.shape)
         self.dtype = torch.float32 if fake.is_floating_point() else fake.dtype
 
-        weights = [self.named.get(name) for name in _WEIGHTS]
-        operands = [own for own in node.all_input_nodes if is_float(own) and (own not in weights or own is self.first)]
-        if self.op == "EMBEDDING_LOOKUP" and self.has_codes(self.first):
-            operands = []
         self._clamp = _clamp_after(node)
-        encodings = [view_of(operand).encoding for operand in operands]
+        given = [view_of(operand).encoding for operand in self._activations()]
         wanted = [_encoding_after(own, self._clamp) for own in results(node) if is_float(own) and readers(own)]
-        widths = {encoding and encoding.format.bits for encoding in (*encodings, *wanted)}
-        self.is_quantized = bool(widths) and None not in widths and not is_off_chip(node)
-        bits = widths.pop() if self.is_quantized and len(widths) == 1 else None
-        self.bits = bits if bits and self._has_kernel(bits) else None
-        self.encoding = next(iter(wanted or encodings)) if self.bits else None
+        encodings = [encoding for encoding in (*wanted, *given) if encoding is not None]
+        is_between_codes = 0 < len(encodings) == len(given) + len(wanted)
+        self.is_quantized = is_between_codes and not is_off_chip(node) and not is_dynamic
+        bits, *others = {encoding.format.bits for encoding in encodings} if self.is_quantized else {None}
+        self.bits = bits if bits and not others and self._has_kernel(bits) else None
+        self.encoding = encodings[0] if self.bits else None
 
     @property
     def kind(self) -> torch.dtype | Encoding:
@@ -120,6 +117,16 @@ class Site:
         """Tell whether `weight` is a constant with symmetric codes."""
         is_stored = is_dequantize(weight) and weight.all_input_nodes[0].op == "get_attr"
         return is_stored and read_encoding(weight).format.symmetric  # type: ignore[arg-type]
+
+    def _activations(self) -> list[Node]:
+        """Return the float operands that are no weight, bias or quantized table, which their kernels read as stored."""
+        is_table = self.op == "EMBEDDING_LOOKUP" and self.has_codes(self.first)
+        constants = [self.named.get(name) for name in _WEIGHTS] if is_table or has(self.node, Trait.LAYER) else []
+        return [own for own in self.node.all_input_nodes if is_float(own) and own not in constants]
+
+    def with_an_axis(self, x: View) -> View:
+        """Return an operand, with the shape [1] if it has rank 0."""
+        return self.builder.reshaped(x, x.shape or [1])
 
     def _has_kernel(self, bits: int) -> bool:
         if has(self.node, Trait.LAYER):

@@ -3,14 +3,13 @@
 import math
 import operator
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from opquant.backend import (
     Encoding,
-    QuantizationError,
     is_dequantize,
     is_quantize,
     is_state_write,
@@ -34,18 +33,6 @@ from opquant.targets.litert.plain import is_dynamic
 from opquant.targets.litert.site import Site, activation_encoding
 from opquant.targets.litert.variables import Variables, fitted
 from opquant.targets.litert.views import View, channels_last
-
-_TYPES = (
-    torch.float16,
-    torch.float32,
-    torch.float64,
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +75,7 @@ class Translation:
         return channels_last(rank) if name in self._options.channels_last else range(rank)
 
     def _input(self, node: Node, name: str, is_written: bool) -> Tensor:
-        fake, users = _of_a_port(node, name), readers(node)
+        fake, users = value(node), readers(node)
         kind: torch.dtype | Encoding = fake.dtype
         if self._options.integer_io and users and all(map(is_quantize, users)) and not is_written:
             kind = activation_encoding(users[0])
@@ -100,7 +87,7 @@ class Translation:
 
     def _output(self, node: Node, name: str, taken: Container[Tensor], may_be_codes: bool) -> Tensor:
         """Return the tensor of an output. It is one of its own, even if it only repeats another or a constant."""
-        builder, fake, view = self._builder, _of_a_port(node, name), self._view(node)
+        builder, fake, view = self._builder, value(node), self._view(node)
         order, builder.name = self._order(name, fake.dim()), name
         shape = [fake.shape[axis] for axis in order]
         view = View.of(builder.stored(view, order, shape))
@@ -139,14 +126,18 @@ class Translation:
     def _write_op(self, node: Node) -> None:
         builder = self._builder
         if is_tensor(node) and not math.prod(value(node).shape):
-            self._views[node] = builder.constant(torch.empty(value(node).shape, dtype=value(node).dtype))
+            self._views[node] = builder.constant(_empty_like(value(node)))
+            return
+        if is_tensor(node) and not any(math.prod(value(source).shape) for source in node.all_input_nodes):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda own: _empty_like(value(own)))
+            self._views[node] = builder.constant(node.target(*args, **kwargs))  # type: ignore[operator]
             return
         site = Site(node, builder, self._view, is_dynamic(node))
         written = WRITERS[site.op](site)
         for result in results(node):
             view, dtype = written[result_index(result)] if isinstance(written, list) else written, value(result).dtype
             wanted = torch.float32 if dtype.is_floating_point else dtype
-            self._views[result] = view if view.encoding else replace(builder.cast(view, wanted), bounds=view.bounds)
+            self._views[result] = view if view.encoding else builder.cast(view, wanted)
         if site.is_quantized and site.bits is None:
             reason = "LiteRT has no integer kernel for these formats, and computes it in float"
             self.in_float.append(Fallback(node.name, str(node.target), module_path(node), reason))
@@ -160,13 +151,5 @@ class Translation:
         self._views[holder] = self._views[write] = fitted(self._builder, contents, tuple(value(holder).shape), kind)
 
 
-def _of_a_port(node: Node, name: str) -> torch.Tensor:
-    """Return the fake value of an input or output, or raise if a `.tflite` file cannot have such a one."""
-    fake = value(node)
-    if not is_tensor(node) or fake.dtype not in _TYPES or not fake.numel():
-        found = f"a {fake.dtype} tensor of the shape {list(fake.shape)}" if is_tensor(node) else "no tensor"
-        raise QuantizationError(
-            f"The input or output '{name}' is {found}, which a .tflite file cannot have. Leave it out of the model, "
-            "or give it the type float32."
-        )
-    return fake
+def _empty_like(fake: torch.Tensor) -> torch.Tensor:
+    return torch.empty(fake.shape, dtype=fake.dtype)

@@ -76,6 +76,7 @@ def _reduced(method: Method) -> GraphModule:
             f"The model cannot take the example {method.example}: {first_line(error)}. Pass an example like the "
             "calibration batches."
         ) from error
+    plain.require_ports(method.module)
     refuse_ops("litert", plain.unwritable(graph))
     return graph
 

@@ -62,6 +62,24 @@ with torch.random.fork_rng(devices=[]):
         "integer division": case(
             lambda n: (n // 3, n % 3, n.div(-4, rounding_mode="trunc"), n.abs(), n.sign()), integers(40, 4, 6) - 20
         ),
+        "long integers": case(
+            lambda n: (
+                (big := n * 3**33) // 1000,
+                big // -7,
+                big % 100003,
+                big.argmin(1),
+                n**6,
+                n & 7,
+                n >> 1,
+                n @ n.T,
+            ),
+            integers(40, 4, 6) - 20,
+        ),
+        "long softmax": case(nn.Softmax(-1), normal(2, 700) + 6 * torch.eye(2, 700)),
+        "clamped twice": case(lambda x: x.clamp(0.5, 3).long().float().clamp(min=0.5), normal()),
+        "added rows": case(lambda x, i, v: x.index_add(1, i, v), normal(4, 5), torch.tensor([1, 3, 1]), normal(4, 3)),
+        "empty sum": case(lambda x: x + x[:, :0].sum(), normal()),
+        "huge": case(lambda x: (x.sigmoid(), x.tanh()), normal() * 1e5),
         "flags": case(
             lambda a, b: (a ^ b, a & ~b, (a | b).all(1), a.sum(0), a.any()), normal(4, 6) > 0, normal(4, 6) > 1
         ),

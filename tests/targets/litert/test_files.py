@@ -17,7 +17,7 @@ from torch import nn
 import opquant
 from opquant.analysis.metrics import sqnr
 from opquant.api.program_files import open_program
-from tests.helpers import Net, batches, fn, quantized, randomized, seq
+from tests.helpers import Net, batches, fn, quantized, randomized, seq, simulation_for
 
 OPS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 SAMPLE = Path(__file__).with_name("file_1.tflite")
@@ -179,11 +179,38 @@ def test_an_op_that_litert_lacks_is_refused_by_name_before_calibration(function,
             call(model, batches((2, 8)), target="litert")
 
 
-def test_a_fully_masked_row_of_attention_gives_zeros_as_in_torch():
+@pytest.mark.parametrize("kernels", ["xnnpack", "reference"])
+def test_a_fully_masked_row_of_attention_gives_zeros_as_in_torch(kernels):
     model, mask = fn(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)), torch.zeros(4, 4)
-    mask[1] = -torch.inf
+    mask[1], mask[2, :2] = -torch.inf, -torch.inf
     inputs = (torch.randn(1, 2, 4, 8), mask)
-    assert torch.allclose(opquant.lower(model, inputs, target="litert").run(*inputs), model(*inputs), atol=1e-5)
+    got = opquant.lower(model, inputs, target="litert", kernels=kernels).run(*inputs)
+    assert torch.allclose(got, model(*inputs), atol=1e-5)
+
+
+def test_a_flat_softmax_does_not_abort_the_reference_kernels():
+    model, data = fn(lambda x: (x.softmax(-1), (x[:, :8] * 1e-7).softmax(-1))), [(torch.randn(2, 1000) / 9,)]
+    assert not departures(lowered(model, data, kernels="reference"))
+
+
+def test_a_dynamic_layer_between_static_ones_stays_dynamic():
+    model, data = seq(*(nn.Linear(32, 32) for _ in range(3))), batches((2, 32))
+    program = quantized(model, data, "8a8w", "litert", effort="low", overrides={"1": "8a4w_dynamic"}).lower(data[0])
+    assert ops_of(program)[2:5] == ["DEQUANTIZE", "FULLY_CONNECTED", "QUANTIZE"] and not program.fallbacks
+
+
+def test_a_recurrent_layer_over_an_open_length_runs_in_float():
+    model, data = seq(nn.LSTM(8, 4)), batches((5, 1, 8))
+    program = lowered(model, data)
+    assert [op.op for op in program.fallbacks] == ["aten.lstm.input"]
+    assert sqnr(model(*data[0])[0], program.run(*data[0])[0]) > 80
+
+
+def test_an_empty_input_is_refused_before_calibration():
+    with pytest.raises(opquant.QuantizationError, match=r"shape \[2, 0\], which a .tflite file cannot have"):
+        opquant.check(
+            fn(lambda x, past: torch.cat([past, x], 1)), (torch.randn(2, 3), torch.randn(2, 0)), target="litert"
+        )
 
 
 def test_state_carries_over_as_codes():
@@ -278,3 +305,17 @@ def test_a_file_of_format_1_opens_and_a_damaged_or_newer_one_is_refused(tmp_path
         path.write_bytes(changed)
         with pytest.raises(opquant.QuantizationError, match=message):
             open_program(path)
+
+
+@pytest.mark.parametrize("scheme", ["8a8w", "16a8w"])
+def test_a_guarded_divisor_of_zero_gives_no_nan_in_tuning_or_in_the_file(scheme):
+    def normalized(s, x):
+        weights = s.layer(x).relu()
+        return s.head(weights / (weights.sum(-1, keepdim=True) + 1e-6))
+
+    model, data = Net(normalized, layer=nn.Linear(8, 2), head=nn.Linear(2, 8)), batches((64, 8))
+    assert (model.layer(*data[0]) < 0).all(-1).any()
+    assert 0 < simulation_for(model, data, scheme, "litert").loss() < torch.inf
+    result = quantized(model, data, scheme, "litert", effort="low")
+    for kernels in ("xnnpack", "reference"):
+        assert sqnr(model(*data[0]), result.lower(data[0], kernels=kernels).run(*data[0])) > 20

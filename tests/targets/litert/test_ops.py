@@ -33,6 +33,7 @@ def scores(cases, scheme, kernels):
         for name, *pair in zip(cases, wanted, program.run(*copy.deepcopy(inputs)), strict=True):
             for expected, got in zip(*map(tree_leaves, pair), strict=True):
                 assert (got.shape, got.dtype) == (expected.shape, expected.dtype), name
+                assert scheme != "fp32" or got.is_floating_point() or torch.equal(got, expected), name
                 worst[name] = min(worst[name], sqnr(expected, got))
     return worst
 

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opquant.backend import Trait, has, is_float, readers, scalar, value
+from opquant.backend import Trait, has, readers, scalar, value
 from opquant.targets.litert import rules, table
-from opquant.targets.litert.builder import WIDE_MAX, grid, kind_of
+from opquant.targets.litert.builder import WIDE_MAX, grid
 from opquant.targets.litert.site import ACTIVATIONS, Site, bounds_of, computing_type
 from opquant.targets.litert.views import UNBOUNDED, View
 
 aten = torch.ops.aten
 
 _SWALLOWS = 1e30  # in float32, adding an activation to such a number leaves it as it is
-_ONLY_INT32 = ("FLOOR_DIV", "FLOOR_MOD", "POW")  # these kernels take no int64
+_ROUNDS = 3  # of a division of int64 through float32, each of which finds 22 bits of the quotient
+_WIDEST_STEP = 2.0**-6  # a 16-bit sigmoid or tanh overflows on steps above 2, and is flat long before 32767 of these
+
+PRODUCTS = (aten.mul.Tensor, aten.matmul.default)
 
 
 def _steps(*views: View) -> list[float]:
@@ -34,9 +37,25 @@ def _arithmetic(site: Site) -> View:
 def _binary(site: Site) -> View:
     """Write an op of two operands that have its result's encoding or type."""
     operands = [site.like_result(operand) for operand in site.named.values()]
-    if site.op in _ONLY_INT32 and not is_float(site.node):
-        operands = [site.builder.cast(operand, torch.int32) for operand in operands]
-    return site.builder.pointwise(site.op, operands, kind_of(operands[0]))
+    return site.builder.pointwise(site.op, operands, site.kind)
+
+
+def _floor_division(site: Site) -> View:
+    """Write a division of integers. Its kernel takes no int64, so that one is estimated in float and then corrected."""
+    builder, (x, divisor) = site.builder, (site.operand(operand) for operand in site.named.values())
+    if site.kind != torch.int64:
+        return _binary(site)
+
+    def on_integers(code: str, *operands: View) -> View:
+        return builder.pointwise(code, operands, torch.int64)
+
+    rest, quotient = on_integers("SUB", x, on_integers("FLOOR_MOD", x, divisor)), site.operand(0)
+    for left in reversed(range(_ROUNDS)):
+        ratio = builder.pointwise("DIV", [builder.cast(own, torch.float32) for own in (rest, divisor)], torch.float32)
+        part = builder.cast(builder.mapped("ROUND", ratio), torch.int64)
+        quotient = on_integers("ADD", quotient, part)
+        rest = on_integers("SUB", rest, on_integers("MUL", part, divisor)) if left else rest
+    return quotient
 
 
 def _comparison(site: Site) -> View:
@@ -60,7 +79,7 @@ def masks_scores(node: Node) -> bool:
     """Tell whether `node` is a `where` that replaces some products by a finite number which a softmax then ignores."""
     if node.target is not aten.where.self or not isinstance(fill := scalar(node.args[2]), float):
         return False
-    is_product = getattr(node.args[1], "target", None) in (aten.mul.Tensor, aten.matmul.default)
+    is_product = getattr(node.args[1], "target", None) in PRODUCTS
     return is_product and -math.inf < fill < -_SWALLOWS and all(has(own, Trait.SOFTMAX) for own in readers(node))
 
 
@@ -76,7 +95,7 @@ def _select(site: Site) -> View:
 def _cast(site: Site) -> View:
     """Write a cast, whose type the caller then sets. Integers become 16-bit codes directly, with no float between."""
     builder, x = site.builder, site.builder.encoded(site.view_of(site.first), None)
-    if site.encoding is None:
+    if site.encoding is None or max(map(abs, site.encoding.bounds)) > torch.iinfo(torch.int32).max / 2:
         return x
     step = math.ceil(max(map(abs, site.encoding.bounds)) / WIDE_MAX)
     if x.dtype in (torch.int32, torch.int64):  # a cast would wrap them around
@@ -111,6 +130,8 @@ def fixed_kind(site: Site) -> Any:
 
 def _function(site: Site) -> View:
     builder, x = site.builder, site.operand(site.first)
+    if site.op in ("LOGISTIC", "TANH") and site.bits == 16 and _steps(x)[0] > 1:
+        x = builder.encoded(x, grid(16, _WIDEST_STEP))
     if site.dtype == torch.float32:
         return builder.mapped(site.op, x, fixed_kind(site))
     if site.op == "ABS":  # its kernel takes no int64
@@ -151,7 +172,8 @@ def _with_options(site: Site, **options: Any) -> View:
 
 WRITERS = {
     **dict.fromkeys(("ADD", "SUB", "MUL", "DIV"), _arithmetic),
-    **dict.fromkeys(("MAXIMUM", "MINIMUM", *_ONLY_INT32), _binary),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM", "FLOOR_MOD", "POW"), _binary),
+    "FLOOR_DIV": _floor_division,
     **dict.fromkeys(rules.COMPARISONS, _comparison),
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"), _logical),
     **dict.fromkeys(rules.FUNCTIONS, _function),

@@ -113,12 +113,9 @@ def _linear(site: Site) -> View:
 def _matmul(site: Site) -> View:
     builder, rank = site.builder, len(site.shape)
     first, second = (site.operand(operand) for operand in site.named.values())
-    is_turned = second.long_axes(second.order)[-1:] == [len(second.shape) - 2]
-    second = (
-        second.permuted([*range(len(second.shape) - 2), *[len(second.shape) - 1, len(second.shape) - 2]])
-        if is_turned
-        else second
-    )
+    *batch, rows, columns = range(len(second.shape))
+    if is_turned := second.long_axes(second.order)[-1:] == [rows]:
+        second = second.permuted([*batch, columns, rows])
     inputs = []
     for x in (first, second):
         x = builder.reshaped(x, (1,) * (rank - len(x.shape)) + x.shape)

@@ -27,8 +27,7 @@ def _gathered(builder: Builder, x: View, axis: int, indices: Tensor) -> View:
 
 
 def _index_select(site: Site) -> View:
-    x = site.view_of(site.first)
-    x = site.builder.reshaped(x, x.shape or [1])
+    x = site.with_an_axis(site.view_of(site.first))
     rows = _gathered(site.builder, x, site.named["dim"], _indices(site, site.named["index"]))
     return site.builder.reshaped(rows, site.shape)
 
