@@ -20,7 +20,7 @@ import torch
 
 import opquant
 from benchmarks.accuracy import outputs_of, show
-from benchmarks.tasks import TASKS, Task
+from benchmarks.tasks import TASKS, Task, with_int32
 from opquant.api.program_files import open_program
 from opquant.runtimes import cpu_name, in_turns
 from opquant.targets.litert.interpreter import Session
@@ -70,7 +70,8 @@ def main() -> None:
     print(cpu_name())
     for name in args.models:
         labels = ["float", *(f"{who}.{scheme}" for scheme in SCHEMES[name] for who in ("peer", "opquant"))]
-        task, files = TASKS[name](args.data), {label: folder / f"{name}.{label}.tflite" for label in labels}
+        task = with_int32(TASKS[name](args.data))
+        files = {label: folder / f"{name}.{label}.tflite" for label in labels}
         if not all(path.exists() for label, path in files.items() if not label.startswith("opquant")):
             command = [args.peer, "-m", "benchmarks.litert_peer", args.data, name, folder, *SCHEMES[name]]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

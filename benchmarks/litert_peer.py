@@ -10,7 +10,7 @@ import litert_torch
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_quantizer import quantizer, recipe
 
-from benchmarks.tasks import TASKS
+from benchmarks.tasks import TASKS, with_int32
 
 RECIPES = {"8a8w": recipe.static_wi8_ai8, "8a8w_dynamic": recipe.dynamic_wi8_afp32}
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="gets MODEL.float.tflite, and MODEL.peer.SCHEME.tflite")
     parser.add_argument("schemes", nargs="+", choices=RECIPES)
     args = parser.parse_args()
-    task, in_float = TASKS[args.model](args.data), args.folder / f"{args.model}.float.tflite"
+    task, in_float = with_int32(TASKS[args.model](args.data)), args.folder / f"{args.model}.float.tflite"
     litert_torch.convert(task.model.eval(), task.evaluation[0]).export(str(in_float))
     ((key, ports),) = Interpreter(str(in_float)).get_signature_list().items()
     samples = [dict(zip(ports["inputs"], (x.numpy() for x in batch), strict=True)) for batch in task.calibration]

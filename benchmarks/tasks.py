@@ -5,7 +5,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,15 @@ class Vision(nn.Module):
 
     def forward(self, pixels: Tensor) -> Any:
         return self.pick(self.model(pixel_values=pixels))
+
+
+def with_int32(task: Task) -> Task:
+    """Return the task with its integer inputs in 32 bits, which are all that LiteRT's converter takes."""
+    calibration, evaluation = (
+        [tuple(x if x.is_floating_point() else x.int() for x in batch) for batch in batches]
+        for batches in (task.calibration, task.evaluation)
+    )
+    return replace(task, calibration=calibration, evaluation=evaluation)
 
 
 def mean_pooled(tokens: Tensor, mask: Tensor) -> Tensor:
