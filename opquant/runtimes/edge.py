@@ -22,14 +22,12 @@ from opquant.core.graph import makes_tensors
 from opquant.core.inputs import Inputs
 from opquant.core.provenance import is_off_chip, module_path
 from opquant.core.torch_private import pytree
-from opquant.runtimes.delegation import delegated
 from opquant.runtimes.program import Fallback
 from opquant.runtimes.shapes import OpenSize, require_within
 from opquant.runtimes.writes import write_back, written_positions
 
 __all__ = [
     "Emulator",
-    "delegated",
     "dense",
     "fallbacks",
     "flat_inputs",

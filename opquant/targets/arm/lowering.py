@@ -105,16 +105,21 @@ class ArmLowering(Lowering):
             tempfile.TemporaryDirectory(prefix="opquant-arm-") as folder,
         ):
             import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
-            from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+            from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
 
             try:
-                partitioner = self._partitioner(options, _without_spaces(folder) if self.npu else Path(folder))
-                lowered = edge.delegated({FORWARD: exported}, {FORWARD: partitioner}, constants=constants)
+                partitioner, config = (
+                    self._partitioner(options, _without_spaces(folder) if self.npu else Path(folder)),
+                    EdgeCompileConfig(_check_ir_validity=False),
+                )
+                lowered = to_edge_transform_and_lower(
+                    exported, partitioner=[partitioner], constant_methods=constants, compile_config=config
+                )
                 program, ports = lowered.exported_program(), Ports()
                 in_sram = _WEIGHTS_IN_SRAM in log.getvalue()
                 compiled = {name: self._compiled(delegate, in_sram) for name, delegate in _delegates(program)}
                 if integer_io:
-                    ports, config = make_integer(program), EdgeCompileConfig(_check_ir_validity=False)
+                    ports = make_integer(program)
                     lowered = EdgeProgramManager({FORWARD: program}, _with_encodings(constants or {}, ports), config)
                 return ArmProgram(lowered, compiled, inputs, names, ports)
             except QuantizationError:

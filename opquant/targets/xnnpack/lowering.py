@@ -38,15 +38,17 @@ class XnnpackLowering(Lowering):
             import executorch.kernels.quantized  # noqa: F401  (for q and dq outside the delegate)
             from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
             from executorch.backends.xnnpack.utils.configs import get_transform_passes
+            from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
             _require_known(options, XnnpackPartitioner)
             exported = {name: _exported(method) for name, method in methods.items()}
             try:
-                lowered = edge.delegated(
+                lowered = to_edge_transform_and_lower(
                     {name: export.program for name, export in exported.items()},
-                    {name: XnnpackPartitioner(**options) for name in methods},
                     [*get_transform_passes(), _one_dequantize_each],
-                    constants,
+                    {name: [XnnpackPartitioner(**options)] for name in methods},
+                    dict(constants) or None,
+                    EdgeCompileConfig(_check_ir_validity=False),
                 )
                 return programs_of(lowered, exported)
             except Exception as error:
