@@ -8,8 +8,8 @@ from opquant.targets.litert.lowering import LitertLowering
 from opquant.targets.litert.plain import lacking
 
 # The integer kernels rescale in fixed point, and round twice as they do. The 16-bit functions interpolate in tables
-# of 513 points. Floats have 32 bits.
-_TOLERANCE = Tolerance(float_error=2**-16, wide_error=2**-10, negligible=0.003, negligible_in_bytes=0.003)
+# of 513 points, and that of a softmax gives two steps where zero is right. Floats have 32 bits.
+_TOLERANCE = Tolerance(float_error=2**-16, wide_error=2**-10, negligible=0.003, negligible_in_bytes=0.003, wide_steps=2)
 # Each added tensor is one more pass through memory. With a quarter, the gates of a mobile net gain nearly all they can.
 _SPARE_ACTIVATIONS = 0.25
 

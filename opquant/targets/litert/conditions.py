@@ -12,7 +12,6 @@ from opquant.rewrites.pooling import follows_from_sizes
 from opquant.validators import Condition
 
 _RESIZE_UNITS = 1024  # the integer kernel of bilinear resizing counts positions in such parts of a pixel
-_LONGEST_ROW = 4095  # the reference kernel of an integer log-softmax has 12 bits for the whole part of its sum
 _LONGEST_SUM = 2**16  # so many codes of 16 bits still fit into the 32 bits in which the kernels add them
 
 
@@ -61,8 +60,10 @@ def _summed(node: Node) -> int:
     return math.prod(example_shape(node.all_input_nodes[0])) // max(math.prod(example_shape(node)), 1)
 
 
-def _has_short_rows(node: Node) -> bool:
-    return (example_shape(node) or [1])[arguments(node)["dim"]] <= _LONGEST_ROW
+def _rows_within(most: int) -> Condition:
+    return Condition(
+        f"rows of at most {most} values", lambda node: (example_shape(node) or [1])[arguments(node)["dim"]] <= most
+    )
 
 
 def _setting(name: str, wanted: Any) -> Condition:
@@ -114,8 +115,10 @@ ALWAYS = {
     ),
 }
 ON_CODES = {
-    "LOG_SOFTMAX": (Condition(f"rows of at most {_LONGEST_ROW} values", _has_short_rows),),
+    "LOG_SOFTMAX": (_rows_within(4095),),  # its reference kernel has 12 bits for the whole part of its sum
     "CAST": (Condition("an operand that is no float", lambda node: not is_float(node.args[0])),),
     **dict.fromkeys(("MEAN", "SUM"), (_KEEPS_TYPE, _SHORT_SUM)),
     "RESIZE_BILINEAR": (Condition(f"positions in whole {_RESIZE_UNITS}ths of a pixel", has_exact_positions),),
 }
+# The table of a 16-bit softmax gives no term less than exp(-10). So many of those add 0.3% to a row's sum.
+ON_WIDE_CODES = {"SOFTMAX": (_rows_within(64),)}

@@ -11,9 +11,11 @@ import torch
 
 from opquant.backend import Encoding, Inputs, OwnProgram, edge, write_atomically
 from opquant.runtimes import Fallback, Lowering, NamedPorts, Profile, SimulatorError, cpu_name, in_turns
-from opquant.targets.litert.graph import Subgraph, Tensor
+from opquant.targets.litert.graph import Operator, Subgraph, Tensor
 from opquant.targets.litert.interpreter import Session
 from opquant.targets.litert.timing import op_times
+
+_LONGEST_ROW = 511  # the reference kernel of a softmax takes only sums below 512
 
 
 @dataclass
@@ -22,16 +24,29 @@ class File:
 
     content: bytes
     kernels: str
-    has_groups: bool  # whether a layer's weight has its scales in groups
+    operators: Sequence[Operator]
+
+    def require_kernels(self) -> None:
+        """Raise `SimulatorError` if the `kernels` cannot be trusted with one of the `operators`."""
+        for cause in filter(None, map(_obstacle_to_reference, self.operators if self.kernels == "reference" else ())):
+            raise SimulatorError(f"LiteRT's reference kernels {cause}. Lower with kernels='builtin'.")
 
     def loaded(self) -> Session:
-        if self.has_groups and self.kernels == "reference":
-            raise SimulatorError("LiteRT has no reference kernel for a layer with groups. Lower with other kernels=.")
+        self.require_kernels()
         return Session(self.content, self.kernels, torch.get_num_threads())
 
     @functools.cached_property
     def session(self) -> Session:
         return self.loaded()
+
+
+def _obstacle_to_reference(op: Operator) -> str | None:
+    first, second, *_ = (*op.inputs, None, None)
+    if op.code == "FULLY_CONNECTED" and second and second.encoding and second.encoding.format.block_size:
+        return "have no layer with groups"
+    if op.code == "SOFTMAX" and first and first.dtype == torch.int8 and first.shape[-1] > _LONGEST_ROW:
+        return f"may abort on an int8 softmax of more than {_LONGEST_ROW} values"
+    return None
 
 
 def to_file_layout(arrays: Mapping[str, Any], channels_last: Container[str]) -> dict[str, Any]:
@@ -120,6 +135,7 @@ class LitertProgram(OwnProgram):
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """Return a function that runs the file once on `inputs`, on one thread, and does nothing else."""
+        self._file.require_kernels()
         content, kernels, signature, session = self.buffer, self._file.kernels, self.signature, None
         feed = self._feed(inputs, in_floats=True)
 

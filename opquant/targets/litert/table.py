@@ -60,7 +60,8 @@ def _static_rows(format: Format) -> Iterator[Row]:
     yield _row("BATCH_MATMUL", {"input": data, "other": data, "output": data})
     for op in f"{_RESCALING} {_ONLY_AT_8_BITS if format is INT8 else ''}".split():
         result = Port(format, FIXED.get((op, format.bits)))
-        yield _row(op, {"input": data, "output": result}, *conditions.ON_CODES.get(op, ()))
+        wide = conditions.ON_WIDE_CODES.get(op, ()) if format is INT16 else ()
+        yield _row(op, {"input": data, "output": result}, *conditions.ON_CODES.get(op, ()), *wide)
     for op in _WITH_EQUAL_ENCODINGS.split():
         yield _row(op, {"input": data, "output": data}, *conditions.ON_CODES.get(op, ()), equal=True)
 

@@ -51,9 +51,7 @@ def programs(
         raise QuantizationError(f"The method {FORWARD!r} has the signature {DEFAULT_SIGNATURE!r}. Rename the other.")
     subgraphs = [*(translation.subgraph for translation in translations.values()), *variables.initializer]
     metadata = {METADATA: json.dumps({"version": VERSION, "signatures": described}).encode()}
-    weights = (op.inputs[1] for subgraph in subgraphs for op in subgraph.operators if op.code == "FULLY_CONNECTED")
-    has_groups = any(weight and weight.encoding and weight.encoding.format.block_size for weight in weights)
-    file = File(serialized(subgraphs, metadata), kernels, has_groups)
+    file = File(serialized(subgraphs, metadata), kernels, [op for own in subgraphs for op in own.operators])
     return {
         name: LitertProgram(
             file,

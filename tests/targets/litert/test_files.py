@@ -189,8 +189,10 @@ def test_a_fully_masked_row_of_attention_gives_zeros_as_in_torch(kernels):
 
 
 def test_a_flat_softmax_does_not_abort_the_reference_kernels():
-    model, data = fn(lambda x: (x.softmax(-1), (x[:, :8] * 1e-7).softmax(-1))), [(torch.randn(2, 1000) / 9,)]
-    assert not departures(lowered(model, data, kernels="reference"))
+    data = [(torch.randn(2, 1000) / 9,)]
+    assert lowered(fn(lambda x: (x[:, :8] * 1e-7).softmax(-1)), data, kernels="reference").report.program.verified
+    program = lowered(seq(nn.Softmax(-1)), data, kernels="reference")
+    assert not program.report.program.verified and "may abort" in str(program.diagnostics)
 
 
 def test_a_dynamic_layer_between_static_ones_stays_dynamic():

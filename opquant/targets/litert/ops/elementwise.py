@@ -113,7 +113,8 @@ def _clamp(site: Site) -> View:
     if x.encoding:
         half, (lowest, highest) = float(x.encoding.scale) / 2, x.encoding.bounds
         least, most = max(least, lowest + half), min(most, highest - half)
-    if (low > least or high < most) and (low, high) in ACTIVATIONS and site.dtype == torch.float32:
+    has_kernel = (low, high) in ACTIVATIONS and site.dtype == torch.float32 and (site.bits != 16 or low == 0)
+    if (low > least or high < most) and has_kernel:
         return replace(builder.mapped(ACTIVATIONS[low, high], x), bounds=(low, high))
     for code, bound, binds in (("MAXIMUM", low, low > least), ("MINIMUM", high, high < most or high < low)):
         if binds:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from opquant.backend import Encoding
-from opquant.targets.litert import table
 from opquant.targets.litert.builder import USUAL_RANK, Builder, grid, kind_of, resized
 from opquant.targets.litert.ops.elementwise import PRODUCTS, fixed_kind, masks_scores
 from opquant.targets.litert.site import Site, computing_type
@@ -15,8 +14,7 @@ from opquant.targets.litert.views import View
 aten = torch.ops.aten
 
 _LOWEST = torch.finfo(torch.float32).min
-_LONGEST_ROW = 511  # of a softmax on 8 bits, whose reference kernel takes sums below 512
-_LEAST_SCALE = 2.0**-24
+_LEAST_SCALE = 2.0**-24  # the reference kernels of an 8-bit softmax abort on a quarter of this
 
 
 def _reduced(builder: Builder, code: str, x: View, axes: list[int], kind: torch.dtype | Encoding | None = None) -> View:
@@ -47,19 +45,15 @@ def _on_rows(site: Site, dtype: torch.dtype) -> View:
 
 
 def _softmax(site: Site) -> View:
-    builder, axis, x, kind = site.builder, site.named["dim"], _on_rows(site, torch.float32), fixed_kind(site)
+    builder, axis, x = site.builder, site.named["dim"], _on_rows(site, torch.float32)
     is_live = _live_rows(site)
     if is_live:
         x = builder.pointwise("MAXIMUM", [x, site.operand(_LOWEST)], torch.float32)
-    if x.encoding and site.bits == 8:  # the reference kernels abort beyond both of these limits
-        scale = float(x.encoding.scale)
-        if site.op == "SOFTMAX" and x.shape[axis] > _LONGEST_ROW:
-            x, kind = builder.encoded(x, grid(16, scale)), grid(16, *table.FIXED[site.op, 16])
-        elif scale < _LEAST_SCALE:
-            x = builder.encoded(x, grid(8, _LEAST_SCALE))
+    if x.encoding and site.bits == 8 and x.encoding.scale < _LEAST_SCALE:
+        x = builder.encoded(x, grid(8, _LEAST_SCALE))
     rows, _ = builder.along(x, axis)
     options = {"beta": 1.0} if site.op == "SOFTMAX" else {}
-    result = View(builder.add(site.op, [rows], rows.shape, kind, **options), x.shape, x.order)
+    result = View(builder.add(site.op, [rows], rows.shape, fixed_kind(site), **options), x.shape, x.order)
     if is_live:
         result = builder.pointwise("MUL", [result, is_live], torch.float32, fusedActivationFunction="NONE")
     return builder.reshaped(result, site.shape)
