@@ -19,6 +19,7 @@ def run(*arguments, **settings):
     return done.stdout
 
 
+@pytest.mark.long
 def test_export_script_from_an_installed_wheel(tmp_path):
     run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     site = tmp_path / "site"

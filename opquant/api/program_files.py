@@ -49,7 +49,7 @@ def open_program(path: str | os.PathLike[str]) -> ProgramFile:
     if head.startswith(_ONNX_START):
         return _open_onnx(file, origin)
     raise QuantizationError(
-        f"{origin} is {'no .pte, .tflite or ONNX file' if head else 'empty'}. "
+        f"{origin} is {'neither a .pte, a .tflite nor an ONNX file' if head else 'empty'}. "
         "Name a file that a program's save or opquant.export_onnx wrote."
     )
 

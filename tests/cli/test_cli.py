@@ -73,6 +73,7 @@ def loudness(module):
     return float(module(torch.ones(4, 8), torch.ones(4, 1)).abs().sum())
 
 
+@pytest.mark.long
 def test_each_file_is_evaluated_on_test_data(folder, capsys):
     line = "quantize model.pt2 data.npz --target xnnpack --scheme 8a8w --effort low --strict --json"
     line += " -o result -o q.pt2 -o model.pte"
@@ -144,7 +145,7 @@ def test_a_truncated_file_is_named(folder, capsys, name):
     [
         ("quantize model.pt2 data.pt -o q.pt2", "--target"),
         ("quantize model.pt2 data.pt --target xnnpack -o model.pt2", "is an input"),
-        ("quantize model.pt2 data.pt --target xnnpack -o q.tflite", "must end in"),
+        ("quantize model.pt2 data.pt --target xnnpack -o q.mlmodel", "must end in"),
         ("quantize model.pt2 data.pt --target xnnpack -o data.pt/q.pte", "cannot be written"),
         ("quantize model.pt2 data.pt --target xnnpack -o q.pte --promote 15", "promote"),
         ("check data.pt --target xnnpack", "--import transformers"),
@@ -291,7 +292,7 @@ def test_an_arm_program_with_integers_and_a_memory_mode(folder, capsys):
             "--target tosa -o m.pte --system-config Ethos_U65_High_End",
             "--system-config is for an Ethos-U, not for tosa",
         ),
-        ("--target xnnpack -o m.pte --integer-io", "--integer-io is for HTP and Arm"),
+        ("--target xnnpack -o m.pte --integer-io", "--integer-io is for HTP, Arm and LiteRT"),
     ],
 )
 def test_options_for_the_compiler_are_checked_before_the_work(folder, capsys, options, message):

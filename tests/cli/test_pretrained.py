@@ -54,6 +54,7 @@ def photo(seed, size=(40, 32)):
     return Image.fromarray(numpy.random.default_rng(seed).integers(0, 256, (4, 4, 3), "uint8")).resize(size)
 
 
+@pytest.mark.long
 def test_from_a_timm_folder_and_photos_to_a_saved_result_and_a_program(home, run):
     status, out, _ = run("quantize timm photos --target xnnpack --effort low --batch-size 2 -o saved --json")
     assert (

@@ -85,6 +85,7 @@ def test_masks_and_dynamic_scales_are_no_error(target, scheme):
     assert all(25 < layer.own < 70 for layer in found.layers[:2])
 
 
+@pytest.mark.long
 def test_a_trap_of_htp_is_found_in_the_program():
     """Without its rewrite, a 16-bit average pool over 8x8 windows compiles and is wrong."""
     model, data = seq(nn.Conv2d(4, 8, 1), nn.Tanh(), nn.AvgPool2d(8), nn.Conv2d(8, 4, 1)), batches((1, 4, 32, 32))

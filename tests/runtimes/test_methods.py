@@ -121,6 +121,7 @@ def test_mistakes_are_named(mlp):
             opquant.lower(*given, **{"target": "xnnpack", **settings})
 
 
+@pytest.mark.long
 def test_the_static_cache_wrapper_of_transformers_lowers_as_it_is():
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()

@@ -91,6 +91,7 @@ def test_oldest_chip_gets_formats_that_it_runs():
     assert quantizer.diagnostics
 
 
+@pytest.mark.long
 def test_masked_attention_of_transformers_is_one_delegate():
     import transformers
 

@@ -84,6 +84,7 @@ def encoder():
     return Net(forward, table=nn.Embedding(20, 16), norm=randomized(nn.LayerNorm(16))), list(map(batch, range(3, 9)))
 
 
+@pytest.mark.long
 def test_an_arm_script_needs_only_its_quantizer_swapped():
     from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
     from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec

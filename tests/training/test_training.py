@@ -302,6 +302,7 @@ def test_all_state_follows_the_model_to_another_device():
     assert all(parameter.grad.is_meta for parameter in prepared.parameters())
 
 
+@pytest.mark.long
 def test_hugging_face_trainer(tmp_path):
     config = transformers.DistilBertConfig(vocab_size=16, dim=16, n_layers=1, n_heads=2, hidden_dim=32)
     ids, mask = torch.randint(16, (32, 6)), (torch.arange(6) < torch.randint(3, 7, (32, 1))).long()
