@@ -16,11 +16,19 @@ from torch.nn import functional
 
 from opquant.core import graph as fx
 from opquant.core.schemes import Scheme
-from opquant.rewrites.engine import pattern
+from opquant.rewrites.engine import pattern, replaces
 from opquant.rewrites.movement import is_static, pick
 from opquant.rewrites.splice import Call
 
-__all__ = ["AVERAGE", "REWRITES", "average_pool", "follows_from_sizes", "linear_upsampling", "windows"]
+__all__ = [
+    "AVERAGE",
+    "REWRITES",
+    "average_pool",
+    "follows_from_sizes",
+    "global_average",
+    "linear_upsampling",
+    "windows",
+]
 
 aten = torch.ops.aten
 
@@ -144,6 +152,12 @@ def adaptive_average_pool(node: Node, scheme: Scheme) -> Call | None:
         return Call(getattr(aten, f"avg_pool{rank}d").default, x, kernel, kernel)
     matrices = _axis_maps(node, rank, lambda identity, axis: functional.adaptive_avg_pool1d(identity, sizes[axis]))
     return None if matrices is None else Call(_averaged, x, *matrices)
+
+
+@replaces(aten.adaptive_avg_pool2d.default, when=lambda node, _: list(fx.arguments(node)["output_size"]) == [1, 1])
+def global_average(x: Tensor, size: list[int]) -> Tensor:
+    """Rewrite a global average pool as a mean, for a backend whose pool keeps its operand's too coarse encoding."""
+    return x.mean((-2, -1), True)
 
 
 def _needs_indices(node: Node) -> bool:

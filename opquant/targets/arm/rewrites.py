@@ -16,6 +16,7 @@ from opquant.rewrites import (
     indexing,
     only_where,
     pattern,
+    pooling,
     replaces,
     upsampling_by_lookups,
     within_rank,
@@ -76,12 +77,6 @@ def _running_sum(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
         return NotImplemented
     ones = torch.ones(x.shape[dim], x.shape[dim], device=x.device).tril()
     return functional.linear(x.transpose(dim, -1), ones).transpose(dim, -1)
-
-
-@replaces(aten.adaptive_avg_pool2d.default, when=lambda node, _: list(arguments(node)["output_size"]) == [1, 1])
-def _global_average(x: Tensor, size: list[int]) -> Tensor:
-    """Rewrite a global average pool as a mean. TOSA's pool would keep its operand's encoding, which is too coarse."""
-    return x.mean((-2, -1), True)
 
 
 @replaces(aten.conv_transpose1d.default)
@@ -180,7 +175,15 @@ def _is_native_on_u55(upsampling: Node) -> bool:
 
 
 _OWN = (
-    *(_power_by_a_number, _prelu, _group_norm, _running_sum, _global_average, _transposed_conv_on_images, _undilated),
+    *(
+        _power_by_a_number,
+        _prelu,
+        _group_norm,
+        _running_sum,
+        pooling.global_average,
+        _transposed_conv_on_images,
+        _undilated,
+    ),
     _lookup_as_slices,
     replaces(aten.sqrt.default, when=_on_floats)(lambda x: x**0.5),
     replaces(aten.neg.default)(lambda x: x * -1),

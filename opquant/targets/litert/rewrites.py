@@ -14,6 +14,7 @@ from opquant.rewrites import (
     average_pools,
     indexing,
     only_where,
+    pooling,
     replaces,
     upsampling_by_lookups,
 )
@@ -46,12 +47,6 @@ def _transposed_as_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *setting
         sides = [before, before + spare - (stride - 1), *sides]
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
     return _CONVS[rank](functional.pad(x, sides), kernel, bias, 1, 0, dilation, groups)
-
-
-@replaces(aten.adaptive_avg_pool2d.default, when=lambda node, _: list(arguments(node)["output_size"]) == [1, 1])
-def _global_average(x: Tensor, size: list[int]) -> Tensor:
-    """Rewrite a global average pool as a mean. LiteRT's pool would keep its operand's encoding, which is too coarse."""
-    return x.mean((-2, -1), True)
 
 
 @replaces(aten.prelu.default)
@@ -140,7 +135,7 @@ def _samples_elsewhere(node: Node, scheme: Scheme) -> bool:
 
 
 REWRITES = (
-    *(_transposed_as_conv, _global_average, _prelu, _scaled_elu, _smallest, _sorted, _integer_division),
+    *(_transposed_as_conv, pooling.global_average, _prelu, _scaled_elu, _smallest, _sorted, _integer_division),
     *(_integer_matmul, _integer_power, _low_bits),
     replaces(aten.__rshift__.Scalar)(lambda x, bits: x // 2**bits),
     replaces(aten.__lshift__.Scalar)(lambda x, bits: x * 2**bits),

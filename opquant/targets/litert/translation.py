@@ -37,7 +37,12 @@ from opquant.targets.litert.views import View, channels_last
 
 @dataclass(frozen=True)
 class PortOptions:
-    """With `integer_io`, a float input or output holds codes if it has any. The ports in `channels_last` are NHWC."""
+    """How the inputs and outputs of a `.tflite` file may differ from the model's.
+
+    Attributes:
+        integer_io: whether each float input and output with a static range holds its integer codes instead.
+        channels_last: the names of the inputs and outputs whose channel axis comes last in the file.
+    """
 
     integer_io: bool
     channels_last: Container[str]
