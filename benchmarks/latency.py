@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import opquant
 from benchmarks.aarch64 import emulator
 from benchmarks.accuracy import outputs_of, show
-from benchmarks.quantizers import convert
+from benchmarks.quantizers import convert, xnnpack_quantizer
 from benchmarks.tasks import TASKS, Batch, Task
 from opquant.analysis.metrics import sqnr
 from opquant.runtimes import FORWARD, LoadedFile, cpu_name, in_turns
@@ -36,11 +36,8 @@ def stock_file(model: nn.Module, example: Batch) -> bytes:
 
 
 def peer_file(task: Task, dynamic: bool) -> bytes:
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-
-    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
     calibration = task.calibration[:1] if dynamic else task.calibration
-    converted = convert(task.model, calibration, xnnpack_quantizer.XNNPACKQuantizer().set_global(config))
+    converted = convert(task.model, calibration, xnnpack_quantizer(dynamic))
     return stock_file(converted, task.evaluation[0])
 
 

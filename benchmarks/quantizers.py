@@ -50,6 +50,14 @@ def ethos_u_quantizer(target: str, scheme: str) -> Quantizer:
     return arm_quantizer.EthosUQuantizer(EthosUCompileSpec(target.replace("u:", ""))).set_global(config)
 
 
+def xnnpack_quantizer(dynamic: bool) -> Quantizer:
+    """ExecuTorch's, with weights per channel."""
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
+
+    config = stock.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+    return stock.XNNPACKQuantizer().set_global(config)
+
+
 QUANTIZERS: dict[str, Callable[..., Quantizer]] = {
     "opquant": lambda scheme, qat=False: opquant.OpQuantizer(TARGET, scheme, qat=qat),
     "QnnQuantizer": _baseline,

@@ -71,6 +71,7 @@ __all__ = [
     "schema",
     "shallow_copy",
     "without_overrides",
+    "wrap_fake_dispatch",
 ]
 
 # The attribute in which torchao's `move_exported_model_to_eval` notes the mode.
@@ -208,6 +209,19 @@ def schema(op: OpOverload) -> Any:
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Tell whether two tensors alias. Fake tensors have no data pointer to compare."""
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def wrap_fake_dispatch(mode: FakeTensorMode, wrapper: Callable[..., Any]) -> None:
+    """Send each operator that `mode` meets to `wrapper(infer, op, args, kwargs)`, where `infer()` is torch's answer.
+
+    Export makes the mode itself, and ExecuTorch's passes enter it last, so no other mode can stand before it.
+    """
+    dispatch = mode.dispatch
+
+    def wrapped(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return wrapper(lambda: dispatch(op, types, args, kwargs), op, args, kwargs or {})
+
+    vars(mode)["dispatch"] = wrapped
 
 
 @contextlib.contextmanager

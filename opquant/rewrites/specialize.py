@@ -19,6 +19,7 @@ from opquant.core.provenance import is_off_chip
 from opquant.core.qdq import is_quantize, quantized_constant, read_encoding
 from opquant.core.scales import range_encoding
 from opquant.core.schemes import Scheme
+from opquant.core.shape_cache import cache_shapes
 from opquant.core.torch_private import FakeTensorMode, OpOverload, UserError, UserErrorType, flat_arguments
 from opquant.core.traits import Trait, has
 from opquant.rewrites import cleanup, decompose, engine, portable
@@ -67,7 +68,8 @@ def specialized(
         if dynamic or lacks_kernels or (kept_whole is not None and any(map(is_off_chip, module.graph.nodes))):
             engine.walk(module, lambda node: _float_parts(node, kept_whole))
         edit(module)
-        return Specialized(_exported(module, inputs, dynamic_shapes), inputs, list(named))
+        cache_shapes(program := _exported(module, inputs, dynamic_shapes))
+        return Specialized(program, inputs, list(named))
     except Exception as error:
         raise QuantizationError(
             f"The model cannot be exported for the example {example}"
