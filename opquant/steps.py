@@ -14,6 +14,7 @@ from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead, SplitHead
 from opquant.algorithms.joins import JoinInFloat
 from opquant.algorithms.keeping import KeepCodes
+from opquant.algorithms.reparameterization import Reparameterize
 from opquant.algorithms.rotation import QuaRot, spreading
 from opquant.algorithms.scale_distillation import DistillScales
 from opquant.algorithms.shortcuts import RotateShortcuts
@@ -34,12 +35,14 @@ __all__ = [  # noqa: RUF022  (by topic)
     "KeepCodes",
     "JoinInFloat",
     "Absorb",
+    "Reparameterize",
     "QuaRot",
     "RotateShortcuts",
     "RotateHead",
     "DynamicActivations",
     "Equalize",
     "SplitHead",
+    "WidenDominant",
     "AllocateBits",
     "FisherClipping",
     "Lapq",
@@ -53,7 +56,6 @@ __all__ = [  # noqa: RUF022  (by topic)
     "Layer",
     "Simulation",
     "Step",
-    "WidenDominant",
     "Workbench",
     "edge_name",
     "register",

@@ -49,11 +49,27 @@ def _bias(bench: Workbench, layer: Node) -> Tensor:
     return fx.stored(fx.arguments(bench.draft(layer))["bias"]).detach().cpu()
 
 
+def unshared_layers(sim: Simulation) -> list[Layer]:
+    """Return the layers whose weight no other op reads."""
+    shared = {edge for edges in shared_weights(sim.plan) for edge in edges}
+    return [layer for layer in sim.layers.values() if (layer.weight, layer.node) not in shared]
+
+
+def channel_constant(layer: Layer, operand: Node) -> Tensor | None:
+    """Return the values of `operand`, if it is a constant with one finite value per channel of the layer's result."""
+    if not fx.is_constant(operand) or not fx.is_float(operand) or layer.outputs == 1:
+        return None
+    shape, rank = list(fx.value(operand).shape), fx.value(layer.node).dim()
+    wanted = [layer.outputs if axis == layer.channel_axis % rank else 1 for axis in range(rank)]
+    if [1] * (rank - len(shape)) + shape != wanted:
+        return None
+    values = fx.stored(operand).detach().cpu().flatten()
+    return values if values.isfinite().all() else None
+
+
 def _foldable(sim: Simulation) -> list[tuple[Layer, Node, Tensor]]:
     """Return each layer whose factors can be folded, with the product that applies them and their values."""
-    shared = {edge for edges in shared_weights(sim.plan) for edge in edges}
-    single = (layer for layer in sim.layers.values() if (layer.weight, layer.node) not in shared)
-    return [(layer, *pair) for layer in single if (pair := _scale(sim, layer))]
+    return [(layer, *pair) for layer in unshared_layers(sim) if (pair := _scale(sim, layer))]
 
 
 def _scale(sim: Simulation, layer: Layer) -> tuple[Node, Tensor] | None:
@@ -61,17 +77,12 @@ def _scale(sim: Simulation, layer: Layer) -> tuple[Node, Tensor] | None:
     product, *others = fx.readers(layer.node) or [layer.node]
     if others or product.target is not torch.ops.aten.mul.Tensor:
         return None
-    constant = next(
-        (operand for operand in product.all_input_nodes if fx.is_constant(operand) and fx.is_float(operand)), None
-    )
-    scheme, rank = sim.state.scheme_of(product), fx.value(layer.node).dim()
+    constant, scheme = next(filter(fx.is_constant, product.all_input_nodes), None), sim.state.scheme_of(product)
     if constant is None or scheme is None or scheme != sim.state.scheme_of(layer.node):
         return None
     if sim.state.is_given(layer.node) or sim.state.is_given(product):
         return None
-    factors = fx.stored(constant).detach().cpu()
-    wanted = [layer.outputs if axis == layer.channel_axis % rank else 1 for axis in range(rank)]
-    fits = [1] * (rank - factors.dim()) + list(factors.shape) == wanted and layer.outputs > 1
+    factors = channel_constant(layer, constant)
     # Under one scale for the whole weight, the channels with small factors would be lost.
     has_own_scales = layer.weight_point.format.granularity is not Granularity.TENSOR
-    return (product, factors.flatten()) if fits and has_own_scales and factors.isfinite().all() else None
+    return (product, factors) if factors is not None and has_own_scales else None

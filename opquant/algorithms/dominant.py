@@ -26,6 +26,7 @@ from opquant.planning.plan import Slot, node_of, tensor_of
 
 _NOT_RUINED = 30.0  # decibels, which 8-bit weights leave to most models
 _LEFT = 0.25  # the share of the loss that may remain; 6 dB is what one more bit for every tensor would gain
+_LEFT_IN_FACT = 0.5  # the same, once measured; the costs are estimates from one sample
 _MOST_TENSORS = 8  # Fourier features take five: the coordinates, their scaling, the matrix, its product and the phase
 _ROUNDS = 4  # a tensor that one op no longer rounds may be rounded by the next, as along a residual connection
 _FLOAT_BITS = 32
@@ -54,7 +55,7 @@ class WidenDominant(Step):
 
     @property
     def max_loss_ratio(self) -> float:
-        return _LEFT
+        return _LEFT_IN_FACT
 
     def why_not(self, sim: Simulation, loss: float) -> str | None:
         if decibels(loss) >= _NOT_RUINED:

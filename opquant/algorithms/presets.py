@@ -18,6 +18,7 @@ from opquant.algorithms.equalization import Equalize
 from opquant.algorithms.gptq import Gptq
 from opquant.algorithms.heads import RotateHead
 from opquant.algorithms.joins import JoinInFloat
+from opquant.algorithms.reparameterization import Reparameterize
 from opquant.algorithms.rotation import QuaRot
 from opquant.algorithms.scale_distillation import DistillScales
 from opquant.algorithms.shortcuts import RotateShortcuts
@@ -79,7 +80,8 @@ PRESETS = {"low": low, "default": default, "high": high}
 
 
 def _before_rounding(target: Target, allowed: Allowance) -> Iterator[Entry]:
-    steps = [JoinInFloat(), Absorb(), QuaRot(), RotateShortcuts(allowed.spare_bits), RotateHead(allowed.spare_bits)]
+    steps = [JoinInFloat(), Absorb(), Reparameterize(), Reparameterize(branches=True)]
+    steps += [QuaRot(), RotateShortcuts(allowed.spare_bits), RotateHead(allowed.spare_bits)]
     # A few bad ranges would hide what equalizing gains, and equalizing mends most others more cheaply.
     dynamic = [DynamicActivations()] if target.choose_schemes else []
     steps += dynamic

@@ -31,7 +31,7 @@ class _Opaque(Exception):
 
 
 def cache_shapes(program: ExportedProgram) -> None:
-    """Make later traces of `program`, and of the programs that are derived from it, reuse the shapes of earlier ones."""
+    """Make later traces of `program`, and of the programs derived from it, reuse the shapes of earlier ones."""
     wrap_fake_dispatch(mode := fake_mode(program.graph_module), functools.partial(_dispatch, mode, {}))
 
 

@@ -68,16 +68,19 @@ class Workbench:
         """Propose other values for one reader's constant, which is given as a node or as the name of an argument.
 
         If `values` is `None`, the old values are scaled by `factors`. That takes no memory until the step is kept.
+        A layer that has no bias can be given one.
         """
         reader = self.draft(reader)
         old, graph = (
             self.draft(operand) if isinstance(operand, Node) else fx.arguments(reader)[operand],
             fx.owner(reader),
         )
-        held = fx.held(old)
+        is_new = old is None
+        old = fx.arguments(reader)["weight"] if is_new else old  # which gives the bias its device and its origin
+        held, name = fx.held(old), f"{reader.name}_{operand}" if is_new else old.name
         data = held if values is None else constants.to_store(graph, values.to(held.device))
         with graph.graph.inserting_before(reader):
-            new = fx.add_constant(graph, old.name, data.detach().requires_grad_(held.requires_grad), as_it_is=True)
+            new = fx.add_constant(graph, name, data.detach().requires_grad_(held.requires_grad), as_it_is=True)
         inherit(new, old)
         mark_changed(new)
         if values is None:

@@ -1,0 +1,211 @@
+"""Structural re-parameterization: merging the ops around a layer into the layer's own bias, padding and kernel.
+
+A frozen batch norm, as most detectors have, leaves an addition behind each conv once `Absorb` has taken its factor.
+RepVGG's blocks add up several convs of one input. Each op that is merged saves a pass over a tensor.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from opquant.algorithms.absorption import channel_constant, unshared_layers
+from opquant.core import graph as fx
+from opquant.core.traits import Trait, has
+from opquant.engine.layers import Layer
+from opquant.engine.simulation import Simulation
+from opquant.engine.steps import Invalidates, Step, register
+from opquant.engine.workbench import Workbench
+from opquant.planning.mask_flow import holds_huge
+
+aten = torch.ops.aten
+
+
+@register
+@dataclass(frozen=True)
+class Reparameterize(Step):
+    """Merge into each layer the constant that is added to its result, and into each conv the zeros that pad its input.
+
+    Attributes:
+        branches: whether to also merge convs of one input whose results are added.
+    """
+
+    name, invalidates, learns, rough = "reparameterize", Invalidates.STATISTICS, False, True
+    branches: bool = False
+
+    @property
+    def max_loss_ratio(self) -> float:
+        """A sum of kernels has a large centre, and may round far worse than its parts. Nothing else can harm."""
+        return 1.1 if self.branches else 2.0
+
+    def apply(self, bench: Workbench) -> str | None:
+        sim = bench.simulation
+        if sim.state.target.keeps_ops:
+            return None
+        merger = _Merger(bench)
+        pads = sum(merger.take_pad(layer) for layer in sim.layers.values())
+        shifts = branches = 0
+        for node in _sums(sim):
+            if merger.take_shift(node):
+                shifts += 1
+            elif self.branches and merger.take_branch(node):
+                branches += 1
+        counts = {"shifts": shifts, "pads": pads, "branches": branches}
+        return " and ".join(f"{count} {what}" for what, count in counts.items() if count) or None
+
+
+def _sums(sim: Simulation) -> Iterator[Node]:
+    """Yield the quantized sums of two tensors, in the graph's order."""
+    for node in sim.state.graph.graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if node in sim.plan.ops and len(node.all_input_nodes) == 2 and fx.arguments(node)["alpha"] == 1:
+            yield node
+
+
+class _Conv(NamedTuple):
+    """The shape of a conv's weight, and its settings with one entry per axis."""
+
+    shape: tuple[int, ...]
+    groups: int
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+
+    @classmethod
+    def of(cls, node: Node) -> "_Conv":
+        named = fx.arguments(node)
+        shape = tuple(fx.value(named["weight"]).shape)
+        settings = (fx.per_axis(named[name], len(shape) - 2) for name in ("stride", "padding", "dilation"))
+        return cls(shape, named["groups"], *settings)
+
+    @property
+    def reach(self) -> list[int]:
+        """The distance from a window's first position to its last, per axis."""
+        return [step * (size - 1) for step, size in zip(self.dilation, self.shape[2:], strict=True)]
+
+    def contains(self, other: "_Conv") -> bool:
+        """Tell whether each window of `other` is the centre of this conv's, and reads only channels that it reads."""
+        if other.shape[0] != self.shape[0] or other.groups % self.groups or other.stride != self.stride:
+            return False
+        for axis, size in enumerate(other.shape[2:]):
+            margin, step = self.padding[axis] - other.padding[axis], self.dilation[axis]
+            is_on_taps = margin % step == 0 and (size == 1 or other.dilation[axis] == step)
+            if margin < 0 or self.reach[axis] - other.reach[axis] != 2 * margin or not is_on_taps:
+                return False
+        return True
+
+    def spread(self, weight: Tensor, groups: int) -> Tensor:
+        """Return the `weight` of a conv with `groups`, which this one contains, filled up with zeros to this shape."""
+        parts = groups // self.groups
+        own_part = functional.one_hot(torch.arange(len(weight)) // (len(weight) // groups) % parts, parts)
+        wide = torch.einsum("op,oi...->opi...", own_part.to(weight), weight).flatten(1, 2)
+        margins = [(whole - size) // 2 for whole, size in zip(self.shape[2:], weight.shape[2:], strict=True)]
+        return functional.pad(wide, _on_both_sides(margins))
+
+
+def _on_both_sides(margins: list[int]) -> list[int]:
+    """Return a margin per axis as the amounts of a pad, which begin at the last axis."""
+    return [margin for margin in reversed(margins) for _ in range(2)]
+
+
+class _Merger:
+    """Edits the proposed graph. Each `take_` method tells whether it has merged an op."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self._bench, self._state = bench, bench.simulation.state
+        # The layer that computes each node by now.
+        self._layers = {layer.node: layer for layer in unshared_layers(bench.simulation)}
+
+    def take_pad(self, layer: Layer) -> bool:
+        """Merge a pad that adds the same zeros on both sides, if that leaves the result no larger than the input."""
+        pad = layer.input
+        if pad.target is not aten.constant_pad_nd.default or not _is_conv(layer) or not self._is_free(layer.node, pad):
+            return False
+        (source, amounts, fill), conv = fx.arguments(pad).values(), _Conv.of(layer.node)
+        amounts = [*amounts, *[0] * (2 * len(conv.padding) - len(amounts))]
+        margins = amounts[-2::-2]
+        if fill != 0 or not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
+            return False
+        if len(margins) != len(conv.padding) or amounts != _on_both_sides(margins):
+            return False
+        padding = [own + more for own, more in zip(conv.padding, margins, strict=True)]
+        if any(2 * side > reach for side, reach in zip(padding, conv.reach, strict=True)):
+            return False  # backends are less reliable with more padding than that
+        twin = self._bench.draft(layer.node)
+        fx.set_argument(twin, "input", self._bench.draft(source))
+        fx.set_argument(twin, "padding", padding)
+        return True
+
+    def take_shift(self, node: Node) -> bool:
+        for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            layer = self._only_for(node, operand)
+            if layer and (shift := channel_constant(layer, constant)) is not None and not holds_huge(constant):
+                self._add(layer, "bias", shift)
+                self._stand_in(layer, node)
+                return True
+        return False
+
+    def take_branch(self, node: Node) -> bool:
+        for first, second in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            host = self._only_for(node, first)
+            if host and _is_conv(host) and (self._take_conv(host, node, second) or self._take_input(host, second)):
+                self._stand_in(host, node)
+                return True
+        return False
+
+    def _take_conv(self, host: Layer, node: Node, operand: Node) -> bool:
+        guest = self._only_for(node, operand)
+        if guest is None or not _is_conv(guest) or guest.input is not host.input:
+            return False
+        if guest in self._bench.simulation.head:  # the objective reads its input, so it has to stay
+            return False
+        if not (conv := _Conv.of(self._now(host))).contains(_Conv.of(self._now(guest))):
+            return False
+        if self._now(guest).args[0] is not self._now(host).args[0]:  # only one of them has taken the pad before both
+            return False
+        self._add(host, "weight", conv.spread(self._values(guest, "weight"), guest.groups))
+        if fx.arguments(self._now(guest))["bias"] is not None:
+            self._add(host, "bias", self._values(guest, "bias"))
+        return True
+
+    def _take_input(self, host: Layer, operand: Node) -> bool:
+        """Merge the shortcut around a depthwise conv. In any other kernel, too many small weights would be lost."""
+        conv, axes = _Conv.of(host.node), len(host.shape) - 2
+        identity = _Conv((host.groups, 1, *[1] * axes), host.groups, [1] * axes, [0] * axes, [1] * axes)
+        if operand is not host.input or host.shape[1] != 1 or not conv.contains(identity):
+            return False
+        self._add(host, "weight", conv.spread(torch.ones(identity.shape), host.groups))
+        return True
+
+    def _only_for(self, node: Node, operand: Node) -> Layer | None:
+        """Return the layer that computes `operand`, if nothing but `node` reads that and the two may be merged."""
+        layer = self._layers.get(operand)
+        return layer if layer and fx.readers(operand) == [node] and self._is_free(layer.node, node) else None
+
+    def _is_free(self, layer: Node, other: Node) -> bool:
+        """Tell whether two nodes have one scheme, and the user has set nothing for either."""
+        scheme = self._state.scheme_of(layer)
+        is_given = self._state.is_given(layer) or self._state.is_given(other)
+        return scheme is not None and scheme == self._state.scheme_of(other) and not is_given
+
+    def _now(self, layer: Layer) -> Node:
+        """Return the layer's node with the edits so far, and without copying the graph if there are none."""
+        return layer.node if self._bench.edit.graph is None else self._bench.draft(layer.node)
+
+    def _values(self, layer: Layer, name: str) -> Tensor:
+        return fx.stored(fx.arguments(self._now(layer))[name]).detach().cpu()
+
+    def _add(self, layer: Layer, name: str, values: Tensor) -> None:
+        has_some = fx.arguments(self._now(layer))[name] is not None
+        self._bench.replace_constant(layer.node, name, values + self._values(layer, name) if has_some else values)
+
+    def _stand_in(self, layer: Layer, node: Node) -> None:
+        self._bench.draft(node).replace_all_uses_with(self._bench.draft(layer.node))
+        self._layers[node] = layer
+
+
+def _is_conv(layer: Layer) -> bool:
+    return has(layer.node, Trait.CONV)
