@@ -153,3 +153,16 @@ def test_a_product_with_a_constant_is_a_fallback_unless_it_is_attention(name):
     model = Net(body, pairs=torch.randn(4, 4, 8), heads=torch.randn(2, 8, 8))
     report = opquant.check(model, torch.randn(2, 4, 8), target="xnnpack", dynamic_shapes={})
     assert bool(report.fallbacks) == is_layer
+
+
+@pytest.mark.parametrize(
+    ("body", "overrides"),
+    [
+        (lambda y: functional.unfold(y, 3, padding=1), None),
+        (lambda y: functional.pad(y, (1, 1, 0, 2)), {aten.pad.default: None}),
+    ],
+)
+def test_a_float_pad_of_a_quantized_tensor_loads(body, overrides):
+    model, data = Net(lambda s, x: body(s.conv(x)), conv=nn.Conv2d(4, 4, 1)), batches(IMAGE)
+    converted = quantized(model, data, "8a8w", "xnnpack", effort="low", overrides=overrides).module
+    assert decibels(model, opquant.lower(converted, data[0], target="xnnpack", strict=True).run, data[0]) > 30

@@ -8,16 +8,14 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_base import PassResult
 
 from opquant.backend import Inputs, QuantizationError, Specialized, edge, first_line, specialized, suggest, tidy
 from opquant.runtimes import FORWARD, Lowering, Method, Packaging, Program, PtePackaging
-from opquant.targets.xnnpack import attention, floats, pools, rows, spellings, tables
+from opquant.targets.xnnpack import attention, edge_passes, floats, pools, rows, spellings, tables
 from opquant.targets.xnnpack.program import XnnpackProgram, programs_of
 
 # The partitioner takes any keyword and hands it to its configs, which read these.
 _CONFIG_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
-_DEQUANTIZE = "dequantize_per_tensor.default"
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class XnnpackLowering(Lowering):
             try:
                 lowered = to_edge_transform_and_lower(
                     {name: export.program for name, export in exported.items()},
-                    [*get_transform_passes(), _one_dequantize_each],
+                    [*get_transform_passes(), *edge_passes.PASSES],
                     {name: [XnnpackPartitioner(**options)] for name in methods},
                     dict(constants) or None,
                     EdgeCompileConfig(_check_ir_validity=False),
@@ -82,21 +80,6 @@ def _for_the_runtime(module: GraphModule) -> None:
     spellings.respell(module)
     attention.write_out(module)
     tidy(module)
-
-
-def _one_dequantize_each(module: GraphModule) -> PassResult:
-    """Give each reader of a dequantized tensor its own dequantize node.
-
-    Lowering treats all readers of one such node alike, so they would get each other's layout or clamp.
-    """
-    shared = [node for node in module.graph.nodes if _DEQUANTIZE in getattr(node.target, "__name__", "")]
-    shared = [node for node in shared if len(node.users) > 1]
-    for node in shared:
-        for reader in list(node.users)[1:]:
-            with module.graph.inserting_after(node):
-                reader.replace_input_with(node, module.graph.node_copy(node))
-    module.recompile()
-    return PassResult(module, bool(shared))
 
 
 def _require_known(options: Mapping[str, Any], partitioner: type) -> None:
