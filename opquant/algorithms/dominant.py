@@ -1,7 +1,7 @@
 """Sparing the few tensors whose rounding ruins an otherwise good model, such as a matrix of Fourier features.
 
 A sine turns a small relative error of a large phase into a large error, and a division does so for a small divisor.
-No range helps such a tensor.
+No range helps such a tensor. A deep net may likewise magnify the errors of its first layers, which have few weights.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from opquant.algorithms.absorption import unshared_layers
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left
 from opquant.analysis.metrics import decibels
 from opquant.core.errors import require_number
@@ -28,6 +29,7 @@ _NOT_RUINED = 30.0  # decibels, which 8-bit weights leave to most models
 _LEFT = 0.25  # the share of the loss that may remain; 6 dB is what one more bit for every tensor would gain
 _LEFT_IN_FACT = 0.5  # the same, once measured; the costs are estimates from one sample
 _MOST_TENSORS = 8  # Fourier features take five: the coordinates, their scaling, the matrix, its product and the phase
+_LEAST_SHARE = 0.01  # of the loss; a weight that causes less is not worth a slower layer
 _ROUNDS = 4  # a tensor that one op no longer rounds may be rounded by the next, as along a residual connection
 _FLOAT_BITS = 32
 # A CPU's file may also hold this many weights in float beyond the spare bits, or this share of them if that is fewer.
@@ -68,8 +70,9 @@ class WidenDominant(Step):
         sim = tried = bench.simulation
         schemes, room = dict[Node, Scheme | None](), self._room(sim)
         for _ in range(_ROUNDS if self.spare_bits else 0):
-            known = len(schemes)
-            for node, scheme in (pair for slot in _dominant(tried) for pair in _sparing(tried, slot).items()):
+            known, costs = len(schemes), _costs(tried)
+            slots = _dominant(costs) or _cheap_weights(tried, costs, room - _added_bits(sim, schemes))
+            for node, scheme in (pair for slot in slots for pair in _sparing(tried, slot).items()):
                 schemes |= {node: scheme} if _added_bits(sim, schemes | {node: scheme}) <= room else {}
             if len(schemes) == known:
                 break
@@ -91,8 +94,8 @@ def _may_use_float(sim: Simulation) -> bool:
     return target.runs_float or (target.float_scheme is not None and target.float_type == torch.float32 and has_floats)
 
 
-def _dominant(sim: Simulation) -> list[Slot]:
-    """Return the costliest slots, if each of them costs more than all the others together, and they leave little.
+def _costs(sim: Simulation) -> attribution.Costs:
+    """Return what each rounding adds to the loss.
 
     A narrow weight counts as if it had 8 bits, since `AllocateBits` can give it those more cheaply.
     """
@@ -100,6 +103,11 @@ def _dominant(sim: Simulation) -> list[Slot]:
     for layer in sim.layers.values():
         if (edge := (layer.weight, layer.node)) in costs:
             costs[edge] /= 4 ** max(USUAL_BITS - layer.weight_point.format.bits, 0)
+    return costs
+
+
+def _dominant(costs: attribution.Costs) -> list[Slot]:
+    """Return the costliest slots, if each of them costs more than all the others together, and they leave little."""
     ranked, total = sorted(costs, key=costs.__getitem__, reverse=True)[:_MOST_TENSORS], sum(costs.values())
     rests = [total - taken for taken in itertools.accumulate(costs[slot] for slot in ranked)]
     counts = (
@@ -108,6 +116,20 @@ def _dominant(sim: Simulation) -> list[Slot]:
         if 0 < rest <= min(costs[slot], _LEFT * total) and count <= len(costs) // 2
     )
     return ranked[: max(counts, default=0)]
+
+
+def _cheap_weights(sim: Simulation, costs: attribution.Costs, room: float) -> list[Slot]:
+    """Return the 8-bit weights that cost most per bit and can have 16 within `room`, if they cause half of the loss."""
+    if _may_use_float(sim):
+        return []  # a first layer has few weights but many products, which are slow in float
+    layers = [layer for layer in unshared_layers(sim) if layer.weight_point.format.bits == USUAL_BITS]
+    sizes = {(layer.weight, layer.node): layer.shape.numel() * (WIDE_BITS - USUAL_BITS) for layer in layers}
+    total, saved, chosen = sum(costs.values()), 0.0, list[Slot]()
+    for edge in sorted(filter(costs.__contains__, sizes), key=lambda edge: -costs[edge] / sizes[edge]):
+        if sizes[edge] <= room and costs[edge] >= _LEAST_SHARE * total and _sparing(sim, edge):
+            chosen.append(edge)
+            room, saved = room - sizes[edge], saved + costs[edge]
+    return chosen if saved >= (1 - _LEFT_IN_FACT) * total else []
 
 
 def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:

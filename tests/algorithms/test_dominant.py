@@ -67,6 +67,29 @@ def test_the_chip_keeps_the_precision_of_a_16_bit_weight():
     assert decibels(model, quantized(model, data, "16a8w").lower().run, (torch.rand(1, 64, 3),)) > 33
 
 
+def magnifying_stem():
+    """Twelve small layers whose errors count alike, and which a sine magnifies."""
+    generator = torch.Generator().manual_seed(0)
+    stem = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(12))
+    for layer in stem:
+        layer.weight.data = torch.linalg.qr(torch.randn(8, 8, generator=generator))[0]
+
+    def body(m, x):
+        for layer in m.stem:
+            x = layer(x)
+        return m.head((x * 12).sin())
+
+    head = nn.Sequential(nn.Linear(8, 192), nn.ReLU(), nn.Linear(192, 192), nn.ReLU(), nn.Linear(192, 8))
+    return Net(body, stem=stem, head=head), [(torch.randn(64, 8, generator=generator),) for _ in range(9)]
+
+
+def test_many_small_weights_that_cause_most_of_the_error_get_16_bits_within_the_spare_bits():
+    model, (fresh, *data) = magnifying_stem()
+    spared, plain = (quantized(model, data, "16a8w", spare_bits=bits) for bits in (0.25, 0))
+    assert was_kept(spared) and spared.report.quantized_bytes < 1.035 * plain.report.quantized_bytes
+    assert decibels(model, spared.module, fresh) > decibels(model, plain.module, fresh) + 6
+
+
 def test_a_small_class_token_is_spared_along_its_residual_connection():
     def body(m, x):
         tokens = torch.cat([m.token, m.embed(x)], 1) + m.positions
