@@ -53,6 +53,11 @@ def require_folder(args: Namespace, target: Target, inputs: Iterable[Path | None
     bundle.require_room(folder, [*names, program], _outputs(args))
 
 
+def program_path(args: Namespace, target: Target) -> Path | None:
+    """Return the absolute path of the bundle's program. If `-o` names it too, it still arrives with the bundle."""
+    return args.bundle and args.bundle.resolve() / bundle.program_name(target)
+
+
 def of_result(
     args: Namespace, result: Result, program: Any, target: Target, source: Named | None, batch: Inputs
 ) -> None:

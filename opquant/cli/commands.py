@@ -63,7 +63,8 @@ def quantize(args: Namespace) -> Outcome:
     )
     if args.save_recipe:
         result.recipe.save(args.save_recipe)
-    program = outputs.write(result, args.output, outputs.has_program(args, args.output), batches, **judging)
+    lowers, bundled = outputs.has_program(args, args.output), bundles.program_path(args, chip)
+    program = outputs.write(result, args.output, lowers, batches, bundled, **judging)
     if args.bundle:
         bundles.of_result(args, result, program, chip, source if isinstance(source, sources.Named) else None, example)
     report = (program or result).report
@@ -82,7 +83,8 @@ def lower(args: Namespace) -> Outcome:
     source = _preprocessing(result, args.data, args) if args.data or args.bundle else None
     batches = _batches(result, args.data, source)
     judging: dict[str, Any] = _time_limit(args) | options | ({"timed": True} if args.profile else {})
-    program = outputs.write(result, paths, True, batches=batches if args.data else None, **judging)
+    judging["batches"] = batches if args.data else None
+    program = outputs.write(result, paths, True, bundled=bundles.program_path(args, chip), **judging)
     example, report = samples_of(result).example or batches[0], (program or result).report
     if args.bundle:
         if source is None:

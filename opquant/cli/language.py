@@ -63,7 +63,8 @@ def converted(args: Namespace, **judging: Any) -> Converted:
     program = model.lower(**judging, **options) if files or args.bundle else None
     if program:
         for file in files:
-            program.save(file)
+            if file.resolve() != bundles.program_path(args, chip):
+                program.save(file)
         if args.bundle:
             bundles.of_language_model(args, model, program, options)
     answer = None if args.prompt is None else _answer(program or model, processing.if_any(), args)

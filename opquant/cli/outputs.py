@@ -106,11 +106,16 @@ def require_timed(args: Namespace, paths: Sequence[Path], target: Target) -> Non
 
 
 def write(
-    result: Result, paths: Sequence[Path], lowers: bool, calibration: Sequence[Inputs] = (), **judging: Any
+    result: Result,
+    paths: Sequence[Path],
+    lowers: bool,
+    calibration: Sequence[Inputs] = (),
+    bundled: Path | None = None,
+    **judging: Any,
 ) -> LoweredProgram | None:
     """Write each file, and return the program if the command `lowers`. `judging` goes to `Result.lower`.
 
-    The program comes last, so that its failure loses nothing else.
+    The program comes last, so that its failure loses nothing else. The file `bundled` is left to the bundle.
     """
     for path in paths:
         if _suffix(path) == ".pt2":
@@ -123,7 +128,7 @@ def write(
         judging["target"] = lowered_for(paths, state_of(result).target)
     program = result.lower(**judging)
     for path in paths:
-        if _suffix(path) in PROGRAMS:
+        if _suffix(path) in PROGRAMS and path.resolve() != bundled:
             program.save(path)
     return program
 

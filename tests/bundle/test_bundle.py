@@ -210,6 +210,18 @@ def test_a_failure_leaves_the_earlier_bundle_or_no_folder(lower, monkeypatch, fa
     assert lower()[0] == 130 and contents() == first
 
 
+def test_an_output_that_is_the_bundle_s_program_arrives_with_the_bundle(made, tmp_path, monkeypatch):
+    def interrupted(manifest):
+        raise KeyboardInterrupt
+
+    command = ["lower", str(made[0]), "--bundle", str(tmp_path), "-o", str(file := tmp_path / "model.pte")]
+    file.write_bytes(b"earlier")
+    with monkeypatch.context() as patch:
+        patch.setattr("opquant.bundle.readme.text_of", interrupted)
+        assert main(command) == 130 and file.read_bytes() == b"earlier"
+    assert main(command) == 0 and file.stat().st_size > 1000
+
+
 def test_a_packaging_that_contradicts_the_graph_writes_nothing(lower, monkeypatch):
     monkeypatch.setattr(Backwards, "contents", lambda self, file: Contents(methods={"forward": Slots([], [])}))
     status, err = lower()
