@@ -13,11 +13,13 @@ from torch.fx import Node
 from opquant.algorithms.keys import key_offsets
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
+from opquant.core.provenance import mark_merged
 from opquant.engine.layers import Layer
 from opquant.engine.sharing import shared_weights
 from opquant.engine.simulation import Simulation
 from opquant.engine.steps import Invalidates, Step, register
 from opquant.engine.workbench import Workbench
+from opquant.planning.state import State
 
 
 @register
@@ -38,11 +40,23 @@ class Absorb(Step):
             bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
             if layer.bias is not None:
                 bench.replace_constant(layer.node, "bias", _bias(bench, layer.node) * factors)
-            twin = bench.draft(product)
-            twin.replace_all_uses_with(bench.draft(layer.node))
-            twin.graph.erase_node(twin)
+            stand_in(bench, layer, product)
         counts = {"factors": len(folds), "layers' keys": len(offsets)}
         return " and ".join(f"{count} {what}" for what, count in counts.items() if count) or None
+
+
+def may_merge(state: State, layer: Node, op: Node) -> bool:
+    """Tell whether the user has set no scheme for `op`, and no encoding for it, its operands or the layer's result."""
+    points = (state.plan.points.get((operand, op)) for operand in op.all_input_nodes)
+    has_given_operand = any(point and point.name in state.planner.given for point in points)
+    is_given = has_given_operand or state.is_given(layer) or state.is_given(op)
+    return state.scheme_of(op) is not None and not is_given
+
+
+def stand_in(bench: Workbench, layer: Layer, op: Node) -> None:
+    """Propose that the readers of `op` read `layer`, which now does that op's work too."""
+    bench.draft(op).replace_all_uses_with(twin := bench.draft(layer.node))
+    mark_merged(twin, op)
 
 
 def _bias(bench: Workbench, layer: Node) -> Tensor:
@@ -77,10 +91,8 @@ def _scale(sim: Simulation, layer: Layer) -> tuple[Node, Tensor] | None:
     product, *others = fx.readers(layer.node) or [layer.node]
     if others or product.target is not torch.ops.aten.mul.Tensor:
         return None
-    constant, scheme = next(filter(fx.is_constant, product.all_input_nodes), None), sim.state.scheme_of(product)
-    if constant is None or scheme is None or scheme != sim.state.scheme_of(layer.node):
-        return None
-    if sim.state.is_given(layer.node) or sim.state.is_given(product):
+    constant = next(filter(fx.is_constant, product.all_input_nodes), None)
+    if constant is None or not may_merge(sim.state, layer.node, product):
         return None
     factors = channel_constant(layer, constant)
     # Under one scale for the whole weight, the channels with small factors would be lost.

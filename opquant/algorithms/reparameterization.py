@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from opquant.algorithms.absorption import channel_constant, unshared_layers
+from opquant.algorithms.absorption import channel_constant, may_merge, stand_in, unshared_layers
 from opquant.core import graph as fx
+from opquant.core.provenance import origin
 from opquant.core.traits import Trait, has
 from opquant.engine.layers import Layer
 from opquant.engine.simulation import Simulation
@@ -111,6 +112,19 @@ def _on_both_sides(margins: list[int]) -> list[int]:
     return [margin for margin in reversed(margins) for _ in range(2)]
 
 
+def _margins(pad: Node, axes: int) -> list[int] | None:
+    """Return how many zeros `pad` adds on each side of the last `axes` axes, or `None` if it does anything else."""
+    if pad.target not in (aten.constant_pad_nd.default, aten.pad.default):
+        return None
+    named = fx.arguments(pad)
+    amounts = [*named["pad"], *[0] * (2 * axes - len(named["pad"]))]
+    adds_zeros = named.get("mode", "constant") == "constant" and not named["value"]
+    if not adds_zeros or not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
+        return None
+    margins = amounts[-2::-2]
+    return margins if len(margins) == axes and amounts == _on_both_sides(margins) else None
+
+
 class _Merger:
     """Edits the proposed graph. Each `take_` method tells whether it has merged an op."""
 
@@ -122,22 +136,21 @@ class _Merger:
     def take_pad(self, layer: Layer) -> bool:
         """Merge a pad that adds the same zeros on both sides, if that leaves the result no larger than the input."""
         pad = layer.input
-        if pad.target is not aten.constant_pad_nd.default or not _is_conv(layer) or not self._is_free(layer.node, pad):
+        if not _is_conv(layer) or origin(pad) == origin(layer.node):  # the target has parted such a pad from its conv
             return False
-        (source, amounts, fill), conv = fx.arguments(pad).values(), _Conv.of(layer.node)
-        amounts = [*amounts, *[0] * (2 * len(conv.padding) - len(amounts))]
-        margins = amounts[-2::-2]
-        if fill != 0 or not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
-            return False
-        if len(margins) != len(conv.padding) or amounts != _on_both_sides(margins):
+        conv = _Conv.of(layer.node)
+        if (margins := _margins(pad, len(conv.padding))) is None or not may_merge(self._state, layer.node, pad):
             return False
         padding = [own + more for own, more in zip(conv.padding, margins, strict=True)]
         if any(2 * side > reach for side, reach in zip(padding, conv.reach, strict=True)):
             return False  # backends are less reliable with more padding than that
         twin = self._bench.draft(layer.node)
-        fx.set_argument(twin, "input", self._bench.draft(source))
+        before = twin.args, twin.kwargs
+        fx.set_argument(twin, "input", self._bench.draft(pad.all_input_nodes[0]))
         fx.set_argument(twin, "padding", padding)
-        return True
+        if not (is_supported := self._state.planner.meets_conditions(twin)):
+            twin.args, twin.kwargs = before
+        return is_supported
 
     def take_shift(self, node: Node) -> bool:
         for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):
@@ -159,6 +172,8 @@ class _Merger:
     def _take_conv(self, host: Layer, node: Node, operand: Node) -> bool:
         guest = self._only_for(node, operand)
         if guest is None or not _is_conv(guest) or guest.input is not host.input:
+            return False
+        if self._state.scheme_of(guest.node) is None or guest.weight_point.format != host.weight_point.format:
             return False
         if guest in self._bench.simulation.head:  # the objective reads its input, so it has to stay
             return False
@@ -183,13 +198,7 @@ class _Merger:
     def _only_for(self, node: Node, operand: Node) -> Layer | None:
         """Return the layer that computes `operand`, if nothing but `node` reads that and the two may be merged."""
         layer = self._layers.get(operand)
-        return layer if layer and fx.readers(operand) == [node] and self._is_free(layer.node, node) else None
-
-    def _is_free(self, layer: Node, other: Node) -> bool:
-        """Tell whether two nodes have one scheme, and the user has set nothing for either."""
-        scheme = self._state.scheme_of(layer)
-        is_given = self._state.is_given(layer) or self._state.is_given(other)
-        return scheme is not None and scheme == self._state.scheme_of(other) and not is_given
+        return layer if layer and fx.readers(operand) == [node] and may_merge(self._state, layer.node, node) else None
 
     def _now(self, layer: Layer) -> Node:
         """Return the layer's node with the edits so far, and without copying the graph if there are none."""
@@ -203,7 +212,7 @@ class _Merger:
         self._bench.replace_constant(layer.node, name, values + self._values(layer, name) if has_some else values)
 
     def _stand_in(self, layer: Layer, node: Node) -> None:
-        self._bench.draft(node).replace_all_uses_with(self._bench.draft(layer.node))
+        stand_in(self._bench, layer, node)
         self._layers[node] = layer
 
 

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 _CHANGED = "opquant_changed"
 _MARKS = "opquant_marks"
+_MERGED = "opquant_merged"
 _ORIGIN = "opquant_origin"
 # Export and lowering copy node.meta["custom"] to the nodes that they derive, and saving keeps it.
 _CUSTOM = "custom"
@@ -34,6 +35,16 @@ def inherit(node: Node, source: Node) -> None:
         if key in source.meta:
             node.meta[key] = source.meta[key]
     node.meta[_ORIGIN] = origin(source)
+
+
+def mark_merged(layer: Node, op: Node) -> None:
+    """Record that `layer` has taken over the work of `op`, which read its result."""
+    layer.meta[_MERGED] = op.name
+
+
+def result_name(node: Node) -> str:
+    """Return the name of the tensor that `node` computes: its own, or that of the last op that was merged into it."""
+    return node.meta.get(_MERGED, node.name)
 
 
 def record_of(node: Node) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _makes_one_new_tensor(op: OpOverload) -> bool:
     return not aliases and [str(result.type) for result in signature.returns] == ["Tensor"]
 
 
-def _described(argument: Any) -> Hashable:
+def _described(argument: Any) -> tuple[Any, ...]:
     if isinstance(argument, list | tuple):
         return tuple(map(_described, argument))
     if isinstance(argument, _PLAIN):

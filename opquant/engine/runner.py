@@ -14,6 +14,7 @@ from opquant.analysis.metrics import decibels
 from opquant.core import diagnostics, memory
 from opquant.core.diagnostics import Diagnostic, Kind
 from opquant.core.errors import QuantizationError, suggest
+from opquant.core.provenance import result_name
 from opquant.core.schemes import FLOAT
 from opquant.engine import checks
 from opquant.engine.edits import Edit, applied, settled
@@ -188,7 +189,7 @@ def _require_valid(step: Step, edit: Edit, state: State) -> None:
 
 
 def _from_recipe(state: State, step: str, nodes: SchemeNames) -> Edit:
-    ops = {node.name: node for node in state.plan.ops}
+    ops = {name: node for node in state.plan.ops for name in (result_name(node), node.name)}
     for missing in nodes.keys() - ops.keys():
         raise QuantizationError(
             f"The recipe's step {step!r} widens the node {missing!r}, which this graph lacks. "

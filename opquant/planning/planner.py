@@ -55,7 +55,7 @@ class Planner:
             stays_exact = origin(node).name in exact and self.selection.request(node).setting is None
             return None if stays_exact else self._rewritten_for(node)
 
-        rewrite(module, self.target.rewrites, self.rules, scheme_of, decomposes, self._meets_conditions)
+        rewrite(module, self.target.rewrites, self.rules, scheme_of, decomposes, self.meets_conditions)
         indices.branch_off_other_readers(module)
         refuse_ops(self.target.name, [node for node in self.target.lacking(module) if not self.skips(node)])
 
@@ -115,7 +115,7 @@ class Planner:
         entering = (source for source in node.all_input_nodes if source.target not in self.rules)
         return node.name in self.given or any({source.name, source.target} & self.given.keys() for source in entering)
 
-    def _meets_conditions(self, node: Node) -> bool:
+    def meets_conditions(self, node: Node) -> bool:
         """Tell whether `node` meets the conditions of some row of its op, or the op has no rows.
 
         The parts of a pattern that does not are left to their own rules.

@@ -17,7 +17,7 @@ from opquant.core import graph as fx
 from opquant.core.demand import OUTPUT, PlannedOp, Role
 from opquant.core.errors import QuantizationError
 from opquant.core.formats import Encoding, Float, Format
-from opquant.core.provenance import module_path
+from opquant.core.provenance import module_path, result_name
 from opquant.core.traits import Trait, has
 from opquant.planning import masks
 from opquant.planning.fills import Fills
@@ -30,7 +30,7 @@ _AS_FINE_AS_FLOAT = Format(32, signed=True, symmetric=True, stays_float=True)
 
 def edge_name(tensor: Node, reader: Node) -> str:
     """Return the name of the point at which `reader` reads `tensor`."""
-    return f"{tensor.name}->{reader.name}"
+    return f"{result_name(tensor)}->{reader.name}"
 
 
 def planned(
@@ -201,7 +201,7 @@ class _Builder:
         """Reserve a name for a new point at `slot`, and return it with the point's node and module."""
         tensor = tensor_of(slot)
         if isinstance(slot, Node):
-            name = str(slot.target) if slot.op == "get_attr" else slot.name
+            name = str(slot.target) if slot.op == "get_attr" else result_name(slot)
         elif fx.is_constant(tensor):
             operand = next(
                 candidate for candidate in self._solution.ops[slot[1]].demand.inputs if candidate.node is tensor

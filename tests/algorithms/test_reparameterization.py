@@ -137,3 +137,29 @@ def test_branches_stay_apart_if_their_sum_rounds_worse():
     point.weight.data[:, 1:] = 0
     result = quantized(Net(lambda s, x: s.wide(x) + s.point(x), wide=wide, point=point), data)
     assert [step.kept for step in result.report.steps if step.detail == "1 branches"] == [False]
+
+
+def test_a_layer_that_the_user_has_widened_still_takes_its_norm():
+    model, data = seq(nn.Conv2d(4, 8, 3), frozen_norm(8), nn.Conv2d(8, 8, 1)), batches((2, 4, 8, 8), count=6)
+    graph = quantized(model, data, overrides={"node:conv2d": "16a8w"}).module
+    assert not nodes(graph, aten.mul.Tensor) and not nodes(graph, aten.add.Tensor)
+
+
+def test_the_encoding_of_a_merged_sum_fits_that_sum_in_another_run():
+    layers = {"first": nn.Linear(6, 6), "last": nn.Linear(6, 6)}
+    model, data = (
+        Net(lambda s, x: s.last(s.first(x) + s.shift), shift=torch.full((6,), -1.0), **layers),
+        batches((64, 6)),
+    )
+    model.first.bias.data += 1
+    encodings = quantized(model, data).encodings
+    again = quantized(model, data, encodings={"add": encodings["add"]})
+    assert "linear" not in encodings and decibels(model, again.module, data[0]) > 30
+
+
+@pytest.mark.parametrize(("target", "pads"), [("ethos-u:u55-128", 1), ("ethos-u:u85-256", 0), ("onnxruntime", 0)])
+def test_a_pad_stays_only_where_the_target_needs_it(target, pads):
+    model, data = seq(nn.ZeroPad2d(3), nn.Conv2d(3, 8, 7, 4), frozen_norm(8)), batches((2, 3, 16, 16))
+    graph = quantized(model, data, "8a8w", target).module
+    assert len([*nodes(graph, aten.constant_pad_nd.default), *nodes(graph, aten.pad.default)]) == pads
+    assert not nodes(graph, aten.add.Tensor)

@@ -10,7 +10,7 @@ from fractions import Fraction
 import torch
 from torch.fx import Node
 
-from opquant.backend import arguments, holds_constant, is_float, is_tensor, per_axis, value
+from opquant.backend import arguments, example_shape, holds_constant, is_float, is_tensor, per_axis, value
 from opquant.targets.arm.integers import fits_int32, is_plain_division
 from opquant.targets.arm.rules import TABLE_OPS
 from opquant.validators import Condition, Format, Granularity, Port, Row
@@ -58,11 +58,6 @@ def _of_types(words: str, *dtypes: torch.dtype) -> Condition:
     return Condition(words, lambda node: _types(node) <= {torch.float32, *dtypes})
 
 
-def _sizes(node: Node) -> list[int]:
-    """Return a tensor's sizes. An open one is only known at lowering, so the calibration example's stands for it."""
-    return [size if isinstance(size, int) else size.node.hint or 1 for size in value(node).shape]
-
-
 def _kernel(node: Node) -> list[int]:
     named = arguments(node)
     return per_axis(named["kernel_size"], 2) if "kernel_size" in named else list(value(named["weight"]).shape[2:])
@@ -102,7 +97,7 @@ def doubles_evenly(node: Node) -> bool:
 def fits_resize(node: Node) -> bool:
     """Return whether TOSA's RESIZE can express the ratios of an upsampling's output sizes to its input sizes."""
     aligns = bool(arguments(node).get("align_corners"))
-    for before, after in zip(_sizes(node.all_input_nodes[0])[2:], _sizes(node)[2:], strict=True):
+    for before, after in zip(example_shape(node.all_input_nodes[0])[2:], example_shape(node)[2:], strict=True):
         if aligns and before != after and 1 in (before, after):
             return False  # lowering would sample the middle, where torch samples the first pixel
         ratio = Fraction(after - 1, before - 1) if aligns and before > 1 else Fraction(after, before)
@@ -123,7 +118,7 @@ def _pads_less_than_its_kernel(node: Node) -> bool:
 
 
 def _has_short_axes(node: Node) -> bool:
-    return max(_sizes(node.all_input_nodes[0])[1:], default=1) <= _LONGEST_ON_U55
+    return max(example_shape(node.all_input_nodes[0])[1:], default=1) <= _LONGEST_ON_U55
 
 
 def _has_short_sums(node: Node) -> bool:
