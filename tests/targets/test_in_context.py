@@ -11,7 +11,7 @@ from torch import nn
 
 import opquant
 from opquant.analysis.metrics import sqnr
-from tests.helpers import TARGET, Net, SideBySide, aten, below, decibels, export, fn, nodes, quantized
+from tests.helpers import TARGET, Net, SideBySide, aten, below, decibels, export, fn, nodes, quantized, randomized
 
 
 def after_linear(body):
@@ -272,3 +272,9 @@ def test_equal_clamps_and_a_pad_within_them_cost_no_product():
     graph = rewritten(model, x)
     assert not nodes(graph, aten.mul.Tensor)
     assert decibels(model, graph, (x,)) > 100
+
+
+@pytest.mark.parametrize(("norm", "shape"), [(nn.BatchNorm1d, (2, 384)), (nn.BatchNorm2d, (1, 288, 3, 3))])
+def test_a_wide_batch_norm_by_itself_compiles_for_htp(norm, shape):
+    cases = {"norm": (randomized(norm(shape[1])).eval(), lambda: (torch.randn(shape),))}
+    assert scores(cases, TARGET, "16a8w")["norm"] > 55

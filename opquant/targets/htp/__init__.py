@@ -4,7 +4,7 @@ import torch
 
 from opquant.backend import Scheme, Target
 from opquant.rules import Registry
-from opquant.targets.htp import divisors, quirks, rewrites, rules, table
+from opquant.targets.htp import finishing, quirks, rewrites, rules, table
 from opquant.targets.htp.language import HtpLanguage
 from opquant.targets.htp.lowering import HtpLowering
 from opquant.targets.htp.tolerance import TOLERANCE
@@ -51,7 +51,7 @@ def target(soc: str) -> Target:
         lowering=HtpLowering(soc),
         tolerance=TOLERANCE,
         language=HtpLanguage,
-        finish=divisors.raise_epsilons,
+        finish=finishing.finish,
         keeps_requantizing=quirks.keeps_requantizing,
         needs_spare_row=rewrites.needs_spare_row,
         skip_advice=quirks.skip_advice,
