@@ -14,6 +14,7 @@ from opquant.algorithms.keys import key_offsets
 from opquant.core import graph as fx
 from opquant.core.formats import Granularity
 from opquant.core.provenance import mark_merged
+from opquant.core.traits import Trait, has
 from opquant.engine.layers import Layer
 from opquant.engine.sharing import shared_weights
 from opquant.engine.simulation import Simulation
@@ -37,9 +38,7 @@ class Absorb(Step):
         for node, offset in offsets.items():
             bench.replace_constant(node, "bias", _bias(bench, node) - offset)
         for layer, product, factors in folds:
-            bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
-            if layer.bias is not None:
-                bench.replace_constant(layer.node, "bias", _bias(bench, layer.node) * factors)
+            scale_results(bench, layer, factors)
             stand_in(bench, layer, product)
         counts = {"factors": len(folds), "layers' keys": len(offsets)}
         return " and ".join(f"{count} {what}" for what, count in counts.items() if count) or None
@@ -59,6 +58,19 @@ def stand_in(bench: Workbench, layer: Layer, op: Node) -> None:
     mark_merged(twin, op)
 
 
+def scale_results(bench: Workbench, layer: Layer, factors: Tensor) -> None:
+    """Propose a weight and a bias under which each channel of the layer's result is multiplied by its factor."""
+    bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
+    if fx.arguments(bench.draft(layer.node))["bias"] is not None:
+        bench.replace_constant(layer.node, "bias", _bias(bench, layer.node) * factors)
+
+
+def channel_factors(layer: Layer, operand: Node) -> Tensor | None:
+    """Return the `channel_constant`, unless the weight has one scale, under which the small channels would be lost."""
+    has_own_scales = layer.weight_point.format.granularity is not Granularity.TENSOR
+    return channel_constant(layer, operand) if has_own_scales else None
+
+
 def _bias(bench: Workbench, layer: Node) -> Tensor:
     return fx.stored(fx.arguments(bench.draft(layer))["bias"]).detach().cpu()
 
@@ -70,14 +82,18 @@ def unshared_layers(sim: Simulation) -> list[Layer]:
 
 
 def channel_constant(layer: Layer, operand: Node) -> Tensor | None:
-    """Return the values of `operand`, if it is a constant with one finite value per channel of the layer's result."""
+    """Return the values of `operand`, if it is a constant with one finite value per channel of the layer's result.
+
+    Behind a conv, one value for all channels counts too. Behind a linear layer that is mostly an attention's scale.
+    """
     if not fx.is_constant(operand) or not fx.is_float(operand) or layer.outputs == 1:
         return None
     shape, rank = list(fx.value(operand).shape), fx.value(layer.node).dim()
-    wanted = [layer.outputs if axis == layer.channel_axis % rank else 1 for axis in range(rank)]
-    if [1] * (rank - len(shape)) + shape != wanted:
+    shape = [1] * (rank - len(shape)) + shape
+    per_channel = [layer.outputs if axis == layer.channel_axis % rank else 1 for axis in range(rank)]
+    if shape != per_channel and (shape != [1] * rank or has(layer.node, Trait.LINEAR)):
         return None
-    values = fx.stored(operand).detach().cpu().flatten()
+    values = fx.stored(operand).detach().cpu().flatten().expand(layer.outputs).clone()
     return values if values.isfinite().all() else None
 
 
@@ -94,7 +110,4 @@ def _scale(sim: Simulation, layer: Layer) -> tuple[Node, Tensor] | None:
     constant = next(filter(fx.is_constant, product.all_input_nodes), None)
     if constant is None or not may_merge(sim.state, layer.node, product):
         return None
-    factors = channel_constant(layer, constant)
-    # Under one scale for the whole weight, the channels with small factors would be lost.
-    has_own_scales = layer.weight_point.format.granularity is not Granularity.TENSOR
-    return (product, factors) if factors is not None and has_own_scales else None
+    return None if (factors := channel_factors(layer, constant)) is None else (product, factors)

@@ -52,7 +52,7 @@ def wide_share(sim: Simulation, plan: Solution) -> float:
 
 def with_16_bits(sim: Simulation) -> dict[Node, Scheme]:
     """Return the scheme with 16-bit activations of each op that can have one."""
-    return {node: scheme for node in sim.plan.ops if (scheme := _wide_scheme(sim, node))}
+    return {node: scheme for node in sim.plan.ops if (scheme := wide_scheme(sim, node))}
 
 
 def activation_moves(sim: Simulation, wide_schemes: Mapping[Node, Scheme | None]) -> list[Move]:
@@ -157,7 +157,7 @@ def _with_coupled(nodes: set[Node], coupled: list[set[Node]]) -> set[Node]:
     return nodes
 
 
-def _wide_scheme(sim: Simulation, node: Node) -> Scheme | None:
+def wide_scheme(sim: Simulation, node: Node) -> Scheme | None:
     """Return the node's scheme with 16-bit activations, if it has narrow ones and the target accepts that."""
     scheme = sim.state.scheme_of(node)
     if scheme is None or (scheme.activation_bits or WIDE_BITS) > USUAL_BITS:

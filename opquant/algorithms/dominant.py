@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from opquant.algorithms.absorption import unshared_layers
+from opquant.algorithms.activation_moves import wide_scheme
 from opquant.algorithms.weight_options import SPARE_BITS, bits_left
 from opquant.analysis.metrics import decibels
 from opquant.core.errors import require_number
@@ -32,6 +33,7 @@ _MOST_TENSORS = 8  # Fourier features take five: the coordinates, their scaling,
 _LEAST_SHARE = 0.01  # of the loss; a weight that causes less is not worth a slower layer
 _ROUNDS = 4  # a tensor that one op no longer rounds may be rounded by the next, as along a residual connection
 _FLOAT_BITS = 32
+_FEW_ELEMENTS = 0.002  # of all activations; on an NPU, ops with no more cost next to nothing at 16 bits
 # A CPU's file may also hold this many weights in float beyond the spare bits, or this share of them if that is fewer.
 _FEW_WEIGHTS, _FEW_SHARE = 1024, 0.05
 
@@ -39,7 +41,7 @@ _FEW_WEIGHTS, _FEW_SHARE = 1024, 0.05
 @register
 @dataclass(frozen=True)
 class WidenDominant(Step):
-    """Give 16 bits to the few weights that cause most of the error, or on a CPU leave such tensors in float.
+    """Give 16 bits to the few small tensors that cause most of the error, or on a CPU leave them in float.
 
     Attributes:
         spare_bits: how much the weights may grow, in bits per weight. With 0, the step changes nothing.
@@ -135,14 +137,18 @@ def _cheap_weights(sim: Simulation, costs: attribution.Costs, room: float) -> li
 def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
     """Return the schemes under which the tensor at `slot` is rounded less, or none if the target or the user bars that.
 
-    On an NPU, an activation is left to `promote`.
+    On an NPU, all but the smallest activations are left to `promote`.
     """
     plan, state = sim.plan, sim.state
+    free = [op for op in _ops_around(sim, slot) if not any(map(state.is_given, (op, *op.all_input_nodes)))]
     if _may_use_float(sim):
-        free = (op for op in _ops_around(sim, slot) if not any(map(state.is_given, (op, *op.all_input_nodes))))
         return dict.fromkeys(filter(state.scheme_of, free), state.target.float_scheme)
     layer = sim.layers.get(node_of(slot))
-    if layer is None or slot != (layer.weight, layer.node) or (present := state.scheme_of(layer.node)) is None:
+    if layer is None or slot != (layer.weight, layer.node):
+        touched = {tensor for op in free for tensor in (op, *op.all_input_nodes) if not is_constant(tensor)}
+        is_small = sum(sim.sizes.get(tensor, 0) for tensor in touched) <= _FEW_ELEMENTS * _elements(sim)
+        return {op: scheme for op in free if is_small and (scheme := wide_scheme(sim, op))}
+    if (present := state.scheme_of(layer.node)) is None:
         return {}
     wide = (
         scheme
@@ -151,6 +157,10 @@ def _sparing(sim: Simulation, slot: Slot) -> dict[Node, Scheme | None]:
     )
     accepted = next((scheme for scheme in wide if state.planner.accepts(plan, layer.node, scheme)), None)
     return {layer.node: accepted} if accepted else {}
+
+
+def _elements(sim: Simulation) -> int:
+    return sum(sim.sizes.get(op, 0) for op in sim.plan.ops)
 
 
 def _ops_around(sim: Simulation, slot: Slot) -> Iterator[Node]:

@@ -4,6 +4,7 @@ A frozen batch norm, as most detectors have, leaves an addition behind each conv
 RepVGG's blocks add up several convs of one input. Each op that is merged saves a pass over a tensor.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from opquant.algorithms.absorption import channel_constant, may_merge, stand_in, unshared_layers
+from opquant.algorithms.absorption import (
+    channel_constant,
+    channel_factors,
+    may_merge,
+    scale_results,
+    stand_in,
+    unshared_layers,
+)
 from opquant.core import graph as fx
 from opquant.core.provenance import origin
 from opquant.core.traits import Trait, has
@@ -48,21 +56,22 @@ class Reparameterize(Step):
         if sim.state.target.keeps_ops:
             return None
         merger = _Merger(bench)
-        pads = sum(merger.take_pad(layer) for layer in sim.layers.values())
-        shifts = branches = 0
-        for node in _sums(sim):
-            if merger.take_shift(node):
-                shifts += 1
-            elif self.branches and merger.take_branch(node):
-                branches += 1
-        counts = {"shifts": shifts, "pads": pads, "branches": branches}
+        counts = Counter(pads=sum(map(merger.take_pad, sim.layers.values())))
+        for node in _sums_and_products(sim):
+            if node.target is aten.mul.Tensor:
+                counts["factors"] += merger.take_factor(node)
+            elif merger.take_shift(node):
+                counts["shifts"] += 1
+            elif self.branches:
+                counts["branches"] += merger.take_branch(node)
         return " and ".join(f"{count} {what}" for what, count in counts.items() if count) or None
 
 
-def _sums(sim: Simulation) -> Iterator[Node]:
-    """Yield the quantized sums of two tensors, in the graph's order."""
-    for node in sim.state.graph.graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if node in sim.plan.ops and len(node.all_input_nodes) == 2 and fx.arguments(node)["alpha"] == 1:
+def _sums_and_products(sim: Simulation) -> Iterator[Node]:
+    """Yield the quantized sums and products of two tensors, in the graph's order."""
+    for node in filter(sim.plan.ops.__contains__, sim.state.graph.graph.nodes):
+        is_binary = node.target in (aten.add.Tensor, aten.mul.Tensor) and len(node.all_input_nodes) == 2
+        if is_binary and fx.arguments(node).get("alpha", 1) == 1:
             yield node
 
 
@@ -151,6 +160,16 @@ class _Merger:
         if not (is_supported := self._state.planner.meets_conditions(twin)):
             twin.args, twin.kwargs = before
         return is_supported
+
+    def take_factor(self, node: Node) -> bool:
+        """Merge a factor that stands behind an op which was merged. One right behind a layer is left to `Absorb`."""
+        for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            layer = self._only_for(node, operand)
+            if layer and layer.node is not operand and (factors := channel_factors(layer, constant)) is not None:
+                scale_results(self._bench, layer, factors)
+                self._stand_in(layer, node)
+                return True
+        return False
 
     def take_shift(self, node: Node) -> bool:
         for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):

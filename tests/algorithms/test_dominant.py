@@ -90,6 +90,20 @@ def test_many_small_weights_that_cause_most_of_the_error_get_16_bits_within_the_
     assert decibels(model, spared.module, fresh) > decibels(model, plain.module, fresh) + 6
 
 
+@pytest.mark.parametrize("target", [TARGET, "ethos-u:u85-256"])
+def test_the_phases_of_a_time_step_get_16_bits_on_an_npu(target):
+    def body(m, x, step):
+        phases = step * m.frequencies
+        return m.last(m.first(x) + m.time(torch.cat([phases.sin(), phases.cos()], 1))[..., None, None])
+
+    layers = {"first": nn.Conv2d(4, 8, 1), "last": nn.Conv2d(8, 4, 1), "time": nn.Linear(8, 8)}
+    model = Net(body, frequencies=torch.tensor([[1, 0.1, 0.01, 0.001]]), **layers)
+    data = [(torch.randn(8, 4, 32, 32), torch.rand(8, 1) * 1000) for _ in range(8)]
+    spared, plain = (quantized(model, data, "8a8w", target, spare_bits=bits) for bits in (0.25, 0))
+    assert decibels(model, spared.module, data[0]) > decibels(model, plain.module, data[0]) + 6
+    assert spared.encodings["conv2d"].format.bits == 8
+
+
 def test_a_small_class_token_is_spared_along_its_residual_connection():
     def body(m, x):
         tokens = torch.cat([m.token, m.embed(x)], 1) + m.positions

@@ -52,6 +52,7 @@ def test_frozen_norms_and_branches_leave_one_conv_and_the_chip_confirms_it():
         (nn.Linear(4, 6), (2, 5, 4), torch.randn(6), "1 shifts"),
         (nn.Linear(4, 6, bias=False), (2, 5, 4), torch.randn(1, 1, 6), "1 shifts"),
         (nn.ConvTranspose2d(4, 6, 2, groups=2, bias=False), (1, 4, 5, 5), torch.randn(6, 1, 1), "1 shifts"),
+        (nn.Conv2d(4, 6, 1), (1, 4, 6, 6), torch.randn(1), "1 shifts"),
         (nn.Conv2d(4, 6, 1), (1, 4, 6, 6), torch.randn(6), "nothing to do"),  # one value per column
         (nn.Linear(4, 6), (2, 4), torch.randn(1, 1, 6), "nothing to do"),  # it adds an axis
         (nn.Linear(4, 6), (2, 4), torch.tensor([0, 0, 0, 0, 0, -1e9]), "nothing to do"),  # a mask
@@ -123,6 +124,15 @@ def test_a_depthwise_block_becomes_one_conv():
     parts = {"wide": nn.Conv1d(4, 4, 3, padding=1, groups=4), "point": nn.Conv1d(4, 4, 1, groups=4)}
     detail, graph = merged(Net(lambda s, x: s.wide(x) + s.point(x) + x, **parts), batches((8, 4, 9)))
     assert detail == "2 branches" and not nodes(graph, aten.add.Tensor)
+
+
+def test_a_scaled_sum_of_branches_can_be_a_branch_again():
+    def body(s, x):
+        return ((s.a(x) + s.b(x)) * s.gain + s.shift) * s.gain + s.c(x)
+
+    convs = {name: nn.Conv2d(4, 4, 1, bias=name == "c") for name in "abc"}
+    detail, graph = merged(Net(body, gain=torch.randn(4, 1, 1), shift=torch.randn(1), **convs), batches((4, 4, 8, 8)))
+    assert detail == "2 branches and 2 factors and 1 shifts" and len(nodes(graph, aten.conv2d.default)) == 1
 
 
 def test_the_last_layers_of_a_model_with_few_outputs_stay():
