@@ -210,6 +210,7 @@ def test_a_failure_leaves_the_earlier_bundle_or_no_folder(lower, monkeypatch, fa
     assert lower()[0] == 130 and contents() == first
 
 
+@pytest.mark.long
 def test_an_output_that_is_the_bundle_s_program_arrives_with_the_bundle(made, tmp_path, monkeypatch):
     def interrupted(manifest):
         raise KeyboardInterrupt

@@ -16,12 +16,12 @@ aten = torch.ops.aten
 INFERRED = []
 
 
-@torch.library.custom_op("opquant_tests::halved", mutates_args=())
-def halved(x: torch.Tensor) -> torch.Tensor:
+@torch.library.custom_op("opquant_tests::every_other_row", mutates_args=())
+def every_other_row(x: torch.Tensor) -> torch.Tensor:
     return x[::2].clone()
 
 
-@halved.register_fake
+@every_other_row.register_fake
 def _(x):
     INFERRED.append(x.shape)
     return x.new_empty((x.shape[0] + 1) // 2, *x.shape[1:])
@@ -68,9 +68,9 @@ def test_a_result_is_described_as_without_the_cache(call, order, shape, dtype, n
 def test_a_shape_is_inferred_once_and_each_result_is_a_tensor_of_its_own():
     INFERRED.clear()
     with fake_mode(exported()):
-        first, second, other = (halved(torch.empty(rows, 3)) for rows in (4, 4, 6))
+        first, second, other = (every_other_row(torch.empty(rows, 3)) for rows in (4, 4, 6))
         first.unsqueeze_(0)
-        assert (second.shape, halved(torch.empty(4, 3)).shape, other.shape) == ((2, 3), (2, 3), (3, 3))
+        assert (second.shape, every_other_row(torch.empty(4, 3)).shape, other.shape) == ((2, 3), (2, 3), (3, 3))
     assert INFERRED == [(4, 3), (6, 3)]
 
 

@@ -11,7 +11,21 @@ from torch import nn
 
 import opquant
 from opquant.analysis.metrics import sqnr
-from tests.helpers import TARGET, Net, SideBySide, aten, below, decibels, export, fn, nodes, quantized, randomized
+from tests.helpers import (
+    TARGET,
+    Net,
+    SideBySide,
+    aten,
+    below,
+    decibels,
+    export,
+    fn,
+    nodes,
+    quantized,
+    randomized,
+    seq,
+    stock,
+)
 
 
 def after_linear(body):
@@ -278,3 +292,9 @@ def test_equal_clamps_and_a_pad_within_them_cost_no_product():
 def test_a_wide_batch_norm_by_itself_compiles_for_htp(norm, shape):
     cases = {"norm": (randomized(norm(shape[1])).eval(), lambda: (torch.randn(shape),))}
     assert scores(cases, TARGET, "16a8w")["norm"] > 55
+
+
+def test_stock_convert_widens_the_kernel_of_such_a_norm_too():
+    model, data = seq(randomized(nn.BatchNorm2d(288))), [(torch.randn(1, 288, 3, 3),)]
+    converted = stock(model, data, opquant.OpQuantizer(TARGET, "16a8w"))
+    assert decibels(model, opquant.lower(converted, data[0], target=TARGET).run, data[0]) > 55

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from opquant.backend import (
     arguments,
-    holds_constant,
+    is_constant,
     is_dequantize,
     per_axis,
     quantized_constant,
@@ -35,10 +35,11 @@ def _crashes_the_compiler(node: Node) -> bool:
     if node.target not in (aten.conv1d.default, aten.conv2d.default):
         return False
     x, weight, _, stride, *_, groups = arguments(node).values()
-    if not value(weight).numel() == groups > _MOST_SCALED_CHANNELS or max(per_axis(stride, 2)) > 1:
+    if groups <= _MOST_SCALED_CHANNELS or max(per_axis(stride, 2)) > 1:
         return False
-    is_quantized = is_dequantize(x) and is_dequantize(weight) and holds_constant(weight)
-    return is_quantized and [read_encoding(operand).format.bits for operand in (x, weight)] == [16, 8]
+    if not (is_dequantize(x) and is_dequantize(weight) and is_constant(codes := weight.args[0])):
+        return False
+    return stored(codes).numel() == groups and [read_encoding(own).format.bits for own in (x, weight)] == [16, 8]
 
 
 def _widen_kernel(module: GraphModule, conv: Node) -> None:
