@@ -71,6 +71,12 @@ def test_an_inverse_holds_over_its_whole_range(most, ratio, root, bits):
     assert torch.allclose(product, x.rsqrt() if root else 1 / x, rtol=0.015 if bits == 8 else 0.002, atol=0)
 
 
+def test_a_16_bit_sine_over_many_turns_is_right_on_the_reference_model():
+    model, data = fn(lambda x: x.sin() + x.cos()), [(torch.linspace(-300, 300, 256).view(4, 64),)]
+    converted = stock(model, data, opquant.OpQuantizer("tosa", "16a8w"))
+    assert decibels(model, opquant.lower(converted, data[0], target="tosa").run, data[0]) > 45
+
+
 def encoder():
     def forward(s, ids, mask):
         x = s.table(ids)

@@ -32,6 +32,7 @@ _PEAK_RATIO, _PEAK_SLACK = 128, 1.0625  # a 16-bit table of 1/x overshoots by 4%
 # A 16-bit table interpolates between 513 points. Beyond these arguments a function is flat, or equals its argument.
 _FLAT_FROM = {aten.sigmoid.default: 12, aten.tanh.default: 6, aten.hardsigmoid.default: 3, aten.erf.default: 3.5}
 _STRAIGHT_FROM = {aten.gelu.default: 5, aten.silu.default: 14, aten.hardswish.default: 3}
+_MOST_TURNS = 4  # on each side of zero, over which such a table follows a sine to a thousandth
 
 
 @dataclass(frozen=True)
@@ -268,6 +269,16 @@ def _curve(site: Site) -> Call | None:
     return site.call(curve, *site.node.args) if site.given.reach > 2 * limit else None
 
 
+def _periodic(site: Site) -> Call | None:
+    """Subtract the whole turns from the phase of a sine or a cosine, which a table's points could not follow."""
+    op: Any = site.node.target
+
+    def within_a_turn(x: Tensor) -> Tensor:
+        return op(wide(math.tau)(x - Grid(16, math.tau)(x)))
+
+    return Call(within_a_turn, *site.node.args) if site.given.reach > _MOST_TURNS * math.tau else None
+
+
 def _clamp(site: Site) -> Call | None:
     """Requantize a clamp's operand to the grid of its result, since TOSA clamps codes."""
     op: Any = site.node.target
@@ -291,6 +302,7 @@ _AT_16_BITS: dict[object, Callable[[Site], Call | None]] = {
     aten.log.default: _logarithm,
     **dict.fromkeys((aten.floor.default, aten.ceil.default, aten.round.default), _rounding),
     **dict.fromkeys((*_FLAT_FROM, *_STRAIGHT_FROM, aten.exp.default), _curve),
+    **dict.fromkeys((aten.sin.default, aten.cos.default), _periodic),
 }
 
 
