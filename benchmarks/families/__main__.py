@@ -1,6 +1,6 @@
 """Take shrunk models of many families from `check` to a running program, and print a table of how each ends.
 
-python -m benchmarks.families                             # everything, which takes about two hours of CPU time
+python -m benchmarks.families                             # everything, which takes about three hours of CPU time
 python -m benchmarks.families --targets htp --only bert   # one model on one target
 """
 
