@@ -35,6 +35,7 @@ def frozen_norm(channels):
     return norm
 
 
+@pytest.mark.long
 def test_frozen_norms_and_branches_leave_one_conv_and_the_chip_confirms_it():
     branches = {
         f"k{size}": seq(nn.Conv2d(4, 8, size, padding=size // 2, bias=False), frozen_norm(8)) for size in (1, 3)

@@ -288,6 +288,7 @@ def test_equal_clamps_and_a_pad_within_them_cost_no_product():
     assert decibels(model, graph, (x,)) > 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("norm", "shape"), [(nn.BatchNorm1d, (2, 384)), (nn.BatchNorm2d, (1, 288, 3, 3))])
 def test_a_wide_batch_norm_by_itself_compiles_for_htp(norm, shape):
     cases = {"norm": (randomized(norm(shape[1])).eval(), lambda: (torch.randn(shape),))}
