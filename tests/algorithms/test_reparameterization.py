@@ -174,3 +174,11 @@ def test_a_pad_stays_only_where_the_target_needs_it(target, pads):
     graph = quantized(model, data, "8a8w", target).module
     assert len([*nodes(graph, aten.constant_pad_nd.default), *nodes(graph, aten.pad.default)]) == pads
     assert not nodes(graph, aten.add.Tensor)
+
+
+def test_a_recipe_of_format_version_2_may_name_an_op_that_is_merged_now():
+    model, data = Net(lambda s, x: s.conv(x) * 0.5, conv=nn.Conv2d(4, 4, 1)), batches((2, 4, 8, 8))
+    old = [{"name": "fold_scales"}, {"name": "promote", "nodes": {"mul": "16a8w"}}]
+    recipe = opquant.Recipe(format_version=2, target=TARGET, scheme="8a8w", steps=old)
+    result = opquant.quantize(model, data, recipe=recipe, progress=False)
+    assert not nodes(result.module, aten.mul.Tensor) and result.encodings["mul"].format.bits == 16
