@@ -36,7 +36,7 @@ class Absorb(Step):
         sim = bench.simulation
         offsets, folds = key_offsets(sim), [] if sim.state.target.keeps_ops else _foldable(sim)
         for node, offset in offsets.items():
-            bench.replace_constant(node, "bias", _bias(bench, node) - offset)
+            add_to(bench, node, "bias", -offset)
         for layer, product, factors in folds:
             scale_results(bench, layer, factors)
             stand_in(bench, layer, product)
@@ -61,8 +61,8 @@ def stand_in(bench: Workbench, layer: Layer, op: Node) -> None:
 def scale_results(bench: Workbench, layer: Layer, factors: Tensor) -> None:
     """Propose a weight and a bias under which each channel of the layer's result is multiplied by its factor."""
     bench.replace_constant(layer.node, "weight", None, layer.per_channel(factors, of_inputs=False))
-    if fx.arguments(bench.draft(layer.node))["bias"] is not None:
-        bench.replace_constant(layer.node, "bias", _bias(bench, layer.node) * factors)
+    if (bias := drafted(bench, layer.node, "bias")) is not None:
+        bench.replace_constant(layer.node, "bias", bias * factors)
 
 
 def channel_factors(layer: Layer, operand: Node) -> Tensor | None:
@@ -71,8 +71,16 @@ def channel_factors(layer: Layer, operand: Node) -> Tensor | None:
     return channel_constant(layer, operand) if has_own_scales else None
 
 
-def _bias(bench: Workbench, layer: Node) -> Tensor:
-    return fx.stored(fx.arguments(bench.draft(layer))["bias"]).detach().cpu()
+def drafted(bench: Workbench, layer: Node, name: str) -> Tensor | None:
+    """Return the layer's weight or bias with the edits so far, or `None` if it has no such constant."""
+    constant = fx.arguments(bench.draft(layer))[name]
+    return None if constant is None else fx.stored(constant).detach().cpu()
+
+
+def add_to(bench: Workbench, layer: Node, name: str, values: Tensor) -> None:
+    """Propose to add `values` to the layer's weight or bias. A layer without a bias gets one."""
+    present = drafted(bench, layer, name)
+    bench.replace_constant(layer, name, values if present is None else present + values)
 
 
 def unshared_layers(sim: Simulation) -> list[Layer]:

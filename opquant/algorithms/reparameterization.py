@@ -4,6 +4,7 @@ A frozen batch norm, as most detectors have, leaves an addition behind each conv
 RepVGG's blocks add up several convs of one input. Each op that is merged saves a pass over a tensor.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from torch.fx import Node
 from torch.nn import functional
 
 from opquant.algorithms.absorption import (
+    add_to,
     channel_constant,
     channel_factors,
+    drafted,
     may_merge,
     scale_results,
     stand_in,
@@ -163,27 +166,24 @@ class _Merger:
 
     def take_factor(self, node: Node) -> bool:
         """Merge a factor that stands behind an op which was merged. One right behind a layer is left to `Absorb`."""
-        for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            layer = self._only_for(node, operand)
-            if layer and layer.node is not operand and (factors := channel_factors(layer, constant)) is not None:
+        for layer, constant in self._sides(node):
+            if layer.node not in node.all_input_nodes and (factors := channel_factors(layer, constant)) is not None:
                 scale_results(self._bench, layer, factors)
                 self._stand_in(layer, node)
                 return True
         return False
 
     def take_shift(self, node: Node) -> bool:
-        for operand, constant in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            layer = self._only_for(node, operand)
-            if layer and (shift := channel_constant(layer, constant)) is not None and not holds_huge(constant):
-                self._add(layer, "bias", shift)
+        for layer, constant in self._sides(node):
+            if (shift := channel_constant(layer, constant)) is not None and not holds_huge(constant):
+                add_to(self._bench, layer.node, "bias", shift)
                 self._stand_in(layer, node)
                 return True
         return False
 
     def take_branch(self, node: Node) -> bool:
-        for first, second in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            host = self._only_for(node, first)
-            if host and _is_conv(host) and (self._take_conv(host, node, second) or self._take_input(host, second)):
+        for host, other in self._sides(node):
+            if _is_conv(host) and (self._take_conv(host, node, other) or self._take_input(host, other)):
                 self._stand_in(host, node)
                 return True
         return False
@@ -200,9 +200,11 @@ class _Merger:
             return False
         if self._now(guest).args[0] is not self._now(host).args[0]:  # only one of them has taken the pad before both
             return False
-        self._add(host, "weight", conv.spread(self._values(guest, "weight"), guest.groups))
-        if fx.arguments(self._now(guest))["bias"] is not None:
-            self._add(host, "bias", self._values(guest, "bias"))
+        weight, bias = (drafted(self._bench, guest.node, name) for name in ("weight", "bias"))
+        assert weight is not None
+        add_to(self._bench, host.node, "weight", conv.spread(weight, guest.groups))
+        if bias is not None:
+            add_to(self._bench, host.node, "bias", bias)
         return True
 
     def _take_input(self, host: Layer, operand: Node) -> bool:
@@ -211,8 +213,14 @@ class _Merger:
         identity = _Conv((host.groups, 1, *[1] * axes), host.groups, [1] * axes, [0] * axes, [1] * axes)
         if operand is not host.input or host.shape[1] != 1 or not conv.contains(identity):
             return False
-        self._add(host, "weight", conv.spread(torch.ones(identity.shape), host.groups))
+        add_to(self._bench, host.node, "weight", conv.spread(torch.ones(identity.shape), host.groups))
         return True
+
+    def _sides(self, node: Node) -> Iterator[tuple[Layer, Node]]:
+        """Yield each layer that could take over the sum or product `node`, together with that op's other operand."""
+        for operand, other in itertools.permutations(node.all_input_nodes):
+            if layer := self._only_for(node, operand):
+                yield layer, other
 
     def _only_for(self, node: Node, operand: Node) -> Layer | None:
         """Return the layer that computes `operand`, if nothing but `node` reads that and the two may be merged."""
@@ -222,13 +230,6 @@ class _Merger:
     def _now(self, layer: Layer) -> Node:
         """Return the layer's node with the edits so far, and without copying the graph if there are none."""
         return layer.node if self._bench.edit.graph is None else self._bench.draft(layer.node)
-
-    def _values(self, layer: Layer, name: str) -> Tensor:
-        return fx.stored(fx.arguments(self._now(layer))[name]).detach().cpu()
-
-    def _add(self, layer: Layer, name: str, values: Tensor) -> None:
-        has_some = fx.arguments(self._now(layer))[name] is not None
-        self._bench.replace_constant(layer.node, name, values + self._values(layer, name) if has_some else values)
 
     def _stand_in(self, layer: Layer, node: Node) -> None:
         stand_in(self._bench, layer, node)
